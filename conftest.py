@@ -1,0 +1,25 @@
+"""Shared by the tests and the doctests."""
+
+import os
+from functools import partial
+
+os.environ.setdefault("FDECODE_CHECK_SHAPES", "1")  # before fdecode is imported
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import fdecode as fd
+from tests.support.toys import counter
+
+settings.register_profile(
+    "quick", max_examples=6, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=60)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_doctest_names(doctest_namespace):
+    torch.manual_seed(0)
+    doctest_namespace.update(fd=fd, torch=torch, partial=partial, counter=counter())

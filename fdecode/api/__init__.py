@@ -1,0 +1,1 @@
+"""The entry points that serve any kind of model."""

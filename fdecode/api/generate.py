@@ -1,0 +1,94 @@
+"""The drop-in for transformers' `generate`. It only translates options into the public steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fdecode.api.options import KNOWN, Options, resolve
+from fdecode.api.outputs import Trace, sequences_of
+from fdecode.api.processing import build_processor
+from fdecode.api.request import first_state
+from fdecode.api.wrap import pretrained_in, wrap
+from fdecode.core.convert import TensorLike
+from fdecode.core.errors import DecodeError
+from fdecode.core.forward import forward
+from fdecode.core.model import Model, amend
+from fdecode.core.rows import select_rows
+from fdecode.core.start import accepted_inputs, check_names
+from fdecode.core.state import State
+from fdecode.loops.run import run
+from fdecode.steps.simple import greedy_step, sample_step
+
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def generate(
+    model: Model | Callable[..., Any], inputs: TensorLike = None, generation_config: Any = None, **arguments: Any
+) -> Any:
+    """Decode with the arguments, defaults and output shapes of transformers' `generate`, and a `seed`.
+
+    An option that would change the result and is not implemented is an error.
+
+    >>> fd.generate(counter, [[1, 2]], max_new_tokens=3).tolist()
+    [[1, 2, 3, 4, 5]]
+
+    Args:
+        model: A `Model`, or anything that `wrap` takes.
+        inputs: The model's main input: mostly `input_ids`, and for speech `input_features`.
+        generation_config: Settings that override the model's own generation config.
+        **arguments: Options, which override both, and the model's other inputs.
+
+    Returns:
+        The prompts as they were given, then the new tokens. With `return_dict_in_generate`, an object that holds those
+        as `sequences`, what the `output_*` options ask for, and the last `state`.
+    """
+    model = wrap(model)
+    stored = getattr(pretrained_in(model.anatomy.module), "generation_config", None)
+    model_inputs = _model_inputs(model, inputs, arguments)
+    options = resolve(
+        _configured(stored, generation_config), {name: arguments[name] for name in KNOWN & arguments.keys()}
+    )
+    starts = {"bos": options.bos_token_id, "decoder_start": options.decoder_start_token_id}
+    model = amend(model, special_tokens=model.special_tokens.override(model.device, **starts))
+    process = build_processor(options, model.vocab_size)
+    trace = Trace(process, options) if options.return_dict_in_generate else None
+    step = partial(sample_step if options.do_sample else greedy_step, model, process=trace or process)
+    state, shown = first_state(model, model_inputs, options, stored)
+    state = run(step, _repeated(model, state, options))
+    sequences = sequences_of(shown, state)
+    return sequences if trace is None else trace.output(sequences, state)
+
+
+def _model_inputs(model: Model, main: TensorLike, arguments: dict[str, Any]) -> dict[str, Any]:
+    inputs = {name: value for name, value in arguments.items() if name not in KNOWN and value is not None}
+    check_names(inputs, accepted_inputs(model) | KNOWN)
+    name = "input_ids" if model.anatomy.encoder is None else model.anatomy.encoder.main_input
+    if main is not None and name in inputs:
+        raise DecodeError(f"`{name}` was given twice: by name, and as the first argument after the model.")
+    return inputs if main is None else inputs | {name: main}
+
+
+def _configured(stored: Any, given: Any) -> dict[str, Any]:
+    if stored is None and given is None:
+        return {}
+    from fdecode.hf.config import set_fields
+
+    # The `Model` already has the stored special tokens.
+    own = {} if stored is None else {k: v for k, v in set_fields(stored).items() if k not in _SPECIAL_TOKENS}
+    return own if given is None else own | set_fields(given)
+
+
+def _repeated(model: Model, state: State, options: Options) -> State:
+    """Each row `num_return_sequences` times, from a single run of its prompt."""
+    copies = 1 if options.num_return_sequences is None else options.num_return_sequences
+    if not isinstance(copies, int) or copies < 1:
+        raise DecodeError(f"`num_return_sequences` must be a positive integer, got {copies!r}.")
+    if copies == 1:
+        return state
+    if not options.do_sample:
+        raise DecodeError("`num_return_sequences` above 1 needs `do_sample=True`: greedy rows would all be the same.")
+    return select_rows(forward(model, state), torch.arange(state.batch_size).repeat_interleave(copies))

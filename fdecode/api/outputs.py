@@ -1,0 +1,65 @@
+"""What `generate` returns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from fdecode.api.options import Options
+from fdecode.core.state import State
+from fdecode.processors.compose import Processor, processed
+
+_FIELDS = (
+    *("sequences", "scores", "logits", "attentions", "hidden_states", "cross_attentions", "state"),
+    *("encoder_attentions", "encoder_hidden_states", "decoder_attentions", "decoder_hidden_states"),
+)
+
+
+class GenerateOutput(dict[str, Any]):
+    """transformers' output fields, as keys or attributes (None if not asked for), and the last `state`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FIELDS:
+            raise AttributeError(f"The output of `generate` has no `{name}`. It has {', '.join(_FIELDS)}.")
+        return self.get(name)
+
+
+class Trace:
+    """A processor that applies `process`, and keeps what the `output_*` options ask for at each step."""
+
+    def __init__(self, process: Processor | None, options: Options) -> None:
+        self.process, self.options = process, options
+        self.steps: dict[str, list[Any]] = {}
+
+    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+        scores, record = processed(self.process, logits, state), state.record
+        side = "" if state.prompt.source is None else "decoder_"
+        seen = {
+            "scores": scores if self.options.output_scores else None,
+            "logits": state.logits if self.options.output_logits else None,
+            f"{side}hidden_states": record.hidden_states,
+            f"{side}attentions": record.attentions,
+            "cross_attentions": record.cross_attentions,
+        }
+        for name, value in seen.items():
+            if value is not None:
+                self.steps.setdefault(name, []).append(value)
+        return scores
+
+    def output(self, sequences: Int[Tensor, "batch length"], state: State) -> GenerateOutput:
+        once = {name: getattr(state.record, name) for name in ("encoder_attentions", "encoder_hidden_states")}
+        return GenerateOutput(
+            sequences=sequences,
+            **{name: tuple(steps) for name, steps in self.steps.items()},
+            **{name: value for name, value in once.items() if value is not None},
+            state=state,
+        )
+
+
+def sequences_of(shown: Int[Tensor, "prompts shown"], state: State) -> Int[Tensor, "batch length"]:
+    """Each prompt as it was given, then the new tokens of each of its rows, then padding."""
+    prompts = shown.repeat_interleave(state.batch_size // len(shown), dim=0)
+    return torch.cat([prompts, state.new_ids[:, : int(state.new_length.max())]], dim=1)

@@ -1,0 +1,44 @@
+"""`fdecode generate`: stream the answer to one prompt."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from functools import partial
+from typing import Any
+
+from fdecode.cli.options import add_decoding_options, encode_prompt, load_model, sampler
+from fdecode.cli.terminal import write
+from fdecode.core.start import init
+from fdecode.core.state import Finish, State
+from fdecode.loops.stream import stream
+from fdecode.steps.simple import greedy_step, sample_step
+
+
+def add_command(commands: Any) -> None:
+    summary = "Stream the answer to a prompt to stdout, and report the speed on stderr."
+    parser = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("prompt", help="goes through the model's chat template, if it has one")
+    add_decoding_options(parser)
+    parser.set_defaults(run=_generate)
+
+
+def _generate(arguments: argparse.Namespace) -> int:
+    process = sampler(arguments)  # before the model loads, so that a bad value is reported at once
+    model, tokenizer = load_model(arguments.model)
+    step = partial(greedy_step if process is None else sample_step, model, process=process)
+    started = time.perf_counter()
+    ids = encode_prompt(tokenizer, arguments.prompt)
+    state = init(model, ids, [1] * len(ids), max_new_tokens=arguments.max_new_tokens, seed=arguments.seed)
+    for state, (text,) in stream(step, state, tokenizer):  # noqa: B020, B007 (the last state is reported)
+        write(text)
+    write("\n")
+    _report(state, time.perf_counter() - started)
+    return 0
+
+
+def _report(state: State, seconds: float) -> None:
+    tokens = int(state.new_length)
+    cut = "; stopped at --max-new-tokens" if state.finish_reason == Finish.LENGTH else ""
+    print(f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} tokens/s){cut}", file=sys.stderr)

@@ -1,0 +1,67 @@
+"""The options that say what to decode with, and how."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from fdecode.api.wrap import optimize, wrap
+from fdecode.core.errors import DecodeError
+from fdecode.core.model import Model
+from fdecode.processors.compose import Processor, chain
+from fdecode.processors.truncation import temperature, top_k, top_p
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# In the order in which they apply.
+_SAMPLING: dict[str, tuple[Callable[[Any], Processor], type, str]] = {
+    "temperature": (temperature, float, "divide the logits by this; 0 is greedy"),
+    "top_k": (top_k, int, "keep this many of the best tokens"),
+    "top_p": (top_p, float, "keep the best tokens up to this total probability"),
+}
+
+
+def add_decoding_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    parser.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
+    sampling = parser.add_argument_group("sampling", "Decoding is greedy unless an option other than --seed is given.")
+    sampling.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    for name, (_, kind, text) in _SAMPLING.items():
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**62:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def sampler(arguments: argparse.Namespace) -> Processor | None:
+    """The sampling options as a processor, or None if there are none."""
+    values = vars(arguments)
+    processors = [build(values[name]) for name, (build, _, _) in _SAMPLING.items() if values[name] is not None]
+    return chain(*processors) if processors else None
+
+
+def load_model(name: str) -> tuple[Model, Any]:
+    """The optimized model, and its tokenizer."""
+    if importlib.util.find_spec("transformers") is None:
+        raise DecodeError("The command line needs transformers. Install fdecode with its `hf` extra.")
+    from fdecode.hf.load import load
+
+    module, tokenizer = load(name)
+    return optimize(wrap(module)), tokenizer
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+    """The prompt as a user's turn where there is a chat template, and otherwise as it is."""
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise DecodeError("The prompt is not valid text in this terminal's encoding.") from None
+    if not tokenizer.chat_template:
+        return tokenizer(prompt)["input_ids"]
+    messages = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]

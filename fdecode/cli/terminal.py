@@ -1,0 +1,21 @@
+"""Write a model's text so that it is only ever text."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+# Control codes but tab and newline, and the marks that override the direction of text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """The text with its control codes spelled out, as in `\\x1b`."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def write(text: str) -> None:
+    """Codes are escaped even in a pipe, which may well end at a terminal."""
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()

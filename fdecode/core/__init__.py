@@ -1,0 +1,1 @@
+"""The state, the model, and the pure functions between them."""

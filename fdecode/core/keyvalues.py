@@ -1,0 +1,226 @@
+"""Attention keys and values that are written in place, though no state ever sees them change.
+
+A `KeyValues` holds views of buffers with spare room, and shares the buffers with its ancestors. A `_Lease` knows,
+through weak references, which holders are still alive and how many columns each relies on. A write goes in place
+unless it would touch a column of another living holder; otherwise it goes to fresh buffers. A rewind or a beam
+reordering must overwrite the last columns of the very holder that it starts from: that one first saves a copy of them.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor
+from torch.utils import _pytree
+
+from fdecode.core.cache import crop_rows, shift_rows
+from fdecode.core.tracing import is_traced
+
+Slots: TypeAlias = dict[int, Shaped[Tensor, "_batch _heads _held _dim"]]
+"""The keys or values of each layer. All end at the same column; one under a sliding window holds only the last few."""
+
+
+def may_write_in_place() -> bool:
+    return not is_traced() and not torch.is_grad_enabled()
+
+
+class _Lease:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.holders: weakref.WeakSet[KeyValues] = weakref.WeakSet()
+        self.pinned = 0  # columns whose views have left our sight
+        self.inference = torch.is_inference_mode_enabled()  # torch forbids writing into such tensors elsewhere
+
+    def is_free_from(self, column: int, but_for: KeyValues) -> bool:
+        if self.pinned > column or self.inference != torch.is_inference_mode_enabled():
+            return False
+        return all(holder.shared <= column for holder in self.holders if holder is not but_for)
+
+
+class KeyValues:
+    """The self-attention cache of all layers. Without a lease it is plain tensors, and every change copies."""
+
+    def __init__(self, views: Slots) -> None:
+        self.views = views
+        self.tails: Slots | None = None  # the true last columns, once a descendant has overwritten them
+        self.lease: _Lease | None = None
+        self.buffers: Slots = {}
+        self.width = 0  # the column at which the views end
+        self.shared = 0  # it relies on the buffers up to this column
+        self.lineage: Int[Tensor, "batch columns"] | None = None  # the row that computed each entry, if not its own
+
+    def _held_under(self, lease: _Lease, buffers: Slots, width: int) -> KeyValues:
+        self.lease, self.buffers, self.width, self.shared = lease, buffers, width, width
+        lease.holders.add(self)
+        return self
+
+    def locked(self) -> AbstractContextManager[Any]:
+        return nullcontext() if torch.compiler.is_compiling() or self.lease is None else self.lease.lock
+
+    def read(self) -> Slots:
+        """Its tensors, good for as long as the lock is held."""
+        if self.tails is None:
+            return self.views
+        heads = {slot: view[:, :, : view.shape[2] - self.tails[slot].shape[2]] for slot, view in self.views.items()}
+        return {slot: torch.cat([head, self.tails[slot]], dim=2) for slot, head in heads.items()}
+
+    def export(self) -> Slots:
+        """Its tensors, good for ever."""
+        with self.locked():
+            if not torch.compiler.is_compiling() and self.lease is not None:
+                self.lease.pinned = max(self.lease.pinned, self.shared)
+            return self.read()
+
+    def _take_over(self, column: int) -> _Lease | None:
+        """Get leave to overwrite the buffers from `column` on. The lock must be held."""
+        lease = self.lease if may_write_in_place() else None
+        if lease is None or self.tails is not None or not lease.is_free_from(column, but_for=self):
+            return None
+        if count := self.width - column:
+            self.tails = {slot: view[:, :, -count:].clone() for slot, view in self.views.items()}
+            self.shared = column
+        return lease
+
+    def select(self, rows: Int[Tensor, "rows"]) -> KeyValues:
+        """The given rows. Among rows with a common past, only the columns after it move."""
+        if not may_write_in_place() or self.lease is None or not self.views:
+            return KeyValues({slot: view[rows.to(view.device)] for slot, view in self.export().items()})
+        before = self._full_lineage(rows.device)
+        after = before[rows]
+        common = int((after == before).all(0).cumprod(0).sum()) if after.shape == before.shape else 0
+        with self.locked():
+            if common and (lease := self._take_over(common)):
+                for slot, tail in (self.tails or {}).items():
+                    self.views[slot][:, :, -tail.shape[2] :] = tail.index_select(0, rows.to(tail.device))
+                selected = KeyValues(self.views)._held_under(lease, self.buffers, self.width)
+            else:
+                tensors = self.read()
+                selected = _with_room(tensors, len(rows), {slot: t.shape[2] for slot, t in tensors.items()}, self.width)
+                for slot, tensor in tensors.items():
+                    _copy_rows(tensor, rows, selected.views[slot])
+        selected.lineage = after
+        return selected
+
+    def _full_lineage(self, device: torch.device) -> Int[Tensor, "batch columns"]:
+        batch = len(next(iter(self.views.values())))
+        own = torch.arange(batch, device=device)[:, None].expand(-1, self.width)
+        return own if self.lineage is None else torch.cat([self.lineage, own[:, self.lineage.shape[1] :]], dim=1)
+
+    def crop(self, back: list[int], width: int, new_width: int) -> KeyValues:
+        """As `Memory.crop`."""
+        held = {
+            slot: new_width if view.shape[2] == width else min(new_width, view.shape[2] - max(back))
+            for slot, view in self.views.items()
+        }
+        if not may_write_in_place():
+            return KeyValues({slot: crop_rows(view, back, held[slot], 2) for slot, view in self.export().items()})
+        with self.locked():
+            if set(back) == {width - new_width} and (lease := self._take_over(new_width)):
+                views = {slot: view[:, :, : held[slot]] for slot, view in self.views.items()}
+                cropped = KeyValues(views)._held_under(lease, self.buffers, new_width)
+                cropped.lineage = None if self.lineage is None else self.lineage[:, :new_width]
+                return cropped
+            tensors = self.read()
+            cropped = _with_room(tensors, len(back), held, new_width)
+            for slot, tensor in tensors.items():
+                shift_rows(tensor, back, cropped.views[slot], 2)
+            return cropped
+
+    def join(self, others: Sequence[KeyValues]) -> KeyValues:
+        parts = [part.export() for part in (self, *others)]
+        held = {slot: min(part[slot].shape[2] for part in parts) for slot in self.views}
+        pieces = {slot: [part[slot][:, :, part[slot].shape[2] - held[slot] :] for part in parts] for slot in held}
+        return KeyValues({slot: torch.cat(pieces[slot]) for slot in held})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeyValues, ({slot: view.clone() for slot, view in self.export().items()},)
+
+
+def _copy_rows(
+    tensor: Shaped[Tensor, "batch ..."], rows: Int[Tensor, "rows"], into: Shaped[Tensor, "rows ..."]
+) -> None:
+    if len(rows) > 64 or not tensor.is_cpu:
+        into.copy_(tensor.index_select(0, rows.to(tensor.device)))
+    else:  # saves the pass through a temporary
+        for target, row in enumerate(rows.tolist()):
+            into[target] = tensor[row]
+
+
+def _allocate(like: Shaped[Tensor, "_ heads _ dim"], batch: int, held: int) -> Shaped[Tensor, "_ heads _ dim"]:
+    """Room grows in proportion, so that copying costs a constant for each token, but slowly once it is large."""
+    spare = min(held // 2, max(256, held // 8))
+    return like.new_empty(batch, like.shape[1], held + spare, like.shape[3])
+
+
+def _with_room(like: Slots, batch: int, held: Mapping[int, int], width: int) -> KeyValues:
+    buffers = {slot: _allocate(tensor, batch, held[slot]) for slot, tensor in like.items()}
+    views = {slot: buffer[:, :, : held[slot]] for slot, buffer in buffers.items()}
+    return KeyValues(views)._held_under(_Lease(), buffers, width)
+
+
+class Extension:
+    """One model call's additions to `past`. `result` is complete when the call is.
+
+    `undo` is how many of the new columns a sliding window must still be able to take back.
+    """
+
+    def __init__(self, past: KeyValues | None, width: int, new_width: int, undo: int) -> None:
+        self.past, self.undo = past or KeyValues({}), undo
+        self.result = KeyValues({})
+        self.buffered = may_write_in_place()
+        self.room: Slots = {}
+        if not self.buffered:
+            self.old = self.past.export()
+            return
+        with self.past.locked():
+            lease = self.past._take_over(width)
+            # Holding the new columns from now on keeps other threads out of them.
+            self.result._held_under(lease or _Lease(), {}, new_width)
+            self.room = self.past.buffers if lease else {}
+            self.old = self.past.read()
+            if self.past.lease and not lease:
+                self.reader = KeyValues({})._held_under(self.past.lease, {}, self.past.shared)
+        self.result.lineage = self.past.lineage
+
+    def add(
+        self, slot: int, new: Shaped[Tensor, "batch heads n dim"], window: int | None
+    ) -> Shaped[Tensor, "batch heads visible dim"]:
+        """Append one layer's keys or values, and return the columns that its attention reads."""
+        old, buffer = self.old.get(slot), self.room.get(slot)
+        held = new.shape[2] + (0 if old is None else old.shape[2])
+        # A quarter of a window more than attention needs lets short rewinds crop, not recompute.
+        needed = held if window is None else min(held, window + max(self.undo, window // 4))
+        if buffer is not None and held <= buffer.shape[2] <= 2 * needed:
+            buffer[:, :, held - new.shape[2] : held] = new
+            whole = self.result.views[slot] = buffer[:, :, :held]
+            self.result.buffers[slot] = buffer
+        else:
+            whole = new if old is None else torch.cat([old, new], dim=2)
+            self._store(slot, whole[:, :, held - needed :] if window is not None else whole)
+        return whole if window is None else whole[:, :, -(window - 1 + new.shape[2]) :]
+
+    def _store(self, slot: int, kept: Shaped[Tensor, "batch heads held dim"]) -> None:
+        if self.buffered:
+            self.result.buffers[slot] = buffer = _allocate(kept, len(kept), kept.shape[2])
+            kept = buffer[:, :, : kept.shape[2]].copy_(kept)
+        self.result.views[slot] = kept.contiguous() if not self.buffered else kept
+
+
+def _unflatten(children: Iterable[Any], context: None) -> KeyValues:
+    node = object.__new__(KeyValues)
+    node.__dict__.update(vars(KeyValues({})), views=next(iter(children)))
+    return node
+
+
+_pytree.register_pytree_node(
+    KeyValues,
+    lambda node: ([node.export()], None),
+    _unflatten,
+    flatten_with_keys_fn=lambda node: ([(_pytree.GetAttrKey("views"), node.export())], None),
+)

@@ -1,0 +1,136 @@
+"""A model, as the steps know it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fdecode.core.errors import DecodeError
+from fdecode.core.signature import Signature, signature_of
+from fdecode.core.special_tokens import SpecialTokens
+from fdecode.core.weights import Weights, weights_of
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    """The first half of an encoder-decoder: `fn(**inputs)` gives its outputs, and a dict of what was recorded."""
+
+    fn: Callable[..., tuple[Any, dict[str, Any]]]
+    inputs: frozenset[str]
+    main_input: str
+    vocab_size: int | None
+    max_positions: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Anatomy:
+    """What `wrap` learns of a module, beyond its signature.
+
+    Attributes:
+        module: The module itself, for its training mode and for `optimize`.
+        embed: Maps ids to input embeddings, so that tokens can follow an embedded prompt in one call.
+        encoder: The encoder, if there is one.
+        locate: Maps a prompt with media to its positions, `[batch, length, axes]`, where those have several axes.
+        prompt_vocab_size: The ids that a prompt may hold, if they are more than those that the model predicts.
+        stable_positions: The length past which the model rescales its positions.
+        attentions_refusal: Says why attentions cannot be recorded, if they cannot.
+    """
+
+    module: nn.Module | None = None
+    embed: Callable[..., Any] | None = None
+    encoder: Encoder | None = None
+    locate: Callable[..., Any] | None = None
+    prompt_vocab_size: int | None = None
+    stable_positions: int | None = None
+    attentions_refusal: Callable[[], str | None] | None = None
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Model:
+    """A pure function from inputs and a cache to logits and a new cache, with what the steps must know of it.
+
+    >>> def count_up(input_ids, position_ids, attention_mask, cache):
+    ...     return torch.eye(5)[(input_ids + 1) % 5], ()
+    >>> fd.generate(fd.Model(count_up, vocab_size=5), [[0]], max_new_tokens=3).tolist()
+    [[0, 1, 2, 3]]
+
+    Args:
+        fn: `fn(input_ids, position_ids, attention_mask, cache) -> (logits, cache)`. The ids and positions are those of
+            the `n` new columns; the boolean mask covers the cached columns too, and is False on the padding to a row's
+            left. The logits are `[batch, n, vocab]`. The cache is None at first, then what `fn` last returned: any
+            pytree of batch-first tensors, which `fn` must not write into. If it returns None, it is fed whole rows.
+            Parameters that it names after these four can be given to `init`.
+        vocab_size: The width of the logits.
+        special_tokens: Its bos, eos and pad ids.
+        max_positions: The longest row that it can run, if there is a limit.
+        cache_length_axis: The axis of every cached tensor that has an entry for each column. With it a rewind crops
+            the cache; without, it recomputes.
+        device: Where its inputs must be. By default, where the parameters of `fn` are, or the CPU.
+        signature: What it accepts. By default, read from `fn`.
+    """
+
+    fn: Callable[..., Any]
+    vocab_size: int
+    special_tokens: SpecialTokens
+    max_positions: int | None
+    cache_length_axis: int | None
+    device: torch.device
+    signature: Signature
+    weights: Weights
+    anatomy: Anatomy
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        vocab_size: int,
+        special_tokens: SpecialTokens | None = None,
+        max_positions: int | None = None,
+        cache_length_axis: int | None = None,
+        device: torch.device | str | None = None,
+        signature: Signature | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise DecodeError(f"`fn` must be callable, got {type(fn).__name__}.")
+        if not isinstance(vocab_size, int) or vocab_size < 1:
+            raise DecodeError(f"`vocab_size` must be a positive integer, got {vocab_size!r}.")
+        if cache_length_axis == 0:
+            raise DecodeError("`cache_length_axis` cannot be 0: that axis is the batch.")
+        owner = getattr(fn, "__self__", fn)
+        device = device_of(owner) if device is None else torch.device(device)
+        self.__dict__.update(
+            fn=fn,
+            vocab_size=vocab_size,
+            special_tokens=(special_tokens or SpecialTokens()).override(device),
+            max_positions=max_positions,
+            cache_length_axis=cache_length_axis,
+            device=device,
+            signature=signature or signature_of(fn),
+            weights=weights_of(fn),
+            anatomy=Anatomy(module=owner if isinstance(owner, nn.Module) else None),
+        )
+
+    def __repr__(self) -> str:
+        name = type(self.anatomy.module).__name__ if self.anatomy.module else getattr(self.fn, "__name__", "fn")
+        return f"Model({name}, vocab_size={self.vocab_size}, max_positions={self.max_positions}, device={self.device})"
+
+
+def amend(model: Model, **fields: Any) -> Model:
+    """A copy of the model with some fields replaced."""
+    copy = object.__new__(Model)
+    copy.__dict__.update(model.__dict__, **fields)
+    return copy
+
+
+def device_of(owner: object) -> torch.device:
+    tensors = (*owner.parameters(), *owner.buffers()) if isinstance(owner, nn.Module) else ()
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise DecodeError(f"`model` must be an `fd.Model`, got {type(model).__name__}. Use `fd.wrap(module)` first.")

@@ -1,0 +1,103 @@
+"""Padding, aligning and resizing of batch-first tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Bool, Int, Shaped
+from torch import Tensor
+
+from fdecode.core.errors import DecodeError
+from fdecode.core.tracing import is_traced
+
+
+def resize_mask(mask: Shaped[Tensor, "batch old"], length: int) -> Shaped[Tensor, "batch new"]:
+    """Crop a mask on the right, or extend it with True.
+
+    >>> fd.resize_mask(torch.tensor([[False, True]]), 3).tolist()
+    [[False, True, True]]
+    """
+    _check_resize("mask", mask.shape, length)
+    return _resize(mask, length, mask.new_ones(len(mask), 1))
+
+
+def resize_token_type_ids(types: Int[Tensor, "batch old"], length: int) -> Int[Tensor, "batch new"]:
+    """Crop token types on the right, or extend each row with its last type.
+
+    >>> fd.resize_token_type_ids(torch.tensor([[0, 1]]), 3).tolist()
+    [[0, 1, 1]]
+    """
+    _check_resize("types", types.shape, length)
+    if types.shape[1] == 0 and length > 0:
+        raise DecodeError("`types` has no columns, so it has no last type to repeat. Give at least one.")
+    return _resize(types, length, types[:, -1:])
+
+
+def _check_resize(name: str, shape: torch.Size, length: int) -> None:
+    if len(shape) != 2:
+        raise DecodeError(f"`{name}` must be [batch, length], got shape {list(shape)}.")
+    if length < 0:
+        raise DecodeError(f"`length` must be at least 0, got {length}.")
+
+
+def _resize(
+    values: Shaped[Tensor, "batch old"], length: int, filler: Shaped[Tensor, "batch _"]
+) -> Shaped[Tensor, "batch new"]:
+    missing = length - values.shape[1]
+    return torch.cat([values, filler.expand(-1, missing)], dim=1) if missing > 0 else values[:, :length]
+
+
+def first_columns(counts: Int[Tensor, "batch"], width: int) -> Bool[Tensor, "batch width"]:
+    """The mask of left-aligned rows."""
+    return torch.arange(width, device=counts.device) < counts[:, None]
+
+
+def last_columns(counts: Int[Tensor, "batch"], width: int) -> Bool[Tensor, "batch width"]:
+    """The mask of right-aligned rows."""
+    return torch.arange(width, device=counts.device) >= width - counts[:, None]
+
+
+def take_columns(
+    values: Shaped[Tensor, "batch width *rest"], columns: Int[Tensor, "batch n"]
+) -> Shaped[Tensor, "batch n *rest"]:
+    """Each row's own columns. One outside the tensor reads the nearest edge: the caller masks it."""
+    rows = torch.arange(values.shape[0], device=columns.device)[:, None]
+    return values[rows, columns.clamp(min=0).clamp(max=values.shape[1] - 1)]
+
+
+def align_left(
+    values: Shaped[Tensor, "batch width *rest"], mask: Bool[Tensor, "batch width"]
+) -> Shaped[Tensor, "batch longest *rest"]:
+    """Close each row's gaps towards the left, and drop the columns that no row needs.
+
+    [[_, 5, _, 6],      [[5, 6],
+     [_, _, 7, _]]  ->   [7, _]]
+    """
+    order = (~mask).argsort(dim=1, stable=True)
+    return take_columns(values, order[:, : int(mask.sum(1).max())])
+
+
+def align_right(
+    values: Shaped[Tensor, "batch width *rest"], mask: Bool[Tensor, "batch width"]
+) -> Shaped[Tensor, "batch longest *rest"]:
+    """The mirror image of `align_left`."""
+    return align_left(values.flip(1), mask.flip(1)).flip(1)
+
+
+def stack_padded(
+    parts: Sequence[Shaped[Tensor, "..."]], *, left: bool = False, filler: float = 0, axis: int = 1
+) -> Shaped[Tensor, "..."]:
+    """Join along the batch, after padding `axis` to the longest part's length."""
+    longest = max(part.shape[axis] for part in parts)
+    padded = []
+    for part in parts:
+        missing = longest - part.shape[axis]
+        later_axes = (0, 0) * (part.ndim - 1 - axis % part.ndim)
+        sides = (missing, 0) if left else (0, missing)
+        padded.append(torch.nn.functional.pad(part, (*later_axes, *sides), value=filler) if missing else part)
+    return torch.cat(padded)
+
+
+def leaves_in_place(origin: Int[Tensor, "batch"], rows: Int[Tensor, "rows"]) -> bool:
+    """Whether selecting `rows` only swaps copies of one row, as beams do. `origin` is equal among copies."""
+    same_size = origin.shape[0] == rows.shape[0]
+    return same_size and not is_traced() and torch.equal(origin[rows], origin)

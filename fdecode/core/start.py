@@ -1,0 +1,163 @@
+"""Check a user's input and build the first state."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from fdecode.core.convert import TensorLike, as_counts, check_vocabulary
+from fdecode.core.errors import DecodeError
+from fdecode.core.given import Reader
+from fdecode.core.model import Encoder, Model, check_model
+from fdecode.core.noise import seed_keys
+from fdecode.core.prompt import Prompt
+from fdecode.core.prompting import build_prompt
+from fdecode.core.record import Record, record_kinds
+from fdecode.core.source import batch_size_of, encode, read_source
+from fdecode.core.special_tokens import SpecialTokens
+from fdecode.core.state import Finish, Limits, State
+from fdecode.core.tree import evolve
+
+_SEQUENCE = ("input_ids", "attention_mask", "inputs_embeds")
+_OURS = frozenset({"logits_to_keep", "rewindable", "output_attentions", "output_hidden_states"})
+
+
+def init(
+    model: Model,
+    input_ids: TensorLike = None,
+    attention_mask: TensorLike = None,
+    *,
+    max_new_tokens: TensorLike,
+    seed: TensorLike = None,
+    eos_token_id: TensorLike = None,
+    pad_token_id: TensorLike = None,
+    stop: Callable[..., Any] | None = None,
+    record: str | Iterable[str] = (),
+    **inputs: Any,
+) -> State:
+    """Check the input and build the state. An encoder runs here, once; the decoder first runs in `forward`.
+
+    The names are transformers', so a tokenizer's or a processor's output can be splatted in.
+
+    >>> fd.init(counter, [[1, 2, 3], [4]], max_new_tokens=8).mask.tolist()
+    [[True, True, True], [False, False, True]]
+
+    Args:
+        model: From `wrap`, `optimize` or `Model`.
+        input_ids: Rows padded on either side, lists of any lengths, or one row. An empty prompt starts from bos.
+        attention_mask: Which tokens count. By default all but the pad id, or all if that is also an eos.
+        max_new_tokens: The budget: one for all rows, or one for each.
+        seed: One int, which gives each row a different key, or one for each row. None draws once from torch's
+            generator.
+        eos_token_id: The ids that end a row. None is the model's, and `[]` is none.
+        pad_token_id: The id that fills short rows. None is the model's.
+        stop: A function from the state to `Bool[batch]`, asked after every token.
+        record: Any of "logprobs", "hidden_states" and "attentions".
+        **inputs: Whatever else the model takes: `inputs_embeds`, `token_type_ids`, `decoder_input_ids`,
+            `decoder_attention_mask`, `input_features`, `pixel_values`, `encoder_outputs` and so on.
+    """
+    check_model(model)
+    if stop is not None and not callable(stop):
+        raise DecodeError(f"`stop` must be a function from a state to a bool for each row, got {stop!r}.")
+    kinds = record_kinds(model, record)
+    tokens = model.special_tokens.override(model.device, eos=eos_token_id, pad=pad_token_id)
+    if eos_token_id is not None:
+        check_vocabulary(tokens.eos, "eos_token_id", model.vocab_size)
+    _warn_of_dropout(model.anatomy.module)
+    with torch.no_grad():
+        reader = _reader(model, tokens)
+        prompt = _read_prompt(model, reader, {"input_ids": input_ids, "attention_mask": attention_mask, **inputs})
+        batch, anatomy = len(prompt.ids), model.anatomy
+        budget = as_counts(max_new_tokens, "max_new_tokens", batch, model.device)
+        limits = Limits(anatomy.prompt_vocab_size or model.vocab_size, model.max_positions, anatomy.stable_positions)
+        limits.check_length(prompt.length, budget)
+        logprobs = torch.zeros(batch, 0, device=model.device) if "logprobs" in kinds else None
+        state = State(
+            prompt=prompt,
+            new_ids=prompt.ids.new_zeros(batch, 0),
+            new_length=torch.zeros_like(prompt.length),
+            max_new_tokens=budget,
+            finish_reason=(budget == 0) * int(Finish.LENGTH),
+            key=seed_keys(seed, batch, model.device),
+            endings=_endings(tokens.eos, model.vocab_size),
+            pad=reader.filler,
+            record=Record(kinds, logprobs, logprobs),
+            extras={},
+            limits=limits,
+            stop=stop,
+        )
+        must_encode = prompt.source is not None and prompt.source.outputs is None
+        return encode(model, state, model.weights.stamp()) if must_encode else state
+
+
+def _endings(eos: Int[Tensor, "eos"], vocab_size: int) -> Int[Tensor, "ids"]:
+    ids = torch.arange(vocab_size + 1, device=eos.device)
+    return ((ids[:, None] == eos).any(1) * int(Finish.EOS)).where(ids < vocab_size, int(Finish.FAILED))
+
+
+def _reader(model: Model, tokens: SpecialTokens) -> Reader:
+    pad = model.special_tokens.pad if tokens.pad is None else tokens.pad
+    # A pad id that is also an eos marks the ends of turns in a chat, so it says nothing of padding.
+    means_padding = tokens.has_own_pad and not (torch.cat([tokens.eos, model.special_tokens.eos]) == pad).any()
+    filler = torch.zeros((), dtype=torch.long, device=model.device) if pad is None else pad
+    return Reader("", model.device, tokens.bos, filler, means_padding)
+
+
+def _read_prompt(model: Model, reader: Reader, inputs: dict[str, Any]) -> Prompt:
+    inputs = {name: value for name, value in inputs.items() if value is not None}
+    if model.anatomy.encoder is not None:
+        return _read_two_sides(model, model.anatomy.encoder, reader, inputs)
+    check_names(inputs, accepted_inputs(model))
+    given = reader.read(*(inputs.pop(name, None) for name in _SEQUENCE))
+    return build_prompt(model, given, reader.filler, inputs, "")
+
+
+def _read_two_sides(model: Model, encoder: Encoder, reader: Reader, inputs: dict[str, Any]) -> Prompt:
+    check_names(inputs, accepted_inputs(model))
+    names = [name for name in inputs if name.startswith("decoder_")]
+    decoder = {name.removeprefix("decoder_"): inputs.pop(name) for name in names}
+    source = read_source(encoder, reader, inputs)
+    batch = batch_size_of(source)
+    # The start token may be the pad id, so the decoder's mask is never inferred.
+    reader = Reader("decoder_", model.device, model.special_tokens.decoder_start, reader.filler, infer_mask=False)
+    given = reader.read(*(decoder.pop(name, None) for name in _SEQUENCE), batch=batch)
+    prompt = build_prompt(model, given, reader.filler, decoder, "decoder_")
+    if len(prompt.ids) != batch:
+        raise DecodeError(f"`decoder_input_ids` has {len(prompt.ids)} rows, but the encoder's input has {batch}.")
+    return evolve(prompt, source=source)
+
+
+def accepted_inputs(model: Model) -> frozenset[str]:
+    """The names that `init` passes on to this model."""
+    decoder = (model.signature.inputs | {"input_ids", "attention_mask"}) - _OURS
+    if model.anatomy.encoder is None:
+        return decoder
+    return model.anatomy.encoder.inputs | {"encoder_outputs", *(f"decoder_{name}" for name in decoder)}
+
+
+def check_names(names: Iterable[str], accepted: Collection[str]) -> None:
+    for name in names:
+        if name not in accepted:
+            close = difflib.get_close_matches(name, accepted, n=1)
+            advice = f"Did you mean `{close[0]}`?" if close else "Leave it out."
+            raise DecodeError(f"`{name}` is not an option, or an input that this model takes. {advice}")
+
+
+def _warn_of_dropout(module: nn.Module | None) -> None:
+    if module is not None and any(layer.training and _drops_out(layer) for layer in module.modules()):
+        warnings.warn(
+            "The module is in train mode, so dropout makes its output random. Call `.eval()` on it first.", stacklevel=3
+        )
+
+
+def _drops_out(layer: nn.Module) -> bool:
+    rates = [value for name, value in vars(layer).items() if "drop" in name]
+    if "Dropout" in type(layer).__name__:
+        rates.append(getattr(layer, "p", 0.0))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)

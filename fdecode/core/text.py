@@ -1,0 +1,61 @@
+"""Turn tokens into text a few at a time, at a cost that does not grow with the text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fdecode.core.errors import DecodeError
+
+_INCOMPLETE = "\ufffd"  # what a tokenizer writes for the first bytes of a character
+# A tokenizer that "cleans up spaces" rewrites these once it sees the text after them.
+_CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+def check_tokenizer(tokenizer: Any) -> None:
+    if not callable(getattr(tokenizer, "decode", None)):
+        raise DecodeError(
+            f"`tokenizer` must have `decode(ids, skip_special_tokens=...)`, got {type(tokenizer).__name__}."
+        )
+
+
+class Detokenizer:
+    """One row's text. The pieces that `feed` returns join to the tokenizer's text for all the tokens.
+
+    A token's text depends on its neighbours, so new tokens are decoded after the last few settled ones.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.unstable = _CLEANED if getattr(tokenizer, "clean_up_tokenization_spaces", False) else ()
+        self.context: list[int] = []
+        self.waiting: list[int] = []
+        self.emitted = 0  # characters of the text of context + waiting
+
+    def feed(self, tokens: Sequence[int], *, last: bool) -> str:
+        self.waiting += tokens
+        text = self._decode(self.context + self.waiting)
+        end = len(text) if last else len(text.rstrip(_INCOMPLETE)) - open_ending(text, self.unstable)
+        piece = text[self.emitted : end]
+        self.emitted += len(piece)
+        if end == len(text):
+            self._settle()
+        return piece
+
+    def _settle(self) -> None:
+        if text := self._decode(self.waiting):
+            self.context, self.emitted = self.waiting, len(text)
+        elif not self.emitted:  # tokens with no text yet may still decide whether the first word starts with a space
+            self.context = (self.context + self.waiting)[-4:]
+        else:
+            self.emitted = len(self._decode(self.context))
+        self.waiting = []
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def open_ending(text: str, strings: Sequence[str]) -> int:
+    """The length of the longest end of `text` that could grow into one of `strings`."""
+    sizes = (size for string in strings for size in range(1, len(string)) if text.endswith(string[:size]))
+    return max(sizes, default=0)

@@ -1,0 +1,27 @@
+"""Whether tensors have values that Python may look at."""
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+from torch._C import _functorch
+
+
+def is_traced() -> bool:
+    """Inside `torch.compile` or a `torch.func` transform, where buffers are not ours to write into."""
+    return torch.compiler.is_compiling() or _functorch.peek_interpreter_stack() is not None
+
+
+def is_readable(tensor: Shaped[Tensor, "..."]) -> bool:
+    """Its values can be brought to the host, perhaps by waiting for the device."""
+    if torch.compiler.is_compiling():
+        return False
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            return False
+        tensor = _functorch.get_unwrapped(tensor)
+    return not tensor.is_meta
+
+
+def on_host(tensor: Shaped[Tensor, "..."]) -> bool:
+    """Reading it costs nothing, so a step may take a shortcut that depends on its values."""
+    return not is_traced() and tensor.is_cpu

@@ -1,0 +1,66 @@
+"""Tell one set of weights from another, so that a cache is never read by the wrong model."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+_serials = WeakIdKeyDictionary()  # unlike `id`, a serial number is never used twice
+_counter = itertools.count()
+_lock = threading.Lock()
+
+
+class Stamp(NamedTuple):
+    """Which tensors, and how many in-place updates they have had (None while compiling, which cannot tell)."""
+
+    identity: str
+    version: int | None
+
+    def matches(self, other: Stamp) -> bool:
+        if self.identity != other.identity:
+            return False
+        return self.version is None or other.version is None or self.version == other.version
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    identity: str
+    watched: tuple[Any, ...] = ()
+    base_version: int = 0
+
+    def stamp(self) -> Stamp:
+        if torch.compiler.is_compiling():
+            return Stamp(self.identity, None)
+        return Stamp(self.identity, self.base_version + sum([tensor._version for tensor in self.watched]))
+
+    def frozen(self) -> Weights:
+        """For a snapshot: the same weights as now, whatever happens to the originals."""
+        return Weights(self.identity, base_version=self.stamp().version or 0)
+
+
+def weights_of(owner: object) -> Weights:
+    """The weights of a module, of a module's method, or of any other callable (which stands for its own)."""
+    owner = getattr(owner, "__self__", owner)
+    parameters = list(owner.parameters()) if isinstance(owner, nn.Module) else []
+    return weights_from(parameters or [owner])
+
+
+def weights_from(parts: Iterable[object]) -> Weights:
+    parts = list(parts)
+    watched = tuple(part for part in parts if isinstance(part, Tensor) and not part.is_inference())
+    with _lock:
+        return Weights(f"{hash(tuple(_serial(part) for part in parts)):x}", watched)
+
+
+def _serial(part: object) -> int:
+    try:
+        return _serials.setdefault(part, next(_counter))  # pyright: ignore[reportReturnType]
+    except TypeError:  # it takes no weak reference
+        return next(_counter)

@@ -1,0 +1,1 @@
+"""All that knows transformers. It is loaded on first use."""

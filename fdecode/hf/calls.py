@@ -1,0 +1,119 @@
+"""A transformers model's decoder and encoder, as pure functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
+
+from fdecode.core.errors import DecodeError
+from fdecode.core.signature import Signature
+from fdecode.hf.bridge import LayerKind, OpenCache
+from fdecode.hf.memory import OpaqueMemory
+
+_SEQUENCE = ("input_ids", "position_ids", "attention_mask", "inputs_embeds")
+
+
+@dataclass(frozen=True, eq=False)
+class DecoderCall:
+    """The `fn` of a wrapped model."""
+
+    module: nn.Module
+    signature: Signature
+    kinds: tuple[LayerKind, ...] | None
+    is_encoder_decoder: bool
+
+    def __call__(
+        self,
+        input_ids: Int[Tensor, "batch fed"] | None,
+        position_ids: Int[Tensor, "*axes batch fed"] | None,
+        attention_mask: Bool[Tensor, "batch width"] | None,
+        cache: Any,
+        *,
+        rewindable: int = 0,
+        **inputs: Any,
+    ) -> tuple[Shaped[Tensor, "batch _ _"], Any, dict[str, Any]]:
+        fed = (inputs["inputs_embeds"] if input_ids is None else input_ids).shape[1]
+        opened, keyword, mask = None, self.signature.cache_keyword, attention_mask
+        if keyword and self.kinds and attention_mask is not None:
+            has_encoder = "encoder_outputs" in inputs or "encoder_hidden_states" in inputs
+            opened = OpenCache(self.kinds, cache, attention_mask, fed, rewindable, has_encoder)
+            if cache is not None and not any(kind.attends for kind in self.kinds):
+                mask = None  # a purely recurrent model takes the mask of the new columns, where nothing is masked
+        sequence = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask}
+        arguments = self._named({name: value for name, value in (sequence | inputs).items() if value is not None})
+        if keyword:
+            arguments |= {keyword: cache if opened is None else opened.cache, "use_cache": True}
+        outputs = _call(self.module, arguments, blamed=self.signature.media)
+        if opened is not None:
+            cache = opened.close()
+        elif keyword and outputs.get(keyword) is not None:
+            cache = OpaqueMemory(outputs[keyword])
+        return outputs.logits, cache, self._observed(outputs, inputs)
+
+    def _named(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The inputs under the module's own names."""
+        if "encoder_outputs" in inputs:
+            inputs["encoder_outputs"] = _as_output(inputs["encoder_outputs"])
+        if not self.is_encoder_decoder:
+            return inputs
+        names = {name: f"decoder_{name}" for name in _SEQUENCE} | {"encoder_attention_mask": "attention_mask"}
+        return {names.get(name, name): value for name, value in inputs.items()}
+
+    def _observed(self, outputs: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        prefix = "decoder_" if self.is_encoder_decoder else ""
+        observed = {kind: _layers(outputs, prefix + kind) for kind in _asked(inputs)}
+        if "attentions" in observed and outputs.get("cross_attentions"):
+            observed["cross_attentions"] = _layers(outputs, "cross_attentions")
+        return observed
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderCall:
+    encoder: nn.Module
+
+    def __call__(self, **inputs: Any) -> tuple[Any, dict[str, Any]]:
+        dtype = getattr(self.encoder, "dtype", None)
+        for name, value in inputs.items():
+            if isinstance(value, Tensor) and value.is_floating_point() and dtype and "mask" not in name:
+                inputs[name] = value.to(dtype)
+        outputs = _call(self.encoder, inputs, blamed=frozenset(inputs))
+        observed = {f"encoder_{kind}": _layers(outputs, kind) for kind in _asked(inputs)}
+        kept = {name: value for name, value in outputs.items() if name not in ("hidden_states", "attentions")}
+        return type(outputs)(**kept), observed
+
+
+def _call(module: nn.Module, arguments: dict[str, Any], blamed: frozenset[str]) -> Any:
+    """Only the model can tell whether media and an encoder's inputs fit it, so its complaint gets their names."""
+    try:
+        return module(**arguments, return_dict=True)
+    except (ValueError, IndexError, RuntimeError) as error:
+        given = [(name, value) for name, value in arguments.items() if name in blamed and isinstance(value, Tensor)]
+        if not given or isinstance(error, DecodeError | torch.OutOfMemoryError):
+            raise
+        shapes = ", ".join(f"`{name}` of shape {list(value.shape)}" for name, value in given)
+        raise DecodeError(f"The model cannot take {shapes}: {error}") from error
+
+
+def _asked(inputs: dict[str, Any]) -> list[str]:
+    return [kind for kind in ("hidden_states", "attentions") if inputs.get(f"output_{kind}")]
+
+
+def _layers(outputs: Any, name: str) -> tuple[Float[Tensor, "..."], ...]:
+    layers = tuple(layer for layer in outputs.get(name) or () if layer is not None)
+    if not layers:
+        raise DecodeError(f"Cannot record {name}: the model returned none. Leave them out of `record`.")
+    return layers
+
+
+def _as_output(outputs: Any) -> ModelOutput:
+    if isinstance(outputs, ModelOutput):
+        return outputs
+    if isinstance(outputs, dict):
+        return BaseModelOutput(last_hidden_state=outputs["last_hidden_state"])
+    return BaseModelOutput(last_hidden_state=outputs if isinstance(outputs, Tensor) else outputs[0])

@@ -1,0 +1,124 @@
+"""Make a `Model` of a transformers model."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fdecode.core.model import Anatomy, Encoder, Model, amend
+from fdecode.core.signature import Signature
+from fdecode.core.special_tokens import SpecialTokens
+from fdecode.core.weights import weights_of
+from fdecode.hf import structure
+from fdecode.hf.bridge import LayerKind, layer_kinds
+from fdecode.hf.calls import DecoderCall, EncoderCall
+
+
+def inner_model(module: object) -> PreTrainedModel | None:
+    """The transformers model that `module` is, or that PEFT or `torch.compile` has wrapped in it."""
+    module = getattr(module, "_orig_mod", module)
+    if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
+        module = module.get_base_model()  # pyright: ignore[reportAttributeAccessIssue]
+    return module if isinstance(module, PreTrainedModel) else None
+
+
+def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
+    """Calls go to `module`; what they may hold is read from `inner`."""
+    structure.check_predicts_next_token(inner)
+    config, decoder = inner.config.get_text_config(decoder=True), structure.decoder_of(inner)
+    kinds, positions = layer_kinds(inner), structure.positions_of(decoder, config)
+    signature = structure.signature_of(inner, positions, known_cache=kinds is not None)
+    limit = positions.limit
+    if virtual := _virtual_tokens(module):
+        signature, limit = _without_cache(signature), limit and limit - virtual
+    embeddings = _embeddings(decoder) or inner.get_input_embeddings()
+    model = Model(
+        DecoderCall(module, signature, kinds, inner.config.is_encoder_decoder),
+        vocab_size=_vocab_size(inner, config),
+        special_tokens=special_tokens_of(inner),
+        max_positions=limit,
+        device=inner.device,
+        signature=signature,
+    )
+    anatomy = Anatomy(
+        module=module,
+        embed=embeddings,
+        encoder=_encoder(inner) if inner.config.is_encoder_decoder else None,
+        locate=_locator(inner),
+        prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
+        stable_positions=structure.stable_positions(config),
+        attentions_refusal=partial(_attentions_refusal, decoder, kinds),
+    )
+    return amend(model, anatomy=anatomy, weights=weights_of(module))
+
+
+def special_tokens_of(module: PreTrainedModel) -> SpecialTokens:
+    """As transformers' `generate` reads them: from the generation config."""
+    names = ("bos", "eos", "pad", "decoder_start")
+    return SpecialTokens(**{name: getattr(module.generation_config, f"{name}_token_id", None) for name in names})
+
+
+def _vocab_size(module: PreTrainedModel, config: Any) -> int:
+    return getattr(module.get_output_embeddings(), "out_features", None) or config.vocab_size
+
+
+def _embeddings(stack: Any) -> nn.Module | None:
+    try:
+        return stack.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _virtual_tokens(module: nn.Module) -> int:
+    adapter = getattr(module, "active_peft_config", None)
+    return adapter.num_virtual_tokens if adapter is not None and adapter.is_prompt_learning else 0
+
+
+def _without_cache(signature: Signature) -> Signature:
+    """PEFT's prompt learning puts its virtual tokens before every input, so it must be fed whole, unpadded rows."""
+    inputs = signature.inputs - {"position_ids", "token_type_ids", "logits_to_keep"}
+    return dataclasses.replace(signature, inputs=inputs, cache_keyword=None, left_padding=False)
+
+
+def _encoder(module: PreTrainedModel) -> Encoder:
+    encoder = module.get_encoder()
+    inputs = structure.inputs_of(encoder) - {"output_attentions", "output_hidden_states"}
+    main_input = module.main_input_name if module.main_input_name in inputs else encoder.main_input_name
+    text = main_input == "input_ids"
+    return Encoder(
+        fn=EncoderCall(encoder),
+        inputs=inputs,
+        main_input=main_input,
+        vocab_size=getattr(_embeddings(encoder), "num_embeddings", None) if text else None,
+        max_positions=structure.positions_of(encoder, module.config).limit if text else None,
+    )
+
+
+def _locator(module: PreTrainedModel) -> Any:
+    """Models with a multimodal RoPE compute the positions of their images themselves."""
+    rope_index = getattr(module.base_model, "get_rope_index", None)
+    if rope_index is None:
+        return None
+    names = structure.parameter_names(rope_index)
+
+    def locate(
+        ids: Int[Tensor, "batch width"], mask: Bool[Tensor, "batch width"], **inputs: Any
+    ) -> Int[Tensor, "batch width axes"]:
+        taken = {name: value for name, value in inputs.items() if name in names}
+        return rope_index(ids, attention_mask=mask.long(), **taken)[0].movedim(0, 2)
+
+    return locate
+
+
+def _attentions_refusal(decoder: Any, kinds: tuple[LayerKind, ...] | None) -> str | None:
+    if kinds is not None and not any(kind.attends for kind in kinds):
+        return "this model has no attention layers."
+    implementation = getattr(getattr(decoder, "config", None), "_attn_implementation", "eager")
+    if implementation != "eager":
+        return f'{implementation} attention does not compute them. Load the model with `attn_implementation="eager"`.'
+    return None

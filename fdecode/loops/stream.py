@@ -1,0 +1,43 @@
+"""Text as it is generated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fdecode.core.errors import DecodeError
+from fdecode.core.state import State
+from fdecode.core.text import Detokenizer, check_tokenizer
+from fdecode.loops.run import S, iterate
+
+
+def stream(step: Callable[[S], S], state: S, tokenizer: Any) -> Iterator[tuple[S, list[str]]]:
+    """Yield the state after each step, with each row's new text. A row's pieces join to the text of its completion.
+
+    Special tokens are left out, and a character is held back until it is whole. Nothing runs between two pieces, so
+    leaving the loop stops the work.
+    """
+    check_tokenizer(tokenizer)
+    rows = [Detokenizer(tokenizer) for _ in range(state.state.batch_size)]
+    read, before = [0] * len(rows), state.state
+    for state in iterate(step, state):  # noqa: B020 (rebinding lets go of the first state's cache)
+        now = state.state
+        _check_only_grew(before, now)
+        lengths, finished = now.new_length.tolist(), now.finished.tolist()
+        pieces = [
+            row.feed(now.new_ids[index, read[index] : lengths[index]].tolist(), last=finished[index])
+            for index, row in enumerate(rows)
+        ]
+        read, before = lengths, now
+        yield state, pieces
+
+
+def _check_only_grew(before: State, now: State) -> None:
+    if now.batch_size == before.batch_size and (now.new_length >= before.new_length).all():
+        width = min(before.new_ids.shape[1], now.new_ids.shape[1])
+        if not ((now.new_ids[:, :width] != before.new_ids[:, :width]) & before.new_mask[:, :width]).any():
+            return
+    raise DecodeError(
+        "`step` changed tokens or rows that were already streamed. For a step that revises its output, use `fd.iterate`.",
+        state=now,
+    )

@@ -1,0 +1,1 @@
+"""Logits processors and stops: pure functions of the state."""

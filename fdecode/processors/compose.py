@@ -1,0 +1,64 @@
+"""What a processor is, and how processors are applied and combined."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from jaxtyping import Float
+from torch import Tensor
+
+from fdecode.core.choose import describe
+from fdecode.core.errors import DecodeError
+from fdecode.core.state import State
+
+
+@runtime_checkable
+class Processor(Protocol):
+    """Any function from logits and a state to logits. It bans a token by giving it `-inf`."""
+
+    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State, /) -> Float[Tensor, "batch vocab"]: ...
+
+
+@dataclass(frozen=True)
+class Chain:
+    processors: tuple[Processor, ...]
+
+    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+        logits = logits.clone()  # a user's processor may write into its argument
+        for process in self.processors:
+            logits = _call(process, logits, state)
+        return logits
+
+
+def chain(*processors: Processor | None) -> Processor:
+    """One processor that applies the given ones in order. None is skipped, so a rule can be optional.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.chain(fd.temperature(0.5), fd.top_k(2))(torch.tensor([[3.0, 1.0, 2.0]]), state).tolist()
+    [[6.0, -inf, 4.0]]
+    """
+    for process in processors:
+        if process is not None and not callable(process):
+            raise DecodeError(f"`chain` takes processors as separate arguments, got a {type(process).__name__}.")
+    return Chain(tuple(process for process in processors if process is not None))
+
+
+def processed(
+    process: Processor | None, logits: Float[Tensor, "batch vocab"] | None, state: State
+) -> Float[Tensor, "batch vocab"]:
+    """Apply a step's `process` argument, without harm to `logits`."""
+    assert logits is not None, "steps call `forward` first"
+    if process is None:
+        return logits
+    return (process if isinstance(process, Chain) else chain(process))(logits, state)
+
+
+def _call(process: Processor, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    result = process(logits, state)
+    if not isinstance(result, Tensor) or result.shape != logits.shape or not result.is_floating_point():
+        found = "None" if result is None else describe(result)
+        raise DecodeError(
+            f"A processor must return float logits of shape {list(logits.shape)}; {process} gave {found}."
+        )
+    return result

@@ -1,0 +1,88 @@
+"""Processors that reshape a row's distribution or cut off its tail.
+
+Each cut is a threshold on the score, so tokens that tie at it all stay, in any batch and on any device.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core.state import State
+from fdecode.core.tracing import on_host
+from fdecode.processors.compose import Processor
+from fdecode.processors.settings import COUNT, NON_NEGATIVE, PROBABILITY, Setting, rule
+
+
+def temperature(value: Setting) -> Processor:
+    """Divide the logits by `value`. At 0 only the best token is left, so that row is greedy."""
+    return rule(_temperature, temperature=(value, NON_NEGATIVE))
+
+
+def _temperature(
+    logits: Float[Tensor, "batch vocab"], state: State, value: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    greedy = value < 1e-30  # dividing by less would overflow
+    scaled = logits / value.masked_fill(greedy, 1)
+    if on_host(logits) and not greedy.any():
+        return scaled
+    others = torch.arange(logits.shape[1], device=logits.device) != logits.argmax(-1, keepdim=True)
+    return scaled.masked_fill(greedy & others, -torch.inf)
+
+
+def top_k(k: Setting) -> Processor:
+    """Keep the `k` best tokens. 0 keeps all."""
+    return rule(partial(_top_k, most=k if isinstance(k, int) else None), top_k=(k, COUNT))
+
+
+def _top_k(
+    logits: Float[Tensor, "batch vocab"], state: State, k: Int[Tensor, "batch 1"], *, most: int | None
+) -> Float[Tensor, "batch vocab"]:
+    vocab = logits.shape[1]
+    cuts = (k > 0) & (k < vocab)
+    if on_host(logits):
+        most = max(k[cuts].tolist(), default=1)
+    best = logits.topk(max(1, min(vocab if most is None else most, vocab))).values
+    threshold = best.gather(1, (k - 1).where(cuts, 0)).where(cuts, -torch.inf)
+    return logits.masked_fill(logits < threshold, -torch.inf)
+
+
+def top_p(p: Setting) -> Processor:
+    """Keep the fewest best tokens whose probabilities add up to `p`. The best always stays."""
+    return rule(_top_p, top_p=(p, PROBABILITY))
+
+
+def _top_p(
+    logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    return logits.masked_fill(logits < nucleus_edge(logits, logits.softmax(-1), p), -torch.inf)
+
+
+def nucleus_edge(
+    scores: Float[Tensor, "batch vocab"], probs: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch 1"]:
+    """The score of the token at which `probs`, added up from the best score down, reach `p`."""
+    vocab = scores.shape[1]
+    if not on_host(scores):
+        return _edge_among_best(scores, probs, p, vocab)[0]
+    # A nucleus is mostly a sliver of the vocabulary: look at the best few, and at more only in the rows that need it.
+    count = 128
+    edge, short = _edge_among_best(scores, probs, p, min(count, vocab))
+    while count < vocab and len(rows := short.nonzero().flatten()):
+        count *= 16
+        edge[rows], short[rows] = _edge_among_best(scores[rows], probs[rows], p[rows], min(count, vocab))
+    return edge
+
+
+def _edge_among_best(
+    scores: Float[Tensor, "batch vocab"], probs: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"], count: int
+) -> tuple[Float[Tensor, "batch 1"], Bool[Tensor, "batch"]]:
+    """The edge, and the rows in which the best `count` tokens did not reach it."""
+    best, order = scores.detach().topk(count)
+    below = (probs.gather(1, order).cumsum(-1) < p).sum(-1, keepdim=True)
+    # Rounding can make the sum reach 1 early, so 1 is a case of its own.
+    edge = best.gather(1, below.clamp(max=count - 1)).where(p < 1, -torch.inf)
+    return edge, ((below == count) & (p < 1))[:, 0]

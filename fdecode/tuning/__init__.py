@@ -1,0 +1,1 @@
+"""Snapshots of modules, laid out for fast inference."""

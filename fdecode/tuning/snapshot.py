@@ -1,0 +1,39 @@
+"""Copy a module for inference, putting faster layers in place of those that a rule knows."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+TuningRule: TypeAlias = Callable[[nn.Module], nn.Module | None]
+"""Gives a layer's faster equal, which shares no tensor with it, or None if it has none."""
+
+
+def snapshot(module: nn.Module, rules: Sequence[TuningRule]) -> nn.Module:
+    """A deep copy in eval mode. Replaced layers are never copied first, so the weights are not held three times."""
+    # deepcopy looks each object up here before it copies it.
+    replacements: dict[int, Any] = {}
+    with torch.no_grad():
+        _find_replacements(module, rules, replacements)
+    return copy.deepcopy(module, replacements).eval().requires_grad_(False)
+
+
+def _find_replacements(layer: nn.Module, rules: Sequence[TuningRule], found: dict[int, Any]) -> None:
+    if id(layer) in found or hasattr(layer, "base_layer"):  # an adapter reads and edits the layers inside it
+        return
+    if _is_plain(layer):
+        for rule in rules:
+            if (replacement := rule(layer)) is not None:
+                found[id(layer)] = replacement
+                return
+    for child in layer.children():
+        _find_replacements(child, rules, found)
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Nothing was added to it that a replacement would lose."""
+    return not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))

@@ -1,0 +1,203 @@
+"""Tiny random models of many families, in float64, each with an oracle: a plain uncached pass over one unpadded row."""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+import transformers as hf
+
+import fdecode as fd
+from tests.support import toys
+
+VOCAB, PAD, BOS, EOS, IMAGE, WIDTH = 48, 0, 1, 2, 47, 16
+WORDS = range(3, IMAGE)  # the ids with no special meaning
+
+_TOKENS = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+_SMALL = {**_TOKENS, "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+_LLAMA = {**_SMALL, "intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 128}
+_WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
+_BART = {
+    **_TOKENS,
+    **{"d_model": WIDTH, "encoder_layers": 1, "decoder_layers": 2, "decoder_start_token_id": BOS},
+    **{"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24},
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+_VISION |= {"image_size": 4, "patch_size": 2}  # four tokens an image
+
+
+def _causal(name, **config):
+    return lambda: hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **config))
+
+
+def _t5():
+    sizes = {"d_model": WIDTH, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2}
+    return hf.T5ForConditionalGeneration(hf.T5Config(**_TOKENS, **sizes, decoder_start_token_id=PAD))
+
+
+def _whisper():
+    sizes = {"num_mel_bins": 4, "max_source_positions": 6, "max_target_positions": 128}
+    return hf.WhisperForConditionalGeneration(hf.WhisperConfig(**_BART, **sizes, begin_suppress_tokens=None))
+
+
+def _llava():
+    text, vision = hf.LlamaConfig(**_LLAMA), hf.CLIPVisionConfig(**_VISION)
+    return hf.LlavaForConditionalGeneration(
+        hf.LlavaConfig(text_config=text, vision_config=vision, image_token_id=IMAGE)
+    )
+
+
+def _paligemma():
+    text, vision = hf.GemmaConfig(**_LLAMA), hf.SiglipVisionConfig(**_VISION, vision_use_head=False)
+    sizes = {"vocab_size": VOCAB, "projection_dim": WIDTH, "hidden_size": WIDTH, "image_token_index": IMAGE}
+    return hf.PaliGemmaForConditionalGeneration(hf.PaliGemmaConfig(text_config=text, vision_config=vision, **sizes))
+
+
+_BUILDERS = {
+    "gpt2": _causal("gpt2", **_SMALL, n_positions=128),
+    "gptj": _causal("gptj", **_SMALL, rotary_dim=4, n_positions=256),
+    "gpt_neox": _causal("gpt_neox", **_SMALL, intermediate_size=24),
+    "opt": _causal("opt", **_SMALL, ffn_dim=24, word_embed_proj_dim=WIDTH, max_position_embeddings=128),
+    "bloom": _causal("bloom", **_SMALL),
+    "llama": _causal("llama", **_LLAMA),
+    "qwen3": _causal("qwen3", **_LLAMA),
+    "mistral": _causal("mistral", **_LLAMA, sliding_window=4),
+    "gemma3": _causal("gemma3_text", **_LLAMA, **_WINDOW),
+    "mixtral": _causal("mixtral", **_LLAMA, **_EXPERTS, num_local_experts=3),
+    "mamba": _causal("mamba", **_TOKENS, hidden_size=WIDTH, num_hidden_layers=2, state_size=4),
+    "jamba": _causal(
+        "jamba", **_LLAMA, attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False
+    ),
+    "lfm2": _causal("lfm2", **_LLAMA, layer_types=["conv", "full_attention"], block_multiple_of=8),
+    "t5": _t5,
+    "bart": lambda: hf.BartForConditionalGeneration(
+        hf.BartConfig(**_BART, max_position_embeddings=128, forced_eos_token_id=None)
+    ),
+    "whisper": _whisper,
+    "llava": _llava,
+    "paligemma": _paligemma,
+    "plain": lambda: toys.Recurrent(VOCAB),
+    "own_cache": lambda: toys.Transformer(VOCAB),
+    "own_cache_no_axis": lambda: toys.Transformer(VOCAB),
+}
+ALL = tuple(_BUILDERS)
+TRANSFORMERS = ALL[:-3]
+ENCODER_DECODERS = ("t5", "bart", "whisper")
+WITH_IMAGES = ("llava", "paligemma")
+TEXT_DECODERS = tuple(name for name in TRANSFORMERS if name not in ENCODER_DECODERS + WITH_IMAGES)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One unpadded row: the decoder's prompt, and its other inputs without a batch axis."""
+
+    prompt: list
+    inputs: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    module: torch.nn.Module
+    model: fd.Model
+
+    def rows(self, lengths, seed=0):
+        """Rows with so many words of text, and whatever else this family needs."""
+        generator = torch.Generator().manual_seed(seed)
+        return [self._row(length, generator) for length in lengths]
+
+    def _row(self, length, generator):
+        def words(count):
+            return torch.randint(WORDS.start, WORDS.stop, (count,), generator=generator)
+
+        def floats(*shape):
+            return torch.randn(shape, generator=generator, dtype=self.module.dtype)
+
+        if self.name in WITH_IMAGES:
+            return Row([IMAGE] * 4 + words(length).tolist(), {"pixel_values": floats(3, 4, 4)})
+        if self.name in ENCODER_DECODERS:
+            source = (
+                {"input_features": floats(4, 12)} if self.name == "whisper" else {"input_ids": words(1 + length % 5)}
+            )
+            return Row([int(self.model.special_tokens.decoder_start), *words(length - 1).tolist()], source)
+        return Row(words(length).tolist())
+
+    def batch(self, rows, side="left"):
+        """The rows as a processor would give them to `init` or `generate`."""
+        prefix = "decoder_" if self.name in ENCODER_DECODERS else ""
+        ids, mask = pad([row.prompt for row in rows], side)
+        batch = {f"{prefix}input_ids": ids, f"{prefix}attention_mask": mask}
+        for name in rows[0].inputs:
+            if name == "input_ids":
+                batch["input_ids"], batch["attention_mask"] = pad([row.inputs[name].tolist() for row in rows], side)
+            else:
+                batch[name] = torch.stack([row.inputs[name] for row in rows])
+        return batch | ({"token_type_ids": torch.zeros_like(ids)} if self.name == "paligemma" else {})
+
+    @torch.no_grad()
+    def oracle(self, row, new=()):
+        """The next token's logits after the row's prompt and `new`."""
+        ids = torch.tensor([[*row.prompt, *new]])
+        if self.name == "plain":
+            return self.module(ids)[0, -1]
+        if self.name not in TRANSFORMERS:
+            return self.module(ids, torch.arange(ids.shape[1])[None], torch.ones_like(ids).bool(), None)[0][0, -1]
+        inputs = {name: value[None] for name, value in row.inputs.items()}
+        if self.name in WITH_IMAGES:
+            inputs = self._image_as_embeddings(ids, len(row.prompt), inputs["pixel_values"])
+        else:
+            inputs["decoder_input_ids" if self.name in ENCODER_DECODERS else "input_ids"] = ids
+        return self.module(**inputs, use_cache=False).logits[0, -1].double()
+
+    def _image_as_embeddings(self, ids, prompt_length, pixels):
+        """So that a generated token that happens to be the placeholder stays a token."""
+        embeds = self.module.get_input_embeddings()(ids)
+        embeds[0, :4] = self.module.model.get_image_features(pixels).pooler_output[0]
+        types = (torch.arange(ids.shape[1]) >= prompt_length).long()[None]
+        return {"inputs_embeds": embeds} | ({"token_type_ids": types} if self.name == "paligemma" else {})
+
+    def greedy(self, row, count):
+        """The oracle's `count` greedy tokens, with no eos."""
+        new = []
+        for _ in range(count):
+            new.append(int(self.oracle(row, new).argmax()))
+        return new
+
+
+def pad(rows, side="left"):
+    width = max(map(len, rows))
+
+    def padded(row, filler):
+        return [filler] * (width - len(row)) + row if side == "left" else row + [filler] * (width - len(row))
+
+    return torch.tensor([padded(row, PAD) for row in rows]), torch.tensor([padded([1] * len(row), 0) for row in rows])
+
+
+def sensitive(module, seed=0):
+    """Default weights are so small that the output hardly depends on context or position, which hides faults."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            if parameter.ndim > 1 and "A_log" not in name:
+                parameter.copy_(0.35 * torch.randn(parameter.shape, generator=generator))
+    return module.double().eval()
+
+
+def build(name, seed=0):
+    """A family of the test's own, which it may change."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        module = sensitive(_BUILDERS[name](), seed)
+    if name.startswith("own_cache"):
+        axis, tokens = 1 if name == "own_cache" else None, fd.SpecialTokens(bos=BOS, eos=EOS, pad=PAD)
+        model = fd.Model(module, vocab_size=VOCAB, special_tokens=tokens, max_positions=128, cache_length_axis=axis)
+        return Family(name, module, model)
+    return Family(name, module, fd.wrap(module))
+
+
+family = functools.cache(build)
+
+
+def assert_close(actual, expected):
+    # Not float64's own precision: norms, rotations and softmaxes inside the models run in float32.
+    torch.testing.assert_close(actual.double(), expected.double(), atol=1e-4, rtol=1e-4)
