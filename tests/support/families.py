@@ -12,13 +12,13 @@ from tests.support import toys
 VOCAB, PAD, BOS, EOS, IMAGE, WIDTH = 48, 0, 1, 2, 47, 16
 WORDS = range(3, IMAGE)  # the ids with no special meaning
 
-_TOKENS = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
-_SMALL = {**_TOKENS, "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
-_LLAMA = {**_SMALL, "intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 128}
+TOKENS = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+SMALL = {**TOKENS, "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+LLAMA = {**SMALL, "intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 128}
 _WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
-_BART = {
-    **_TOKENS,
+BART = {
+    **TOKENS,
     **{"d_model": WIDTH, "encoder_layers": 1, "decoder_layers": 2, "decoder_start_token_id": BOS},
     **{"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24},
 }
@@ -26,52 +26,52 @@ _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "nu
 _VISION |= {"image_size": 4, "patch_size": 2}  # four tokens an image
 
 
-def _causal(name, **config):
+def causal(name, **config):
     return lambda: hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **config))
 
 
 def _t5():
     sizes = {"d_model": WIDTH, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2}
-    return hf.T5ForConditionalGeneration(hf.T5Config(**_TOKENS, **sizes, decoder_start_token_id=PAD))
+    return hf.T5ForConditionalGeneration(hf.T5Config(**TOKENS, **sizes, decoder_start_token_id=PAD))
 
 
 def _whisper():
     sizes = {"num_mel_bins": 4, "max_source_positions": 6, "max_target_positions": 128}
-    return hf.WhisperForConditionalGeneration(hf.WhisperConfig(**_BART, **sizes, begin_suppress_tokens=None))
+    return hf.WhisperForConditionalGeneration(hf.WhisperConfig(**BART, **sizes, begin_suppress_tokens=None))
 
 
 def _llava():
-    text, vision = hf.LlamaConfig(**_LLAMA), hf.CLIPVisionConfig(**_VISION)
+    text, vision = hf.LlamaConfig(**LLAMA), hf.CLIPVisionConfig(**_VISION)
     return hf.LlavaForConditionalGeneration(
         hf.LlavaConfig(text_config=text, vision_config=vision, image_token_id=IMAGE)
     )
 
 
 def _paligemma():
-    text, vision = hf.GemmaConfig(**_LLAMA), hf.SiglipVisionConfig(**_VISION, vision_use_head=False)
+    text, vision = hf.GemmaConfig(**LLAMA), hf.SiglipVisionConfig(**_VISION, vision_use_head=False)
     sizes = {"vocab_size": VOCAB, "projection_dim": WIDTH, "hidden_size": WIDTH, "image_token_index": IMAGE}
     return hf.PaliGemmaForConditionalGeneration(hf.PaliGemmaConfig(text_config=text, vision_config=vision, **sizes))
 
 
 _BUILDERS = {
-    "gpt2": _causal("gpt2", **_SMALL, n_positions=128),
-    "gptj": _causal("gptj", **_SMALL, rotary_dim=4, n_positions=256),
-    "gpt_neox": _causal("gpt_neox", **_SMALL, intermediate_size=24),
-    "opt": _causal("opt", **_SMALL, ffn_dim=24, word_embed_proj_dim=WIDTH, max_position_embeddings=128),
-    "bloom": _causal("bloom", **_SMALL),
-    "llama": _causal("llama", **_LLAMA),
-    "qwen3": _causal("qwen3", **_LLAMA),
-    "mistral": _causal("mistral", **_LLAMA, sliding_window=4),
-    "gemma3": _causal("gemma3_text", **_LLAMA, **_WINDOW),
-    "mixtral": _causal("mixtral", **_LLAMA, **_EXPERTS, num_local_experts=3),
-    "mamba": _causal("mamba", **_TOKENS, hidden_size=WIDTH, num_hidden_layers=2, state_size=4),
-    "jamba": _causal(
-        "jamba", **_LLAMA, attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False
+    "gpt2": causal("gpt2", **SMALL, n_positions=128),
+    "gptj": causal("gptj", **SMALL, rotary_dim=4, n_positions=256),
+    "gpt_neox": causal("gpt_neox", **SMALL, intermediate_size=24),
+    "opt": causal("opt", **SMALL, ffn_dim=24, word_embed_proj_dim=WIDTH, max_position_embeddings=128),
+    "bloom": causal("bloom", **SMALL),
+    "llama": causal("llama", **LLAMA),
+    "qwen3": causal("qwen3", **LLAMA),
+    "mistral": causal("mistral", **LLAMA, sliding_window=4),
+    "gemma3": causal("gemma3_text", **LLAMA, **_WINDOW),
+    "mixtral": causal("mixtral", **LLAMA, **_EXPERTS, num_local_experts=3),
+    "mamba": causal("mamba", **TOKENS, hidden_size=WIDTH, num_hidden_layers=2, state_size=4),
+    "jamba": causal(
+        "jamba", **LLAMA, attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False
     ),
-    "lfm2": _causal("lfm2", **_LLAMA, layer_types=["conv", "full_attention"], block_multiple_of=8),
+    "lfm2": causal("lfm2", **LLAMA, layer_types=["conv", "full_attention"], block_multiple_of=8),
     "t5": _t5,
     "bart": lambda: hf.BartForConditionalGeneration(
-        hf.BartConfig(**_BART, max_position_embeddings=128, forced_eos_token_id=None)
+        hf.BartConfig(**BART, max_position_embeddings=128, forced_eos_token_id=None)
     ),
     "whisper": _whisper,
     "llava": _llava,
@@ -140,7 +140,7 @@ class Family:
         ids = torch.tensor([[*row.prompt, *new]])
         if self.name == "plain":
             return self.module(ids)[0, -1]
-        if self.name not in TRANSFORMERS:
+        if self.name.startswith("own_cache"):
             return self.module(ids, torch.arange(ids.shape[1])[None], torch.ones_like(ids).bool(), None)[0][0, -1]
         inputs = {name: value[None] for name, value in row.inputs.items()}
         if self.name in WITH_IMAGES:

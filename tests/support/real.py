@@ -1,15 +1,14 @@
 """Pretrained models, loaded once."""
 
 import functools
-import subprocess
-import tempfile
 import wave
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers as hf
-from scipy.signal import resample_poly
 
+DATA = Path(__file__).parent.parent / "data"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
@@ -32,10 +31,8 @@ def tokenizer(name):
     return loaded
 
 
-def speak(text):
-    """The text as 16 kHz audio, from espeak-ng."""
-    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-        subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", file.name, text], check=True)
-        with wave.open(file.name) as audio:
-            samples = np.frombuffer(audio.readframes(audio.getnframes()), dtype=np.int16) / 2**15
-            return resample_poly(samples, 16_000, audio.getframerate()).astype(np.float32)
+def speech_features(processor, name):
+    """Whisper's input for a recording in tests/data (16 kHz, 8 bits; see the README there)."""
+    with wave.open(str(DATA / f"{name}.wav")) as audio:
+        samples = np.frombuffer(audio.readframes(audio.getnframes()), dtype=np.uint8) / 128 - 1
+    return processor(samples, sampling_rate=16_000, return_tensors="pt").input_features

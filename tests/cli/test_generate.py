@@ -1,0 +1,61 @@
+"""`fdecode generate`."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from fdecode.cli.main import main
+from fdecode.cli.terminal import write
+from tests.support import real
+
+
+def command(capsys, *arguments):
+    try:
+        status = main(["generate", *arguments])
+    except SystemExit as exit_:
+        status = exit_.code
+    return status, *capsys.readouterr()
+
+
+@pytest.mark.real
+def test_the_default_model_answers_through_its_chat_template():
+    arguments = [sys.executable, "-m", "fdecode", "generate", "What is the capital of France?", "--max-new-tokens", "12"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("The capital of France is Paris.")
+    assert re.fullmatch(r"\d+ tokens in .* tokens/s\).*", done.stderr.splitlines()[-1])
+
+
+@pytest.mark.real
+def test_a_seed_repeats_a_sample(capsys):
+    arguments = ["Once", "--model", real.DISTILGPT2, "--max-new-tokens", "6", "--top-p", "0.95", "--seed"]
+    first, again, other = (command(capsys, *arguments, seed)[1] for seed in "112")
+    assert first == again != other
+
+
+@pytest.mark.real
+def test_an_encoder_decoder_is_served(capsys):
+    assert command(capsys, "translate English to German: Thank you.", "--model", real.T5)[:2] == (0, "Vielen Dank.\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--top-p", "1.5"], "top_p"),
+        (["--temperature", "warm"], "--temperature"),
+        (["--max-new-tokens", "0"], "--max-new-tokens"),
+        (["--tempreture", "1"], "--tempreture"),
+        (["--model", "./no/such/folder"], "no/such/folder"),
+    ],
+)
+def test_a_mistake_gets_one_line(capsys, arguments, named):
+    status, out, err = command(capsys, "Hi", *arguments)
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert named in err
+
+
+def test_markup_stays_text_and_control_codes_are_spelled_out(capsys):
+    write("[bold]é[/bold]\t\x1b[2J\x07\r\x9b\n")
+    assert capsys.readouterr().out == "[bold]é[/bold]\t\\x1b[2J\\x07\\r\\x9b\n"

@@ -1,0 +1,97 @@
+"""Families that have no code of their own, here or in the library, take the same random walk."""
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import fdecode as fd
+from tests.support import families
+from tests.support.families import BART, LLAMA, SMALL, TOKENS, WIDTH, Family, assert_close, causal, sensitive
+from tests.support.loops import greedy
+from tests.support.walk import Walk
+
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_n_groups": 1, "mamba_chunk_size": 4}
+_DELTA = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+OTHERS = {
+    "gpt_neo": causal(
+        "gpt_neo", **TOKENS, hidden_size=WIDTH, num_layers=2, num_heads=2, attention_types=[[["global", "local"], 1]]
+    ),
+    "openai-gpt": causal("openai-gpt", **SMALL),
+    "falcon": causal("falcon", **SMALL),
+    "mpt": causal("mpt", **SMALL),
+    "phi3": causal("phi3", **LLAMA),
+    "gpt_oss": causal("gpt_oss", **LLAMA, sliding_window=4, num_local_experts=4, experts_implementation="eager"),
+    "llama4": causal("llama4_text", **LLAMA, attention_chunk_size=4, moe_layers=[], intermediate_size_mlp=8),
+    "roberta": causal("roberta", **SMALL | {"pad_token_id": 47}, intermediate_size=8, is_decoder=True),
+    "xglm": causal("xglm", **SMALL, ffn_dim=8),
+    "bart_decoder": causal("bart", **BART),
+    "rwkv": causal("rwkv", **TOKENS, hidden_size=WIDTH, num_hidden_layers=2),
+    "mamba2": causal(
+        "mamba2", **TOKENS, hidden_size=WIDTH, num_hidden_layers=2, num_heads=4, head_dim=8, n_groups=1, chunk_size=4
+    ),
+    "falcon_h1": causal("falcon_h1", **LLAMA, **_MAMBA2, mamba_d_ssm=32),
+    "qwen3_5": causal("qwen3_5_text", **LLAMA, **_DELTA, layer_types=["linear_attention", "full_attention"]),
+}
+
+
+def lora():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
+    return peft.get_peft_model(families.build("llama").module, config)
+
+
+def prompt_tuned():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return peft.get_peft_model(families.build("gpt2").module, config)
+
+
+OTHERS |= {"lora": lora, "prompt_tuning": prompt_tuned}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_cache_is_invisible(name):
+    module = sensitive(OTHERS[name]())
+    for seed in range(3):
+        Walk(Family(name, module, fd.wrap(module)), seed).go(10)
+
+
+def test_images_with_a_multimodal_rope():
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "embed_dim": 8, "hidden_size": WIDTH, "num_heads": 2, "patch_size": 2}
+    config = hf.Qwen2VLConfig(text_config=LLAMA | {"rope_parameters": rope}, vision_config=vision, image_token_id=47)
+    module = sensitive(hf.Qwen2VLForConditionalGeneration(config))
+    prompts, grids = [[3, *[47] * 4, 5], [*[47] * 2, 6]], torch.tensor([[1, 4, 4], [1, 2, 4]])
+    pixels = [torch.randn(16, 24).double(), torch.randn(8, 24).double()]
+    ids, mask = families.pad(prompts)
+    images = {"pixel_values": torch.cat(pixels), "image_grid_thw": grids, "mm_token_type_ids": (ids == 47).long()}
+    model = fd.wrap(module)
+    state = fd.select_rows(fd.init(model, ids, mask, **images, max_new_tokens=9), [1, 0])
+    state = fd.forward(model, fd.append(fd.forward(model, state), [[7, 8], [7, 8]]))
+    for logits, row in zip(state.logits, (1, 0), strict=True):
+        ids = torch.tensor([[*prompts[row], 7, 8]])
+        own = {"pixel_values": pixels[row], "image_grid_thw": grids[row][None], "mm_token_type_ids": (ids == 47).long()}
+        assert_close(logits, module(ids, **own).logits[0, -1])
+
+
+def test_a_decoder_reads_another_models_encoder_output():
+    whole = families.family("whisper")
+    decoder = sensitive(hf.WhisperForCausalLM(hf.WhisperConfig(**whole.module.config.to_dict())))
+    decoder.load_state_dict(whole.module.state_dict(), strict=False)
+    rows = whole.rows([1, 3])
+    inputs, model = whole.batch(rows), fd.wrap(decoder)
+    encoded = whole.module.get_encoder()(inputs["input_features"])
+    prompts = [row.prompt for row in rows]
+    state = fd.init(model, prompts, encoder_outputs=encoded, max_new_tokens=5, eos_token_id=[])
+    assert fd.completions(greedy(model, state)) == [whole.greedy(row, 5) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: hf.GPT2Model(hf.GPT2Config(**SMALL)), "no language-model head"),
+        (causal("bert", **SMALL, intermediate_size=8), "both directions"),
+    ],
+)
+def test_a_model_that_does_not_predict_the_next_token_is_refused(build, cause):
+    with pytest.raises(fd.DecodeError, match=cause):
+        fd.wrap(build())

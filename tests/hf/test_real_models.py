@@ -1,0 +1,47 @@
+"""The same tokens as transformers, on pretrained models."""
+
+import pytest
+import torch
+
+import fdecode as fd
+from tests.support import real
+
+pytestmark = pytest.mark.real
+
+PROMPTS = {
+    real.DISTILGPT2: ["The meaning of life is", "In 1969, after years of work, the engineers finally"],
+    real.SMOLLM: ["<|im_start|>user\nSay hi.<|im_end|>\n<|im_start|>assistant\n", "Once upon a time"],
+    real.T5: ["translate English to German: The house is small.", "translate English to French: Good morning"],
+}
+
+
+@pytest.mark.parametrize("name", PROMPTS)
+def test_greedy_tokens_are_transformers(name):
+    module, tokenizer = real.load(name)
+    alone = [tokenizer(prompt, return_tensors="pt") for prompt in PROMPTS[name]]
+    theirs = [module.generate(**inputs, max_new_tokens=16) for inputs in alone]
+    assert torch.equal(fd.generate(module, **alone[0], max_new_tokens=16), theirs[0])
+    starts = [1 if name == real.T5 else inputs.input_ids.shape[1] for inputs in alone]
+    batch = tokenizer(PROMPTS[name], padding=True, return_tensors="pt")
+    output = fd.generate(fd.optimize(fd.wrap(module)), **batch, max_new_tokens=16, return_dict_in_generate=True)
+    assert fd.completions(output.state) == [ids[0, start:].tolist() for ids, start in zip(theirs, starts, strict=True)]
+
+
+@pytest.mark.parametrize("options", [{}, {"language": "english", "task": "transcribe"}])
+def test_whispers_transcript_is_transformers(options):
+    module, processor = real.load(real.WHISPER)
+    features = real.speech_features(processor, "weather")
+    ours, theirs = fd.generate(module, features, **options), module.generate(features, **options)
+    text = processor.batch_decode(ours, skip_special_tokens=True)
+    assert text == processor.batch_decode(theirs, skip_special_tokens=True)
+    assert processor.decode(ours[0, :4]) == "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    assert "weather" in text[0]
+
+
+@pytest.mark.parametrize(
+    ("frames", "options", "named"),
+    [(6000, {}, "input_features"), (3000, {"language": "elvish"}, "elvish"), (3000, {"task": "sing"}, "`task`")],
+)
+def test_long_audio_and_unknown_languages_are_refused(frames, options, named):
+    with pytest.raises(fd.DecodeError, match=named):
+        fd.generate(real.load(real.WHISPER)[0], torch.zeros(1, 80, frames), **options)

@@ -1,0 +1,57 @@
+"""Law 3: in any batch, with padding on either side, a row gives what it gives alone with its own seed."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fdecode as fd
+from tests.support.families import ALL, EOS, TEXT_DECODERS, family
+from tests.support.loops import LOOPS, greedy
+
+shapes = st.lists(st.tuples(st.integers(1, 7), st.integers(2, 6)), min_size=2, max_size=3, unique=True)
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("loop", LOOPS)
+@settings(max_examples=settings().max_examples // 3)
+@given(shapes=shapes, side=st.sampled_from(["right", "left"]), seed=st.integers(0, 2**16))
+def test_a_row_gives_what_it_gives_alone(name, loop, shapes, side, seed):
+    tiny, (lengths, budgets) = family(name), zip(*shapes, strict=True)
+    rows, seeds = tiny.rows(lengths, seed), range(seed, seed + len(shapes))
+
+    def decode(rows, **settings):
+        state = fd.init(tiny.model, **tiny.batch(rows, side), eos_token_id=[EOS, 5], **settings)
+        return fd.completions(LOOPS[loop](tiny.model, state))
+
+    alone = [decode([row], max_new_tokens=n, seed=own) for row, n, own in zip(rows, budgets, seeds, strict=True)]
+    assert decode(rows, max_new_tokens=budgets, seed=seeds) == [new for results in alone for new in results]
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_greedy_decoding_of_a_padded_batch_is_the_oracles(name, side):
+    tiny = family(name)
+    rows = tiny.rows([1, 7, 3])
+    state = fd.init(tiny.model, **tiny.batch(rows, side), max_new_tokens=7, eos_token_id=[])
+    assert fd.completions(greedy(tiny.model, state)) == [tiny.greedy(row, 7) for row in rows]
+
+
+@pytest.mark.parametrize("name", [*TEXT_DECODERS, "t5", "bart", "plain", "own_cache"])
+def test_masked_tokens_in_the_middle_are_left_out(name):
+    tiny = family(name)
+    rows = tiny.rows([4, 2])
+    inputs = tiny.batch(rows)
+    for key, tensor in inputs.items():
+        hole = torch.full_like(tensor[:, :1], 0 if "mask" in key else 9)
+        inputs[key] = torch.cat([tensor[:, :-1], hole, tensor[:, -1:], hole], dim=1)
+    state = fd.init(tiny.model, **inputs, max_new_tokens=4, eos_token_id=[])
+    assert fd.completions(greedy(tiny.model, state)) == [tiny.greedy(row, 4) for row in rows]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt", "bart", "own_cache"])
+def test_rows_that_each_just_fit_the_position_table_share_a_batch(name):
+    tiny = family(name)
+    rows = tiny.rows([126, 2])
+    state = fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=[2, 6], eos_token_id=[])
+    assert fd.completions(greedy(tiny.model, state)) == [tiny.greedy(rows[0], 2), tiny.greedy(rows[1], 6)]

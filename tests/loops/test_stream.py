@@ -1,0 +1,60 @@
+"""Text as it is generated."""
+
+import random
+
+import pytest
+import torch
+
+import fdecode as fd
+from tests.support import real
+from tests.support.toys import counter
+
+pytestmark = pytest.mark.real
+
+
+def streamed(tokenizer, rows, stride=1, **options):
+    """Each row's pieces, when a step appends `stride` tokens of a script."""
+    model = fd.Model(lambda *_: None, vocab_size=len(tokenizer))
+    script = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    columns = iter(script.split(stride, dim=1))
+    state = fd.init(model, [[0]] * len(rows), max_new_tokens=[len(row) for row in rows], **options)
+    steps = [pieces for _, pieces in fd.stream(lambda state: fd.append(state, next(columns)), state, tokenizer)]
+    return list(zip(*steps, strict=True))
+
+
+@pytest.mark.parametrize("name", [real.DISTILGPT2, real.SMOLLM])
+@pytest.mark.parametrize("stride", [1, 3])
+def test_characters_are_held_back_until_they_are_whole(name, stride):
+    texts, tokenizer = ["Hi 👩‍🚀🎉 there", "日本語の文章です。", "plain"], real.tokenizer(name)
+    rows = streamed(tokenizer, tokenizer(texts).input_ids, stride)
+    assert ["".join(pieces) for pieces in rows] == texts
+    assert sum(map(bool, rows[1])) > 2
+
+
+@pytest.mark.parametrize("name", [real.DISTILGPT2, real.T5])
+@pytest.mark.parametrize("clean_up", [False, True])
+def test_the_pieces_of_any_tokens_join_to_the_tokenizers_text(name, clean_up, monkeypatch):
+    tokenizer, generator = real.tokenizer(name), random.Random(0)
+    monkeypatch.setattr(tokenizer, "clean_up_tokenization_spaces", clean_up)
+    awkward = [*tokenizer("a . b ' s do n't 🎉 é").input_ids, *tokenizer.all_special_ids[:2], *range(3, 300, 13)]
+    rows = [generator.choices(awkward, k=25) for _ in range(40)]
+    assert ["".join(pieces) for pieces in streamed(tokenizer, rows)] == tokenizer.batch_decode(rows, skip_special_tokens=True)
+
+
+def test_leaving_the_loop_stops_the_work():
+    steps = []
+
+    def step(state):
+        steps.append(state)
+        return fd.greedy_step(counter(), state)
+
+    next(fd.stream(step, fd.init(counter(), [[0]], max_new_tokens=9), real.tokenizer(real.DISTILGPT2)))
+    assert len(steps) == 1
+
+
+def test_a_step_that_revises_its_output_is_refused():
+    def step(state):
+        return fd.append(fd.rewind(state, state.new_length), state.new_length[:, None].expand(1, 2))
+
+    with pytest.raises(fd.DecodeError, match="already streamed"):
+        list(fd.stream(step, fd.init(counter(), [[0]], max_new_tokens=9), real.tokenizer(real.DISTILGPT2)))

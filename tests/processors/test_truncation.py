@@ -1,0 +1,62 @@
+"""Temperature, top-k and top-p."""
+
+import math
+
+import pytest
+import torch
+import transformers as hf
+
+import fdecode as fd
+from tests.support.toys import flat
+
+
+def apply(process, logits):
+    logits = torch.as_tensor(logits)
+    return process(logits, fd.init(flat(), [[0]] * len(logits), max_new_tokens=1))
+
+
+def kept(process, logits):
+    return [row.isfinite().nonzero().flatten().tolist() for row in apply(process, logits)]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (fd.temperature(0.7), hf.TemperatureLogitsWarper(0.7)),
+        (fd.top_k(50), hf.TopKLogitsWarper(50)),
+        (fd.top_p(0.3), hf.TopPLogitsWarper(0.3)),
+        (fd.top_p(0.95), hf.TopPLogitsWarper(0.95)),
+    ],
+)
+def test_the_scores_are_transformers(ours, theirs):
+    # From flat to peaked, so that the search for the nucleus widens a different number of times in each row.
+    logits = torch.randn(4, 5000).double() * torch.tensor([[0.1], [1.0], [3.0], [9.0]])
+    torch.testing.assert_close(apply(ours, logits), theirs(None, logits))
+
+
+def test_the_extremes():
+    logits = [[1.0, 3.0, -90.0, 2.0]]
+    for process in (fd.temperature(0), fd.temperature(1e-40), fd.top_k(1), fd.top_p(1e-9), fd.top_p(0)):
+        assert kept(process, logits) == [[1]]
+    for process in (fd.top_k(5), fd.top_k(0), fd.top_p(1)):
+        assert kept(process, logits) == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("process", [fd.top_k(2), fd.top_p(0.6)])
+def test_ties_at_the_cut_all_stay_in_any_batch(process):
+    row = [1.0, 2.0, 1.0, -3.0, 1.0]
+    assert kept(process, [row]) == kept(process, [row, [0.0] * 5])[:1] == [[0, 1, 2, 4]]
+
+
+@pytest.mark.parametrize("process", [fd.temperature(0), fd.temperature(2), fd.top_k(1), fd.top_p(0.1)])
+def test_a_row_without_a_distribution_still_has_nothing_to_choose(process):
+    assert fd.greedy(apply(process, [[1.0, math.nan, 2.0], [-math.inf] * 3])).tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(
+    ("build", "value"),
+    [(fd.top_p, 1.5), (fd.top_p, math.nan), (fd.temperature, -1), (fd.temperature, math.inf), (fd.top_k, 2.5)],
+)
+def test_a_bad_setting_is_refused_when_built(build, value):
+    with pytest.raises(fd.DecodeError, match=f"`{build.__name__}` must be .*got {value}"):
+        build(value)
