@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/fdecode generate "Explain in three sentences why the sky is blue."
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,6 +12,9 @@ from hypothesis import HealthCheck, settings
 import fdecode as fd
 from tests.support.toys import counter
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already share out the cores
+
 settings.register_profile(
     "quick", max_examples=6, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

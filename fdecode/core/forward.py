@@ -118,6 +118,8 @@ def _run(
             wanted = length[:, None] - 1
         logits, cache, observed = _call(model, state, frame, wanted)
     if (memory := as_memory(cache, frame.mask, model.cache_length_axis)) is not None:
+        # A model may finish setting up its weights in its first call, as RWKV does.
+        stamp = model.weights.stamp() if frame.memory is None else stamp
         cache = Cache(memory, frame.mask, length, () if frame.in_step else None, stamp)
     if observed:
         real = (frame.index >= 0) & (frame.index < length[:, None])
@@ -144,7 +146,7 @@ def _call(
     deepest = 0 if back is None else fed - 1 if is_traced() else int(back.max())
     needed = deepest + 1
     if "rewindable" in model.signature:
-        inputs["rewindable"] = deepest
+        inputs["rewindable"] = 0 if back is None else needed
     if "logits_to_keep" in model.signature:
         inputs["logits_to_keep"] = needed
         if back is not None and not is_traced() and deepest > back.numel():  # a few columns, far apart

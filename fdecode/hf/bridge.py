@@ -91,7 +91,7 @@ class OpenCache:
         if self.past is not None and self.past.recurrent is not None:
             self.past.recurrent.restore(self.recurrent)
             # For the columns that it does not record, Mamba's scan starts from zero, not from the cached state.
-            recorded = fed if fed > 1 else 0
+            recorded = fed if fed > 1 else history
         if recorded:
             for layer in self.recurrent.values():
                 layer.activate_past_recording(recurrent_states_to_keep=recorded)

@@ -10,14 +10,16 @@ import fdecode as fd
 from tests.support.loops import sampled
 from tests.support.toys import flat, markov
 
+MODEL = flat()
+
 
 def start(rows=1, seed=0):
-    return fd.init(flat(), [[0]] * rows, max_new_tokens=8, seed=seed)
+    return fd.init(MODEL, [[0]] * rows, max_new_tokens=8, seed=seed)
 
 
 def test_one_seed_spreads_a_thousand_rows_evenly_and_repeats_exactly():
-    tokens = sampled(flat(), start(1000)).new_ids
-    assert torch.equal(tokens, sampled(flat(), start(1000)).new_ids)
+    tokens = sampled(MODEL, start(1000)).new_ids
+    assert torch.equal(tokens, sampled(MODEL, start(1000)).new_ids)
     assert stats.chisquare(tokens[:, 0].bincount()).pvalue > 0.01
     for first, second in ((tokens[:, :-1], tokens[:, 1:]), (tokens[:-1], tokens[1:])):  # across steps, across rows
         assert stats.chisquare((8 * first + second).flatten().bincount()).pvalue > 0.01
@@ -48,9 +50,9 @@ def test_sampling_is_the_gumbel_argmax_of_the_public_noise_however_much_is_banne
 
 
 def test_a_rewound_row_draws_the_same_until_it_is_reseeded():
-    done = sampled(flat(), start())
-    assert fd.completions(sampled(flat(), fd.rewind(done, 5))) == fd.completions(done)
-    assert fd.completions(sampled(flat(), fd.reseed(fd.rewind(done, 5), 1))) != fd.completions(done)
+    done = sampled(MODEL, start())
+    assert fd.completions(sampled(MODEL, fd.rewind(done, 5))) == fd.completions(done)
+    assert fd.completions(sampled(MODEL, fd.reseed(fd.rewind(done, 5), 1))) != fd.completions(done)
 
 
 def test_a_row_selected_once_keeps_its_key_and_copies_get_fresh_ones():

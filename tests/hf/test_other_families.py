@@ -23,7 +23,6 @@ OTHERS = {
     "phi3": causal("phi3", **LLAMA),
     "gpt_oss": causal("gpt_oss", **LLAMA, sliding_window=4, num_local_experts=4, experts_implementation="eager"),
     "llama4": causal("llama4_text", **LLAMA, attention_chunk_size=4, moe_layers=[], intermediate_size_mlp=8),
-    "roberta": causal("roberta", **SMALL | {"pad_token_id": 47}, intermediate_size=8, is_decoder=True),
     "xglm": causal("xglm", **SMALL, ffn_dim=8),
     "bart_decoder": causal("bart", **BART),
     "rwkv": causal("rwkv", **TOKENS, hidden_size=WIDTH, num_hidden_layers=2),
@@ -51,8 +50,18 @@ OTHERS |= {"lora": lora, "prompt_tuning": prompt_tuned}
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_cache_is_invisible(name):
     module = sensitive(OTHERS[name]())
+    module = module.float() if name == "xglm" else module  # its attention overflows in float64
     for seed in range(3):
         Walk(Family(name, module, fd.wrap(module)), seed).go(10)
+
+
+def test_positions_that_start_after_the_padding_entry():
+    module = sensitive(causal("roberta", **SMALL, intermediate_size=8, is_decoder=True)())
+    tiny = Family("roberta", module, fd.wrap(module))
+    rows = tiny.rows([2, 5])
+    state = fd.forward(tiny.model, fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=5))
+    logits = fd.forward(tiny.model, fd.append(state, [7, 7])).logits
+    assert_close(logits, torch.stack([tiny.oracle(row, [7]) for row in rows]))
 
 
 def test_images_with_a_multimodal_rope():

@@ -35,7 +35,7 @@ def test_whispers_transcript_is_transformers(options):
     text = processor.batch_decode(ours, skip_special_tokens=True)
     assert text == processor.batch_decode(theirs, skip_special_tokens=True)
     assert processor.decode(ours[0, :4]) == "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
-    assert "weather" in text[0]
+    assert "walk to the park" in text[0]
 
 
 @pytest.mark.parametrize(

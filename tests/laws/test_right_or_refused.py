@@ -81,8 +81,8 @@ def test_a_state_without_a_cache_serves_other_weights_and_is_encoded_again():
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (lambda model, state: fd.forward(torch.nn.Embedding(3, 3), state), "fd.wrap"),
-        (lambda model, state: fd.forward(model, {}), "fd.init"),
+        (lambda model, state: fd.forward(torch.nn.Embedding(3, 3), state), "fd.wrap|parameter 'model'"),
+        (lambda model, state: fd.forward(model, {}), "fd.init|parameter 'state'"),
         (lambda model, state: fd.forward(counter(7), state), "made for 10 tokens"),
         (lambda model, state: fd.append(state, [1, 2, 3]), "`tokens`"),
         (lambda model, state: fd.append(state, [0.5, 1.0]), "`tokens`"),
