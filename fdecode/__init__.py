@@ -4,6 +4,7 @@ from fdecode.core import checking as _checking  # noqa: F401 (first, to see the 
 
 # isort: split
 from fdecode.api.generate import generate
+from fdecode.api.hook import custom_generate
 from fdecode.api.wrap import optimize, wrap
 from fdecode.core.choose import greedy, sample
 from fdecode.core.edit import append, rewind
@@ -21,10 +22,28 @@ from fdecode.core.state import Finish, State
 from fdecode.core.turns import next_turn
 from fdecode.loops.run import iterate, run
 from fdecode.loops.stream import stream
-from fdecode.processors.bans import suppress_tokens
+from fdecode.processors.bans import bad_words_ids, logit_bias, prefix_allowed_tokens_fn, sequence_bias, suppress_tokens
 from fdecode.processors.compose import Processor, chain
-from fdecode.processors.lengths import min_new_tokens
-from fdecode.processors.truncation import temperature, top_k, top_p
+from fdecode.processors.cutoffs import epsilon_cutoff, eta_cutoff, min_p, mirostat, top_n_sigma, xtc
+from fdecode.processors.grammar import choice, json_schema, lark, regex
+from fdecode.processors.lengths import (
+    exponential_decay_length_penalty,
+    forced_bos_token_id,
+    forced_eos_token_id,
+    min_length,
+    min_new_tokens,
+)
+from fdecode.processors.repetition import (
+    dry,
+    encoder_no_repeat_ngram_size,
+    encoder_repetition_penalty,
+    frequency_penalty,
+    no_repeat_ngram_size,
+    presence_penalty,
+    repetition_penalty,
+)
+from fdecode.processors.stops import Stop, any_of, stop_sequences, stop_strings
+from fdecode.processors.truncation import temperature, top_k, top_p, typical_p
 from fdecode.steps.simple import greedy_step, sample_step
 
 __all__ = [
@@ -35,21 +54,46 @@ __all__ = [
     "Signature",
     "SpecialTokens",
     "State",
+    "Stop",
+    "any_of",
     "append",
+    "bad_words_ids",
     "chain",
+    "choice",
     "completions",
+    "custom_generate",
+    "dry",
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "exponential_decay_length_penalty",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
     "forward",
     "forward_each",
+    "frequency_penalty",
     "generate",
     "greedy",
     "greedy_step",
     "init",
     "iterate",
+    "json_schema",
+    "lark",
     "last_tokens",
+    "logit_bias",
+    "min_length",
     "min_new_tokens",
+    "min_p",
+    "mirostat",
     "next_turn",
+    "no_repeat_ngram_size",
     "noise",
     "optimize",
+    "prefix_allowed_tokens_fn",
+    "presence_penalty",
+    "regex",
+    "repetition_penalty",
     "reseed",
     "resize_mask",
     "resize_token_type_ids",
@@ -58,11 +102,25 @@ __all__ = [
     "sample",
     "sample_step",
     "select_rows",
+    "sequence_bias",
+    "stop_sequences",
+    "stop_strings",
     "stream",
     "suppress_tokens",
     "temperature",
     "top_k",
+    "top_n_sigma",
     "top_p",
+    "typical_p",
     "with_extras",
     "wrap",
+    "xtc",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "hf":
+        raise AttributeError(f"module 'fdecode' has no attribute {name!r}")
+    import fdecode.hf
+
+    return fdecode.hf

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from fdecode.api.options import KNOWN, Options, resolve
+from fdecode.api.options import KNOWN, Options, positive_integer, resolve
 from fdecode.api.outputs import Trace, sequences_of
-from fdecode.api.processing import build_processor
+from fdecode.api.processing import build_processor, build_stop
 from fdecode.api.request import first_state
+from fdecode.api.streaming import run_with_streamer
 from fdecode.api.wrap import pretrained_in, wrap
 from fdecode.core.convert import TensorLike
 from fdecode.core.errors import DecodeError
@@ -20,6 +21,7 @@ from fdecode.core.model import Model, amend
 from fdecode.core.rows import select_rows
 from fdecode.core.start import accepted_inputs, check_names
 from fdecode.core.state import State
+from fdecode.core.tree import evolve
 from fdecode.loops.run import run
 from fdecode.steps.simple import greedy_step, sample_step
 
@@ -54,13 +56,15 @@ def generate(
     )
     starts = {"bos": options.bos_token_id, "decoder_start": options.decoder_start_token_id}
     model = amend(model, special_tokens=model.special_tokens.override(model.device, **starts))
-    process = build_processor(options, model.vocab_size)
-    trace = Trace(process, options) if options.return_dict_in_generate else None
-    step = partial(sample_step if options.do_sample else greedy_step, model, process=trace or process)
     state, shown = first_state(model, model_inputs, options, stored)
-    state = run(step, _repeated(model, state, options))
+    trace = Trace(build_processor(options, state, shown.shape[1]), options)
+    state = evolve(state, stop=build_stop(options, shown.shape[1], trace.scores))
+    process = trace if options.return_dict_in_generate else trace.process
+    step = partial(sample_step if options.do_sample else greedy_step, model, process=process)
+    loop = run if options.streamer is None else partial(run_with_streamer, streamer=options.streamer, shown=shown)
+    state = loop(step, _repeated(model, state, options))
     sequences = sequences_of(shown, state)
-    return sequences if trace is None else trace.output(sequences, state)
+    return trace.output(sequences, state) if options.return_dict_in_generate else sequences
 
 
 def _model_inputs(model: Model, main: TensorLike, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -84,9 +88,7 @@ def _configured(stored: Any, given: Any) -> dict[str, Any]:
 
 def _repeated(model: Model, state: State, options: Options) -> State:
     """Each row `num_return_sequences` times, from a single run of its prompt."""
-    copies = 1 if options.num_return_sequences is None else options.num_return_sequences
-    if not isinstance(copies, int) or copies < 1:
-        raise DecodeError(f"`num_return_sequences` must be a positive integer, got {copies!r}.")
+    copies = positive_integer(options, "num_return_sequences")
     if copies == 1:
         return state
     if not options.do_sample:

@@ -49,6 +49,9 @@ class Trace:
                 self.steps.setdefault(name, []).append(value)
         return scores
 
+    def scores(self) -> tuple[Float[Tensor, "_ _"], ...] | None:
+        return tuple(self.steps["scores"]) if "scores" in self.steps else None
+
     def output(self, sequences: Int[Tensor, "batch length"], state: State) -> GenerateOutput:
         once = {name: getattr(state.record, name) for name in ("encoder_attentions", "encoder_hidden_states")}
         return GenerateOutput(

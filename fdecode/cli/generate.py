@@ -8,11 +8,12 @@ import time
 from functools import partial
 from typing import Any
 
-from fdecode.cli.options import add_decoding_options, encode_prompt, load_model, sampler
+from fdecode.cli.options import add_decoding_options, encode_prompt, grammar, load_model, sampler, stop
 from fdecode.cli.terminal import write
 from fdecode.core.start import init
 from fdecode.core.state import Finish, State
 from fdecode.loops.stream import stream
+from fdecode.processors.compose import chain
 from fdecode.steps.simple import greedy_step, sample_step
 
 
@@ -25,12 +26,14 @@ def add_command(commands: Any) -> None:
 
 
 def _generate(arguments: argparse.Namespace) -> int:
-    process = sampler(arguments)  # before the model loads, so that a bad value is reported at once
+    sampling = sampler(arguments)  # before the model loads, so that a bad value is reported at once
     model, tokenizer = load_model(arguments.model)
-    step = partial(greedy_step if process is None else sample_step, model, process=process)
+    process = chain(grammar(arguments, tokenizer), sampling)
+    step = partial(greedy_step if sampling is None else sample_step, model, process=process)
     started = time.perf_counter()
     ids = encode_prompt(tokenizer, arguments.prompt)
-    state = init(model, ids, [1] * len(ids), max_new_tokens=arguments.max_new_tokens, seed=arguments.seed)
+    settings = {"max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed, "stop": stop(arguments, tokenizer)}
+    state = init(model, ids, [1] * len(ids), **settings)
     for state, (text,) in stream(step, state, tokenizer):  # noqa: B020, B007 (the last state is reported)
         write(text)
     write("\n")

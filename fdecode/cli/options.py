@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from fdecode.api.wrap import optimize, wrap
 from fdecode.core.errors import DecodeError
 from fdecode.core.model import Model
 from fdecode.processors.compose import Processor, chain
+from fdecode.processors.cutoffs import min_p
+from fdecode.processors.grammar import json_schema, regex
+from fdecode.processors.stops import Stop, stop_strings
 from fdecode.processors.truncation import temperature, top_k, top_p
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,12 +25,17 @@ _SAMPLING: dict[str, tuple[Callable[[Any], Processor], type, str]] = {
     "temperature": (temperature, float, "divide the logits by this; 0 is greedy"),
     "top_k": (top_k, int, "keep this many of the best tokens"),
     "top_p": (top_p, float, "keep the best tokens up to this total probability"),
+    "min_p": (min_p, float, "keep the tokens at least this share as likely as the best"),
 }
 
 
 def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     parser.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    shape = parser.add_mutually_exclusive_group()
+    shape.add_argument("--json-schema", type=_json_file, metavar="FILE", help="write JSON that fits this schema")
+    shape.add_argument("--regex", metavar="PATTERN", help="write text that matches this pattern")
     sampling = parser.add_argument_group("sampling", "Decoding is greedy unless an option other than --seed is given.")
     sampling.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     for name, (_, kind, text) in _SAMPLING.items():
@@ -36,6 +46,23 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**62:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
+
+
+def _json_file(path: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())  # given bytes, `json` detects UTF-16 and byte-order marks
+    except (OSError, ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path} as JSON: {error}") from None
+
+
+def grammar(arguments: argparse.Namespace, tokenizer: Any) -> Processor | None:
+    if arguments.json_schema is not None:
+        return json_schema(arguments.json_schema, tokenizer)
+    return None if arguments.regex is None else regex(arguments.regex, tokenizer)
+
+
+def stop(arguments: argparse.Namespace, tokenizer: Any) -> Stop | None:
+    return stop_strings(arguments.stop, tokenizer) if arguments.stop else None
 
 
 def sampler(arguments: argparse.Namespace) -> Processor | None:

@@ -136,11 +136,15 @@ def _with_logprobs(
 
 
 def _stopped(state: State, stop: Callable[..., Any], took: Bool[Tensor, "batch"]) -> State:
+    return evolve(state, finish_reason=state.finish_reason.maximum((ask_stop(stop, state) & took) * _STOP))
+
+
+def ask_stop(stop: Callable[..., Any], state: State) -> Bool[Tensor, "batch"]:
     met = stop(state)
-    if not isinstance(met, Tensor) or met.dtype != torch.bool or met.shape != took.shape:
+    if not isinstance(met, Tensor) or met.dtype != torch.bool or met.shape != state.new_length.shape:
         found = f"{met.dtype} of shape {list(met.shape)}" if isinstance(met, Tensor) else type(met).__name__
         raise DecodeError(f"`stop` must return a bool tensor of shape [{state.batch_size}], got {found}.")
-    return evolve(state, finish_reason=state.finish_reason.maximum((met.to(took.device) & took) * _STOP))
+    return met.to(state.new_length.device)
 
 
 def rewind(state: State, n: TensorLike) -> State:

@@ -10,7 +10,7 @@ and recurrent layers all need that). A row with fewer new tokens gets junk after
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Int
@@ -22,7 +22,8 @@ from fdecode.core.state import State
 from fdecode.core.tracing import is_readable, is_traced, on_host
 
 
-class Frame(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Frame:
     memory: Memory | None
     mask: Bool[Tensor, "batch width"]  # over the cached and the fed columns
     index: Int[Tensor, "batch fed"]  # of each fed column among its row's tokens: padding is before them, junk after

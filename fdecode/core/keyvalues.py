@@ -222,5 +222,5 @@ _pytree.register_pytree_node(
     KeyValues,
     lambda node: ([node.export()], None),
     _unflatten,
-    flatten_with_keys_fn=lambda node: ([(_pytree.GetAttrKey("views"), node.export())], None),
+    flatten_with_keys_fn=lambda node: ([(_pytree.GetAttrKey("views"), node.export())], None),  # pyright: ignore
 )

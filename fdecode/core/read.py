@@ -33,6 +33,22 @@ def last_tokens(state: State, n: int) -> Int[Tensor, "batch n"]:
     return tokens.where(last_columns(real, n), -1)
 
 
+def history(state: State) -> Int[Tensor, "batch length"]:
+    """All of each row's real tokens, as `last_tokens` lays them out."""
+    return last_tokens(state, state.prompt.ids.shape[1] + state.new_ids.shape[1])
+
+
+def source_tokens(state: State) -> Int[Tensor, "batch source"]:
+    """What the encoder read, or with no encoder the prompt, with -1 for what is not a real token."""
+    prompt = state.prompt
+    if prompt.source is None:
+        real = prompt.length if prompt.embedded is None else prompt.length - prompt.embedded
+        return prompt.ids.where(last_columns(real, prompt.ids.shape[1]), -1)
+    if "input_ids" not in prompt.source.inputs:
+        raise DecodeError("The `encoder_` processors read the encoder's `input_ids`, and this state was given none.")
+    return prompt.source.inputs["input_ids"].where(prompt.source.inputs["attention_mask"], -1)
+
+
 def raise_if_failed(state: State) -> None:
     failed = (state.finish_reason == Finish.FAILED).nonzero().flatten().tolist()
     if failed:

@@ -41,7 +41,7 @@ def _text(encoder: Encoder, reader: Reader, ids: Any, inputs: dict[str, Any]) ->
     mask = align_left(given.mask, given.mask)
     if encoder.max_positions is not None and mask.shape[1] > encoder.max_positions:
         raise DecodeError(
-            f"`input_ids` has {mask.shape[1]} tokens, but the encoder has {encoder.max_positions} positions. Shorten it."
+            f"`input_ids` has {mask.shape[1]} tokens, but the encoder has {encoder.max_positions} positions. Cut it."
         )
     if given.embeds is not None:
         return {"inputs_embeds": align_left(given.embeds, given.mask), "attention_mask": mask}

@@ -59,3 +59,16 @@ def open_ending(text: str, strings: Sequence[str]) -> int:
     """The length of the longest end of `text` that could grow into one of `strings`."""
     sizes = (size for string in strings for size in range(1, len(string)) if text.endswith(string[:size]))
     return max(sizes, default=0)
+
+
+def decode_ending(tokenizer: Any, tokens: list[int], at_least: int) -> str:
+    """The text, special tokens included, of the last `at_least` tokens or more, starting at a whole character.
+
+    Some tokenizers give up on a whole run of byte tokens if it starts inside a character.
+    """
+    text = ""
+    for start in range(max(len(tokens) - at_least, 0) + 1):
+        text = tokenizer.decode(tokens[start:], skip_special_tokens=False)
+        if not text.startswith(_INCOMPLETE):
+            break
+    return text

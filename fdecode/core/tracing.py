@@ -3,7 +3,9 @@
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
-from torch._C import _functorch
+from torch._C import _functorch  # pyright: ignore[reportAttributeAccessIssue]
+
+from fdecode.core.errors import DecodeError
 
 
 def is_traced() -> bool:
@@ -20,6 +22,14 @@ def is_readable(tensor: Shaped[Tensor, "..."]) -> bool:
             return False
         tensor = _functorch.get_unwrapped(tensor)
     return not tensor.is_meta
+
+
+def require_values(tensor: Shaped[Tensor, "..."], what: str) -> None:
+    if not is_readable(tensor):
+        raise DecodeError(
+            f"{what} reads tokens in Python, so it cannot run under `vmap` or inside a compiled graph. "
+            "Use it in an eager loop."
+        )
 
 
 def on_host(tensor: Shaped[Tensor, "..."]) -> bool:

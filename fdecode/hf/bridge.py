@@ -35,7 +35,7 @@ class LayerKind:
 
 
 def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
-    """What each layer caches, by transformers' own reading of the config. None if the model needs a cache of its own."""
+    """What each layer caches, by transformers' own reading of the config. None if it needs a cache of its own."""
     if not module._supports_default_dynamic_cache():
         return None
     layers = DynamicCache(config=module.config).layers

@@ -19,7 +19,7 @@ def load(name: str) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
         # Half precision is slow on most CPUs, and rounds differently from batch to batch.
-        module = loader.from_pretrained(name, dtype="auto" if on_gpu else torch.float32, trust_remote_code=False)
+        module: Any = loader.from_pretrained(name, dtype="auto" if on_gpu else torch.float32, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub's client, JSON, safetensors and transformers each raise their own kinds
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

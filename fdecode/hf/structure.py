@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from fdecode.core.errors import DecodeError
 from fdecode.core.signature import Signature

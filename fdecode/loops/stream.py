@@ -7,18 +7,20 @@ from typing import Any
 
 from fdecode.core.errors import DecodeError
 from fdecode.core.state import State
-from fdecode.core.text import Detokenizer, check_tokenizer
+from fdecode.core.text import Detokenizer, check_tokenizer, open_ending
 from fdecode.loops.run import S, iterate
+from fdecode.processors.stops import strings_of
 
 
 def stream(step: Callable[[S], S], state: S, tokenizer: Any) -> Iterator[tuple[S, list[str]]]:
     """Yield the state after each step, with each row's new text. A row's pieces join to the text of its completion.
 
-    Special tokens are left out, and a character is held back until it is whole. Nothing runs between two pieces, so
+    Special tokens are left out, and so is the text from one of the state's stop strings on. A character is held back
+    until it is whole, and a possible start of a stop string until it is settled. Nothing runs between two pieces, so
     leaving the loop stops the work.
     """
     check_tokenizer(tokenizer)
-    rows = [Detokenizer(tokenizer) for _ in range(state.state.batch_size)]
+    rows = [_Row(tokenizer, strings_of(state.state.stop)) for _ in range(state.state.batch_size)]
     read, before = [0] * len(rows), state.state
     for state in iterate(step, state):  # noqa: B020 (rebinding lets go of the first state's cache)
         now = state.state
@@ -32,12 +34,28 @@ def stream(step: Callable[[S], S], state: S, tokenizer: Any) -> Iterator[tuple[S
         yield state, pieces
 
 
+class _Row:
+    def __init__(self, tokenizer: Any, stops: tuple[str, ...]) -> None:
+        self.text, self.stops, self.held, self.over = Detokenizer(tokenizer), stops, "", False
+
+    def feed(self, tokens: list[int], *, last: bool) -> str:
+        if not tokens and (self.over or not last):
+            return ""
+        text, self.over = self.held + self.text.feed(tokens, last=last), last
+        if last:
+            self.held = ""
+            return text[: min((text.index(stop) for stop in self.stops if stop in text), default=len(text))]
+        end = len(text) - open_ending(text, self.stops)
+        self.held = text[end:]
+        return text[:end]
+
+
 def _check_only_grew(before: State, now: State) -> None:
     if now.batch_size == before.batch_size and (now.new_length >= before.new_length).all():
         width = min(before.new_ids.shape[1], now.new_ids.shape[1])
         if not ((now.new_ids[:, :width] != before.new_ids[:, :width]) & before.new_mask[:, :width]).any():
             return
     raise DecodeError(
-        "`step` changed tokens or rows that were already streamed. For a step that revises its output, use `fd.iterate`.",
+        "`step` changed tokens or rows that were already streamed. To follow such a step, use `fd.iterate`.",
         state=now,
     )

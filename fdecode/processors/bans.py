@@ -1,17 +1,26 @@
-"""Processors that forbid particular tokens."""
+"""Processors that forbid or favour particular tokens."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from fdecode.core.convert import TensorLike
+from fdecode.core.errors import DecodeError
+from fdecode.core.read import history
 from fdecode.core.state import State
-from fdecode.processors.compose import Processor
-from fdecode.processors.settings import TokenIds, token_ids
+from fdecode.core.tracing import require_values
+from fdecode.processors.compose import Processor, chain
+from fdecode.processors.matching import Sequences, sequences
+from fdecode.processors.settings import Range, Setting, TokenIds, parameter, rule, token_ids
+
+_BIAS = Range(or_ban=True)
 
 
 @dataclass(frozen=True)
@@ -27,3 +36,76 @@ class SuppressTokens:
 def suppress_tokens(ids: TensorLike, *, at_start: bool = False) -> Processor:
     """Ban the given tokens: always, or with `at_start` only as the first token of a completion."""
     return SuppressTokens(token_ids("suppress_tokens", ids), at_start)
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    """Adds to the last token of each sequence, in the rows that end with the rest of it."""
+
+    sequences: Sequences
+
+    def __call__(
+        self, logits: Float[Tensor, "batch vocab"], state: State, bias: Float[Tensor, "*#rows count"]
+    ) -> Float[Tensor, "batch vocab"]:
+        added = bias.to(logits).where(self.sequences.begun(state), 0)
+        return logits.index_add(1, self.sequences.tokens.within(logits)[:, -1], added)
+
+
+def sequence_bias(biases: Mapping[Any, Setting] | list[Any]) -> Processor:
+    """Add a bias to the last token of a sequence whenever the rest of it has just been seen.
+
+    `biases` maps tuples of ids to numbers (`-inf` bans), or lists `[ids, bias]` pairs.
+    """
+    return _biased("sequence_bias", biases)
+
+
+def logit_bias(biases: Mapping[int, Setting]) -> Processor:
+    """Add a bias to single tokens.
+
+    >>> fd.logit_bias({1: 2.0, 2: -torch.inf})(torch.zeros(1, 3), fd.init(counter, [[0]], max_new_tokens=1)).tolist()
+    [[0.0, 2.0, -inf]]
+    """
+    return _biased("logit_bias", biases)
+
+
+def bad_words_ids(words: TensorLike) -> Processor:
+    """Never complete any of these sequences of ids."""
+    banned = sequences("bad_words_ids", words)
+    return partial(Bias(banned), bias=torch.tensor([-torch.inf]).expand(len(banned.tokens.ids)))
+
+
+def _biased(name: str, biases: Any) -> Processor:
+    try:
+        pairs = [(ids, bias) for ids, bias in (biases.items() if isinstance(biases, Mapping) else biases)]
+    except (TypeError, ValueError):
+        raise DecodeError(f"`{name}` must map token ids to biases, or be a list of [ids, bias] pairs.") from None
+    pairs = [([ids] if isinstance(ids, int) else ids, bias) for ids, bias in pairs]
+    # Plain numbers, of which there may be thousands, are added in one go.
+    numbers = [(ids, bias) for ids, bias in pairs if isinstance(bias, int | float)]
+    values = parameter(name, [bias for _, bias in numbers], _BIAS).source
+    assert isinstance(values, Tensor)
+    fixed = partial(Bias(sequences(name, [ids for ids, _ in numbers])), bias=values)
+    others = [(ids, bias) for ids, bias in pairs if not isinstance(bias, int | float)]
+    return chain(fixed, *(rule(Bias(sequences(name, [ids])), **{name: (bias, _BIAS)}) for ids, bias in others))
+
+
+@dataclass(frozen=True)
+class AllowedTokens:
+    allowed: Callable[..., Any]
+
+    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+        require_values(state.new_ids, "`prefix_allowed_tokens_fn`")
+        keep = state.finished[:, None].expand_as(logits).clone()
+        for row, (tokens, finished) in enumerate(zip(history(state), state.finished.tolist(), strict=True)):
+            if not finished:
+                keep[
+                    row, token_ids("prefix_allowed_tokens_fn", self.allowed(row, tokens[tokens >= 0])).within(logits)
+                ] = True
+        return logits.masked_fill(~keep, -torch.inf)
+
+
+def prefix_allowed_tokens_fn(allowed: Callable[..., Any]) -> Processor:
+    """Keep only the ids that `allowed(row, tokens)` lists. It gets each live row's index and its unpadded tokens."""
+    if not callable(allowed):
+        raise DecodeError(f"`prefix_allowed_tokens_fn` must be a function, got a {type(allowed).__name__}.")
+    return AllowedTokens(allowed)

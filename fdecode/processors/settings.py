@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -28,10 +29,12 @@ class Range:
     high: float = math.inf
     above_low: bool = False
     integer: bool = False
+    or_ban: bool = False  # -inf too
 
     def holds(self, values: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
         inside = (values > self.low if self.above_low else values >= self.low) & (values <= self.high)
-        return inside & values.isfinite() & (values == values.floor() if self.integer else True)
+        inside = inside & (values.isfinite() | values.isneginf() if self.or_ban else values.isfinite())
+        return inside & (values == values.floor()) if self.integer else inside
 
     def example(self) -> float:
         return min(max(1.0, self.low + 1), self.high)
@@ -44,7 +47,8 @@ class Range:
         )
 
 
-PROBABILITY, NON_NEGATIVE, COUNT = Range(0, 1), Range(0), Range(0, integer=True)
+PROBABILITY, COUNT = Range(0, 1), Range(0, integer=True)
+ANY, NON_NEGATIVE, POSITIVE = Range(), Range(0), Range(0, above_low=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +121,14 @@ class Rule:
 def rule(apply: Callable[..., Any], **settings: tuple[Setting, Range]) -> Rule:
     """Build a processor from its function and its settings, each with its range, in the order that it takes them."""
     return Rule(apply, tuple(parameter(name, setting, allowed) for name, (setting, allowed) in settings.items()))
+
+
+def sized_rule(apply: Callable[..., Any], name: str, setting: Setting) -> Rule:
+    """A rule whose one setting decides a tensor's size, and so gets its largest value, if known, as `most`."""
+    checked = parameter(name, setting, COUNT)
+    values = checked.source
+    most = int(values.max()) if isinstance(values, Tensor) and values.numel() and is_readable(values) else None
+    return Rule(partial(apply, most=most), (checked,))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,9 @@
-"""Processors that reshape a row's distribution or cut off its tail.
+"""Processors that reshape a row's distribution, or cut off its tail by rank.
 
 Each cut is a threshold on the score, so tokens that tie at it all stay, in any batch and on any device.
 """
 
 from __future__ import annotations
-
-from functools import partial
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -14,7 +12,7 @@ from torch import Tensor
 from fdecode.core.state import State
 from fdecode.core.tracing import on_host
 from fdecode.processors.compose import Processor
-from fdecode.processors.settings import COUNT, NON_NEGATIVE, PROBABILITY, Setting, rule
+from fdecode.processors.settings import NON_NEGATIVE, PROBABILITY, Setting, rule, sized_rule
 
 
 def temperature(value: Setting) -> Processor:
@@ -35,7 +33,7 @@ def _temperature(
 
 def top_k(k: Setting) -> Processor:
     """Keep the `k` best tokens. 0 keeps all."""
-    return rule(partial(_top_k, most=k if isinstance(k, int) else None), top_k=(k, COUNT))
+    return sized_rule(_top_k, "top_k", k)
 
 
 def _top_k(
@@ -58,10 +56,28 @@ def top_p(p: Setting) -> Processor:
 def _top_p(
     logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    return logits.masked_fill(logits < nucleus_edge(logits, logits.softmax(-1), p), -torch.inf)
+    return logits.masked_fill(logits < _nucleus_edge(logits, logits.softmax(-1), p), -torch.inf)
 
 
-def nucleus_edge(
+def typical_p(p: Setting) -> Processor:
+    """Keep the tokens whose surprise is nearest the entropy, up to a total probability of `p` (Meister et al. 2023)."""
+    return rule(_typical_p, typical_p=(p, PROBABILITY))
+
+
+def _typical_p(
+    logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    logprobs = logits.log_softmax(-1)
+    probs = logprobs.exp()
+    typicality = -(logprobs + entropy(probs)).abs()
+    return logits.masked_fill(typicality < _nucleus_edge(typicality, probs, p), -torch.inf)
+
+
+def entropy(probs: Float[Tensor, "batch vocab"]) -> Float[Tensor, "batch 1"]:
+    return torch.special.entr(probs).sum(-1, keepdim=True)
+
+
+def _nucleus_edge(
     scores: Float[Tensor, "batch vocab"], probs: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch 1"]:
     """The score of the token at which `probs`, added up from the best score down, reach `p`."""

@@ -73,7 +73,11 @@ def test_arguments_override_a_given_config_which_overrides_the_models():
     module.generation_config.update(max_new_tokens=3, suppress_tokens=[EOS])
     module.generation_config.forced_decoder_ids = [[1, 2]]  # not a field that the generic `generate` reads
     config = hf.GenerationConfig(max_new_tokens=4)
-    outputs = [fd.generate(module, [3]), fd.generate(module, [3], config), fd.generate(module, [3], config, max_new_tokens=5)]
+    outputs = [
+        fd.generate(module, [3]),
+        fd.generate(module, [3], config),
+        fd.generate(module, [3], config, max_new_tokens=5),
+    ]
     assert [ids.shape[1] for ids in outputs] == [4, 5, 6]
 
 

@@ -21,7 +21,15 @@ def command(capsys, *arguments):
 
 @pytest.mark.real
 def test_the_default_model_answers_through_its_chat_template():
-    arguments = [sys.executable, "-m", "fdecode", "generate", "What is the capital of France?", "--max-new-tokens", "12"]
+    arguments = [
+        sys.executable,
+        "-m",
+        "fdecode",
+        "generate",
+        "What is the capital of France?",
+        "--max-new-tokens",
+        "12",
+    ]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert done.stdout.startswith("The capital of France is Paris.")
     assert re.fullmatch(r"\d+ tokens in .* tokens/s\).*", done.stderr.splitlines()[-1])
@@ -46,6 +54,8 @@ def test_an_encoder_decoder_is_served(capsys):
         (["--temperature", "warm"], "--temperature"),
         (["--max-new-tokens", "0"], "--max-new-tokens"),
         (["--tempreture", "1"], "--tempreture"),
+        (["--json-schema", "no-such.json"], "no-such.json"),
+        (["--json-schema", __file__], "as JSON"),
         (["--model", "./no/such/folder"], "no/such/folder"),
     ],
 )
@@ -54,6 +64,16 @@ def test_a_mistake_gets_one_line(capsys, arguments, named):
     assert status != 0
     assert (out, err.count("\n")) == ("", 1)
     assert named in err
+
+
+@pytest.mark.real
+def test_stop_regex_and_schema_shape_the_output(capsys, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"type": "array", "items": {"const": "é"}, "minItems": 1, "maxItems": 1}\r\n', encoding="utf-16")
+    arguments = ["Once upon a", "--model", real.DISTILGPT2, "--max-new-tokens", "12"]
+    assert command(capsys, *arguments, "--stop", "im", "--stop", "zzz")[1] == " t\n"
+    assert re.fullmatch("[0-9]{3}\n", command(capsys, *arguments, "--regex", "[0-9]{3}")[1])
+    assert command(capsys, *arguments, "--json-schema", str(schema))[1] == '["é"]\n'
 
 
 def test_markup_stays_text_and_control_codes_are_spelled_out(capsys):

@@ -74,7 +74,9 @@ def test_given_positions_are_used_and_counted_on_from():
     tiny = family("gpt2")
     state = fd.forward(tiny.model, fd.init(tiny.model, [[3, 4]], position_ids=[[5, 9]], max_new_tokens=5))
     state = fd.forward(tiny.model, fd.append(state, [[6, 7]]))
-    logits = tiny.module(torch.tensor([[3, 4, 6, 7]]), position_ids=torch.tensor([[5, 9, 10, 11]]), use_cache=True).logits
+    logits = tiny.module(
+        torch.tensor([[3, 4, 6, 7]]), position_ids=torch.tensor([[5, 9, 10, 11]]), use_cache=True
+    ).logits
     assert_close(state.logits[0], logits[0, -1])
 
 

@@ -16,7 +16,9 @@ from tests.support.loops import greedy, sampled
 
 def run_python(code, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "FDECODE_CHECK_SHAPES"} | variables
-    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
+    ).stdout
 
 
 def test_a_wrong_shape_is_caught_by_its_annotation():

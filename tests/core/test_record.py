@@ -53,7 +53,9 @@ def test_nothing_is_recorded_unasked():
     assert not any(value for value in vars(record).values())
 
 
-@pytest.mark.parametrize(("name", "cause"), [("llama", "sdpa.*eager"), ("mamba", "no attention"), ("plain", "takes no")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("llama", "sdpa.*eager"), ("mamba", "no attention"), ("plain", "takes no")]
+)
 def test_attentions_that_do_not_exist_are_refused_with_the_cause(name, cause):
     with pytest.raises(fd.DecodeError, match=cause):
         fd.init(family(name).model, [[3]], max_new_tokens=1, record=["attentions"])

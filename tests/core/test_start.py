@@ -107,7 +107,9 @@ def test_a_source_beyond_the_encoders_position_table_is_refused():
 )
 def test_a_budget_beyond_a_rescaling_ropes_length_warns(rope):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-    config = hf.LlamaConfig(**sizes, vocab_size=9, max_position_embeddings=16, rope_parameters=rope | {"rope_theta": 1e4})
+    config = hf.LlamaConfig(
+        **sizes, vocab_size=9, max_position_embeddings=16, rope_parameters=rope | {"rope_theta": 1e4}
+    )
     model = fd.wrap(sensitive(hf.LlamaForCausalLM(config)))
     with warnings.catch_warnings(action="error"):
         fd.init(model, [[3]], max_new_tokens=15)

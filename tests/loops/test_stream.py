@@ -3,23 +3,12 @@
 import random
 
 import pytest
-import torch
 
 import fdecode as fd
 from tests.support import real
-from tests.support.toys import counter
+from tests.support.toys import counter, streamed
 
 pytestmark = pytest.mark.real
-
-
-def streamed(tokenizer, rows, stride=1, **options):
-    """Each row's pieces, when a step appends `stride` tokens of a script."""
-    model = fd.Model(lambda *_: None, vocab_size=len(tokenizer))
-    script = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-    columns = iter(script.split(stride, dim=1))
-    state = fd.init(model, [[0]] * len(rows), max_new_tokens=[len(row) for row in rows], **options)
-    steps = [pieces for _, pieces in fd.stream(lambda state: fd.append(state, next(columns)), state, tokenizer)]
-    return list(zip(*steps, strict=True))
 
 
 @pytest.mark.parametrize("name", [real.DISTILGPT2, real.SMOLLM])
@@ -38,7 +27,9 @@ def test_the_pieces_of_any_tokens_join_to_the_tokenizers_text(name, clean_up, mo
     monkeypatch.setattr(tokenizer, "clean_up_tokenization_spaces", clean_up)
     awkward = [*tokenizer("a . b ' s do n't 🎉 é").input_ids, *tokenizer.all_special_ids[:2], *range(3, 300, 13)]
     rows = [generator.choices(awkward, k=25) for _ in range(40)]
-    assert ["".join(pieces) for pieces in streamed(tokenizer, rows)] == tokenizer.batch_decode(rows, skip_special_tokens=True)
+    assert ["".join(pieces) for pieces in streamed(tokenizer, rows)] == tokenizer.batch_decode(
+        rows, skip_special_tokens=True
+    )
 
 
 def test_leaving_the_loop_stops_the_work():

@@ -29,7 +29,9 @@ def test_a_missing_name_is_refused_and_a_bad_value_fails_its_row():
 
 def test_tokens_are_suppressed_always_or_at_the_start():
     def decode(process):
-        return fd.completions(fd.run(partial(fd.greedy_step, MODEL, process=process), fd.init(MODEL, [1], max_new_tokens=3)))
+        return fd.completions(
+            fd.run(partial(fd.greedy_step, MODEL, process=process), fd.init(MODEL, [1], max_new_tokens=3))
+        )
 
     assert decode(fd.suppress_tokens([2])) == [[0, 1, 0]]
     assert decode(fd.suppress_tokens([2], at_start=True)) == [[0, 1, 2]]

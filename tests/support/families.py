@@ -65,9 +65,7 @@ _BUILDERS = {
     "gemma3": causal("gemma3_text", **LLAMA, **_WINDOW),
     "mixtral": causal("mixtral", **LLAMA, **_EXPERTS, num_local_experts=3),
     "mamba": causal("mamba", **TOKENS, hidden_size=WIDTH, num_hidden_layers=2, state_size=4),
-    "jamba": causal(
-        "jamba", **LLAMA, attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False
-    ),
+    "jamba": causal("jamba", **LLAMA, attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False),
     "lfm2": causal("lfm2", **LLAMA, layer_types=["conv", "full_attention"], block_multiple_of=8),
     "t5": _t5,
     "bart": lambda: hf.BartForConditionalGeneration(

@@ -4,7 +4,9 @@ from functools import partial
 
 import fdecode as fd
 
-_WARM = fd.chain(fd.temperature(2.0), fd.top_k(20), fd.top_p(0.95))
+_WARM = fd.chain(
+    fd.repetition_penalty(1.5), fd.no_repeat_ngram_size(2), fd.xtc(), fd.temperature(2.0), fd.top_k(20), fd.top_p(0.95)
+)
 
 
 def greedy(model, state):

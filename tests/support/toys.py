@@ -21,6 +21,21 @@ def flat(vocab_size=8, **options):
     return markov(torch.zeros(vocab_size, vocab_size), **options)
 
 
+def scripted(rows, vocab_size, stride=1, **options):
+    """A step that appends the next `stride` tokens of each row, and the state to start from."""
+    model = fd.Model(lambda *_: None, vocab_size=vocab_size)
+    script = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    columns = iter(script.split(stride, dim=1))
+    state = fd.init(model, [[0]] * len(rows), max_new_tokens=[len(row) for row in rows], **options)
+    return lambda state: fd.append(state, next(columns)), state
+
+
+def streamed(tokenizer, rows, stride=1, **options):
+    """The pieces of text that `stream` gives for each scripted row."""
+    steps = fd.stream(*scripted(rows, len(tokenizer), stride, **options), tokenizer)
+    return list(zip(*(pieces for _, pieces in steps), strict=True))
+
+
 class Recurrent(nn.Module):
     """Maps ids to logits, and knows nothing of masks or caches."""
 

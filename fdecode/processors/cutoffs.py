@@ -1,0 +1,113 @@
+"""Processors that cut by a threshold on probability or score. None of them bans every token."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fdecode.core.errors import DecodeError
+from fdecode.core.noise import noise
+from fdecode.core.state import State
+from fdecode.processors.compose import Processor
+from fdecode.processors.settings import NON_NEGATIVE, POSITIVE, PROBABILITY, Setting, rule
+from fdecode.processors.truncation import entropy
+
+_XTC_STREAM = 0x585443  # far from the streams that users pick
+
+
+def min_p(p: Setting) -> Processor:
+    """Keep the tokens that are at least `p` times as likely as the row's best.
+
+    >>> fd.min_p(0.2)(torch.tensor([[2.0, 1.0, -1.0]]), fd.init(counter, [[0]], max_new_tokens=1)).tolist()
+    [[2.0, 1.0, -inf]]
+    """
+    return rule(_min_p, min_p=(p, PROBABILITY))
+
+
+def _min_p(
+    logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    return _above(logits, logits.amax(-1, keepdim=True) + p.log())
+
+
+def epsilon_cutoff(epsilon: Setting) -> Processor:
+    """Keep the tokens whose probability is at least `epsilon` (Hewitt et al. 2022)."""
+    return rule(_epsilon_cutoff, epsilon_cutoff=(epsilon, PROBABILITY))
+
+
+def _epsilon_cutoff(
+    logits: Float[Tensor, "batch vocab"], state: State, epsilon: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    return _above(logits, logits.logsumexp(-1, keepdim=True) + epsilon.log())
+
+
+def eta_cutoff(epsilon: Setting) -> Processor:
+    """As `epsilon_cutoff`, with the threshold lowered to `sqrt(epsilon) * exp(-entropy)` where that is less."""
+    return rule(_eta_cutoff, eta_cutoff=(epsilon, PROBABILITY))
+
+
+def _eta_cutoff(
+    logits: Float[Tensor, "batch vocab"], state: State, epsilon: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    return _epsilon_cutoff(logits, state, epsilon.minimum(epsilon.sqrt() * (-entropy(logits.softmax(-1))).exp()))
+
+
+def top_n_sigma(n: Setting) -> Processor:
+    """Keep the tokens within `n` standard deviations of the best score (Tang et al. 2024). Banned ones do not count."""
+    return rule(_top_n_sigma, top_n_sigma=(n, NON_NEGATIVE))
+
+
+def _top_n_sigma(
+    logits: Float[Tensor, "batch vocab"], state: State, n: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    allowed = logits.masked_fill(logits.isneginf(), torch.nan)
+    sigma = (allowed - allowed.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True).sqrt()
+    return _above(logits, logits.amax(-1, keepdim=True) - n * sigma)
+
+
+def xtc(threshold: Setting = 0.1, probability: Setting = 0.5) -> Processor:
+    """Exclude top choices: with that `probability`, ban all tokens at or above `threshold` but the least likely one.
+
+    Its coin is the row's keyed noise, so a seed repeats it.
+    """
+    return rule(_xtc, threshold=(threshold, PROBABILITY), probability=(probability, PROBABILITY))
+
+
+def _xtc(
+    logits: Float[Tensor, "batch vocab"],
+    state: State,
+    threshold: Float[Tensor, "batch 1"],
+    probability: Float[Tensor, "batch 1"],
+) -> Float[Tensor, "batch vocab"]:
+    top = (logits.softmax(-1) >= threshold) & logits.isfinite()
+    least = logits.where(top, torch.inf).amin(-1, keepdim=True)
+    return logits.masked_fill((logits > least) & (noise(state, 1, stream=_XTC_STREAM) < probability), -torch.inf)
+
+
+def mirostat(tau: Setting = 5.0, eta: Setting = 0.1) -> Processor:
+    """Mirostat 2 (Basu et al. 2021): keep the mean surprise near `tau` bits, learning at the rate `eta`.
+
+    Its running threshold is derived from the processed log-probabilities, so the state needs `record="logprobs"`, and
+    this processor should be the last.
+    """
+    return rule(_mirostat, tau=(tau, POSITIVE), eta=(eta, NON_NEGATIVE))
+
+
+def _mirostat(
+    logits: Float[Tensor, "batch vocab"], state: State, tau: Float[Tensor, "batch 1"], eta: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    logprobs = state.record.processed_logprobs
+    if logprobs is None:
+        raise DecodeError('`mirostat` reads the recorded log-probabilities. Pass `record="logprobs"` to `fd.init`.')
+    sampled = state.new_mask & logprobs.isfinite()  # a token that was forced in says nothing
+    error = (-logprobs / math.log(2) - tau).where(sampled, 0).sum(-1, keepdim=True)
+    most_bits = 2 * tau - eta * error
+    return _above(logits, logits.logsumexp(-1, keepdim=True) - most_bits * math.log(2))
+
+
+def _above(logits: Float[Tensor, "batch vocab"], threshold: Float[Tensor, "batch 1"]) -> Float[Tensor, "batch vocab"]:
+    """Ban what scores under the threshold, but never the best."""
+    return logits.masked_fill(logits < threshold.minimum(logits.amax(-1, keepdim=True)), -torch.inf)

@@ -1,0 +1,73 @@
+"""Find sequences of tokens in rows. -1 is no token, and matches nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core.convert import TensorLike
+from fdecode.core.errors import DecodeError
+from fdecode.core.read import last_tokens
+from fdecode.core.state import State
+from fdecode.processors.settings import TokenIds, token_ids
+
+
+def suffix_matches(text: Int[Tensor, "batch length"], tail: Int[Tensor, "batch n"]) -> Int[Tensor, "batch length"]:
+    """For each token of `text`, how many of those just before it are the same as the end of `tail`.
+
+    text  5 6 7 5 6 8    tail  5 6
+          0 0 2 0 0 2
+    """
+    n, length = tail.shape[1], text.shape[1]
+    if n == 0:
+        return torch.zeros_like(text)
+    before = torch.constant_pad_nd(text, (n, 0), -1).unfold(1, n, 1)[:, :length]
+    same = (before == tail[:, None]) & (tail >= 0)[:, None]
+    return same.flip(-1).cumprod(-1).sum(-1)
+
+
+def by_token(
+    tokens: Int[Tensor, "batch length"], values: Float[Tensor, "batch length"], vocab: int, reduce: str
+) -> Float[Tensor, "batch vocab"]:
+    """Reduce each row's values (by "sum" or "amax") for each token id, starting from 0."""
+    slots = tokens.where((tokens >= 0) & (tokens < vocab), vocab)
+    return values.new_zeros(tokens.shape[0], vocab + 1).scatter_reduce(1, slots, values, reduce)[:, :vocab]
+
+
+def occurs(tokens: Int[Tensor, "batch length"], vocab: int) -> Bool[Tensor, "batch vocab"]:
+    slots = tokens.where((tokens >= 0) & (tokens < vocab), vocab)
+    return tokens.new_zeros(tokens.shape[0], vocab + 1, dtype=torch.bool).scatter(1, slots, True)[:, :vocab]
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Sequences of ids, `[count, longest]`, right-aligned after -1."""
+
+    tokens: TokenIds
+
+    def begun(self, state: State) -> Bool[Tensor, "batch count"]:
+        """Whether each row ends with all of each sequence but its last token."""
+        prefixes = self.tokens.ids[:, :-1].to(state.new_ids.device)
+        return _ends_with(last_tokens(state, prefixes.shape[1]), prefixes)
+
+    def completed(self, state: State) -> Bool[Tensor, "batch count"]:
+        """Whether each row's completion ends with each sequence."""
+        ids = self.tokens.ids.to(state.new_ids.device)
+        return _ends_with(last_tokens(state, ids.shape[1]), ids) & (state.new_length[:, None] >= (ids >= 0).sum(1))
+
+
+def _ends_with(tails: Int[Tensor, "batch n"], endings: Int[Tensor, "count n"]) -> Bool[Tensor, "batch count"]:
+    return ((tails[:, None] == endings) | (endings < 0)).all(-1)
+
+
+def sequences(name: str, lists: TensorLike) -> Sequences:
+    rows = lists.tolist() if hasattr(lists, "tolist") else lists
+    if not isinstance(rows, list | tuple) or not all(hasattr(row, "__len__") and len(row) for row in rows):
+        raise DecodeError(f"`{name}` must be a list of sequences of token ids, none of them empty; got {lists!r:.60}.")
+    rows = [token_ids(name, row).ids.tolist() for row in rows]
+    longest = max(map(len, rows), default=1)
+    ids = torch.tensor([[-1] * (longest - len(row)) + row for row in rows], dtype=torch.long).reshape(-1, longest)
+    return Sequences(TokenIds(name, ids, max(map(max, rows), default=-1)))

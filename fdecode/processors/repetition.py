@@ -1,0 +1,130 @@
+"""Processors that discourage repetition. Padding, and the filler under embeddings, are not history."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core.convert import TensorLike
+from fdecode.core.read import history, last_tokens, source_tokens
+from fdecode.core.state import State
+from fdecode.core.tracing import is_readable
+from fdecode.processors.compose import Processor
+from fdecode.processors.matching import by_token, occurs, suffix_matches
+from fdecode.processors.settings import (
+    ANY,
+    NON_NEGATIVE,
+    POSITIVE,
+    Range,
+    Setting,
+    TokenIds,
+    rule,
+    sized_rule,
+    token_ids,
+)
+
+_LONGEST_DRY_MATCH = 50  # by then the penalty is a ban
+
+
+def repetition_penalty(penalty: Setting) -> Processor:
+    """Move the score of every token in the row, prompt included, down by a factor of `penalty` (Keskar et al. 2019)."""
+    return rule(_repetition_penalty, repetition_penalty=(penalty, POSITIVE))
+
+
+def _repetition_penalty(
+    logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    return _scaled_down(logits, occurs(history(state), logits.shape[1]), penalty)
+
+
+def encoder_repetition_penalty(penalty: Setting) -> Processor:
+    """Move the score of every token of the encoder's input (with no encoder, the prompt) up by that factor."""
+    return rule(_encoder_repetition_penalty, encoder_repetition_penalty=(penalty, POSITIVE))
+
+
+def _encoder_repetition_penalty(
+    logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    return _scaled_down(logits, occurs(source_tokens(state), logits.shape[1]), 1 / penalty)
+
+
+def _scaled_down(
+    logits: Float[Tensor, "batch vocab"], where: Bool[Tensor, "batch vocab"], penalty: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    return (logits * penalty.where(logits < 0, 1 / penalty)).where(where, logits)
+
+
+def presence_penalty(penalty: Setting) -> Processor:
+    """Subtract `penalty` from every token that the completion has."""
+    return rule(partial(_count_penalty, reduce="amax"), presence_penalty=(penalty, ANY))
+
+
+def frequency_penalty(penalty: Setting) -> Processor:
+    """Subtract `penalty` from a token for each time that the completion has it."""
+    return rule(partial(_count_penalty, reduce="sum"), frequency_penalty=(penalty, ANY))
+
+
+def _count_penalty(
+    logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"], *, reduce: str
+) -> Float[Tensor, "batch vocab"]:
+    return logits - penalty * by_token(state.new_ids, state.new_mask.to(logits.dtype), logits.shape[1], reduce)
+
+
+def no_repeat_ngram_size(n: Setting) -> Processor:
+    """Ban the tokens that would repeat a run of `n` tokens in the row, prompt included. 0 bans nothing.
+
+    >>> fd.no_repeat_ngram_size(2)(torch.zeros(1, 3), fd.init(counter, [[0, 2, 0]], max_new_tokens=1)).tolist()
+    [[0.0, 0.0, -inf]]
+    """
+    return sized_rule(partial(_ngram_ban, of_source=False), "no_repeat_ngram_size", n)
+
+
+def encoder_no_repeat_ngram_size(n: Setting) -> Processor:
+    """Ban the tokens that would copy a run of `n` tokens from the encoder's input (with no encoder, the prompt)."""
+    return sized_rule(partial(_ngram_ban, of_source=True), "encoder_no_repeat_ngram_size", n)
+
+
+def _ngram_ban(
+    logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"], *, of_source: bool, most: int | None
+) -> Float[Tensor, "batch vocab"]:
+    text = source_tokens(state) if of_source else history(state)
+    if is_readable(n) and is_readable(text):
+        most = min(max(n.flatten().tolist(), default=0), text.shape[1] + 1)
+    tail = last_tokens(state, text.shape[1] if most is None else max(most - 1, 0))
+    repeats = (suffix_matches(text, tail) >= n - 1) & (n > 0)
+    return logits.masked_fill(occurs(text.where(repeats, -1), logits.shape[1]), -torch.inf)
+
+
+def dry(
+    multiplier: Setting = 0.8, base: Setting = 1.75, allowed_length: Setting = 2, *, breakers: TensorLike = ()
+) -> Processor:
+    """Don't repeat yourself: penalise a token that would extend an earlier run of `n` tokens, more as `n` grows.
+
+    The penalty is `multiplier * base ** (n - allowed_length)`, from `n = allowed_length` on, and `n` counts up to 50.
+    No run goes through one of the token ids in `breakers`, such as a newline's, and those are never penalised.
+    """
+    return rule(
+        partial(_dry, breakers=token_ids("breakers", breakers)),
+        multiplier=(multiplier, NON_NEGATIVE),
+        base=(base, Range(1)),
+        allowed_length=(allowed_length, Range(1, integer=True)),
+    )
+
+
+def _dry(
+    logits: Float[Tensor, "batch vocab"],
+    state: State,
+    multiplier: Float[Tensor, "batch 1"],
+    base: Float[Tensor, "batch 1"],
+    allowed_length: Int[Tensor, "batch 1"],
+    *,
+    breakers: TokenIds,
+) -> Float[Tensor, "batch vocab"]:
+    text = history(state)
+    text = text.masked_fill((text[..., None] == breakers.within(logits)).any(-1), -1)
+    beyond = suffix_matches(text, text[:, -_LONGEST_DRY_MATCH:]) - allowed_length
+    penalties = (multiplier * base**beyond).where((beyond >= 0) & (multiplier > 0), 0)
+    return logits - by_token(text, penalties, logits.shape[1], "amax")
