@@ -7,7 +7,7 @@ os.environ.setdefault("FDECODE_CHECK_SHAPES", "1")  # before fdecode is imported
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import fdecode as fd
 from tests.support.toys import counter
@@ -16,9 +16,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores
 
 settings.register_profile(
-    "quick", max_examples=6, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    max_examples=6,
+    phases=[Phase.generate],
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=60)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=60, phases=list(Phase))
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

@@ -10,6 +10,7 @@ from fdecode.core.choose import greedy, sample
 from fdecode.core.edit import append, rewind
 from fdecode.core.errors import DecodeError
 from fdecode.core.forward import forward, forward_each
+from fdecode.core.join import concat_rows
 from fdecode.core.model import Model
 from fdecode.core.noise import noise, reseed
 from fdecode.core.read import completions, last_tokens
@@ -44,9 +45,15 @@ from fdecode.processors.repetition import (
 )
 from fdecode.processors.stops import Stop, any_of, stop_sequences, stop_strings
 from fdecode.processors.truncation import temperature, top_k, top_p, typical_p
+from fdecode.steps.beams.start import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
+from fdecode.steps.beams.state import BeamState
+from fdecode.steps.beams.step import beam_step
+from fdecode.steps.contrastive import ContrastiveState, contrastive_init, contrastive_step
 from fdecode.steps.simple import greedy_step, sample_step
 
 __all__ = [
+    "BeamState",
+    "ContrastiveState",
     "DecodeError",
     "Finish",
     "Model",
@@ -58,9 +65,16 @@ __all__ = [
     "any_of",
     "append",
     "bad_words_ids",
+    "beam_init",
+    "beam_sample_init",
+    "beam_step",
     "chain",
     "choice",
     "completions",
+    "concat_rows",
+    "constrained_beam_init",
+    "contrastive_init",
+    "contrastive_step",
     "custom_generate",
     "dry",
     "encoder_no_repeat_ngram_size",
@@ -76,6 +90,7 @@ __all__ = [
     "generate",
     "greedy",
     "greedy_step",
+    "group_beam_init",
     "init",
     "iterate",
     "json_schema",

@@ -6,24 +6,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
-from fdecode.api.options import KNOWN, Options, positive_integer, resolve
+from fdecode.api.options import KNOWN, resolve
 from fdecode.api.outputs import Trace, sequences_of
 from fdecode.api.processing import build_processor, build_stop
 from fdecode.api.request import first_state
+from fdecode.api.searches import choose_search
 from fdecode.api.streaming import run_with_streamer
 from fdecode.api.wrap import pretrained_in, wrap
 from fdecode.core.convert import TensorLike
 from fdecode.core.errors import DecodeError
-from fdecode.core.forward import forward
 from fdecode.core.model import Model, amend
-from fdecode.core.rows import select_rows
 from fdecode.core.start import accepted_inputs, check_names
-from fdecode.core.state import State
 from fdecode.core.tree import evolve
 from fdecode.loops.run import run
-from fdecode.steps.simple import greedy_step, sample_step
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
@@ -60,11 +55,10 @@ def generate(
     trace = Trace(build_processor(options, state, shown.shape[1]), options)
     state = evolve(state, stop=build_stop(options, shown.shape[1], trace.scores))
     process = trace if options.return_dict_in_generate else trace.process
-    step = partial(sample_step if options.do_sample else greedy_step, model, process=process)
+    step, search = choose_search(model, state, options)
     loop = run if options.streamer is None else partial(run_with_streamer, streamer=options.streamer, shown=shown)
-    state = loop(step, _repeated(model, state, options))
-    sequences = sequences_of(shown, state)
-    return trace.output(sequences, state) if options.return_dict_in_generate else sequences
+    search = loop(partial(step, model, process=process), search)
+    return trace.output(shown, search) if options.return_dict_in_generate else sequences_of(shown, search.state)
 
 
 def _model_inputs(model: Model, main: TensorLike, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -84,13 +78,3 @@ def _configured(stored: Any, given: Any) -> dict[str, Any]:
     # The `Model` already has the stored special tokens.
     own = {} if stored is None else {k: v for k, v in set_fields(stored).items() if k not in _SPECIAL_TOKENS}
     return own if given is None else own | set_fields(given)
-
-
-def _repeated(model: Model, state: State, options: Options) -> State:
-    """Each row `num_return_sequences` times, from a single run of its prompt."""
-    copies = positive_integer(options, "num_return_sequences")
-    if copies == 1:
-        return state
-    if not options.do_sample:
-        raise DecodeError("`num_return_sequences` above 1 needs `do_sample=True`: greedy rows would all be the same.")
-    return select_rows(forward(model, state), torch.arange(state.batch_size).repeat_interleave(copies))

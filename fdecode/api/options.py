@@ -15,21 +15,23 @@ _PROCESSORS: dict[str, Any] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
     **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")),
     **dict.fromkeys(("remove_invalid_values", "renormalize_logits", "stop_strings", "max_time")),
-    "top_k": 50,
 }
 HONOURED: dict[str, Any] = {
     **_PROCESSORS,
+    "top_k": 50,
     **dict.fromkeys(("max_new_tokens", "max_length", "do_sample", "num_return_sequences", "seed", "language", "task")),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")),
     **dict.fromkeys(("logits_processor", "stopping_criteria", "streamer", "tokenizer", "return_dict_in_generate")),
     **dict.fromkeys(("output_scores", "output_logits", "output_attentions", "output_hidden_states")),
+    **dict.fromkeys(("num_beams", "length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")),
+    **dict.fromkeys(("force_words_ids", "penalty_alpha", "low_memory")),
 }
 
 # These choose how transformers computes a result, or tune a search that another, refused, option turns on.
 WITHOUT_EFFECT = frozenset(
     {
         *("use_cache", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config", "disable_compile"),
-        *("continuous_batching_config", "low_memory", "length_penalty", "early_stopping", "diversity_penalty"),
+        *("continuous_batching_config",),
         *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
         *("max_matching_ngram_size", "assistant_lookbehind", "target_lookbehind", "assistant_tokenizer"),
     }
@@ -37,10 +39,10 @@ WITHOUT_EFFECT = frozenset(
 
 # Each is refused unless it is None or has one of these values, with which it changes nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "guidance_scale"), (1,)),
-    **dict.fromkeys(("token_healing", "use_mtp", "is_assistant", "penalty_alpha"), (False,)),
+    "guidance_scale": (1,),
+    **dict.fromkeys(("token_healing", "use_mtp", "is_assistant"), (False,)),
     **dict.fromkeys(("synced_gpus", "return_timestamps", "trust_remote_code"), (False,)),
-    **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints", "force_words_ids"), ()),
+    **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints"), ()),
     **dict.fromkeys(("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"), ()),
     **dict.fromkeys(("assistant_ensemble_weight", "speculation_type", "custom_generate"), ()),
     **dict.fromkeys(("negative_prompt_ids", "negative_prompt_attention_mask", "cache", "past_key_values"), ()),
@@ -52,7 +54,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 
 KNOWN = frozenset({*HONOURED, *WITHOUT_EFFECT, *REFUSED})
 # What transformers has turned into processors and criteria by the time that it calls `custom_generate`.
-APPLIED_BY_TRANSFORMERS = (*_PROCESSORS, "top_h", "watermarking_config", "guidance_scale")
+APPLIED_BY_TRANSFORMERS = (*_PROCESSORS, "top_k", "top_h", "watermarking_config", "guidance_scale")
 
 
 class Options(SimpleNamespace):

@@ -11,9 +11,11 @@ from torch import Tensor
 from fdecode.api.options import Options
 from fdecode.core.state import State
 from fdecode.processors.compose import Processor, processed
+from fdecode.steps.beams.state import BeamState
 
 _FIELDS = (
     *("sequences", "scores", "logits", "attentions", "hidden_states", "cross_attentions", "state"),
+    *("sequences_scores", "beam_indices"),
     *("encoder_attentions", "encoder_hidden_states", "decoder_attentions", "decoder_hidden_states"),
 )
 
@@ -52,10 +54,13 @@ class Trace:
     def scores(self) -> tuple[Float[Tensor, "_ _"], ...] | None:
         return tuple(self.steps["scores"]) if "scores" in self.steps else None
 
-    def output(self, sequences: Int[Tensor, "batch length"], state: State) -> GenerateOutput:
+    def output(self, shown: Int[Tensor, "prompts shown"], search: Any) -> GenerateOutput:
+        state = search.state
         once = {name: getattr(state.record, name) for name in ("encoder_attentions", "encoder_hidden_states")}
+        if isinstance(search, BeamState):
+            once |= {"sequences_scores": search.scores, "beam_indices": search.beam_indices}
         return GenerateOutput(
-            sequences=sequences,
+            sequences=sequences_of(shown, state),
             **{name: tuple(steps) for name, steps in self.steps.items()},
             **{name: value for name, value in once.items() if value is not None},
             state=state,

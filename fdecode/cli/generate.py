@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from fdecode.core.start import init
 from fdecode.core.state import Finish, State
 from fdecode.loops.stream import stream
 from fdecode.processors.compose import chain
+from fdecode.steps.beams.start import beam_init, beam_sample_init
+from fdecode.steps.beams.step import beam_step
 from fdecode.steps.simple import greedy_step, sample_step
 
 
@@ -29,16 +32,22 @@ def _generate(arguments: argparse.Namespace) -> int:
     sampling = sampler(arguments)  # before the model loads, so that a bad value is reported at once
     model, tokenizer = load_model(arguments.model)
     process = chain(grammar(arguments, tokenizer), sampling)
-    step = partial(greedy_step if sampling is None else sample_step, model, process=process)
     started = time.perf_counter()
     ids = encode_prompt(tokenizer, arguments.prompt)
     settings = {"max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed, "stop": stop(arguments, tokenizer)}
     state = init(model, ids, [1] * len(ids), **settings)
-    for state, (text,) in stream(step, state, tokenizer):  # noqa: B020, B007 (the last state is reported)
+    step, state = _search(state, arguments, sampled=sampling is not None)
+    for state, (text,) in stream(partial(step, model, process=process), state, tokenizer):  # noqa: B020, B007
         write(text)
     write("\n")
-    _report(state, time.perf_counter() - started)
+    _report(state.state, time.perf_counter() - started)
     return 0
+
+
+def _search(state: State, arguments: argparse.Namespace, *, sampled: bool) -> tuple[Callable[..., Any], Any]:
+    if arguments.num_beams > 1:
+        return beam_step, (beam_sample_init if sampled else beam_init)(state, arguments.num_beams)
+    return sample_step if sampled else greedy_step, state
 
 
 def _report(state: State, seconds: float) -> None:

@@ -36,7 +36,7 @@ def append(state: State, tokens: TensorLike, *, mask: TensorLike = None, logits:
     scores = _score_columns(state, logits, len(columns))
     for (column, offered), processed in zip(columns, scores, strict=True):
         state = _append_column(state, column, offered, processed)
-    return state if mask is None else _trimmed(state)
+    return state if mask is None else trimmed(state)
 
 
 def as_columns(
@@ -176,10 +176,10 @@ def rewind(state: State, n: TensorLike) -> State:
         logits=None,
         cache=None if state.cache is None else state.cache.forget_after(state.prompt.length + length),
     )
-    return _trimmed(shortened)
+    return trimmed(shortened)
 
 
-def _trimmed(state: State) -> State:
+def trimmed(state: State) -> State:
     """Without the columns of `new_ids` that no row uses."""
     if not is_readable(state.new_length) or not state.batch_size:
         return state

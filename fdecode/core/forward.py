@@ -120,7 +120,7 @@ def _run(
     if (memory := as_memory(cache, frame.mask, model.cache_length_axis)) is not None:
         # A model may finish setting up its weights in its first call, as RWKV does.
         stamp = model.weights.stamp() if frame.memory is None else stamp
-        cache = Cache(memory, frame.mask, length, () if frame.in_step else None, stamp)
+        cache = Cache(memory, frame.mask, length, () if frame.in_step else None, stamp, model.signature.left_padding)
     if observed:
         real = (frame.index >= 0) & (frame.index < length[:, None])
         state = evolve(state, record=evolve(state.record, **observed, positions=frame.index.where(real, -1)))

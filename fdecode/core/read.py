@@ -55,7 +55,7 @@ def raise_if_failed(state: State) -> None:
         others = f" (and so did rows {failed[1:10]})" if failed[1:] else ""
         raise DecodeError(
             f"Decoding failed in row {failed[0]} at step {int(state.new_length[failed[0]])}{others}: every token was "
-            "banned, the scores held NaN, or the id was outside the vocabulary. Check the processors and their "
-            "settings. This error's `.state` has the other rows.",
+            "banned, the scores held NaN, the id was outside the vocabulary, or a search found no sequence that meets "
+            "its constraints. Check the processors and their settings. This error's `.state` has the other rows.",
             state=state,
         )

@@ -84,16 +84,15 @@ def align_right(
 
 
 def stack_padded(
-    parts: Sequence[Shaped[Tensor, "..."]], *, left: bool = False, filler: float = 0, axis: int = 1
+    parts: Sequence[Shaped[Tensor, "..."]], *, left: bool = False, filler: float = 0
 ) -> Shaped[Tensor, "..."]:
-    """Join along the batch, after padding `axis` to the longest part's length."""
-    longest = max(part.shape[axis] for part in parts)
+    """Join along the batch, after padding every other axis to its longest."""
+    longest = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
     padded = []
     for part in parts:
-        missing = longest - part.shape[axis]
-        later_axes = (0, 0) * (part.ndim - 1 - axis % part.ndim)
-        sides = (missing, 0) if left else (0, missing)
-        padded.append(torch.nn.functional.pad(part, (*later_axes, *sides), value=filler) if missing else part)
+        missing = [most - size for most, size in zip(longest, part.shape[1:], strict=True)]
+        sides = [side for count in reversed(missing) for side in ((count, 0) if left else (0, count))]
+        padded.append(torch.constant_pad_nd(part, sides, filler) if any(missing) else part)
     return torch.cat(padded)
 
 

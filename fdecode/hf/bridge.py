@@ -67,7 +67,7 @@ class OpenCache:
         has_encoder: bool,
     ) -> None:
         self.kinds, self.past, self.mask, self.has_encoder = kinds, past, mask, has_encoder
-        width = mask.shape[1] - fed
+        self.fed, width = fed, mask.shape[1] - fed
         self.extension = Extension(None if past is None else past.attention, width, mask.shape[1], rewindable)
         self.recurrent: dict[int, LinearAttentionLayer] = {}
         self.own = DynamicCache()
@@ -114,7 +114,8 @@ class OpenCache:
             )
         if not used and not self.recurrent:
             return None
-        recurrent = collect(self.recurrent, self.history) if self.recurrent else None
+        start = self.past.recurrent if self.past is not None and self.history == self.fed else None
+        recurrent = collect(self.recurrent, self.history, start) if self.recurrent else None
         windows = tuple(kind.window for kind in self.kinds)
         return LayerMemory(self.extension.result, recurrent, self._closed_cross(), windows)
 

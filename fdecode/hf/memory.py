@@ -64,9 +64,7 @@ class LayerMemory(Memory):
         if self.recurrent is not None:
             recurrent = join_rows([part.recurrent for part in parts])
         if self.cross is not None:
-            slots = {
-                slot: stack_padded([part.cross.slots[slot] for part in parts], axis=2) for slot in self.cross.slots
-            }
+            slots = {slot: stack_padded([part.cross.slots[slot] for part in parts]) for slot in self.cross.slots}
             rows = sum(len(part.cross.origin) for part in parts)
             cross = Cross(slots, torch.arange(rows, device=self.cross.origin.device))
         return LayerMemory(self.attention.join([part.attention for part in others]), recurrent, cross, self.windows)

@@ -50,8 +50,11 @@ class Recurrent:
             layer.is_recurrent_states_initialized[part] = layer.has_previous_state[part] = True
 
 
-def collect(layers: Mapping[int, LinearAttentionLayer], history: int) -> Recurrent:
-    """What the layers hold after a call in which they recorded at least `history` columns."""
+def collect(layers: Mapping[int, LinearAttentionLayer], history: int, start: Recurrent | None) -> Recurrent:
+    """What the layers hold after a call in which they recorded at least `history` columns.
+
+    `start` is what they held before, if the history reaches back that far. Mamba overwrites its own record of that.
+    """
     parts = [(index, part, layer) for index, layer in layers.items() for part in range(layer.number_of_states)]
     recurrent = [(index, part, layer) for index, part, layer in parts if layer.is_recurrent_states_initialized[part]]
     if history and any(len(layer.recurrent_states_history[part]) < history for _, part, layer in recurrent):
@@ -64,5 +67,7 @@ def collect(layers: Mapping[int, LinearAttentionLayer], history: int) -> Recurre
             inputs[index, part] = torch.nn.functional.pad(seen, (missing, 0)).mT
     for index, part, layer in recurrent:
         past, latest = layer.recurrent_states_history[part][-history:] if history else [], layer.recurrent_states[part]
+        if past and start is not None:
+            past = [start.states[index, part][:, -1], *past[1:]]
         states[index, part] = torch.stack([*past, latest], dim=1) if past else latest[:, None]
     return Recurrent(inputs, states, history)

@@ -11,6 +11,7 @@ from torch import Tensor
 from fdecode.core.choose import describe
 from fdecode.core.errors import DecodeError
 from fdecode.core.state import State
+from fdecode.processors.settings import Rule
 
 
 @runtime_checkable
@@ -25,8 +26,10 @@ class Chain:
     processors: tuple[Processor, ...]
 
     def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
-        logits = logits.clone()  # a user's processor may write into its argument
+        given = logits
         for process in self.processors:
+            if logits is given and not isinstance(process, Rule | Chain):  # a user's may write into its argument
+                logits = logits.clone()
             logits = _call(process, logits, state)
         return logits
 

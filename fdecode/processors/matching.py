@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -12,6 +14,7 @@ from fdecode.core.convert import TensorLike
 from fdecode.core.errors import DecodeError
 from fdecode.core.read import last_tokens
 from fdecode.core.state import State
+from fdecode.core.tracing import on_host
 from fdecode.processors.settings import TokenIds, token_ids
 
 
@@ -25,8 +28,9 @@ def suffix_matches(text: Int[Tensor, "batch length"], tail: Int[Tensor, "batch n
     if n == 0:
         return torch.zeros_like(text)
     before = torch.constant_pad_nd(text, (n, 0), -1).unfold(1, n, 1)[:, :length]
-    same = (before == tail[:, None]) & (tail >= 0)[:, None]
-    return same.flip(-1).cumprod(-1).sum(-1)
+    # With the short axis in the middle, each operation runs along whole rows.
+    same = before.mT.flip(1) == tail.where(tail >= 0, -2).flip(1)[..., None]
+    return same.cumprod(1).sum(1)
 
 
 def by_token(
@@ -40,6 +44,19 @@ def by_token(
 def occurs(tokens: Int[Tensor, "batch length"], vocab: int) -> Bool[Tensor, "batch vocab"]:
     slots = tokens.where((tokens >= 0) & (tokens < vocab), vocab)
     return tokens.new_zeros(tokens.shape[0], vocab + 1, dtype=torch.bool).scatter(1, slots, True)[:, :vocab]
+
+
+def change_tokens(
+    logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch length"], change: Callable[[Any], Any]
+) -> Float[Tensor, "batch vocab"]:
+    """Apply `change`, which works entry by entry, once to the score of each token that a row lists."""
+    if not on_host(logits) or (torch.is_grad_enabled() and logits.requires_grad):
+        return change(logits).where(occurs(tokens, logits.shape[1]), logits)
+    # Rows are far shorter than the vocabulary. A token listed twice is just written twice.
+    listed = (tokens >= 0) & (tokens < logits.shape[1])
+    changed = change(logits.gather(1, tokens * listed))
+    rows, columns = listed.nonzero(as_tuple=True)
+    return logits.index_put((rows, tokens[rows, columns]), changed[rows, columns])
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +74,13 @@ class Sequences:
         """Whether each row's completion ends with each sequence."""
         ids = self.tokens.ids.to(state.new_ids.device)
         return _ends_with(last_tokens(state, ids.shape[1]), ids) & (state.new_length[:, None] >= (ids >= 0).sum(1))
+
+    def found(self, state: State) -> Bool[Tensor, "batch count"]:
+        """Whether each row's completion contains each sequence."""
+        ids = self.tokens.ids.to(state.new_ids.device)
+        text = torch.constant_pad_nd(state.new_ids.where(state.new_mask, -1), (ids.shape[1], 0), -1)
+        windows = text.unfold(1, ids.shape[1], 1)
+        return _ends_with(windows.flatten(0, 1), ids).unflatten(0, windows.shape[:2]).any(1)
 
 
 def _ends_with(tails: Int[Tensor, "batch n"], endings: Int[Tensor, "count n"]) -> Bool[Tensor, "batch count"]:

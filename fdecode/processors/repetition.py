@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.convert import TensorLike
@@ -13,7 +13,7 @@ from fdecode.core.read import history, last_tokens, source_tokens
 from fdecode.core.state import State
 from fdecode.core.tracing import is_readable
 from fdecode.processors.compose import Processor
-from fdecode.processors.matching import by_token, occurs, suffix_matches
+from fdecode.processors.matching import by_token, change_tokens, suffix_matches
 from fdecode.processors.settings import (
     ANY,
     NON_NEGATIVE,
@@ -37,7 +37,7 @@ def repetition_penalty(penalty: Setting) -> Processor:
 def _repetition_penalty(
     logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    return _scaled_down(logits, occurs(history(state), logits.shape[1]), penalty)
+    return _scaled_down(logits, history(state), penalty)
 
 
 def encoder_repetition_penalty(penalty: Setting) -> Processor:
@@ -48,13 +48,13 @@ def encoder_repetition_penalty(penalty: Setting) -> Processor:
 def _encoder_repetition_penalty(
     logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    return _scaled_down(logits, occurs(source_tokens(state), logits.shape[1]), 1 / penalty)
+    return _scaled_down(logits, source_tokens(state), 1 / penalty)
 
 
 def _scaled_down(
-    logits: Float[Tensor, "batch vocab"], where: Bool[Tensor, "batch vocab"], penalty: Float[Tensor, "batch 1"]
+    logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch length"], penalty: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    return (logits * penalty.where(logits < 0, 1 / penalty)).where(where, logits)
+    return change_tokens(logits, tokens, lambda scores: (scores * penalty).where(scores < 0, scores / penalty))
 
 
 def presence_penalty(penalty: Setting) -> Processor:
@@ -95,7 +95,7 @@ def _ngram_ban(
         most = min(max(n.flatten().tolist(), default=0), text.shape[1] + 1)
     tail = last_tokens(state, text.shape[1] if most is None else max(most - 1, 0))
     repeats = (suffix_matches(text, tail) >= n - 1) & (n > 0)
-    return logits.masked_fill(occurs(text.where(repeats, -1), logits.shape[1]), -torch.inf)
+    return change_tokens(logits, text.where(repeats, -1), lambda scores: torch.full_like(scores, -torch.inf))
 
 
 def dry(

@@ -14,6 +14,8 @@ from fdecode.core.tracing import on_host
 from fdecode.processors.compose import Processor
 from fdecode.processors.settings import NON_NEGATIVE, PROBABILITY, Setting, rule, sized_rule
 
+_BLOCK, _FEW = 32, 128
+
 
 def temperature(value: Setting) -> Processor:
     """Divide the logits by `value`. At 0 only the best token is left, so that row is greedy."""
@@ -43,8 +45,35 @@ def _top_k(
     cuts = (k > 0) & (k < vocab)
     if on_host(logits):
         most = max(k[cuts].tolist(), default=1)
-    best = logits.topk(max(1, min(vocab if most is None else most, vocab))).values
-    threshold = best.gather(1, (k - 1).where(cuts, 0)).where(cuts, -torch.inf)
+    count = max(1, min(vocab if most is None else most + 1, vocab))  # one more, to see a tie at the cut
+    best, ids = largest(logits, count)
+    return _cut(logits, best.gather(1, (k - 1).where(cuts, 0)).where(cuts, -torch.inf), best, ids)
+
+
+def largest(
+    scores: Float[Tensor, "batch vocab"], count: int
+) -> tuple[Float[Tensor, "batch count"], Int[Tensor, "batch count"]]:
+    """`topk`. The best few lie within the few blocks with the highest maxima, which a CPU finds much faster."""
+    batch, vocab = scores.shape
+    if not on_host(scores) or 4 * count * _BLOCK > vocab:
+        return tuple(scores.topk(count))  # pyright: ignore[reportReturnType]
+    whole = vocab - vocab % _BLOCK
+    blocks = scores[:, :whole].unflatten(1, (-1, _BLOCK)).amax(2).topk(count, sorted=False).indices
+    ids = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
+    ids = torch.cat([ids, torch.arange(whole, vocab).expand(batch, -1)], dim=1)
+    best, order = scores.gather(1, ids).topk(count)
+    return best, ids.gather(1, order)
+
+
+def _cut(
+    logits: Float[Tensor, "batch vocab"],
+    threshold: Float[Tensor, "batch 1"],
+    best: Float[Tensor, "batch count"],
+    ids: Int[Tensor, "batch count"],
+) -> Float[Tensor, "batch vocab"]:
+    """Ban what scores under the threshold. If only some of the `best` are left, the others need not be read."""
+    if on_host(logits) and (best[:, -1:] < threshold).all():
+        return torch.full_like(logits, -torch.inf).scatter_(1, ids, best.masked_fill(best < threshold, -torch.inf))
     return logits.masked_fill(logits < threshold, -torch.inf)
 
 
@@ -56,6 +85,10 @@ def top_p(p: Setting) -> Processor:
 def _top_p(
     logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
+    if on_host(logits):
+        best, ids = largest(logits, min(_FEW, logits.shape[1]))
+        if best[:, -1].isneginf().all():  # after a top-k, these few hold all the probability
+            return _cut(logits, _nucleus_edge(best, best.softmax(-1), p), best, ids)
     return logits.masked_fill(logits < _nucleus_edge(logits, logits.softmax(-1), p), -torch.inf)
 
 
@@ -85,10 +118,10 @@ def _nucleus_edge(
     if not on_host(scores):
         return _edge_among_best(scores, probs, p, vocab)[0]
     # A nucleus is mostly a sliver of the vocabulary: look at the best few, and at more only in the rows that need it.
-    count = 128
+    count = _FEW
     edge, short = _edge_among_best(scores, probs, p, min(count, vocab))
     while count < vocab and len(rows := short.nonzero().flatten()):
-        count *= 16
+        count *= 8
         edge[rows], short[rows] = _edge_among_best(scores[rows], probs[rows], p[rows], min(count, vocab))
     return edge
 
@@ -97,7 +130,7 @@ def _edge_among_best(
     scores: Float[Tensor, "batch vocab"], probs: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"], count: int
 ) -> tuple[Float[Tensor, "batch 1"], Bool[Tensor, "batch"]]:
     """The edge, and the rows in which the best `count` tokens did not reach it."""
-    best, order = scores.detach().topk(count)
+    best, order = largest(scores.detach(), count)
     below = (probs.gather(1, order).cumsum(-1) < p).sum(-1, keepdim=True)
     # Rounding can make the sum reach 1 early, so 1 is a case of its own.
     edge = best.gather(1, below.clamp(max=count - 1)).where(p < 1, -torch.inf)

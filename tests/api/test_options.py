@@ -117,7 +117,7 @@ def test_the_allowed_tokens_callback_gets_the_prompts_index():
 @pytest.mark.real
 def test_stop_strings_are_transformers():
     module, tokenizer = real.load(real.DISTILGPT2)
-    arguments = {**tokenizer("The meaning of life is", return_tensors="pt"), "stop_strings": ["the s", "."]}
+    arguments = {**tokenizer("Once upon a", return_tensors="pt"), "stop_strings": ["zzz", " tim"]}
     ours = fd.generate(module, **arguments, tokenizer=tokenizer)
     assert torch.equal(ours, module.generate(**arguments, tokenizer=tokenizer))
     assert ours.shape[1] < 25

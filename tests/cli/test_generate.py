@@ -43,8 +43,10 @@ def test_a_seed_repeats_a_sample(capsys):
 
 
 @pytest.mark.real
-def test_an_encoder_decoder_is_served(capsys):
-    assert command(capsys, "translate English to German: Thank you.", "--model", real.T5)[:2] == (0, "Vielen Dank.\n")
+@pytest.mark.parametrize("search", [[], ["--num-beams", "3"]])
+def test_an_encoder_decoder_is_served(capsys, search):
+    result = command(capsys, "translate English to German: Thank you.", "--model", real.T5, *search)
+    assert result[:2] == (0, "Vielen Dank.\n")
 
 
 @pytest.mark.parametrize(

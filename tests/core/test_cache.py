@@ -40,8 +40,10 @@ def test_a_ragged_rewind_after_forward_each_recomputes_nothing(name):
     tiny, state = prefilled(name)
     state = fd.forward_each(tiny.model, state, [[7, 8, 9, 10]] * 2)[-1]
     with calls_to(tiny.module) as calls:
-        fd.forward(tiny.model, fd.append(fd.rewind(state, [1, 4]), [5, 6]))
+        state = fd.forward(tiny.model, fd.append(fd.rewind(state, [1, 4]), [5, 6]))
     assert fed(calls) == [1]
+    for logits, row, new in zip(state.logits, tiny.rows([12, 12]), fd.completions(state), strict=True):
+        assert_close(logits, tiny.oracle(row, new))
 
 
 def test_steps_rewinds_and_beam_reorderings_write_in_place():

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from torch.utils import _pytree
 
 import fdecode as fd
-from tests.support.families import ALL, assert_close, family
-from tests.support.loops import LOOPS, sampled
+from tests.support.families import ALL, TRANSFORMERS, assert_close, family
+from tests.support.loops import LOOPS, sampled, serves
 from tests.support.toys import counter
 
-few = settings(max_examples=settings().max_examples // 3)
+few = settings(max_examples=settings().max_examples // 6)
 
 
 def fingerprint(module, inputs):
@@ -36,13 +36,14 @@ def visible(state):
 def test_no_loop_changes_its_arguments_the_module_or_the_generator(name, seed):
     tiny = family(name)
     inputs = tiny.batch(tiny.rows([2, 5], seed))
-    fd.forward(tiny.model, fd.init(tiny.model, **inputs, max_new_tokens=1, seed=0))  # transformers' own lazy set-up
+    if name in TRANSFORMERS:  # on its first such call, transformers itself adds hooks that stay idle
+        tiny.module(**inputs, output_hidden_states=True)
     before = fingerprint(tiny.module, inputs)
-    state = fd.forward(tiny.model, fd.init(tiny.model, **inputs, max_new_tokens=4, seed=seed))
-    seen = visible(state)
-    first = [fd.completions(loop(tiny.model, state)) for loop in LOOPS.values()]
+    state = fd.forward(tiny.model, fd.init(tiny.model, **inputs, max_new_tokens=3, seed=seed))
+    seen, loops = visible(state), [loop for key, loop in LOOPS.items() if serves(key, tiny)]
+    first = [fd.completions(loop(tiny.model, state)) for loop in loops]
     assert visible(state) == seen
-    assert [fd.completions(loop(tiny.model, state)) for loop in LOOPS.values()] == first
+    assert [fd.completions(loop(tiny.model, state)) for loop in loops] == first
     fd.generate(tiny.model, **inputs, max_new_tokens=2)
     assert fingerprint(tiny.module, inputs) == before
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fdecode as fd
 from tests.support.families import ALL, VOCAB, build, family
-from tests.support.loops import LOOPS
+from tests.support.loops import LOOPS, serves
 from tests.support.toys import counter
 
 DAMAGE = {
@@ -58,7 +58,26 @@ def test_a_row_with_nothing_to_choose_fails_alone(name, spoil):
             fd.completions(state)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "mamba", "own_cache"])
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("spoil", [torch.nan, -torch.inf])
+def test_a_search_with_nothing_to_choose_fails_its_prompt_alone(name, spoil):
+    tiny = family(name)
+    start = fd.init(tiny.model, **tiny.batch(tiny.rows([2, 4])), max_new_tokens=3, eos_token_id=[], seed=0)
+    start = fd.with_extras(start, doomed=[False, True])
+
+    def process(logits, state):
+        return logits.masked_fill(((state.new_length == 1) & state.extras["doomed"])[:, None], spoil)
+
+    searches = [(fd.beam_step, fd.beam_init(start, 2)), (fd.beam_step, fd.beam_sample_init(start, 2))]
+    searches += [(fd.contrastive_step, fd.contrastive_init(start))] * serves("contrastive", tiny)
+    for step, search in searches:
+        with pytest.raises(fd.DecodeError, match="row 1") as caught:
+            fd.run(partial(step, tiny.model, process=process), search)
+        whole = fd.run(partial(step, tiny.model), search).state
+        assert fd.completions(fd.select_rows(caught.value.state, [0])) == fd.completions(whole)[:1]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "mamba"])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_cache_is_refused_by_other_weights(name, loop):
     own, other = build(name), build(name, seed=1)

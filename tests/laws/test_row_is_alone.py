@@ -7,13 +7,12 @@ from hypothesis import strategies as st
 
 import fdecode as fd
 from tests.support.families import ALL, EOS, TEXT_DECODERS, family
-from tests.support.loops import LOOPS, greedy
+from tests.support.loops import LOOPS, greedy, serves
 
 shapes = st.lists(st.tuples(st.integers(1, 7), st.integers(2, 6)), min_size=2, max_size=3, unique=True)
 
 
-@pytest.mark.parametrize("name", ALL)
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(("name", "loop"), [(n, loop) for n in ALL for loop in LOOPS if serves(loop, family(n))])
 @settings(max_examples=settings().max_examples // 3)
 @given(shapes=shapes, side=st.sampled_from(["right", "left"]), seed=st.integers(0, 2**16))
 def test_a_row_gives_what_it_gives_alone(name, loop, shapes, side, seed):

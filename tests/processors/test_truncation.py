@@ -24,13 +24,18 @@ def kept(process, logits):
     [
         (fd.temperature(0.7), hf.TemperatureLogitsWarper(0.7)),
         (fd.top_k(50), hf.TopKLogitsWarper(50)),
+        (
+            fd.chain(fd.top_k(50), fd.top_p(0.8)),
+            hf.LogitsProcessorList([hf.TopKLogitsWarper(50), hf.TopPLogitsWarper(0.8)]),
+        ),
         (fd.top_p(0.3), hf.TopPLogitsWarper(0.3)),
         (fd.top_p(0.95), hf.TopPLogitsWarper(0.95)),
     ],
 )
 def test_the_scores_are_transformers(ours, theirs):
     # From flat to peaked, so that the search for the nucleus widens a different number of times in each row.
-    logits = torch.randn(4, 5000).double() * torch.tensor([[0.1], [1.0], [3.0], [9.0]])
+    logits = torch.randn(4, 20_011).double() * torch.tensor([[0.1], [1.0], [3.0], [9.0]])
+    logits[0, -1] = 9  # beyond the last whole block
     torch.testing.assert_close(apply(ours, logits), theirs(None, logits))
 
 

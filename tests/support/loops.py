@@ -17,4 +17,29 @@ def sampled(model, state):
     return fd.run(partial(fd.sample_step, model, process=_WARM), state)
 
 
-LOOPS = {"greedy": greedy, "sampled": sampled}
+def searched(begin, **settings):
+    def loop(model, state):
+        beams = begin(state, num_return_sequences=2, **settings)
+        return fd.run(partial(fd.beam_step, model, process=fd.repetition_penalty(1.2)), beams).state
+
+    return loop
+
+
+def contrastive(model, state):
+    return fd.run(partial(fd.contrastive_step, model), fd.contrastive_init(state, top_k=3)).state
+
+
+LOOPS = {
+    "greedy": greedy,
+    "sampled": sampled,
+    "beams": searched(fd.beam_init, num_beams=3),
+    "sampled beams": searched(fd.beam_sample_init, num_beams=2),
+    "groups": searched(fd.group_beam_init, num_beams=4, num_beam_groups=2, diversity_penalty=1.0),
+    "constrained": searched(fd.constrained_beam_init, num_beams=3, force_words_ids=[[[7, 8], [9]]]),
+    "contrastive": contrastive,
+}
+
+
+def serves(loop, family):
+    """Contrastive search needs hidden states, which only transformers' models give."""
+    return loop != "contrastive" or "output_hidden_states" in family.model.signature

@@ -43,7 +43,7 @@ class Walk:
         for _ in range(moves):
             state, rows = self.random.choice(self.visited) if self.random.random() < 0.2 else self.visited[-1]
             move = self.random.choice(
-                [self.step] * 3 + [self.append, self.rewind, self.select, self.reorder, self.turn, self.each]
+                [self.step] * 3 + [self.append, self.rewind, self.select, self.reorder, self.turn, self.each, self.join]
             )
             state, rows = move(state, rows)
             assert fd.completions(state) == [list(row.new) for row in rows]
@@ -95,6 +95,11 @@ class Walk:
     def select(self, state, rows, count=None):
         picks = self.random.choices(range(len(rows)), k=count or self.random.randint(1, 4))
         return fd.select_rows(state, picks), [rows[pick] for pick in picks]
+
+    def join(self, state, rows):
+        other, more = self.random.choice(self.visited)
+        state, rows = fd.concat_rows([state, fd.forward(self.model, other)]), rows + more
+        return (state, rows) if len(rows) <= 4 else self.select(state, rows)
 
     def reorder(self, state, rows):
         """As beam search does: copies of one row go their own ways, and then swap."""

@@ -1,0 +1,1 @@
+"""The beam family: one step, and several ways to score and pick."""

@@ -1,0 +1,98 @@
+"""Constrained beam search, by dynamic beam allocation (Post and Vilar 2018).
+
+Hypotheses are sorted into banks by how many tokens they still owe, and the beam is shared out among the banks. So one
+that uses a word early survives beside the likelier ones that have not used it yet.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core.errors import DecodeError
+from fdecode.core.state import State
+from fdecode.core.tracing import require_values
+from fdecode.processors.lengths import is_eos
+from fdecode.processors.matching import Sequences, occurs, sequences
+from fdecode.steps.beams.search import Proposals, Search, best_of
+
+
+@dataclass(frozen=True, eq=False)
+class Constraints:
+    """Each constraint is met by any of its phrases. A phrase has an entry for each of its proper prefixes."""
+
+    phrases: Sequences
+    phrase_owner: Int[Tensor, "phrases"]
+    steps: Sequences  # a proper prefix and the token after it
+    step_owner: Int[Tensor, "steps"]
+    step_missing: Int[Tensor, "steps"]  # the tokens of the phrase that the prefix lacks
+    shortest: Int[Tensor, "constraints"]
+
+    def progress(self, state: State) -> tuple[Int[Tensor, "rows"], Bool[Tensor, "rows steps"]]:
+        """How many more tokens are sure to meet all constraints, and the steps that are open to each row."""
+        count = len(self.shortest)
+        met = occurs(self.phrase_owner.where(self.phrases.found(state), -1), count)
+        prefix_length = (self.steps.tokens.ids >= 0).sum(1).to(met.device) - 1
+        open_ = self.steps.begun(state) & (state.new_length[:, None] >= prefix_length) & ~met[:, self.step_owner]
+        saved = (self.shortest[self.step_owner] - self.step_missing) * open_  # only one phrase can be under way
+        return (self.shortest * ~met).sum(1) - saved.amax(1), open_
+
+
+def read_constraints(force_words_ids: Any, state: State) -> Constraints:
+    if not isinstance(force_words_ids, list | tuple) or not force_words_ids:
+        raise DecodeError("`force_words_ids` must be a list of phrases (lists of ids) and of any-of lists of phrases.")
+    is_any_of = [
+        isinstance(each, list | tuple) and each and isinstance(each[0], list | tuple) for each in force_words_ids
+    ]
+    choices = [each if any_of else [each] for each, any_of in zip(force_words_ids, is_any_of, strict=True)]
+    owned = [(owner, phrase) for owner, options in enumerate(choices) for phrase in options]
+    phrases = sequences("force_words_ids", [phrase for _, phrase in owned])
+    ids = phrases.tokens.within(state.endings[None, :-1].float())
+    if is_eos(state)[ids[ids >= 0]].any():
+        raise DecodeError("`force_words_ids` holds an eos, which would end the sequence. Leave out special tokens.")
+    steps = [(owner, phrase[: at + 1], len(phrase) - at) for owner, phrase in owned for at in range(len(phrase))]
+    tensor = state.new_length.new_tensor
+    shortest = tensor([min(map(len, options)) for options in choices])
+    if shortest.max() > state.max_new_tokens.min():
+        raise DecodeError(
+            f"`force_words_ids` has a phrase of {int(shortest.max())} tokens, but `max_new_tokens` is "
+            f"{int(state.max_new_tokens.min())}."
+        )
+    step_owner, step_ids, step_missing = zip(*steps, strict=True)
+    owners = tensor([owner for owner, _ in owned])
+    return Constraints(phrases, owners, sequences("", step_ids), tensor(step_owner), tensor(step_missing), shortest)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Constrained(Search):
+    constraints: Constraints
+
+    def propose(
+        self, beams: State, totals: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
+    ) -> Proposals:
+        """The best overall, each beam's own best, and every token that advances a constraint."""
+        require_values(totals, "Constrained beam search")
+        owed, open_ = self.constraints.progress(beams)
+        rows = totals.flatten(0, 1).masked_fill((owed > 0)[:, None] & is_eos(beams), -torch.inf)
+        wanted = occurs(self.constraints.steps.tokens.within(rows)[:, -1].where(open_, -1), rows.shape[1])
+        wanted = wanted.scatter(1, rows.argmax(1, keepdim=True), True).reshape(totals.shape)
+        totals = rows.reshape(totals.shape)
+        best = best_of(totals, self.proposals)
+        wanted[torch.arange(len(totals))[:, None], best.beam, best.token] = True
+        return best_of(totals.where(wanted, -torch.inf), max(self.width, int(wanted.flatten(1).sum(1).max())))
+
+    def sort_out(
+        self, tried: State, ranks: Float[Tensor, "batch n"]
+    ) -> tuple[Float[Tensor, "batch n"], Bool[Tensor, "batch n"]]:
+        """The best of each bank first, from the one that owes least; then the second best of each, and so on."""
+        owed = self.constraints.progress(tried)[0].reshape(ranks.shape)
+        live = ~tried.finished.reshape(ranks.shape)
+        place = ranks.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        ahead = ((owed[:, :, None] == owed[:, None]) & live[:, None] & (place[:, None] < place[:, :, None])).sum(2)
+        too_late = owed > (tried.max_new_tokens - tried.new_length).reshape(ranks.shape)
+        turn = (too_late * ranks.shape[1] + ahead) * (self.constraints.shortest.sum() + 1) + owed
+        return (-turn.to(ranks.dtype)).where(ranks.isfinite(), -torch.inf), owed == 0
