@@ -45,6 +45,10 @@ from fdecode.processors.repetition import (
 )
 from fdecode.processors.stops import Stop, any_of, stop_sequences, stop_strings
 from fdecode.processors.truncation import temperature, top_k, top_p, typical_p
+from fdecode.steps.assisted.lookup import prompt_lookup
+from fdecode.steps.assisted.models import draft_model
+from fdecode.steps.assisted.protocol import Drafter, DraftRequest
+from fdecode.steps.assisted.step import AssistedState, assisted_init, assisted_step
 from fdecode.steps.beams.start import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
 from fdecode.steps.beams.state import BeamState
 from fdecode.steps.beams.step import beam_step
@@ -52,9 +56,12 @@ from fdecode.steps.contrastive import ContrastiveState, contrastive_init, contra
 from fdecode.steps.simple import greedy_step, sample_step
 
 __all__ = [
+    "AssistedState",
     "BeamState",
     "ContrastiveState",
     "DecodeError",
+    "DraftRequest",
+    "Drafter",
     "Finish",
     "Model",
     "Processor",
@@ -64,6 +71,8 @@ __all__ = [
     "Stop",
     "any_of",
     "append",
+    "assisted_init",
+    "assisted_step",
     "bad_words_ids",
     "beam_init",
     "beam_sample_init",
@@ -76,6 +85,7 @@ __all__ = [
     "contrastive_init",
     "contrastive_step",
     "custom_generate",
+    "draft_model",
     "dry",
     "encoder_no_repeat_ngram_size",
     "encoder_repetition_penalty",
@@ -107,6 +117,7 @@ __all__ = [
     "optimize",
     "prefix_allowed_tokens_fn",
     "presence_penalty",
+    "prompt_lookup",
     "regex",
     "repetition_penalty",
     "reseed",

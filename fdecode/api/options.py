@@ -25,15 +25,19 @@ HONOURED: dict[str, Any] = {
     **dict.fromkeys(("output_scores", "output_logits", "output_attentions", "output_hidden_states")),
     **dict.fromkeys(("num_beams", "length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")),
     **dict.fromkeys(("force_words_ids", "penalty_alpha", "low_memory")),
+    **dict.fromkeys(
+        ("assistant_model", "assistant_tokenizer", "num_assistant_tokens", "num_assistant_tokens_schedule")
+    ),
+    **dict.fromkeys(("prompt_lookup_num_tokens", "max_matching_ngram_size")),
 }
 
-# These choose how transformers computes a result, or tune a search that another, refused, option turns on.
+# These choose how transformers computes a result, not which.
 WITHOUT_EFFECT = frozenset(
     {
         *("use_cache", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config", "disable_compile"),
         *("continuous_batching_config",),
-        *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-        *("max_matching_ngram_size", "assistant_lookbehind", "target_lookbehind", "assistant_tokenizer"),
+        *("assistant_confidence_threshold"),
+        *("assistant_lookbehind", "target_lookbehind"),
     }
 )
 
@@ -43,8 +47,8 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("token_healing", "use_mtp", "is_assistant"), (False,)),
     **dict.fromkeys(("synced_gpus", "return_timestamps", "trust_remote_code"), (False,)),
     **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints"), ()),
-    **dict.fromkeys(("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"), ()),
-    **dict.fromkeys(("assistant_ensemble_weight", "speculation_type", "custom_generate"), ()),
+    **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight"), ()),
+    **dict.fromkeys(("speculation_type", "custom_generate"), ()),
     **dict.fromkeys(("negative_prompt_ids", "negative_prompt_attention_mask", "cache", "past_key_values"), ()),
     "cache_implementation": (  # all but the quantised one, which changes the logits
         *("dynamic", "static", "offloaded", "offloaded_static", "hybrid", "sliding_window", "hybrid_chunked"),

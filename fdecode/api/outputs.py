@@ -34,6 +34,7 @@ class Trace:
 
     def __init__(self, process: Processor | None, options: Options) -> None:
         self.process, self.options = process, options
+        self.drafts = options.assistant_model is not None or options.prompt_lookup_num_tokens is not None
         self.steps: dict[str, list[Any]] = {}
 
     def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
@@ -47,7 +48,9 @@ class Trace:
             "cross_attentions": record.cross_attentions,
         }
         for name, value in seen.items():
-            if value is not None:
+            if value is not None and self.drafts:
+                _write_by_position(self.steps.setdefault(name, []), value, state)
+            elif value is not None:
                 self.steps.setdefault(name, []).append(value)
         return scores
 
@@ -61,10 +64,21 @@ class Trace:
             once |= {"sequences_scores": search.scores, "beam_indices": search.beam_indices}
         return GenerateOutput(
             sequences=sequences_of(shown, state),
-            **{name: tuple(steps) for name, steps in self.steps.items()},
+            **{
+                name: tuple(steps[: state.new_ids.shape[1]] if self.drafts else steps)
+                for name, steps in self.steps.items()
+            },
             **{name: value for name, value in once.items() if value is not None},
             state=state,
         )
+
+
+def _write_by_position(steps: list[Any], scores: Float[Tensor, "batch vocab"], state: State) -> None:
+    """With drafts, rows are at different steps, and a step is tried several times. The last try is the true one."""
+    for row, (step, finished) in enumerate(zip(state.new_length.tolist(), state.finished.tolist(), strict=True)):
+        if not finished:
+            steps += [torch.zeros_like(scores) for _ in range(step + 1 - len(steps))]
+            steps[step][row] = scores[row]
 
 
 def sequences_of(shown: Int[Tensor, "prompts shown"], state: State) -> Int[Tensor, "batch length"]:

@@ -7,10 +7,14 @@ from functools import partial
 from typing import Any
 
 from fdecode.api.options import Options, is_set, positive_integer
+from fdecode.api.wrap import wrap
 from fdecode.core.errors import DecodeError
 from fdecode.core.forward import forward
 from fdecode.core.model import Model
 from fdecode.core.state import State
+from fdecode.steps.assisted.lookup import prompt_lookup
+from fdecode.steps.assisted.models import draft_model
+from fdecode.steps.assisted.step import AssistedState, assisted_init, assisted_step
 from fdecode.steps.beams.start import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
 from fdecode.steps.beams.state import BeamState
 from fdecode.steps.beams.step import beam_step
@@ -31,21 +35,46 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
     asked = [name for name, on in variants.items() if on]
     if len(asked) > 1 or (beams > 1 and asked == ["penalty_alpha"]):
         raise DecodeError(f"`{asked[0]}` and `{[*asked, 'num_beams'][1]}` ask for different searches. Choose one.")
+    assisted = options.assistant_model is not None or options.prompt_lookup_num_tokens is not None
+    if assisted and (beams > 1 or asked not in ([], ["do_sample"])):
+        raise DecodeError("Drafts serve greedy decoding and sampling, not other searches. Leave out one or the other.")
     low_memory = bool(options.low_memory)
     if beams > 1:
         return partial(beam_step, low_memory=low_memory), _beams(state, options, beams, copies)
     if asked in (["num_beam_groups"], ["force_words_ids"]):
         raise DecodeError(f"`{asked[0]}` needs `num_beams` above 1.")
-    if options.do_sample:  # the prompt runs once for all its samples
-        return sample_step, state if copies == 1 else repeated(forward(model, state), copies)
-    if copies > 1:
+    if copies > 1 and not options.do_sample:
         raise DecodeError(
             "`num_return_sequences` above 1 needs `do_sample` or `num_beams`: the rows would be the same."
         )
-    if asked:
+    if asked == ["penalty_alpha"]:
         search = contrastive_init(state, penalty_alpha=options.penalty_alpha, top_k=options.top_k)
         return partial(contrastive_step, low_memory=low_memory), search
-    return greedy_step, state
+    state = state if copies == 1 else repeated(forward(model, state), copies)  # a prompt runs once for all its samples
+    if assisted:
+        return partial(assisted_step, do_sample=bool(options.do_sample)), _assisted(state, options)
+    return sample_step if options.do_sample else greedy_step, state
+
+
+def _assisted(state: State, options: Options) -> AssistedState:
+    if state.record.kinds:
+        raise DecodeError("`output_attentions` and `output_hidden_states` cannot be given by step with drafts.")
+    if options.assistant_model is None:
+        name, drafter = (
+            "prompt_lookup_num_tokens",
+            prompt_lookup(positive_integer(options, "max_matching_ngram_size", 6)),
+        )
+    elif options.prompt_lookup_num_tokens is not None:
+        raise DecodeError("`assistant_model` and `prompt_lookup_num_tokens` are two kinds of draft. Choose one.")
+    else:
+        both = {"tokenizer": options.tokenizer, "draft_tokenizer": options.assistant_tokenizer}
+        tokenizers = {} if options.assistant_tokenizer is None else both
+        name, drafter = "num_assistant_tokens", draft_model(wrap(options.assistant_model), **tokenizers)
+    adaptive = options.num_assistant_tokens_schedule != "constant"
+    if getattr(options, name) is None:
+        return assisted_init(state, drafter, adaptive=adaptive)
+    count = positive_integer(options, name)
+    return assisted_init(state, drafter, draft_tokens=count, max_draft_tokens=count, adaptive=adaptive)
 
 
 def _beams(state: State, options: Options, beams: int, copies: int) -> BeamState:

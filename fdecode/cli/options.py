@@ -32,7 +32,10 @@ _SAMPLING: dict[str, tuple[Callable[[Any], Processor], type, str]] = {
 def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     parser.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
-    parser.add_argument("--num-beams", type=_positive, default=1, metavar="N", help="search with this many beams")
+    search = parser.add_mutually_exclusive_group()
+    search.add_argument("--draft", metavar="MODEL", help="go faster with a smaller model's guesses; same output")
+    search.add_argument("--lookup", action="store_true", help="go faster by guessing from the prompt; same output")
+    search.add_argument("--num-beams", type=_positive, default=1, metavar="N", help="search with this many beams")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     shape = parser.add_mutually_exclusive_group()
     shape.add_argument("--json-schema", type=_json_file, metavar="FILE", help="write JSON that fits this schema")

@@ -96,7 +96,7 @@ class TreeMemory(Memory):
         return _pytree.tree_unflatten(self.leaves, self.structure) if self.structure else self.leaves[0]
 
     def reach(self, width: int) -> int:
-        return 0 if self.length_axis is None else UNLIMITED
+        return 0 if self.length_axis is None and self.leaves else UNLIMITED
 
     def select(self, rows: Int[Tensor, "rows"]) -> Memory:
         return take_rows(self, rows)
@@ -104,7 +104,7 @@ class TreeMemory(Memory):
     def crop(self, back: list[int], width: int, new_width: int) -> Memory | None:
         axis = self.length_axis
         if axis is None:
-            return None
+            return None if self.leaves else self
         return _pytree.tree_map_only(Tensor, lambda leaf: crop_rows(leaf, back, new_width, axis), self)
 
     def join(self, others: Sequence[Any]) -> Memory | None:

@@ -165,7 +165,7 @@ def _with_room(like: Slots, batch: int, held: Mapping[int, int], width: int) -> 
 
 
 class Extension:
-    """One model call's additions to `past`. `result` is complete when the call is.
+    """One model call's additions to `past`. `finish` gives the result.
 
     `undo` is how many of the new columns a sliding window must still be able to take back.
     """
@@ -204,6 +204,12 @@ class Extension:
             whole = new if old is None else torch.cat([old, new], dim=2)
             self._store(slot, whole[:, :, held - needed :] if window is not None else whole)
         return whole if window is None else whole[:, :, -(window - 1 + new.shape[2]) :]
+
+    def finish(self) -> KeyValues:
+        """Let go of everything, so that a hook that keeps the call's arguments does not keep the buffers claimed."""
+        result = self.result
+        self.__dict__.clear()
+        return result
 
     def _store(self, slot: int, kept: Shaped[Tensor, "batch heads held dim"]) -> None:
         if self.buffered:

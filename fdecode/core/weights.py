@@ -34,6 +34,7 @@ class Weights:
     identity: str
     watched: tuple[Any, ...] = ()
     base_version: int = 0
+    size: int = 0  # in bytes
 
     def stamp(self) -> Stamp:
         if torch.compiler.is_compiling():
@@ -42,7 +43,7 @@ class Weights:
 
     def frozen(self) -> Weights:
         """For a snapshot: the same weights as now, whatever happens to the originals."""
-        return Weights(self.identity, base_version=self.stamp().version or 0)
+        return Weights(self.identity, base_version=self.stamp().version or 0, size=self.size)
 
 
 def weights_of(owner: object) -> Weights:
@@ -55,8 +56,9 @@ def weights_of(owner: object) -> Weights:
 def weights_from(parts: Iterable[object]) -> Weights:
     parts = list(parts)
     watched = tuple(part for part in parts if isinstance(part, Tensor) and not part.is_inference())
+    size = sum(part.numel() * part.element_size() for part in parts if isinstance(part, Tensor))
     with _lock:
-        return Weights(f"{hash(tuple(_serial(part) for part in parts)):x}", watched)
+        return Weights(f"{hash(tuple(_serial(part) for part in parts)):x}", watched, size=size)
 
 
 def _serial(part: object) -> int:

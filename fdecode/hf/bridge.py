@@ -117,7 +117,7 @@ class OpenCache:
         start = self.past.recurrent if self.past is not None and self.history == self.fed else None
         recurrent = collect(self.recurrent, self.history, start) if self.recurrent else None
         windows = tuple(kind.window for kind in self.kinds)
-        return LayerMemory(self.extension.result, recurrent, self._closed_cross(), windows)
+        return LayerMemory(self.extension.finish(), recurrent, self._closed_cross(), windows)
 
     def _closed_cross(self) -> Cross | None:
         if self.past is not None or not self.has_encoder:

@@ -49,12 +49,17 @@ class DecoderCall:
         arguments = self._named({name: value for name, value in (sequence | inputs).items() if value is not None})
         if keyword:
             arguments |= {keyword: cache if opened is None else opened.cache, "use_cache": True}
-        outputs = _call(self.module, arguments, blamed=self.signature.media)
+        outputs = _call(self.module, arguments, blamed=self._foreign(inputs))
         if opened is not None:
             cache = opened.close()
         elif keyword and outputs.get(keyword) is not None:
             cache = OpaqueMemory(outputs[keyword])
         return outputs.logits, cache, self._observed(outputs, inputs)
+
+    def _foreign(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The inputs that came from elsewhere: media, and another model's encoder output."""
+        names = self.signature.media | {"encoder_outputs", "encoder_hidden_states"}
+        return {name: value for name, value in inputs.items() if name in names}
 
     def _named(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The inputs under the module's own names."""
@@ -82,18 +87,18 @@ class EncoderCall:
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.is_floating_point() and dtype and "mask" not in name:
                 inputs[name] = value.to(dtype)
-        outputs = _call(self.encoder, inputs, blamed=frozenset(inputs))
+        outputs = _call(self.encoder, inputs, blamed=inputs)
         observed = {f"encoder_{kind}": _layers(outputs, kind) for kind in _asked(inputs)}
         kept = {name: value for name, value in outputs.items() if name not in ("hidden_states", "attentions")}
         return type(outputs)(**kept), observed
 
 
-def _call(module: nn.Module, arguments: dict[str, Any], blamed: frozenset[str]) -> Any:
+def _call(module: nn.Module, arguments: dict[str, Any], blamed: dict[str, Any]) -> Any:
     """Only the model can tell whether media and an encoder's inputs fit it, so its complaint gets their names."""
     try:
         return module(**arguments, return_dict=True)
     except (ValueError, IndexError, RuntimeError) as error:
-        given = [(name, value) for name, value in arguments.items() if name in blamed and isinstance(value, Tensor)]
+        given = [(name, value) for name, value in blamed.items() if isinstance(value, Tensor)]
         if not given or isinstance(error, DecodeError | torch.OutOfMemoryError):
             raise
         shapes = ", ".join(f"`{name}` of shape {list(value.shape)}" for name, value in given)

@@ -43,7 +43,7 @@ def test_a_seed_repeats_a_sample(capsys):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("search", [[], ["--num-beams", "3"]])
+@pytest.mark.parametrize("search", [[], ["--num-beams", "3"], ["--lookup"], ["--draft", real.T5]])
 def test_an_encoder_decoder_is_served(capsys, search):
     result = command(capsys, "translate English to German: Thank you.", "--model", real.T5, *search)
     assert result[:2] == (0, "Vielen Dank.\n")
@@ -56,6 +56,7 @@ def test_an_encoder_decoder_is_served(capsys, search):
         (["--temperature", "warm"], "--temperature"),
         (["--max-new-tokens", "0"], "--max-new-tokens"),
         (["--tempreture", "1"], "--tempreture"),
+        (["--lookup", "--num-beams", "2"], "--lookup"),
         (["--json-schema", "no-such.json"], "no-such.json"),
         (["--json-schema", __file__], "as JSON"),
         (["--model", "./no/such/folder"], "no/such/folder"),

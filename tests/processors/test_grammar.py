@@ -53,7 +53,7 @@ def texts(tokenizer, state):
 
 
 def test_fifty_samples_of_a_real_model_fit_a_nested_schema(tokenizer):
-    model = fd.optimize(fd.wrap(real.load(real.SMOLLM)[0]))
+    model = real.optimized(real.SMOLLM)
     messages = [{"role": "user", "content": "Describe a person and their pets in JSON."}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     state = fd.select_rows(fd.forward(model, fd.init(model, **prompt, max_new_tokens=60, seed=0)), [0] * 50)

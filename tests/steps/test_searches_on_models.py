@@ -17,7 +17,7 @@ SCORES = {"return_dict_in_generate": True, "output_scores": True}
 
 def replayed(search, name):
     """Each stored case, with our completions and scores. Cases with the same options share a batch."""
-    model = fd.optimize(fd.wrap(real.load(name)[0]))
+    model = real.optimized(name)
     cases = [case for case in GOLDEN if (case["search"], case["model"]) == (search, name)]
     assert len(cases) == 6
     for options in {json.dumps(case["options"]) for case in cases}:

@@ -29,6 +29,11 @@ def contrastive(model, state):
     return fd.run(partial(fd.contrastive_step, model), fd.contrastive_init(state, top_k=3)).state
 
 
+def assisted(model, state):
+    start = fd.assisted_init(state, fd.prompt_lookup(), adaptive=False)
+    return fd.run(partial(fd.assisted_step, model, process=_WARM, do_sample=True), start).state
+
+
 LOOPS = {
     "greedy": greedy,
     "sampled": sampled,
@@ -37,6 +42,7 @@ LOOPS = {
     "groups": searched(fd.group_beam_init, num_beams=4, num_beam_groups=2, diversity_penalty=1.0),
     "constrained": searched(fd.constrained_beam_init, num_beams=3, force_words_ids=[[[7, 8], [9]]]),
     "contrastive": contrastive,
+    "assisted": assisted,
 }
 
 

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 import transformers as hf
 
+import fdecode as fd
+
 DATA = Path(__file__).parent.parent / "data"
 DISTILGPT2 = "distilbert/distilgpt2"
+GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
@@ -22,6 +25,11 @@ def load(name):
         return hf.WhisperForConditionalGeneration.from_pretrained(name), hf.WhisperProcessor.from_pretrained(name)
     loader = hf.AutoModelForSeq2SeqLM if "t5" in name else hf.AutoModelForCausalLM
     return loader.from_pretrained(name, dtype=torch.float32), tokenizer(name)
+
+
+@functools.cache
+def optimized(name):
+    return fd.optimize(fd.wrap(load(name)[0]))
 
 
 @functools.cache

@@ -69,3 +69,17 @@ class Transformer(nn.Module):
             new_cache.append((keys, values))
             hidden = hidden + 3 * nn.functional.scaled_dot_product_attention(queries, keys, values, visible)
         return self.head(hidden), new_cache
+
+
+def oracle_drafter(done, wrong):
+    """Drafts the completions of the state `done`, but for the places that `wrong` lists for each row."""
+    script = done.new_ids.clone()
+    for row, places in enumerate(wrong):
+        places = [place for place in places if place < script.shape[1]]
+        script[row, places] = (script[row, places] + 1) % done.vocab_size
+
+    def drafter(request, memo):
+        columns = request.state.new_length[:, None] + torch.arange(request.count)
+        return script.gather(1, columns.clamp(max=script.shape[1] - 1)), memo
+
+    return drafter

@@ -1,0 +1,1 @@
+"""Assisted decoding: draft cheaply, verify in one call, and keep only what plain decoding would have chosen."""

@@ -1,0 +1,43 @@
+"""What a drafter is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Int
+from torch import Tensor
+
+from fdecode.core.model import Model
+from fdecode.core.state import State
+
+
+@dataclass(frozen=True, eq=False)
+class DraftRequest:
+    """What a drafter is asked for.
+
+    Attributes:
+        target: The model that will check the draft.
+        state: Its rows so far.
+        count: How many tokens to draft at most.
+        choose: `choose(logits, state)` is the state after the token that the target would take, given those logits. It
+            has the same processors and the same noise, so a draft with the right logits is always accepted.
+    """
+
+    target: Model
+    state: State
+    count: int
+    choose: Callable[..., State]
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    """Any function from a request and a memo to guesses of each row's next tokens, and a new memo.
+
+    A row's guesses end at its first -1. The memo is the drafter's own: None at first, and then what it last returned.
+    An attribute `cost`, if it has one, is the time to draft a token as a share of the target's step; or a function from
+    the target to that.
+    """
+
+    def __call__(self, request: DraftRequest, memo: Any, /) -> tuple[Int[Tensor, "batch n"], Any]: ...

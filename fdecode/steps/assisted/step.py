@@ -1,0 +1,167 @@
+"""Draft, verify, rewind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core.choose import greedy, sample
+from fdecode.core.convert import as_integers
+from fdecode.core.edit import append, rewind, trimmed
+from fdecode.core.errors import DecodeError
+from fdecode.core.forward import forward, forward_each
+from fdecode.core.model import Model
+from fdecode.core.read import last_tokens
+from fdecode.core.shapes import first_columns
+from fdecode.core.state import State, check_state
+from fdecode.core.tracing import require_values
+from fdecode.core.tree import evolve
+from fdecode.processors.compose import Processor, processed
+from fdecode.steps.assisted.protocol import Drafter, DraftRequest
+from fdecode.steps.assisted.schedule import Schedule
+from fdecode.steps.candidates import check_count
+
+# What checking one more token of one row adds to a step, as measured on a CPU; a GPU has more to spare.
+_CPU_CHECK_COST, _GPU_CHECK_COST = 0.02, 0.002
+
+
+@dataclass(frozen=True, eq=False)
+class AssistedState:
+    """Assisted decoding under way.
+
+    Attributes:
+        state: The rows so far, exactly as plain decoding would have them.
+        drafted: How many tokens have been drafted for each row.
+        accepted: How many of those were kept.
+    """
+
+    state: State
+    drafted: Int[Tensor, "batch"]
+    accepted: Int[Tensor, "batch"]
+    drafter: Drafter
+    memo: Any
+    schedule: Schedule
+
+    @property
+    def finished(self) -> Bool[Tensor, "batch"]:
+        return self.state.finished
+
+
+def assisted_init(
+    state: State, drafter: Drafter, *, draft_tokens: int = 3, max_draft_tokens: int = 24, adaptive: bool = True
+) -> AssistedState:
+    """Begin assisted decoding with `fd.draft_model(...)`, `fd.prompt_lookup()` or a `Drafter` of your own.
+
+    The first draft has `draft_tokens`. If `adaptive`, later ones have as many as pay, up to `max_draft_tokens`.
+
+    >>> start = fd.assisted_init(fd.init(counter, [[0]], max_new_tokens=4), fd.draft_model(counter))
+    >>> done = fd.assisted_step(counter, start)
+    >>> fd.completions(done.state), done.accepted.tolist()
+    ([[1, 2, 3, 4]], [3])
+    """
+    if isinstance(drafter, torch.nn.Module) or not callable(drafter):
+        raise DecodeError(f"`drafter` cannot be a {type(drafter).__name__}. Use `fd.draft_model(fd.wrap(module))`.")
+    check_state(state)
+    check_count("draft_tokens", draft_tokens)
+    check_count("max_draft_tokens", max_draft_tokens)
+    longest = max_draft_tokens if adaptive else draft_tokens
+    none = torch.zeros_like(state.new_length)
+    return AssistedState(state, none, none, drafter, None, Schedule(min(draft_tokens, longest), longest, adaptive))
+
+
+def assisted_step(
+    model: Model, assisted: AssistedState, *, process: Processor | None = None, do_sample: bool = False
+) -> AssistedState:
+    """Give each live row the drafted tokens that the model agrees with, and one of its own, from one model call.
+
+    The tokens are those of `greedy_step`, or with `do_sample` those of `sample_step`, whatever is drafted.
+    """
+    if not isinstance(assisted, AssistedState):
+        raise DecodeError(f"`assisted` must come from `fd.assisted_init`, got a {type(assisted).__name__}.")
+    state, choose = assisted.state, partial(_choose, process=process, do_sample=do_sample)
+    require_values(state.new_length, "Assisted decoding")
+    drafts, memo = _draft(model, assisted, choose)
+    if not drafts.shape[1]:
+        state = forward(model, state)
+        return evolve(
+            assisted,
+            state=trimmed(choose(state.logits, state)),
+            memo=memo,
+            schedule=assisted.schedule.after_plain_step(),
+        )
+
+    # The stop is for the tokens that are kept.
+    ahead = forward_each(model, evolve(state, stop=None), drafts, mask=drafts >= 0)
+    verified, accepted = _verify(evolve(ahead[0], stop=state.stop), ahead, drafts, choose)
+    drafted = ahead[-1].new_length - state.new_length
+    verified = evolve(verified, cache=rewind(ahead[-1], drafted - accepted).cache)
+    return AssistedState(
+        verified,
+        assisted.drafted + drafted,
+        assisted.accepted + accepted,
+        assisted.drafter,
+        memo,
+        _rescheduled(model, assisted, verified, drafted, accepted),
+    )
+
+
+def _choose(
+    logits: Float[Tensor, "batch vocab"] | None,
+    state: State,
+    mask: Bool[Tensor, "batch"] | None = None,
+    *,
+    process: Processor | None,
+    do_sample: bool,
+) -> State:
+    state = evolve(state, logits=logits)
+    scores = processed(process, logits, state)
+    return append(state, sample(scores, state) if do_sample else greedy(scores), mask=mask, logits=scores)
+
+
+def _draft(model: Model, assisted: AssistedState, choose: Callable[..., State]) -> tuple[Int[Tensor, "batch n"], Any]:
+    """The drafter's guesses, cut to those that could be kept, and then -1."""
+    state = assisted.state
+    room = (state.max_new_tokens - state.new_length - 1).masked_fill(state.finished, 0)  # the last token is the model's
+    count = min(assisted.schedule.count, max(room.tolist(), default=0))
+    if count == 0:
+        return state.new_ids[:, :0], assisted.memo
+    result = assisted.drafter(DraftRequest(model, state, count, choose), assisted.memo)
+    drafts = as_integers(result[0], "drafter", room.device) if isinstance(result, tuple) and len(result) == 2 else None
+    if drafts is None or drafts.ndim != 2 or len(drafts) != state.batch_size:
+        raise DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
+    lengths = ((drafts >= 0) & (drafts < state.vocab_size)).cumprod(1).sum(1).minimum(room).clamp(max=count)
+    width = int(lengths.max())
+    return drafts[:, :width].where(first_columns(lengths, width), -1), result[1]
+
+
+def _verify(
+    state: State, ahead: tuple[State, ...], drafts: Int[Tensor, "batch n"], choose: Callable[..., State]
+) -> tuple[State, Int[Tensor, "batch"]]:
+    """Decode plainly from the logits in `ahead`, which hold for a row for as long as it chooses its drafted tokens."""
+    agrees, accepted = ~state.finished, torch.zeros_like(state.new_length)
+    for each, drafted in zip(ahead, (*drafts.unbind(1), None), strict=True):
+        before, state = state.new_length, choose(each.logits, state, agrees)
+        if drafted is not None:
+            agrees = (state.new_length > before) & (last_tokens(state, 1)[:, 0] == drafted)
+            accepted = accepted + agrees
+        if not (agrees & ~state.finished).any():
+            break
+    return state, accepted
+
+
+def _rescheduled(
+    model: Model, assisted: AssistedState, state: State, drafted: Int[Tensor, "batch"], accepted: Int[Tensor, "batch"]
+) -> Schedule:
+    cost = getattr(assisted.drafter, "cost", 0.0)
+    cost = cost(model) if callable(cost) else cost
+    cost += state.batch_size * (_CPU_CHECK_COST if drafted.is_cpu else _GPU_CHECK_COST)
+    rows, cache = int((drafted > 0).sum()), state.cache
+    recomputes = cache is not None and int((drafted - accepted).max()) > cache.memory.reach(cache.mask.shape[1])
+    hits, misses = int(accepted.sum()) / rows, int((accepted < drafted).sum()) / rows
+    return assisted.schedule.after_round(hits, misses, cost, recomputes=recomputes)
