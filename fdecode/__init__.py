@@ -53,6 +53,7 @@ from fdecode.steps.beams.start import beam_init, beam_sample_init, constrained_b
 from fdecode.steps.beams.state import BeamState
 from fdecode.steps.beams.step import beam_step
 from fdecode.steps.contrastive import ContrastiveState, contrastive_init, contrastive_step
+from fdecode.steps.logprobs import token_logprobs
 from fdecode.steps.simple import greedy_step, sample_step
 
 __all__ = [
@@ -134,6 +135,7 @@ __all__ = [
     "stream",
     "suppress_tokens",
     "temperature",
+    "token_logprobs",
     "top_k",
     "top_n_sigma",
     "top_p",

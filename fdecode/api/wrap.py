@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
+from fdecode.api.params import with_params
 from fdecode.core.choose import describe
 from fdecode.core.errors import DecodeError
 from fdecode.core.model import Anatomy, Model, amend, check_model, device_of
@@ -20,23 +22,37 @@ from fdecode.tuning.packed import pack_linear
 from fdecode.tuning.snapshot import snapshot
 
 
-def wrap(module: Callable[..., Any] | Model) -> Model:
+def wrap(
+    module: Callable[..., Any] | Model,
+    *,
+    params: Mapping[str, Shaped[Tensor, "..."]] | None = None,
+    differentiable: bool = False,
+) -> Model:
     """A `Model` of a transformers model, or of any module or callable that maps ids to `[batch, length, vocab]` logits.
 
-    It uses the live weights, and copies and changes nothing. A plain module has no cache: it is fed whole rows, with
-    padding only after their tokens, and is called once here to find its vocabulary.
+    It copies no tensor and changes nothing. A plain module has no cache: it is fed whole rows, with padding only after
+    their tokens, and is called once here to find its vocabulary.
 
     >>> fd.wrap(torch.nn.Embedding(7, 7)).vocab_size
     7
+
+    Args:
+        module: The model. Its live weights are used.
+        params: Tensors to use in place of some or all of them, keyed as in `named_parameters` or `named_buffers`.
+        differentiable: Whether `init` and `forward` build an autograd graph. `token_logprobs` always does.
     """
     if isinstance(module, Model):
+        if params is not None or differentiable:
+            raise DecodeError("`params` and `differentiable` apply to a module, and this is a `Model` already.")
         return module
-    if (inner := pretrained_in(module)) is not None:
-        from fdecode.hf.wrap import wrap_pretrained
+    if params is not None:
+        module = with_params(module, params)
+    if (inner := pretrained_in(module)) is None:
+        return amend(_wrap_plain(module), differentiable=differentiable)
+    from fdecode.hf.wrap import wrap_pretrained
 
-        assert isinstance(module, nn.Module)
-        return wrap_pretrained(module, inner)
-    return _wrap_plain(module)
+    assert isinstance(module, nn.Module)
+    return amend(wrap_pretrained(module, inner), differentiable=differentiable)
 
 
 def optimize(model: Model) -> Model:
@@ -47,17 +63,19 @@ def optimize(model: Model) -> Model:
     check_model(model)
     module = model.anatomy.module
     if module is None:
-        raise DecodeError(
-            "`optimize` cannot find the weights of a bare function. Give it a module, or a module's method."
-        )
+        raise DecodeError("`optimize` cannot find the weights of a bare function. Give it a module, or its method.")
+    if model.anatomy.optimized:
+        return model
     if pretrained_in(module) is None:
-        tuned = snapshot(module, [pack_linear])
-        fn = _rebound(model.fn, module, tuned)
-        return amend(model, fn=fn, anatomy=Anatomy(module=tuned), weights=model.weights.frozen())
-    from fdecode.hf.tuning import RULES
+        copy = snapshot(module, [pack_linear])
+        tuned = amend(model, fn=_rebound(model.fn, module, copy), anatomy=Anatomy(module=copy))
+    else:
+        from fdecode.hf.tuning import tuned_copy
 
-    tuned = wrap(snapshot(module, [pack_linear, *RULES]))
-    return amend(tuned, special_tokens=model.special_tokens, weights=model.weights.frozen())
+        tuned = wrap(tuned_copy(module))
+    anatomy = dataclasses.replace(tuned.anatomy, optimized=True)
+    weights, tokens = model.weights.frozen(), model.special_tokens
+    return amend(tuned, anatomy=anatomy, special_tokens=tokens, weights=weights, differentiable=False)
 
 
 def pretrained_in(module: object) -> Any:

@@ -41,7 +41,7 @@ def plan(model: Model, state: State, first_wanted: Int[Tensor, "batch"] | None =
         elif not is_traced():
             frame = _realigned(model, state, cache, state.length - 1 if first_wanted is None else first_wanted)
     if frame is None or not _fits(model, frame):
-        return _from_scratch(model, state)
+        return from_scratch(model, state, model.signature.left_padding)
     return frame
 
 
@@ -60,12 +60,12 @@ def _in_step(cache: Cache, pending: tuple[Int[Tensor, "batch 1"], ...]) -> Frame
     return Frame(cache.selected_memory(), mask, index, True, ids)
 
 
-def _from_scratch(model: Model, state: State) -> Frame:
+def from_scratch(model: Model, state: State, left_padding: bool) -> Frame:
     length, width = state.length, state.prompt.ids.shape[1] + state.new_ids.shape[1]
     too_wide = model.max_positions is not None and width > model.max_positions
     if on_host(length) or (too_wide and is_readable(length)):
         width = int(length.max())
-    if model.signature.left_padding:
+    if left_padding:
         return _frame(None, width - length, 0, width, in_step=True)
     in_step = width == 1 or (on_host(length) and bool((length == width).all()))
     return _frame(None, torch.zeros_like(length), 0, width, in_step)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fdecode.core.convert import TensorLike, as_mask, as_tensor, as_token_rows
 from fdecode.core.errors import DecodeError
+from fdecode.core.shapes import align_left
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,12 @@ class Given:
     ids: Int[Tensor, "batch width"]  # filler, if only embeddings were given
     mask: Bool[Tensor, "batch width"]
     embeds: Float[Tensor, "batch width hidden"] | None
+
+    def aligned_embeds(self, dtype: torch.dtype | None = None) -> Float[Tensor, "batch longest hidden"]:
+        """A left-aligned copy. It stays tied to the user's tensor, since `token_logprobs` may be asked for a gradient."""
+        assert self.embeds is not None
+        with torch.enable_grad():
+            return (self.embeds if self.mask.all() else align_left(self.embeds, self.mask)).to(dtype, copy=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +39,8 @@ class Reader:
     infer_mask: bool  # the filler is a pad id that means nothing else
 
     def read(self, ids: TensorLike, mask: TensorLike, embeds: TensorLike, batch: int = 1) -> Given:
-        embeds = None if embeds is None else self._embeds(embeds)
+        with torch.enable_grad():  # as in `aligned_embeds`
+            embeds = None if embeds is None else self._embeds(embeds)
         ids, present = self._ids(ids, embeds, batch)
         if mask is not None:
             counts = self._mask(mask, ids, present)
@@ -85,10 +93,9 @@ class Reader:
         return Given(ids, torch.cat([given.mask, empty[:, None]], dim=1), None)
 
 
-def fitted_embeds(
-    embeds: Float[Tensor, "batch width hidden"], like: Float[Tensor, "..."], name: str
-) -> Float[Tensor, "batch width hidden"]:
-    """The user's embeddings, in the type of the model's own."""
-    if embeds.shape[2] != like.shape[-1]:
+def fitted_embeds(given: Given, like: Float[Tensor, "..."] | None, name: str) -> Float[Tensor, "batch longest hidden"]:
+    """The user's embeddings, left-aligned, in the type of the model's own."""
+    embeds = given.aligned_embeds(None if like is None else like.dtype)
+    if like is not None and embeds.shape[2] != like.shape[-1]:
         raise DecodeError(f"`{name}` has vectors of size {embeds.shape[2]}, but the model's have {like.shape[-1]}.")
-    return embeds.to(like.dtype)
+    return embeds

@@ -38,6 +38,7 @@ class Anatomy:
         prompt_vocab_size: The ids that a prompt may hold, if they are more than those that the model predicts.
         stable_positions: The length past which the model rescales its positions.
         attentions_refusal: Says why attentions cannot be recorded, if they cannot.
+        optimized: Whether the module is a snapshot made by `optimize`.
     """
 
     module: nn.Module | None = None
@@ -47,6 +48,7 @@ class Anatomy:
     prompt_vocab_size: int | None = None
     stable_positions: int | None = None
     attentions_refusal: Callable[[], str | None] | None = None
+    optimized: bool = False
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -70,6 +72,7 @@ class Model:
         cache_length_axis: The axis of every cached tensor that has an entry for each column. With it a rewind crops
             the cache; without, it recomputes.
         device: Where its inputs must be. By default, where the parameters of `fn` are, or the CPU.
+        differentiable: Whether `init` and `forward` build an autograd graph.
         signature: What it accepts. By default, read from `fn`.
     """
 
@@ -80,6 +83,7 @@ class Model:
     cache_length_axis: int | None
     device: torch.device
     signature: Signature
+    differentiable: bool
     weights: Weights
     anatomy: Anatomy
 
@@ -92,6 +96,7 @@ class Model:
         max_positions: int | None = None,
         cache_length_axis: int | None = None,
         device: torch.device | str | None = None,
+        differentiable: bool = False,
         signature: Signature | None = None,
     ) -> None:
         if not callable(fn):
@@ -110,6 +115,7 @@ class Model:
             cache_length_axis=cache_length_axis,
             device=device,
             signature=signature or signature_of(fn),
+            differentiable=differentiable,
             weights=weights_of(fn),
             anatomy=Anatomy(module=owner if isinstance(owner, nn.Module) else None),
         )

@@ -28,8 +28,8 @@ def build_prompt(model: Model, given: Given, pad: Int[Tensor, ""], inputs: dict[
         real = given.ids[given.mask & ~_is_placeholder(model, given.ids)]
         check_vocabulary(real, f"{prefix}input_ids", model.anatomy.prompt_vocab_size or model.vocab_size)
     else:
-        embeds, embed = align_left(given.embeds, given.mask), model.anatomy.embed
-        embeds = embeds if embed is None else fitted_embeds(embeds, embed(ids[:1, :1] * 0), f"{prefix}inputs_embeds")
+        embed = model.anatomy.embed
+        embeds = fitted_embeds(given, None if embed is None else embed(ids[:1, :1] * 0), f"{prefix}inputs_embeds")
         prompt = evolve(prompt, embeds=embeds, embedded=length)
     for name in [name for name in inputs if name.endswith("token_type_ids")]:
         prompt = _with_types(model, prompt, name, align_right(_per_column(inputs.pop(name), name, given), given.mask))

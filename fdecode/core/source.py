@@ -44,7 +44,7 @@ def _text(encoder: Encoder, reader: Reader, ids: Any, inputs: dict[str, Any]) ->
             f"`input_ids` has {mask.shape[1]} tokens, but the encoder has {encoder.max_positions} positions. Cut it."
         )
     if given.embeds is not None:
-        return {"inputs_embeds": align_left(given.embeds, given.mask), "attention_mask": mask}
+        return {"inputs_embeds": given.aligned_embeds(), "attention_mask": mask}
     if encoder.vocab_size is not None:
         check_vocabulary(given.ids[given.mask], "input_ids", encoder.vocab_size)
     return {"input_ids": align_left(given.ids, given.mask).where(mask, 0), "attention_mask": mask}

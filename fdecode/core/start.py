@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fdecode.core.convert import TensorLike, as_counts, check_vocabulary
 from fdecode.core.errors import DecodeError
 from fdecode.core.given import Reader
+from fdecode.core.gradients import gradients_for
 from fdecode.core.model import Encoder, Model, check_model
 from fdecode.core.noise import seed_keys
 from fdecode.core.prompt import Prompt
@@ -21,11 +22,11 @@ from fdecode.core.prompting import build_prompt
 from fdecode.core.record import Record, record_kinds
 from fdecode.core.source import batch_size_of, encode, read_source
 from fdecode.core.special_tokens import SpecialTokens
-from fdecode.core.state import Finish, Limits, State
+from fdecode.core.state import Finish, State, limits_of
 from fdecode.core.tree import evolve
 
 _SEQUENCE = ("input_ids", "attention_mask", "inputs_embeds")
-_OURS = frozenset({"logits_to_keep", "rewindable", "output_attentions", "output_hidden_states"})
+_OURS = frozenset({"logits_to_keep", "rewindable", "use_cache", "output_attentions", "output_hidden_states"})
 
 
 def init(
@@ -70,12 +71,11 @@ def init(
     if eos_token_id is not None:
         check_vocabulary(tokens.eos, "eos_token_id", model.vocab_size)
     _warn_of_dropout(model.anatomy.module)
-    with torch.no_grad():
+    with gradients_for(model):
         reader = _reader(model, tokens)
         prompt = _read_prompt(model, reader, {"input_ids": input_ids, "attention_mask": attention_mask, **inputs})
-        batch, anatomy = len(prompt.ids), model.anatomy
+        batch, limits = len(prompt.ids), limits_of(model)
         budget = as_counts(max_new_tokens, "max_new_tokens", batch, model.device)
-        limits = Limits(anatomy.prompt_vocab_size or model.vocab_size, model.max_positions, anatomy.stable_positions)
         limits.check_length(prompt.length, budget)
         logprobs = torch.zeros(batch, 0, device=model.device) if "logprobs" in kinds else None
         state = State(
@@ -141,12 +141,14 @@ def accepted_inputs(model: Model) -> frozenset[str]:
     return model.anatomy.encoder.inputs | {"encoder_outputs", *(f"decoder_{name}" for name in decoder)}
 
 
-def check_names(names: Iterable[str], accepted: Collection[str]) -> None:
+def check_names(
+    names: Iterable[str], accepted: Collection[str], what: str = "an option, or an input that this model takes"
+) -> None:
     for name in names:
         if name not in accepted:
             close = difflib.get_close_matches(name, accepted, n=1)
             advice = f"Did you mean `{close[0]}`?" if close else "Leave it out."
-            raise DecodeError(f"`{name}` is not an option, or an input that this model takes. {advice}")
+            raise DecodeError(f"`{name}` is not {what}. {advice}")
 
 
 def _warn_of_dropout(module: nn.Module | None) -> None:

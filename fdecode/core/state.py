@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fdecode.core.cache import Cache
 from fdecode.core.errors import DecodeError
+from fdecode.core.model import Model
 from fdecode.core.prompt import Prompt
 from fdecode.core.record import Record
 from fdecode.core.shapes import first_columns
@@ -40,7 +41,7 @@ class Limits:
     stable_positions: int | None
 
     def check_length(self, length: Int[Tensor, "batch"], budget: Int[Tensor, "batch"]) -> None:
-        if not is_readable(budget):
+        if not is_readable(budget) or not is_readable(length):
             return
         row = int((length + budget.clamp(max=2**60)).argmax())
         prompt, new = int(length[row]), int(budget[row])
@@ -53,6 +54,11 @@ class Limits:
                 "the cache and on the other rows.",
                 stacklevel=3,
             )
+
+
+def limits_of(model: Model) -> Limits:
+    anatomy = model.anatomy
+    return Limits(anatomy.prompt_vocab_size or model.vocab_size, model.max_positions, anatomy.stable_positions)
 
 
 @pytree

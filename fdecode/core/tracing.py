@@ -13,6 +13,13 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or _functorch.peek_interpreter_stack() is not None
 
 
+def transforms() -> set[str]:
+    """The `torch.func` transforms that are active: "Vmap", "Grad", "Jvp"."""
+    if torch.compiler.is_compiling():
+        return set()
+    return {level.key().name for level in _functorch.get_interpreter_stack() or ()}
+
+
 def is_readable(tensor: Shaped[Tensor, "..."]) -> bool:
     """Its values can be brought to the host, perhaps by waiting for the device."""
     if torch.compiler.is_compiling():

@@ -36,11 +36,12 @@ class DecoderCall:
         cache: Any,
         *,
         rewindable: int = 0,
+        use_cache: bool = True,
         **inputs: Any,
     ) -> tuple[Shaped[Tensor, "batch _ _"], Any, dict[str, Any]]:
         fed = (inputs["inputs_embeds"] if input_ids is None else input_ids).shape[1]
         opened, keyword, mask = None, self.signature.cache_keyword, attention_mask
-        if keyword and self.kinds and attention_mask is not None:
+        if keyword and use_cache and self.kinds and attention_mask is not None:
             has_encoder = "encoder_outputs" in inputs or "encoder_hidden_states" in inputs
             opened = OpenCache(self.kinds, cache, attention_mask, fed, rewindable, has_encoder)
             if cache is not None and not any(kind.attends for kind in self.kinds):
@@ -48,7 +49,7 @@ class DecoderCall:
         sequence = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask}
         arguments = self._named({name: value for name, value in (sequence | inputs).items() if value is not None})
         if keyword:
-            arguments |= {keyword: cache if opened is None else opened.cache, "use_cache": True}
+            arguments |= {keyword: cache if opened is None else opened.cache, "use_cache": use_cache}
         outputs = _call(self.module, arguments, blamed=self._foreign(inputs))
         if opened is not None:
             cache = opened.close()

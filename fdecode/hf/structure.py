@@ -108,7 +108,7 @@ def signature_of(module: PreTrainedModel, positions: Positions, *, known_cache: 
     masks = getattr(module, "create_masks_for_generate", None)
     placeholders = {getattr(module.config, name, None) for name in _PLACEHOLDERS}
     return Signature(
-        inputs=names | {"rewindable"},
+        inputs=names | {"rewindable", "use_cache"},
         cache_keyword=cache_keyword,
         left_padding="attention_mask" in names and ("position_ids" in names or relative),
         media=frozenset(

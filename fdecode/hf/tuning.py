@@ -6,7 +6,8 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from fdecode.tuning.packed import pack
+from fdecode.tuning.packed import pack, pack_linear
+from fdecode.tuning.snapshot import snapshot
 
 
 def _pack_conv1d(layer: nn.Module) -> nn.Module | None:
@@ -19,4 +20,5 @@ def _fuse_gelu(layer: nn.Module) -> nn.Module | None:
     return nn.GELU(approximate="tanh") if type(layer) is NewGELUActivation else None
 
 
-RULES = (_pack_conv1d, _fuse_gelu)
+def tuned_copy(module: nn.Module) -> nn.Module:
+    return snapshot(module, [pack_linear, _pack_conv1d, _fuse_gelu])
