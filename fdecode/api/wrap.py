@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fdecode.api.params import with_params
 from fdecode.core.choose import describe
 from fdecode.core.errors import DecodeError
+from fdecode.core.fingerprint import fingerprint_of
 from fdecode.core.model import Anatomy, Model, amend, check_model, device_of
 from fdecode.core.signature import Signature
 from fdecode.core.weights import weights_of
@@ -73,7 +74,7 @@ def optimize(model: Model) -> Model:
         from fdecode.hf.tuning import tuned_copy
 
         tuned = wrap(tuned_copy(module))
-    anatomy = dataclasses.replace(tuned.anatomy, optimized=True)
+    anatomy = dataclasses.replace(tuned.anatomy, optimized=True, fingerprint=fingerprint_of(module))
     weights, tokens = model.weights.frozen(), model.special_tokens
     return amend(tuned, anatomy=anatomy, special_tokens=tokens, weights=weights, differentiable=False)
 

@@ -67,6 +67,7 @@ class Cache:
     pending: tuple[Int[Tensor, "batch 1"], ...] | None
     stamp: Stamp = static()
     left_padding: bool = static()  # whether its model lets rows start at different columns
+    differentiable: bool = static()
     rows: Int[Tensor, "batch"] | None = None  # the row of `memory` that each row reads, if not its own
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cache:

@@ -18,7 +18,7 @@ from fdecode.core.shapes import take_columns
 from fdecode.core.source import encode, encode_again
 from fdecode.core.state import State
 from fdecode.core.tracing import is_traced
-from fdecode.core.tree import evolve
+from fdecode.core.tree import evolve, mark_varying
 from fdecode.core.turns import opening_of
 from fdecode.core.weights import Stamp
 
@@ -29,6 +29,8 @@ def call_model(
     """The logits at each row's `wanted` indices (its last, if None), and the state with its new cache and record."""
     if state.cache is None:
         state = encode_again(model, state, stamp)
+        if torch.compiler.is_compiling():
+            state = _for_few_graphs(state)
     first_wanted = None if wanted is None else wanted[:, 0]
     frame = plan(model, state, first_wanted)
     if frame.memory is None and _has_stray_placeholder(model, state):
@@ -41,7 +43,15 @@ def call_model(
     if (memory := as_memory(cache, frame.mask, model.cache_length_axis)) is not None:
         # A model may finish setting up its weights in its first call, as RWKV does.
         stamp = model.weights.stamp() if frame.memory is None else stamp
-        cache = Cache(memory, frame.mask, length, () if frame.in_step else None, stamp, model.signature.left_padding)
+        cache = Cache(
+            memory,
+            frame.mask,
+            length,
+            () if frame.in_step else None,
+            stamp,
+            model.signature.left_padding,
+            model.differentiable,
+        )
     if observed:
         real = (frame.index >= 0) & (frame.index < length[:, None])
         state = evolve(state, record=evolve(state.record, **observed, positions=frame.index.where(real, -1)))
@@ -60,6 +70,16 @@ def call_uncached(
     # With padding on the right no query is fully masked, which could put NaN into a gradient.
     frame = from_scratch(model, state, left_padding=False)
     return _call(model, state, frame, wanted, **{"use_cache": False} if "use_cache" in model.signature else {})[0]
+
+
+def _for_few_graphs(state: State) -> State:
+    """A size of 1 is compiled apart from all others, so a one-token prompt gets a column of padding."""
+    prompt = state.prompt
+    if prompt.source is None and prompt.ids.shape[1] == 1:
+        ids = torch.cat([state.pad.expand_as(prompt.ids), prompt.ids], dim=1)
+        prompt = evolve(prompt, ids=ids, types={name: types.repeat(1, 2) for name, types in prompt.types.items()})
+        mark_varying((prompt.ids, prompt.types))
+    return evolve(state, prompt=prompt)
 
 
 def _has_stray_placeholder(model: Model, state: State) -> bool:

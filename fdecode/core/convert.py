@@ -72,7 +72,7 @@ def as_counts(value: TensorLike, name: str, batch: int, device: torch.device) ->
         raise DecodeError(f"`{name}` must be one integer, or one for each of {batch} rows; got {list(counts.shape)}.")
     if is_readable(counts) and (counts < 0).any():
         raise DecodeError(f"`{name}` must be at least 0, got {int(counts.min())}.")
-    return counts.expand(batch).clone()
+    return counts.expand(batch).clone(memory_format=torch.contiguous_format)
 
 
 def check_vocabulary(ids: Int[Tensor, "..."], name: str, vocab_size: int) -> None:

@@ -13,7 +13,7 @@ from fdecode.core.convert import TensorLike, as_counts, as_integers, as_mask, as
 from fdecode.core.errors import DecodeError
 from fdecode.core.record import Record
 from fdecode.core.shapes import first_columns
-from fdecode.core.state import Finish, State, check_state
+from fdecode.core.state import Finish, State, check_state, mark_sizes
 from fdecode.core.tracing import is_readable, is_traced
 from fdecode.core.tree import evolve
 
@@ -36,6 +36,8 @@ def append(state: State, tokens: TensorLike, *, mask: TensorLike = None, logits:
     scores = _score_columns(state, logits, len(columns))
     for (column, offered), processed in zip(columns, scores, strict=True):
         state = _append_column(state, column, offered, processed)
+    if torch.compiler.is_compiling():
+        mark_sizes(state)
     return state if mask is None else trimmed(state)
 
 

@@ -22,7 +22,7 @@ class Given:
     embeds: Float[Tensor, "batch width hidden"] | None
 
     def aligned_embeds(self, dtype: torch.dtype | None = None) -> Float[Tensor, "batch longest hidden"]:
-        """A left-aligned copy. It stays tied to the user's tensor, since `token_logprobs` may be asked for a gradient."""
+        """A left-aligned copy. It stays tied to the user's tensor, for the gradient of `token_logprobs`."""
         assert self.embeds is not None
         with torch.enable_grad():
             return (self.embeds if self.mask.all() else align_left(self.embeds, self.mask)).to(dtype, copy=True)

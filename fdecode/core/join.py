@@ -156,10 +156,11 @@ def _joined_cache(caches: Sequence[Any]) -> Cache | None:
     if not caches[0].left_padding:  # all rows must start at the first column, and so keep equally many
         seen = seen.clamp(max=seen.min())
     width, parts = int(seen.max()), seen.split([len(cache.seen) for cache in caches])
-    memories = [_fitted(cache, kept.tolist(), width) for cache, kept in zip(caches, parts, strict=True)]
-    if not width or memories[0] is None or any(memory is None for memory in memories):
-        return None
-    memory = memories[0].join(memories[1:])
+    with torch.set_grad_enabled(torch.is_grad_enabled() and any(cache.differentiable for cache in caches)):
+        memories = [_fitted(cache, kept.tolist(), width) for cache, kept in zip(caches, parts, strict=True)]
+        if not width or memories[0] is None or any(memory is None for memory in memories):
+            return None
+        memory = memories[0].join(memories[1:])
     return memory and evolve(
         caches[0], memory=memory, mask=last_columns(seen, width), seen=seen, pending=None, rows=None
     )
@@ -168,7 +169,6 @@ def _joined_cache(caches: Sequence[Any]) -> Cache | None:
 def _fitted(cache: Cache, kept: list[int], new_width: int) -> Memory | None:
     width = cache.mask.shape[1]
     back = [filled - count for filled, count in zip(cache.mask.sum(1).tolist(), kept, strict=True)]
-    with torch.no_grad():
-        if max(back) > cache.memory.reach(width) or (memory := cache.selected_memory()) is None:
-            return None
-        return memory.crop(back, width, new_width) or (memory if width == new_width and not any(back) else None)
+    if max(back) > cache.memory.reach(width) or (memory := cache.selected_memory()) is None:
+        return None
+    return memory.crop(back, width, new_width) or (memory if width == new_width and not any(back) else None)

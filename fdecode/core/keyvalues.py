@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from fdecode.core.cache import crop_rows, shift_rows
+from fdecode.core.shared_prefix import Sharing, find_sharing
 from fdecode.core.tracing import is_traced
 
 Slots: TypeAlias = dict[int, Shaped[Tensor, "_batch _heads _held _dim"]]
@@ -54,6 +55,7 @@ class KeyValues:
         self.width = 0  # the column at which the views end
         self.shared = 0  # it relies on the buffers up to this column
         self.lineage: Int[Tensor, "batch columns"] | None = None  # the row that computed each entry, if not its own
+        self.sharing: Sharing | None = None
 
     def _held_under(self, lease: _Lease, buffers: Slots, width: int) -> KeyValues:
         self.lease, self.buffers, self.width, self.shared = lease, buffers, width, width
@@ -104,7 +106,7 @@ class KeyValues:
                 selected = _with_room(tensors, len(rows), {slot: t.shape[2] for slot, t in tensors.items()}, self.width)
                 for slot, tensor in tensors.items():
                     _copy_rows(tensor, rows, selected.views[slot])
-        selected.lineage = after
+        selected.lineage, selected.sharing = after, find_sharing(after)
         return selected
 
     def _full_lineage(self, device: torch.device) -> Int[Tensor, "batch columns"]:
@@ -125,6 +127,7 @@ class KeyValues:
                 views = {slot: view[:, :, : held[slot]] for slot, view in self.views.items()}
                 cropped = KeyValues(views)._held_under(lease, self.buffers, new_width)
                 cropped.lineage = None if self.lineage is None else self.lineage[:, :new_width]
+                cropped.sharing = None if cropped.lineage is None else find_sharing(cropped.lineage)
                 return cropped
             tensors = self.read()
             cropped = _with_room(tensors, len(back), held, new_width)
@@ -133,10 +136,18 @@ class KeyValues:
             return cropped
 
     def join(self, others: Sequence[KeyValues]) -> KeyValues:
+        """As `Memory.join`, for the results of `crop`."""
         parts = [part.export() for part in (self, *others)]
         held = {slot: min(part[slot].shape[2] for part in parts) for slot in self.views}
         pieces = {slot: [part[slot][:, :, part[slot].shape[2] - held[slot] :] for part in parts] for slot in held}
-        return KeyValues({slot: torch.cat(pieces[slot]) for slot in held})
+        if not may_write_in_place() or not held:
+            return KeyValues({slot: torch.cat(pieces[slot]) for slot in held})
+        rows = [len(piece) for piece in next(iter(pieces.values()))]
+        joined = _with_room(parts[0], sum(rows), held, self.width)
+        for slot, view in joined.views.items():
+            for piece, into in zip(pieces[slot], view.split(rows), strict=True):
+                into.copy_(piece)
+        return joined
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KeyValues, ({slot: view.clone() for slot, view in self.export().items()},)
@@ -186,7 +197,7 @@ class Extension:
             self.old = self.past.read()
             if self.past.lease and not lease:
                 self.reader = KeyValues({})._held_under(self.past.lease, {}, self.past.shared)
-        self.result.lineage = self.past.lineage
+        self.result.lineage, self.result.sharing = self.past.lineage, self.past.sharing
 
     def add(
         self, slot: int, new: Shaped[Tensor, "batch heads n dim"], window: int | None
@@ -224,9 +235,13 @@ def _unflatten(children: Iterable[Any], context: None) -> KeyValues:
     return node
 
 
+def _children(node: KeyValues) -> list[Any]:
+    return [node.views if node.lease is None else node.export()]
+
+
 _pytree.register_pytree_node(
     KeyValues,
-    lambda node: ([node.export()], None),
+    lambda node: (_children(node), None),
     _unflatten,
-    flatten_with_keys_fn=lambda node: ([(_pytree.GetAttrKey("views"), node.export())], None),  # pyright: ignore
+    flatten_with_keys_fn=lambda node: ([(_pytree.GetAttrKey("views"), *_children(node))], None),  # pyright: ignore
 )

@@ -39,6 +39,7 @@ class Anatomy:
         stable_positions: The length past which the model rescales its positions.
         attentions_refusal: Says why attentions cannot be recorded, if they cannot.
         optimized: Whether the module is a snapshot made by `optimize`.
+        fingerprint: For a snapshot, that of the module that it was made from.
     """
 
     module: nn.Module | None = None
@@ -49,6 +50,7 @@ class Anatomy:
     stable_positions: int | None = None
     attentions_refusal: Callable[[], str | None] | None = None
     optimized: bool = False
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)

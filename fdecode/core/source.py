@@ -17,6 +17,8 @@ from fdecode.core.state import State
 from fdecode.core.tree import evolve, tensors_in
 from fdecode.core.weights import Stamp
 
+_TEXT = ("input_ids", "attention_mask", "inputs_embeds")
+
 
 def read_source(encoder: Encoder, reader: Reader, inputs: dict[str, Any]) -> Source:
     """Check the encoder's inputs. It has not run yet, unless the user gave its outputs."""
@@ -24,11 +26,14 @@ def read_source(encoder: Encoder, reader: Reader, inputs: dict[str, Any]) -> Sou
     outputs = inputs.pop("encoder_outputs", None)
     if outputs is not None:
         return _given_outputs(outputs, inputs, reader)
+    inputs = {name: value if name in _TEXT else _tensor_if_array(value, name, reader) for name, value in inputs.items()}
     if "input_ids" in encoder.inputs and encoder.main_input == "input_ids":
         inputs |= _text(encoder, reader, inputs.pop("input_ids", None), inputs)
     elif encoder.main_input not in inputs:
         raise DecodeError(f"This model's encoder needs `{encoder.main_input}`, or its `encoder_outputs`.")
-    return Source({name: _tensor_if_array(value, name, reader) for name, value in inputs.items()}, None, None)
+    elif "attention_mask" in inputs:
+        inputs["attention_mask"] = _tensor_if_array(inputs["attention_mask"], "attention_mask", reader)
+    return Source(inputs, None, None)
 
 
 def _tensor_if_array(value: Any, name: str, reader: Reader) -> Any:

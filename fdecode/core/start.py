@@ -22,7 +22,7 @@ from fdecode.core.prompting import build_prompt
 from fdecode.core.record import Record, record_kinds
 from fdecode.core.source import batch_size_of, encode, read_source
 from fdecode.core.special_tokens import SpecialTokens
-from fdecode.core.state import Finish, State, limits_of
+from fdecode.core.state import Finish, State, limits_of, mark_sizes
 from fdecode.core.tree import evolve
 
 _SEQUENCE = ("input_ids", "attention_mask", "inputs_embeds")
@@ -93,7 +93,9 @@ def init(
             stop=stop,
         )
         must_encode = prompt.source is not None and prompt.source.outputs is None
-        return encode(model, state, model.weights.stamp()) if must_encode else state
+        state = encode(model, state, model.weights.stamp()) if must_encode else state
+    mark_sizes(state)
+    return state
 
 
 def _endings(eos: Int[Tensor, "eos"], vocab_size: int) -> Int[Tensor, "ids"]:

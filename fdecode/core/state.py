@@ -19,7 +19,7 @@ from fdecode.core.prompt import Prompt
 from fdecode.core.record import Record
 from fdecode.core.shapes import first_columns
 from fdecode.core.tracing import is_readable
-from fdecode.core.tree import pytree, static
+from fdecode.core.tree import mark_varying, pytree, static
 
 
 class Finish(IntEnum):
@@ -156,6 +156,12 @@ def _brief(values: list[Any]) -> str:
 def column_types(state: State, name: str) -> Int[Tensor, "batch length"]:
     new = state.prompt.new_types[name][:, None].expand(-1, state.new_ids.shape[1])
     return torch.cat([state.prompt.types[name], new], dim=1)
+
+
+def mark_sizes(state: State) -> None:
+    """`mark_varying` for what has a batch or a length."""
+    per_row = (state.new_ids, state.new_length, state.max_new_tokens, state.finish_reason, state.key)
+    mark_varying((per_row, state.prompt, state.record, state.extras, state.cache))
 
 
 def check_state(state: object) -> None:

@@ -1,7 +1,7 @@
 """Frozen dataclasses as pytrees."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +39,7 @@ def pytree(cls: type[T]) -> type[T]:
             object.__setattr__(node, name, value)
         return node
 
+    cls._tensor_fields = tuple(field.name for field in fields if not field.metadata.get("static"))  # pyright: ignore
     _pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
     return cls
 
@@ -54,7 +55,32 @@ def evolve(node: T, /, **changes: Any) -> T:
 
 def take_rows(tree: T, rows: Int[Tensor, "rows"]) -> T:
     """The given rows of every tensor in a tree."""
-    return _pytree.tree_map_only(Tensor, lambda leaf: leaf.index_select(0, rows.to(leaf.device)), tree)
+    return _map_tensors(
+        lambda leaf: leaf.index_select(0, rows if leaf.device == rows.device else rows.to(leaf.device)), tree
+    )
+
+
+def _map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree_map_only`, with short cuts for the nodes that a beam step meets by the hundred."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if tree is None:
+        return None
+    if type(tree) is dict:
+        return {name: _map_tensors(change, child) for name, child in tree.items()}
+    if names := getattr(tree, "_tensor_fields", None):
+        return evolve(tree, **{name: _map_tensors(change, getattr(tree, name)) for name in names})
+    return _pytree.tree_map_only(Tensor, change, tree)
+
+
+def mark_varying(tree: Any, length_axis: int = 1) -> None:
+    """Tell `torch.compile` that the batch and the lengths of a tree's tensors vary, before it has seen them do so.
+
+    Otherwise it builds graphs for the first sizes too, and a few new shapes use up its limit of eight.
+    """
+    for tensor in tensors_in(tree):
+        length = 2 if tensor.ndim == 4 else length_axis  # keys and values have their heads first
+        tensor._dynamo_propagated_dynamic_indices = {0, length}  # `maybe_mark_dynamic` cannot be called in a graph
 
 
 def tensors_in(tree: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._C import _functorch  # pyright: ignore[reportAttributeAccessIssue]
 from torch.utils.weak import WeakIdKeyDictionary
 
 _serials = WeakIdKeyDictionary()  # unlike `id`, a serial number is never used twice
@@ -54,11 +55,29 @@ def weights_of(owner: object) -> Weights:
 
 
 def weights_from(parts: Iterable[object]) -> Weights:
-    parts = list(parts)
+    parts = [_outside_vmap(part) for part in parts]
     watched = tuple(part for part in parts if isinstance(part, Tensor) and not part.is_inference())
     size = sum(part.numel() * part.element_size() for part in parts if isinstance(part, Tensor))
     with _lock:
-        return Weights(f"{hash(tuple(_serial(part) for part in parts)):x}", watched, size=size)
+        return Weights(f"{hash(tuple(_identity(part) for part in parts)):x}", watched, size=size)
+
+
+def _outside_vmap(part: object) -> object:
+    """Each call of `vmap` wraps the same stacked weights anew."""
+    while isinstance(part, Tensor) and _functorch.is_batchedtensor(part):
+        part = _functorch.get_unwrapped(part)
+    return part
+
+
+def _identity(part: object) -> object:
+    """Views of the same memory are the same weights."""
+    if (
+        isinstance(part, Tensor)
+        and type(part) in (Tensor, nn.Parameter)
+        and not _functorch.is_functorch_wrapped_tensor(part)
+    ):
+        return _serial(part.untyped_storage()), part.storage_offset(), part.shape, part.stride()
+    return _serial(part)
 
 
 def _serial(part: object) -> int:

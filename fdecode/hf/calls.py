@@ -13,7 +13,9 @@ from transformers.utils.generic import ModelOutput
 
 from fdecode.core.errors import DecodeError
 from fdecode.core.signature import Signature
+from fdecode.core.tracing import transforms
 from fdecode.hf.bridge import LayerKind, OpenCache
+from fdecode.hf.functional import UnderTransforms
 from fdecode.hf.memory import OpaqueMemory
 
 _SEQUENCE = ("input_ids", "position_ids", "attention_mask", "inputs_embeds")
@@ -97,8 +99,13 @@ class EncoderCall:
 def _call(module: nn.Module, arguments: dict[str, Any], blamed: dict[str, Any]) -> Any:
     """Only the model can tell whether media and an encoder's inputs fit it, so its complaint gets their names."""
     try:
-        return module(**arguments, return_dict=True)
+        if not transforms():
+            return module(**arguments, return_dict=True)
+        with UnderTransforms():
+            return module(**arguments, return_dict=True)
     except (ValueError, IndexError, RuntimeError) as error:
+        if transforms() and ("vmap" in str(error) or "functorch" in str(error)):
+            raise DecodeError(f"This model cannot run under `vmap` or `torch.func.grad`: {error}") from error
         given = [(name, value) for name, value in blamed.items() if isinstance(value, Tensor)]
         if not given or isinstance(error, DecodeError | torch.OutOfMemoryError):
             raise

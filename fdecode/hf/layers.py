@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from fdecode.core.keyvalues import Extension
+from fdecode.core.shared_prefix import with_sharing
 
 
 class AttentionLayer(DynamicLayer):
@@ -38,7 +39,8 @@ class AttentionLayer(DynamicLayer):
         values = self.extension.add(self.slot + 1, value_states, self.sliding_window)
         self.keys, self.values, self.is_initialized = keys, values, True
         self.cumulative_length += key_states.shape[2]
-        return keys, values
+        sharing = self.extension.result.sharing
+        return keys if sharing is None or self.is_sliding else with_sharing(keys, sharing), values
 
     def get_seq_length(self) -> int:
         return self.cumulative_length

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from fdecode.tuning.norms import fuse_rms_norm
 from fdecode.tuning.packed import pack, pack_linear
 from fdecode.tuning.snapshot import snapshot
+
+# transformers' usual names for projections of one input. A wrong guess would cost time, but not change a result.
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("q", "k", "v"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
+_CROSS_ATTENTION = re.compile("cross|encoder_attn|EncDec")
 
 
 def _pack_conv1d(layer: nn.Module) -> nn.Module | None:
@@ -20,5 +28,12 @@ def _fuse_gelu(layer: nn.Module) -> nn.Module | None:
     return nn.GELU(approximate="tanh") if type(layer) is NewGELUActivation else None
 
 
+def _siblings(module: nn.Module) -> Iterator[list[nn.Module]]:
+    for path, layer in module.named_modules():
+        if not _CROSS_ATTENTION.search(path):  # there, queries and keys read different inputs
+            children = dict(layer.named_children())
+            yield from ([children[name] for name in names] for names in _SAME_INPUT if children.keys() >= set(names))
+
+
 def tuned_copy(module: nn.Module) -> nn.Module:
-    return snapshot(module, [pack_linear, _pack_conv1d, _fuse_gelu])
+    return snapshot(module, [pack_linear, _pack_conv1d, _fuse_gelu, fuse_rms_norm], _siblings(module))

@@ -11,7 +11,7 @@ from torch import Tensor
 from fdecode.core.convert import TensorLike
 from fdecode.core.read import history, last_tokens, source_tokens
 from fdecode.core.state import State
-from fdecode.core.tracing import is_readable
+from fdecode.core.tracing import on_host
 from fdecode.processors.compose import Processor
 from fdecode.processors.matching import by_token, change_tokens, suffix_matches
 from fdecode.processors.settings import (
@@ -91,7 +91,7 @@ def _ngram_ban(
     logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"], *, of_source: bool, most: int | None
 ) -> Float[Tensor, "batch vocab"]:
     text = source_tokens(state) if of_source else history(state)
-    if is_readable(n) and is_readable(text):
+    if on_host(n):
         most = min(max(n.flatten().tolist(), default=0), text.shape[1] + 1)
     tail = last_tokens(state, text.shape[1] if most is None else max(most - 1, 0))
     repeats = (suffix_matches(text, tail) >= n - 1) & (n > 0)

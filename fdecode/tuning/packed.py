@@ -22,7 +22,7 @@ class PackedLinear(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _BATCH_HINT)
         self.bias = None if bias is None else bias.detach().clone()
-        self.weight = _LazyWeight(self.packed)
+        self.weight = LazyWeight(self.packed, slice(0, len(weight)))
         self.kernel = torch.ops.mkldnn._linear_pointwise.default
 
     def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
@@ -32,20 +32,21 @@ class PackedLinear(nn.Module):
         return self  # it never changes, and packed tensors cannot be copied
 
 
-class _LazyWeight(Tensor):
+class LazyWeight(Tensor):
     """Some models ask a layer's weight for its type, and a few compute with it. Only those pay for an unpacked copy."""
 
     packed: Tensor
+    rows: slice
     __torch_function__ = torch._C._disabled_torch_function_impl  # pyright: ignore[reportAssignmentType]
 
-    def __new__(cls, packed: Float[Tensor, "outputs inputs"]) -> Any:
-        weight = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=packed.dtype)
-        weight.packed = packed
+    def __new__(cls, packed: Float[Tensor, "outputs inputs"], rows: slice) -> Any:
+        weight = Tensor._make_wrapper_subclass(cls, (rows.stop - rows.start, packed.shape[1]), dtype=packed.dtype)
+        weight.packed, weight.rows = packed, rows
         return weight
 
     @functools.cached_property
     def dense(self) -> Float[Tensor, "outputs inputs"]:
-        return self.packed.to_dense()
+        return self.packed.to_dense()[self.rows]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
+from fdecode.tuning.merged import merge
+
 TuningRule: TypeAlias = Callable[[nn.Module], nn.Module | None]
 """Gives a layer's faster equal, which shares no tensor with it, or None if it has none."""
 
 
-def snapshot(module: nn.Module, rules: Sequence[TuningRule]) -> nn.Module:
-    """A deep copy in eval mode. Replaced layers are never copied first, so the weights are not held three times."""
+def snapshot(module: nn.Module, rules: Sequence[TuningRule], siblings: Iterable[Sequence[nn.Module]] = ()) -> nn.Module:
+    """A deep copy in eval mode. Replaced layers are never copied first, so the weights are not held three times.
+
+    Each group of `siblings` is expected to read one input.
+    """
     # deepcopy looks each object up here before it copies it.
     replacements: dict[int, Any] = {}
     with torch.no_grad():
+        for layers in siblings:
+            if all(map(_is_plain, layers)) and (parts := merge(layers)):
+                replacements |= dict(zip(map(id, layers), parts, strict=True))
         _find_replacements(module, rules, replacements)
     return copy.deepcopy(module, replacements).eval().requires_grad_(False)
 

@@ -7,15 +7,16 @@ import torch
 from torch.utils import _pytree
 
 import fdecode as fd
+from fdecode.core import shared_prefix
 from tests.support import real
 from tests.support.families import ALL, assert_close, family
 from tests.support.loops import greedy
 from tests.support.spies import calls_to, fed
 
 
-def prefilled(name, lengths=(12, 12), **options):
+def prefilled(name, lengths=(12, 12), budget=60):
     tiny = family(name)
-    state = fd.init(tiny.model, **tiny.batch(tiny.rows(lengths)), max_new_tokens=100, eos_token_id=[], **options)
+    state = fd.init(tiny.model, **tiny.batch(tiny.rows(lengths)), max_new_tokens=budget, eos_token_id=[])
     return tiny, fd.forward(tiny.model, state)
 
 
@@ -106,3 +107,18 @@ def test_uneven_turns_ask_for_few_logits():
         state = fd.forward(tiny.model, fd.next_turn(state, [[3] * 30, [4]], max_new_tokens=1))
     assert torch.equal(calls[0]["logits_to_keep"], torch.tensor([0, 29]))
     assert_close(state.logits, torch.stack([tiny.oracle(rows[0], [3] * 30), tiny.oracle(rows[1], [4])]))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma3", "t5", "gptj", "jamba"])
+@pytest.mark.parametrize("lengths", [[100], [100, 40]])
+def test_copies_of_a_long_prompt_read_it_once(name, lengths, monkeypatch):
+    tiny, state = prefilled(name, lengths, budget=9)
+    attend, shared = shared_prefix._attend, []
+    monkeypatch.setattr(shared_prefix, "_attend", lambda *args, **kwargs: shared.append(1) or attend(*args, **kwargs))
+    picks = torch.arange(4 * len(lengths))
+    state = fd.sample_step(tiny.model, fd.select_rows(state, picks // 4), process=fd.temperature(9.0))
+    state = fd.select_rows(fd.sample_step(tiny.model, state), picks ^ 1)
+    state = fd.rewind(fd.forward_each(tiny.model, state, [[3, 4, 5]] * len(picks))[-1], 1)
+    for pick, (logits, new) in enumerate(zip(fd.forward(tiny.model, state).logits, fd.completions(state), strict=True)):
+        assert_close(logits, tiny.oracle(tiny.rows(lengths)[pick // 4], new))
+    assert shared

@@ -6,6 +6,8 @@ from torch import nn
 
 import fdecode as fd
 from fdecode.tuning import packed
+from fdecode.tuning.merged import merge
+from fdecode.tuning.norms import fuse_rms_norm
 from tests.support.families import ALL, build
 from tests.support.loops import greedy
 from tests.support.walk import Walk
@@ -71,3 +73,28 @@ def test_without_the_private_operators_the_default_kernel_stays(monkeypatch):
 def test_a_bare_function_is_refused():
     with pytest.raises(fd.DecodeError, match="bare function"):
         fd.optimize(fd.wrap(lambda ids: torch.zeros(*ids.shape, 3)))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "t5"])
+def test_projections_are_merged_and_norms_fused(name):
+    tiny = build(name)
+    tiny.module.float()
+    kinds = [type(layer).__name__ for layer in fd.optimize(tiny.model).anatomy.module.modules()]
+    assert kinds.count("MergedPart") == (12 if name == "t5" else 10)
+    assert "FusedRMSNorm" in kinds
+    assert not any(kind.endswith("Norm") for kind in set(kinds) - {"FusedRMSNorm"})
+
+
+def test_merged_layers_are_right_in_any_order_and_on_any_inputs():
+    layers = [nn.Linear(4, size).requires_grad_(False) for size in (2, 3)]
+    parts, first, second = merge(layers), torch.randn(2, 4), torch.randn(2, 4)
+    for index, inputs, changed in ((1, first, 0), (0, first, 0), (0, first, 0), (1, second, 0), (0, second, 1)):
+        if changed:
+            inputs.add_(1)
+        torch.testing.assert_close(parts[index](inputs), layers[index](inputs))
+    torch.testing.assert_close(parts[1].weight + 0, layers[1].weight)
+
+
+@pytest.mark.parametrize("layer", [nn.LayerNorm(8, bias=False), nn.GroupNorm(2, 8), nn.PReLU(8)])
+def test_other_layers_are_not_taken_for_an_rms_norm(layer):
+    assert fuse_rms_norm(layer) is None

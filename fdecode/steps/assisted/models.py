@@ -36,6 +36,8 @@ def draft_model(model: Model, *, tokenizer: Any = None, draft_tokenizer: Any = N
     check_model(model)
     if tokenizer is None and draft_tokenizer is None:
         return ModelDrafter(model)
+    if tokenizer is None or draft_tokenizer is None:
+        raise DecodeError("To draft through text, give the target's `tokenizer` as well as the draft model's.")
     check_tokenizer(tokenizer)
     check_tokenizer(draft_tokenizer)
     if tokenizer.get_vocab() == draft_tokenizer.get_vocab():

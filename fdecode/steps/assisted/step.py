@@ -158,8 +158,8 @@ def _verify(
 def _rescheduled(
     model: Model, assisted: AssistedState, state: State, drafted: Int[Tensor, "batch"], accepted: Int[Tensor, "batch"]
 ) -> Schedule:
-    cost = getattr(assisted.drafter, "cost", 0.0)
-    cost = cost(model) if callable(cost) else cost
+    cost: Any = getattr(assisted.drafter, "cost", 0.0)
+    cost = cost if isinstance(cost, int | float) else cost(model)
     cost += state.batch_size * (_CPU_CHECK_COST if drafted.is_cpu else _GPU_CHECK_COST)
     rows, cache = int((drafted > 0).sum()), state.cache
     recomputes = cache is not None and int((drafted - accepted).max()) > cache.memory.reach(cache.mask.shape[1])

@@ -13,7 +13,7 @@ from fdecode.core.tree import evolve
 from fdecode.processors.lengths import is_eos
 from fdecode.steps.beams.constrained import Constrained, read_constraints
 from fdecode.steps.beams.search import Search
-from fdecode.steps.beams.state import BeamState, hypotheses_of
+from fdecode.steps.beams.state import BeamState, hypotheses_of, mark_search_sizes
 from fdecode.steps.beams.stochastic import Stochastic
 from fdecode.steps.candidates import check_count, repeated
 
@@ -136,4 +136,6 @@ def _begin(state: State, search: Search, returned: int) -> BeamState:
     paths = place.new_zeros(batch, beams, 0)
     ended = hypotheses_of(repeated(start, beams), own, own, paths.reshape(*own.shape, 0))
     done = state.finished[:, None].repeat(1, search.groups)
-    return BeamState(start, state, ranks, ranks.clone(), paths, ended, done, done.new_zeros(batch), search, returned)
+    begun = BeamState(start, state, ranks, ranks.clone(), paths, ended, done, done.new_zeros(batch), search, returned)
+    mark_search_sizes(begun)
+    return begun

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
-from torch.utils import _pytree
 
 from fdecode.core.edit import map_logprobs, trimmed
-from fdecode.core.shapes import take_columns
 from fdecode.core.state import Finish, State
-from fdecode.core.tree import evolve, pytree, static
+from fdecode.core.tree import evolve, mark_varying, pytree, static
 from fdecode.steps.beams.search import Search
 from fdecode.steps.candidates import repeated
 
@@ -34,13 +32,14 @@ class Hypotheses:
     processed_logprobs: Float[Tensor, "searches n new"] | None
 
     def map(self, change: Any, *others: Hypotheses) -> Hypotheses:
-        fields = {name: value for name, value in vars(self).items() if value is not None}
-        return evolve(self, **_pytree.tree_map(change, fields, *({n: getattr(o, n) for n in fields} for o in others)))
+        names = [name for name, value in vars(self).items() if value is not None]
+        return evolve(self, **{name: change(*(getattr(each, name) for each in (self, *others))) for name in names})
 
     def best(self, count: int) -> Hypotheses:
         """Among equals, the earlier one wins."""
         order = self.rank.argsort(dim=1, descending=True, stable=True)[:, :count]
-        return self.map(lambda field: take_columns(field, order))
+        searches = torch.arange(order.shape[0], device=order.device)[:, None]
+        return self.map(lambda field: field[searches, order])
 
     def merged(self, later: Hypotheses) -> Hypotheses:
         """The best of these and of `later` ones, which are a token longer."""
@@ -132,3 +131,7 @@ class BeamState:
 
     def __repr__(self) -> str:
         return f"BeamState(num_beams={self.ranks.shape[-1]}, steps={self.paths.shape[-1]}, start={self.start!r})"
+
+
+def mark_search_sizes(beams: BeamState) -> None:
+    mark_varying((beams.ranks, beams.totals, beams.paths, beams.ended, beams.done, beams.failed), length_axis=2)

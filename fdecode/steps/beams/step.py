@@ -23,7 +23,7 @@ from fdecode.core.tree import evolve
 from fdecode.processors.compose import Processor, processed
 from fdecode.processors.matching import by_token
 from fdecode.steps.beams.search import Proposals
-from fdecode.steps.beams.state import BeamState, Hypotheses, hypotheses_of
+from fdecode.steps.beams.state import BeamState, Hypotheses, hypotheses_of, mark_search_sizes
 from fdecode.steps.candidates import forward_in_turns, repeated, rows_of
 
 
@@ -70,6 +70,8 @@ def beam_step(
     beam, token = (torch.cat([getattr(choice, name) for choice in choices], dim=1) for name in ("beam", "token"))
     # The stop has been asked about these already.
     live = _extended(evolve(live, stop=None), gains, beam, token.where(beams.ranks.isfinite(), -1))
+    if torch.compiler.is_compiling():
+        mark_search_sizes(beams)
     return evolve(beams, live=evolve(live, stop=beams.start.stop))
 
 
@@ -130,7 +132,8 @@ def _choose(
     over = tried.finished.reshape(rank.shape)
     final = search.final_rank(rank, tried.new_length.reshape(rank.shape)).where(over & may_end, -torch.inf)
     kept = claim.masked_fill(over, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, : search.width]
-    going_on = (take_columns(each, kept) for each in (beam, token, rank.masked_fill(over, -torch.inf), total, path))
+    prompts = torch.arange(batch, device=kept.device)[:, None]
+    going_on = (each[prompts, kept] for each in (beam, token, rank.masked_fill(over, -torch.inf), total, path))
     return _Choice(*going_on, hypotheses_of(tried, final, total, path).best(search.width), failed)  # pyright: ignore[reportCallIssue]
 
 

@@ -1,0 +1,90 @@
+"""`torch.compile(step, fullgraph=True)`: the eager results, from few graphs."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fdecode as fd
+from fdecode.core import tracing
+from tests.support.families import assert_close, family
+
+
+@pytest.fixture(autouse=True)
+def _forget_earlier_graphs():
+    torch.compiler.reset()
+
+
+def numeric(heat):
+    history = fd.repetition_penalty(1.2), fd.no_repeat_ngram_size(3), fd.min_new_tokens(40), fd.suppress_tokens([4])
+    return fd.chain(*history, fd.temperature(heat), fd.top_k(20), fd.top_p(0.95), fd.min_p(0.01))
+
+
+def start(tiny, lengths=(3, 5), steps=40, **options):
+    return fd.init(tiny.model, **tiny.batch(tiny.rows(lengths)), max_new_tokens=steps, **{"seed": 0} | options)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        *[(name, fd.sample_step) for name in ("gpt2", "llama", "t5")],
+        *[(name, fd.beam_step) for name in ("gpt2", "llama", "t5")],
+        ("qwen3", fd.greedy_step),
+    ],
+)
+def test_forty_steps_take_three_graphs_and_new_settings_none(name, step):
+    tiny, counter = family(name), CompileCounter()
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    for heat, options in (
+        (1.5, {}),
+        (0.7, {"seed": 1, "eos_token_id": [5], "steps": 9}),
+        (2.0, {"steps": 9, "eos_token_id": 7}),
+    ):
+        state = start(tiny, **options)
+        state = fd.beam_init(state, 3) if step is fd.beam_step else state
+        ours, eager = (fd.run(partial(each, tiny.model, process=numeric(heat)), state) for each in (compiled, step))
+        assert fd.completions(ours.state) == fd.completions(eager.state)
+        assert counter.frame_count <= 3
+
+
+@pytest.mark.parametrize(("name", "beams"), [("llama", False), ("t5", False), ("gpt2", True)])
+def test_new_batch_sizes_and_prompt_lengths_stay_within_the_recompile_limit(name, beams):
+    tiny, step = family(name), fd.beam_step if beams else fd.sample_step
+    compiled = torch.compile(step, fullgraph=True, backend="eager")
+    for lengths in ([3, 6], [7], [8, 2, 7], [1], [2, 2], [1, 1], [12], [6] * 5):
+        prompts = [[3] * (length + (name == "t5")) for length in lengths]  # a source has at least its eos too
+        state = fd.init(tiny.model, prompts, max_new_tokens=5, eos_token_id=[], seed=0)
+        state = fd.beam_init(state, 3) if beams else state
+        ours, eager = (fd.run(partial(each, tiny.model, process=fd.top_p(0.9)), state) for each in (compiled, step))
+        assert fd.completions(ours.state) == fd.completions(eager.state)
+
+
+def test_inductor_samples_the_eager_tokens_and_old_states_stay_good():
+    tiny = family("gpt2")
+    step = partial(fd.sample_step, tiny.model, process=fd.chain(fd.temperature(1.5), fd.top_p(0.9)))
+    compiled, state = torch.compile(step, fullgraph=True), start(tiny, steps=9, record="logprobs", eos_token_id=[])
+    states, eager = list(fd.iterate(compiled, state)), fd.run(step, state)
+    assert_close(states[-1].record.processed_logprobs, eager.record.processed_logprobs)
+    for done in (states[-1], fd.run(compiled, states[3]), fd.run(step, states[3])):
+        assert fd.completions(done) == fd.completions(eager)
+
+
+@pytest.mark.parametrize("step", [fd.greedy_step, fd.sample_step])
+def test_off_the_cpu_a_step_never_reads_a_value(step, monkeypatch):
+    class NoReads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero", "equal", "_unique2")
+            return func(*args, **kwargs or {})
+
+    tiny, process = family("own_cache"), numeric(0.7)
+    state = start(tiny, steps=[2, 5], record="logprobs")
+    expected = fd.run(partial(step, tiny.model, process=process), state)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(torch.Tensor, "tolist", None, raising=False)
+    assert not tracing.on_host(state.ids)
+    with NoReads():
+        for _ in range(5):
+            state = step(tiny.model, state, process=process)
+    assert torch.equal(state.new_ids, expected.new_ids)
