@@ -11,6 +11,7 @@ from torch import Tensor
 from fdecode.core.convert import TensorLike, as_mask, as_tensor, as_token_rows
 from fdecode.core.errors import DecodeError
 from fdecode.core.shapes import align_left
+from fdecode.core.tracing import is_readable
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,11 @@ class Reader:
             counts = self._mask(mask, ids, present)
         else:
             counts = present & (ids != self.filler) if self.infer_mask and embeds is None else present
+        if not is_readable(counts) or not is_readable(ids):
+            raise DecodeError(
+                f"`init` checks and aligns `{self.prefix}input_ids` by their values, which `vmap` and `torch.compile` "
+                "hide. Call it outside; to map over prompts, map `fd.select_rows` over their indices."
+            )
         empty = ~present.any(1)
         if (masked := ~counts.any(1) & ~empty).any():
             cause = "masks all of" if mask is not None else "is missing, and there is only the pad id in"

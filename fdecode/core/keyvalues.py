@@ -214,6 +214,7 @@ class Extension:
         else:
             whole = new if old is None else torch.cat([old, new], dim=2)
             self._store(slot, whole[:, :, held - needed :] if window is not None else whole)
+            whole = self.result.views[slot] if window is None else whole  # so that the model's own copy can be freed
         return whole if window is None else whole[:, :, -(window - 1 + new.shape[2]) :]
 
     def finish(self) -> KeyValues:

@@ -29,6 +29,7 @@ class DecoderCall:
     signature: Signature
     kinds: tuple[LayerKind, ...] | None
     is_encoder_decoder: bool
+    takes_use_cache: bool
 
     def __call__(
         self,
@@ -52,6 +53,8 @@ class DecoderCall:
         arguments = self._named({name: value for name, value in (sequence | inputs).items() if value is not None})
         if keyword:
             arguments |= {keyword: cache if opened is None else opened.cache, "use_cache": use_cache}
+        elif self.takes_use_cache:
+            arguments["use_cache"] = False
         outputs = _call(self.module, arguments, blamed=self._foreign(inputs))
         if opened is not None:
             cache = opened.close()

@@ -71,6 +71,11 @@ def check_predicts_next_token(module: PreTrainedModel) -> None:
         )
 
 
+def keeps_state_in_its_layers(module: nn.Module) -> bool:
+    """Such a recurrence cannot be copied or rewound with a state, so the model must run without its cache."""
+    return any("recurrent_states" in vars(layer) for layer in module.modules())
+
+
 def positions_of(stack: nn.Module, config: Any) -> Positions:
     for layer in stack.modules():
         for name, table in (*layer._modules.items(), *layer._buffers.items()):

@@ -34,11 +34,12 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
     kinds, positions = layer_kinds(inner), structure.positions_of(decoder, config)
     signature = structure.signature_of(inner, positions, known_cache=kinds is not None)
     limit = positions.limit
-    if virtual := _virtual_tokens(module):
+    if (virtual := _virtual_tokens(module)) or structure.keeps_state_in_its_layers(inner):
         signature, limit = _without_cache(signature), limit and limit - virtual
     embeddings = _embeddings(decoder) or inner.get_input_embeddings()
+    takes_use_cache = "use_cache" in structure.parameter_names(inner.forward)
     model = Model(
-        DecoderCall(module, signature, kinds, inner.config.is_encoder_decoder),
+        DecoderCall(module, signature, kinds, inner.config.is_encoder_decoder, takes_use_cache),
         vocab_size=_vocab_size(inner, config),
         special_tokens=special_tokens_of(inner),
         max_positions=limit,
@@ -80,7 +81,7 @@ def _virtual_tokens(module: nn.Module) -> int:
 
 
 def _without_cache(signature: Signature) -> Signature:
-    """PEFT's prompt learning puts its virtual tokens before every input, so it must be fed whole, unpadded rows."""
+    """For a model that must be fed whole rows. PEFT's prompt learning puts its virtual tokens before every input."""
     inputs = signature.inputs - {"position_ids", "token_type_ids", "logits_to_keep"}
     return dataclasses.replace(signature, inputs=inputs, cache_keyword=None, left_padding=False)
 

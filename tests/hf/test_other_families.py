@@ -29,6 +29,7 @@ OTHERS = {
     "mamba2": causal(
         "mamba2", **TOKENS, hidden_size=WIDTH, num_hidden_layers=2, num_heads=4, head_dim=8, n_groups=1, chunk_size=4
     ),
+    "recurrent_gemma": causal("recurrent_gemma", **LLAMA | {"num_hidden_layers": 3}),
     "falcon_h1": causal("falcon_h1", **LLAMA, **_MAMBA2, mamba_d_ssm=32),
     "qwen3_5": causal("qwen3_5_text", **LLAMA, **_DELTA, layer_types=["linear_attention", "full_attention"]),
 }

@@ -52,7 +52,7 @@ def test_a_row_that_fails_inside_a_draft_fails_at_the_same_step_as_without_it():
 def test_lookup_copies_after_the_latest_longest_match():
     prompts = [[1, 2, 3, 4, 9, 2, 5, 1, 2], [7, 1, 7, 2, 7], [1, 2, 3]]
     request = fd.DraftRequest(COUNTER, fd.init(COUNTER, prompts, max_new_tokens=9), 4, lambda *_: None)
-    assert fd.prompt_lookup()(request, None)[0].tolist() == [[3, 4, 9, 2], [2, 7, 2, 7], [-1] * 4]
+    assert fd.prompt_lookup()(request, None)[0].tolist() == [[3, 4, 9, 2], [2, 7, 2, -1], [-1] * 4]
     assert fd.prompt_lookup(min_ngram=2)(request, None)[0][1].tolist() == [-1] * 4
 
 

@@ -127,3 +127,11 @@ def test_what_cannot_be_vmapped_is_refused_with_the_reason():
         state = fd.init(model, [[3]], max_new_tokens=9, **options)
         with pytest.raises(fd.DecodeError, match=reason):
             vmap(lambda seed: six_steps(fd.sample_step, model, fd.reseed(state, seed), process)[0])(torch.arange(2))  # noqa: B023
+
+
+def test_prompts_are_mapped_by_their_indices():
+    tiny = family("llama")
+    with pytest.raises(fd.DecodeError, match="select_rows"):
+        vmap(lambda ids: fd.init(tiny.model, ids, max_new_tokens=1, seed=0).ids)(torch.tensor([[3], [4]]))
+    mapped = vmap(lambda row: six_steps(fd.sample_step, tiny.model, fd.select_rows(start(tiny), row[None]))[0][0])
+    assert torch.equal(mapped(torch.arange(2)), six_steps(fd.sample_step, tiny.model, start(tiny))[0])

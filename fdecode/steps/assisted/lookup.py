@@ -31,7 +31,10 @@ class PromptLookup:
         # A copy that runs into the end of the text goes on with what it has just drafted.
         steps = torch.arange(request.count, device=text.device)
         drafts = take_columns(text, start + steps % (width - start))
-        return drafts.where(matched.gather(1, start) >= self.min_ngram, -1), None
+        longest = matched.gather(1, start)
+        # A match of a token or two is often chance, so it earns only a short draft.
+        earned = (longest == self.max_ngram) | (steps < 3 ** longest.clamp(max=6))
+        return drafts.where((longest >= self.min_ngram) & earned, -1), None
 
 
 def prompt_lookup(max_ngram: int = 6, min_ngram: int = 1) -> Drafter:

@@ -92,7 +92,6 @@ def _tokens_only(state: State) -> State:
         state,
         prompt=evolve(state.prompt, embeds=None, media={}, inputs={}, source=source),
         record=Record(record.kinds, record.raw_logprobs, record.processed_logprobs),
-        logits=None if record.raw_logprobs is None else state.logits,
         cache=None,
     )
 
@@ -101,8 +100,9 @@ def _extended(
     live: State, gains: Float[Tensor, "rows vocab"], beam: Int[Tensor, "batch n"], token: Int[Tensor, "batch n"]
 ) -> State:
     rows = rows_of(beam, live.batch_size // beam.shape[0])
-    logits = None if live.record.raw_logprobs is None else gains[rows]
-    return append(select_rows(live, rows), token.flatten(), logits=logits)
+    if live.record.raw_logprobs is None:  # only the record needs a copy of the scores for each row
+        return append(select_rows(evolve(live, logits=None), rows), token.flatten())
+    return append(select_rows(live, rows), token.flatten(), logits=gains[rows])
 
 
 def _choose(
