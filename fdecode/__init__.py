@@ -5,6 +5,7 @@ from fdecode.core import checking as _checking  # noqa: F401 (first, to see the 
 # isort: split
 from fdecode.api.generate import generate
 from fdecode.api.hook import custom_generate
+from fdecode.api.saving import load_state, save_state
 from fdecode.api.wrap import optimize, wrap
 from fdecode.core.choose import greedy, sample
 from fdecode.core.edit import append, rewind
@@ -21,8 +22,10 @@ from fdecode.core.special_tokens import SpecialTokens
 from fdecode.core.start import init
 from fdecode.core.state import Finish, State
 from fdecode.core.turns import next_turn
+from fdecode.loops.continuous import run_continuous
 from fdecode.loops.run import iterate, run
 from fdecode.loops.stream import stream
+from fdecode.loops.synced import synced
 from fdecode.processors.bans import bad_words_ids, logit_bias, prefix_allowed_tokens_fn, sequence_bias, suppress_tokens
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.cutoffs import epsilon_cutoff, eta_cutoff, min_p, mirostat, top_n_sigma, xtc
@@ -107,6 +110,7 @@ __all__ = [
     "json_schema",
     "lark",
     "last_tokens",
+    "load_state",
     "logit_bias",
     "min_length",
     "min_new_tokens",
@@ -126,14 +130,17 @@ __all__ = [
     "resize_token_type_ids",
     "rewind",
     "run",
+    "run_continuous",
     "sample",
     "sample_step",
+    "save_state",
     "select_rows",
     "sequence_bias",
     "stop_sequences",
     "stop_strings",
     "stream",
     "suppress_tokens",
+    "synced",
     "temperature",
     "token_logprobs",
     "top_k",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fdecode.api.options import KNOWN, resolve
+from fdecode.api.options import KNOWN, Options, resolve
 from fdecode.api.outputs import Trace, sequences_of
 from fdecode.api.processing import build_processor, build_stop
 from fdecode.api.request import first_state
@@ -19,6 +19,7 @@ from fdecode.core.model import Model, amend
 from fdecode.core.start import accepted_inputs, check_names
 from fdecode.core.tree import evolve
 from fdecode.loops.run import run
+from fdecode.loops.synced import is_synced, synced
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
@@ -51,7 +52,22 @@ def generate(
     )
     starts = {"bos": options.bos_token_id, "decoder_start": options.decoder_start_token_id}
     model = amend(model, special_tokens=model.special_tokens.override(model.device, **starts))
-    state, shown = first_state(model, model_inputs, options, stored)
+    if not _must_sync(model, options):
+        return _decode(model, model_inputs, options, stored)
+    drafts = [] if options.assistant_model is None else [wrap(options.assistant_model)]
+    with synced([model, *drafts]) as (model, *drafts):
+        options.assistant_model = drafts[0] if drafts else None
+        return _decode(model, model_inputs, options, stored)
+
+
+def _must_sync(model: Model, options: Options) -> bool:
+    """As in transformers, a model that FSDP has sharded is synced by default."""
+    sharded = getattr(model.anatomy.module, "_is_fsdp_managed_module", False)
+    return bool(sharded if options.synced_gpus is None else options.synced_gpus) and not is_synced(model)
+
+
+def _decode(model: Model, inputs: dict[str, Any], options: Options, stored: Any) -> Any:
+    state, shown = first_state(model, inputs, options, stored)
     trace = Trace(build_processor(options, state, shown.shape[1]), options)
     state = evolve(state, stop=build_stop(options, shown.shape[1], trace.scores))
     process = trace if options.return_dict_in_generate else trace.process

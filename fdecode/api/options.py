@@ -24,7 +24,7 @@ HONOURED: dict[str, Any] = {
     **dict.fromkeys(("logits_processor", "stopping_criteria", "streamer", "tokenizer", "return_dict_in_generate")),
     **dict.fromkeys(("output_scores", "output_logits", "output_attentions", "output_hidden_states")),
     **dict.fromkeys(("num_beams", "length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")),
-    **dict.fromkeys(("force_words_ids", "penalty_alpha", "low_memory")),
+    **dict.fromkeys(("force_words_ids", "penalty_alpha", "low_memory", "synced_gpus")),
     **dict.fromkeys(
         ("assistant_model", "assistant_tokenizer", "num_assistant_tokens", "num_assistant_tokens_schedule")
     ),
@@ -35,9 +35,7 @@ HONOURED: dict[str, Any] = {
 WITHOUT_EFFECT = frozenset(
     {
         *("use_cache", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config", "disable_compile"),
-        *("continuous_batching_config",),
-        *("assistant_confidence_threshold"),
-        *("assistant_lookbehind", "target_lookbehind"),
+        *("continuous_batching_config", "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
     }
 )
 
@@ -45,7 +43,7 @@ WITHOUT_EFFECT = frozenset(
 REFUSED: dict[str, tuple[Any, ...]] = {
     "guidance_scale": (1,),
     **dict.fromkeys(("token_healing", "use_mtp", "is_assistant"), (False,)),
-    **dict.fromkeys(("synced_gpus", "return_timestamps", "trust_remote_code"), (False,)),
+    **dict.fromkeys(("return_timestamps", "trust_remote_code"), (False,)),
     **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints"), ()),
     **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight"), ()),
     **dict.fromkeys(("speculation_type", "custom_generate"), ()),

@@ -5,23 +5,24 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fdecode.cli.options import add_decoding_options, encode_prompt, grammar, load_model, sampler, stop
+from fdecode.cli.options import (
+    add_decoding_options,
+    begin_search,
+    drafter,
+    encode_prompt,
+    grammar,
+    load_model,
+    sampler,
+    stop,
+)
 from fdecode.cli.terminal import write
 from fdecode.core.start import init
 from fdecode.core.state import Finish, State
 from fdecode.loops.stream import stream
 from fdecode.processors.compose import chain
-from fdecode.steps.assisted.lookup import prompt_lookup
-from fdecode.steps.assisted.models import draft_model
-from fdecode.steps.assisted.protocol import Drafter
-from fdecode.steps.assisted.step import assisted_init, assisted_step
-from fdecode.steps.beams.start import beam_init, beam_sample_init
-from fdecode.steps.beams.step import beam_step
-from fdecode.steps.simple import greedy_step, sample_step
 
 
 def add_command(commands: Any) -> None:
@@ -36,32 +37,17 @@ def _generate(arguments: argparse.Namespace) -> int:
     sampling = sampler(arguments)  # before the model loads, so that a bad value is reported at once
     model, tokenizer = load_model(arguments.model)
     process = chain(grammar(arguments, tokenizer), sampling)
-    drafter = _drafter(arguments, tokenizer)
+    drafts = drafter(arguments, tokenizer)
     started = time.perf_counter()
     ids = encode_prompt(tokenizer, arguments.prompt)
     settings = {"max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed, "stop": stop(arguments, tokenizer)}
     state = init(model, ids, [1] * len(ids), **settings)
-    step, state = _search(state, arguments.num_beams, drafter, sampled=sampling is not None)
+    step, state = begin_search(state, arguments.num_beams, drafts, sampled=sampling is not None)
     for state, (text,) in stream(partial(step, model, process=process), state, tokenizer):  # noqa: B020, B007
         write(text)
     write("\n")
     _report(state.state, time.perf_counter() - started)
     return 0
-
-
-def _drafter(arguments: argparse.Namespace, tokenizer: Any) -> Drafter | None:
-    if arguments.draft is None:
-        return prompt_lookup() if arguments.lookup else None
-    draft, draft_tokenizer = load_model(arguments.draft)
-    return draft_model(draft, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer)
-
-
-def _search(state: State, beams: int, drafter: Drafter | None, *, sampled: bool) -> tuple[Callable[..., Any], Any]:
-    if beams > 1:
-        return beam_step, (beam_sample_init if sampled else beam_init)(state, beams)
-    if drafter is not None:
-        return partial(assisted_step, do_sample=sampled), assisted_init(state, drafter)
-    return sample_step if sampled else greedy_step, state
 
 
 def _report(state: State, seconds: float) -> None:

@@ -6,17 +6,26 @@ import argparse
 import importlib.util
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fdecode.api.wrap import optimize, wrap
 from fdecode.core.errors import DecodeError
 from fdecode.core.model import Model
+from fdecode.core.state import State
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.cutoffs import min_p
 from fdecode.processors.grammar import json_schema, regex
 from fdecode.processors.stops import Stop, stop_strings
 from fdecode.processors.truncation import temperature, top_k, top_p
+from fdecode.steps.assisted.lookup import prompt_lookup
+from fdecode.steps.assisted.models import draft_model
+from fdecode.steps.assisted.protocol import Drafter
+from fdecode.steps.assisted.step import assisted_init, assisted_step
+from fdecode.steps.beams.start import beam_init, beam_sample_init
+from fdecode.steps.beams.step import beam_step
+from fdecode.steps.simple import greedy_step, sample_step
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,15 +36,17 @@ _SAMPLING: dict[str, tuple[Callable[[Any], Processor], type, str]] = {
     "top_p": (top_p, float, "keep the best tokens up to this total probability"),
     "min_p": (min_p, float, "keep the tokens at least this share as likely as the best"),
 }
+# The options from which processors and stops are built.
+SETTINGS = (*_SAMPLING, "stop", "json_schema", "regex")
 
 
 def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
-    parser.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
+    parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="default: %(default)s")
     search = parser.add_mutually_exclusive_group()
     search.add_argument("--draft", metavar="MODEL", help="go faster with a smaller model's guesses; same output")
     search.add_argument("--lookup", action="store_true", help="go faster by guessing from the prompt; same output")
-    search.add_argument("--num-beams", type=_positive, default=1, metavar="N", help="search with this many beams")
+    search.add_argument("--num-beams", type=positive, default=1, metavar="N", help="search with this many beams")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     shape = parser.add_mutually_exclusive_group()
     shape.add_argument("--json-schema", type=_json_file, metavar="FILE", help="write JSON that fits this schema")
@@ -46,7 +57,7 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
         sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text)
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**62:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
@@ -76,6 +87,21 @@ def sampler(arguments: argparse.Namespace) -> Processor | None:
     return chain(*processors) if processors else None
 
 
+def drafter(arguments: argparse.Namespace, tokenizer: Any) -> Drafter | None:
+    if arguments.draft is None:
+        return prompt_lookup() if arguments.lookup else None
+    draft, draft_tokenizer = load_model(arguments.draft)
+    return draft_model(draft, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer)
+
+
+def begin_search(state: State, beams: int, drafts: Drafter | None, *, sampled: bool) -> tuple[Callable[..., Any], Any]:
+    if beams > 1:
+        return beam_step, (beam_sample_init if sampled else beam_init)(state, beams)
+    if drafts is not None:
+        return partial(assisted_step, do_sample=sampled), assisted_init(state, drafts)
+    return sample_step if sampled else greedy_step, state
+
+
 def load_model(name: str) -> tuple[Model, Any]:
     """The optimized model, and its tokenizer."""
     if importlib.util.find_spec("transformers") is None:
@@ -86,13 +112,18 @@ def load_model(name: str) -> tuple[Model, Any]:
     return optimize(wrap(module)), tokenizer
 
 
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
-    """The prompt as a user's turn where there is a chat template, and otherwise as it is."""
+def encode_prompt(tokenizer: Any, prompt: str | list[Any]) -> list[int]:
+    """Messages, or a user's one turn, through the chat template. Where there is none, a text goes in as it is."""
     try:
-        prompt.encode()
+        json.dumps(prompt, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise DecodeError("The prompt is not valid text in this terminal's encoding.") from None
     if not tokenizer.chat_template:
+        if not isinstance(prompt, str):
+            raise DecodeError("This model has no chat template, so it cannot take `messages`. Give a `prompt`.")
         return tokenizer(prompt)["input_ids"]
-    messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    except Exception as error:  # a template is a program, and may raise anything
+        raise DecodeError(f"The model's chat template refuses this prompt: {error}") from error

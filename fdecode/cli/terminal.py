@@ -14,6 +14,10 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def error_line(message: str) -> str:
+    return f"fdecode: error: {printable(' '.join(message.split()))}\n"
+
+
 def write(text: str) -> None:
     """Codes are escaped even in a pipe, which may well end at a terminal."""
     encoding = sys.stdout.encoding or "utf-8"
