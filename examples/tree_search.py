@@ -1,0 +1,36 @@
+"""Depth-first search with `rewind`: write words that all start with one letter, and back out of dead ends."""
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fdecode as fd
+
+MODEL = "distilbert/distilgpt2"
+
+
+def search(model, state, allowed, width):
+    """The first full completion that `allowed` accepts, among each step's `width` likeliest tokens; or None."""
+    untried = []  # the tokens still to try at each depth. One state, and so one cache, serves the whole tree
+    while not state.finished.all():
+        state = fd.forward(model, state)
+        (path,) = fd.completions(state)
+        untried.append([token for token in state.logits[0].topk(width).indices.tolist() if allowed([*path, token])])
+        while not untried[-1]:
+            untried.pop()
+            if not untried:
+                return None
+            state = fd.rewind(state, 1)
+        state = fd.append(state, [untried[-1].pop(0)])
+    return fd.completions(state)[0]
+
+
+def alliterate(model, tokenizer, prompt, letter, words=5, width=20):
+    def allowed(tokens):
+        return tokenizer.decode(tokens[-1:]).startswith(f" {letter}") and tokens[-1] not in tokens[:-1]
+
+    tokens = search(model, fd.init(model, tokenizer.encode(prompt), max_new_tokens=words), allowed, width)
+    return tokens and tokenizer.decode(tokens)
+
+
+if __name__ == "__main__":
+    model, tokenizer = fd.wrap(AutoModelForCausalLM.from_pretrained(MODEL)), AutoTokenizer.from_pretrained(MODEL)
+    print(alliterate(model, tokenizer, "Seven sailors", "s"))

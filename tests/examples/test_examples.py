@@ -1,0 +1,132 @@
+"""The recipes in examples/, on real models."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import fdecode as fd
+from examples import (
+    best_of_n,
+    chat,
+    custom_loop,
+    dola,
+    guidance,
+    own_model,
+    sequential_monte_carlo,
+    tools,
+    tree_search,
+    watermark,
+    whisper,
+)
+from tests.support import real, spies, toys
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture
+def gpt():
+    return real.optimized(real.DISTILGPT2), real.tokenizer(real.DISTILGPT2)
+
+
+@pytest.fixture
+def smol():
+    return real.optimized(real.SMOLLM), real.tokenizer(real.SMOLLM)
+
+
+def greedy(model, prompts, count):
+    return fd.completions(fd.run(partial(fd.greedy_step, model), fd.init(model, prompts, max_new_tokens=count)))
+
+
+def test_they_use_only_public_names():
+    for path in Path(chat.__file__).parent.glob("*.py"):
+        source = path.read_text()
+        assert set(re.findall(r"\bfd\.(\w+)", source)) <= set(fd.__all__)
+        assert "fdecode." not in source and "from fdecode" not in source
+
+
+def test_custom_loop(gpt):
+    prompts = ["Once upon a", "The best way to learn is"]
+    always_sure = custom_loop.decode(*gpt, prompts, 5, sure=0)
+    assert always_sure == greedy(gpt[0], gpt[1](prompts).input_ids, 5) != custom_loop.decode(*gpt, prompts, 5)
+
+
+def test_best_of_n(gpt):
+    model, tokenizer = gpt
+    with spies.calls_to(model.anatomy.module) as calls:
+        state, scores = best_of_n.ranked_samples(model, tokenizer.encode("The old man"), 4, 4)
+    assert [tuple(call["input_ids"].shape) for call in calls] == [(1, 3), *[(4, 1)] * 3]
+    assert len(set(map(tuple, fd.completions(state)))) == 4
+    torch.testing.assert_close(scores, fd.token_logprobs(model, state).mean(1), atol=1e-3, rtol=0)
+
+
+def test_tree_search(gpt):
+    words = tree_search.alliterate(*gpt, "Seven sailors", "s", words=3).split()
+    assert len(set(words)) == 3 and all(word[0] == "s" for word in words)
+    model = toys.counter()
+    state = fd.init(model, [0], max_new_tokens=2)
+    assert tree_search.search(model, state, lambda path: path in ([1], [4], [4, 5]), 10) == [4, 5]
+    assert tree_search.search(model, state, lambda path: path == [1], 10) is None
+
+
+def test_sequential_monte_carlo(gpt):
+    model, tokenizer = gpt
+    ban = sequential_monte_carlo.without("e", tokenizer)
+    state = sequential_monte_carlo.particles(model, tokenizer.encode("Last night I"), ban, 4, 5)
+    assert "e" not in "".join(tokenizer.batch_decode(fd.completions(state)))
+    # Both openings are as likely, but after 1 the banned 2 takes nine tenths: given the ban, 1 opens one time in ten.
+    chain = toys.markov(torch.tensor([[0.5, 0.5, 0], [0.05, 0.05, 0.9], [0.5, 0.5, 0]]).log())
+    state = sequential_monte_carlo.particles(chain, [2], fd.suppress_tokens([2]), 2000, 3)
+    share = (state.extras["log_weight"].softmax(0) * state.new_ids[:, 0]).sum()
+    assert share == pytest.approx(1 / 11, abs=0.03)
+
+
+def test_guidance(gpt):
+    model, tokenizer = gpt
+    prompts = tokenizer(["A dragon flew over Paris. The people", "The people"]).input_ids
+    plain = greedy(model, prompts, 5)
+    assert [guidance.guided(model, *prompts, scale, 5) for scale in (1, 0)] == plain
+    assert guidance.guided(model, *prompts, 3, 5) not in plain
+
+
+def test_dola(gpt):
+    module, tokenizer = real.load(real.DISTILGPT2)
+    prompts = tokenizer(["The capital of France is", "Water"]).input_ids
+    together = dola.decode(module, prompts, 4)
+    assert together[1:] == dola.decode(module, prompts[1:], 4)
+    assert together != greedy(gpt[0], prompts, 4)
+
+
+def test_chat(smol):
+    answers = chat.chat(*smol, ["What is the capital of France?", "And of Italy?"], 8)
+    assert "Paris" in next(answers)
+    with spies.calls_to(smol[0].anatomy.module) as calls:
+        assert "Rome" in next(answers)
+    assert spies.fed(calls)[0] < 20  # the first turn alone has more
+
+
+def test_tools(smol):
+    assert tools.answer(*smol, ["What is 4821 times 377?", "Multiply 9 by 58."]) == [
+        "4821 * 377 = 1817517",
+        "9 * 58 = 522",
+    ]
+
+
+def test_watermark(gpt):
+    model, tokenizer = gpt
+    tokens = watermark.write(model, tokenizer.encode("The city council met today"), watermark.watermark(42), 20)
+    assert watermark.z_score(42, tokens, model.vocab_size) > 4 > watermark.z_score(43, tokens, model.vocab_size)
+
+
+def test_whisper():
+    module, processor = real.load(real.WHISPER)
+    pieces = whisper.transcribe(fd.wrap(module), processor, whisper.read_wav(real.DATA / "weather.wav"))
+    assert "walk to the park" in "".join(pieces)
+
+
+def test_own_model(gpt):
+    model = own_model.from_gpt2(real.load(real.DISTILGPT2)[0])
+    prompts = gpt[1](["The meaning of life is", "Hello"]).input_ids
+    assert greedy(model, prompts, 5) == greedy(gpt[0], prompts, 5)
