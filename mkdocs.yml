@@ -1,0 +1,44 @@
+site_name: fdecode
+theme: readthedocs
+strict: true
+
+nav:
+  - index.md
+  - tutorial.md
+  - laws.md
+  - generate.md
+  - models.md
+  - state.md
+  - processors.md
+  - searches.md
+  - assisted.md
+  - loops.md
+  - saving.md
+  - transforms.md
+  - cli.md
+  - recipes.md
+  - api.md
+  - performance.md
+  - architecture.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 2
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false

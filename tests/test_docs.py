@@ -1,0 +1,36 @@
+"""The README's and the manual's examples run, and the manual leaves nothing out."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from fdecode.api import options
+from fdecode.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PROGRAMS = {name: "".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)) for name, text in PAGES.items()}
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", [name for name, program in PROGRAMS.items() if program])
+def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(PROGRAMS[page], page, "exec"), {"__name__": "page"})
+
+
+def test_every_option_of_generate_is_listed():
+    assert [name for name in options.KNOWN if f"`{name}`" not in PAGES["generate.md"]] == []
+
+
+def test_every_option_of_the_command_line_is_listed(capsys):
+    with pytest.raises(SystemExit):
+        main(["batch", "--help"])
+    flags = set(re.findall(r"--[a-z-]+[a-z]", capsys.readouterr().out)) - {"--help"}
+    assert [flag for flag in flags if flag not in PAGES["cli.md"]] == []
+
+
+def test_every_page_and_recipe_is_listed():
+    assert [name for name in PAGES.keys() - {"README.md", "index.md"} if f"docs/{name}" not in PAGES["README.md"]] == []
+    assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in PAGES["recipes.md"]] == []
