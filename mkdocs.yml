@@ -1,6 +1,9 @@
 site_name: fdecode
 theme: readthedocs
 strict: true
+exclude_docs: |
+  *.py
+  __pycache__/
 
 nav:
   - index.md
@@ -36,9 +39,9 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/fence_doctests.py]
             heading_level: 2
             separate_signature: true
-            show_if_no_docstring: true
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false

@@ -23,7 +23,7 @@ def search(model, state, allowed, width):
     return fd.completions(state)[0]
 
 
-def alliterate(model, tokenizer, prompt, letter, words=5, width=20):
+def alliterate(model, tokenizer, prompt, letter, words=5, width=100):
     def allowed(tokens):
         return tokenizer.decode(tokens[-1:]).startswith(f" {letter}") and tokens[-1] not in tokens[:-1]
 
@@ -33,4 +33,4 @@ def alliterate(model, tokenizer, prompt, letter, words=5, width=20):
 
 if __name__ == "__main__":
     model, tokenizer = fd.wrap(AutoModelForCausalLM.from_pretrained(MODEL)), AutoTokenizer.from_pretrained(MODEL)
-    print(alliterate(model, tokenizer, "Seven sailors", "s"))
+    print(alliterate(model, tokenizer, "On the shore we saw", "s"))

@@ -55,9 +55,9 @@ def generate(
     if not _must_sync(model, options):
         return _decode(model, model_inputs, options, stored)
     drafts = [] if options.assistant_model is None else [wrap(options.assistant_model)]
-    with synced([model, *drafts]) as (model, *drafts):
+    with synced([model, *drafts]) as (shared, *drafts):
         options.assistant_model = drafts[0] if drafts else None
-        return _decode(model, model_inputs, options, stored)
+        return _decode(shared, model_inputs, options, stored)
 
 
 def _must_sync(model: Model, options: Options) -> bool:

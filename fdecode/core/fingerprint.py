@@ -32,5 +32,6 @@ def _digest(tensor: Shaped[Tensor, "..."]) -> bytes:
     """Wrapping sums of the bits, by row and by column: exact on any device, and as fast as reading memory."""
     word = _WORDS[tensor.element_size()]
     bits = torch.atleast_2d(tensor.detach()).flatten(1).view(word)
-    sums = torch.cat([bits.sum(0, dtype=word), bits.sum(1, dtype=word)])
+    # Negating or doubling a whole matrix can wrap to the same sums, so its edges count as well.
+    sums = torch.cat([bits.sum(0, dtype=word), bits.sum(1, dtype=word), bits[0], bits[:, 0]])
     return hashlib.sha256(f"{list(tensor.shape)}{sums.tolist()}".encode()).digest()

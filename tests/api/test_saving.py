@@ -22,7 +22,7 @@ def table():
 
 
 def under_way(model, steps=3):
-    state = fd.init(model, [[1, 2], [3]], max_new_tokens=[8, 6], seed=5, eos_token_id=7, record="logprobs")
+    state = fd.init(model, [[1, 2], [3]], max_new_tokens=[8, 6], seed=6, eos_token_id=7, record="logprobs")
     state = fd.with_extras(state, reward=[0.5, 2.0])
     for _ in range(steps):
         state = fd.sample_step(model, state)
@@ -83,12 +83,13 @@ def test_the_first_format_still_opens():
     assert fd.completions(finish(model, loaded)) == fd.completions(finish(model, under_way(model)))
 
 
-def test_a_snapshot_is_the_same_model_and_one_changed_weight_is_not(path):
+@pytest.mark.parametrize("change", [lambda weight: weight[3, 5].add_(1e-6), torch.Tensor.neg_])
+def test_a_snapshot_is_the_same_model_and_changed_weights_are_not(path, change):
     module = torch.nn.Sequential(torch.nn.Embedding(256, 256), torch.nn.Linear(256, 256))
     tuned = fd.optimize(fd.wrap(module))
     fd.save_state(tuned, state := under_way(tuned), path)
     assert torch.equal(fd.load_state(fd.wrap(module), path).ids, state.ids)
-    module[1].weight.data[3, 5] += 1e-6
+    change(module[1].weight.data)
     with pytest.raises(fd.DecodeError, match="another model"):
         fd.load_state(fd.wrap(module), path)
     assert torch.equal(fd.load_state(tuned, path).ids, state.ids)

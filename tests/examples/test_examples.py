@@ -63,7 +63,7 @@ def test_best_of_n(gpt):
 
 
 def test_tree_search(gpt):
-    words = tree_search.alliterate(*gpt, "Seven sailors", "s", words=3).split()
+    words = tree_search.alliterate(*gpt, "On the shore we saw", "s", words=3).split()
     assert len(set(words)) == 3 and all(word[0] == "s" for word in words)
     model = toys.counter()
     state = fd.init(model, [0], max_new_tokens=2)
