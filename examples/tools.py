@@ -8,15 +8,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fdecode as fd
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHOTS = "Q: What is 12 times 34?\nA: 12 * 34 = 408\nQ: Multiply 7 by 86.\nA: 7 * 86 = 602\n"
+SHOTS = """Q: What is 12 times 34?
+A: 12 * 34 = 408, so it is 408.
+Q: Multiply 7 by 86.
+A: 7 * 86 = 602, so it is 602.
+"""
 CALL = re.compile(r"(\d+) \* (\d+) =$")
 
 
 def multiply(left, right):
-    return f" {int(left) * int(right)}\n"
+    return f" {int(left) * int(right)},"
 
 
-def answer(model, tokenizer, questions, max_new_tokens=24):
+def answer(model, tokenizer, questions, max_new_tokens=40):
     prompts = tokenizer([f"{SHOTS}Q: {question}\nA:" for question in questions]).input_ids
     state = fd.init(model, prompts, max_new_tokens=max_new_tokens, stop=fd.stop_strings("\n", tokenizer))
     state = fd.with_extras(state, question=range(len(questions)))

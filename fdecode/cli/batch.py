@@ -45,6 +45,7 @@ def _batch(arguments: argparse.Namespace) -> int:
     with Ranks() as ranks:
         model, tokenizer = load_model(arguments.model)
         jobs, settings = Jobs(model, tokenizer, arguments), _settings_hash(arguments, model)
+        job = short_hash(settings + "".join(digests))
 
         def work(done: set[int], keep: Callable[[Any], None]) -> None:
             left = (line for line in _unchanged(arguments.prompts, digests) if line.index not in done)
@@ -52,13 +53,13 @@ def _batch(arguments: argparse.Namespace) -> int:
             ranks.collect((result_of(line, settings, outcome) for line, outcome in outcomes), keep)
 
         if ranks.rank:
-            done, job = ranks.from_first(None)
-            if job != short_hash(settings + "".join(digests)):
+            done, first_job = ranks.from_first(None)
+            if job != first_job:
                 raise DecodeError(f"Rank {ranks.rank} has other prompts, settings or weights than rank 0.")
             work(done, lambda _: None)
             return 0
         with closing(Results(arguments.output, settings, digests)) as results:
-            done, _ = ranks.from_first((set(results.done), short_hash(settings + "".join(digests))))
+            done, _ = ranks.from_first((set(results.done), job))
             return _write_results(results, len(digests), lambda keep: work(done, keep))
 
 

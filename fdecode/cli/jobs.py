@@ -25,6 +25,7 @@ from fdecode.core.start import init
 from fdecode.core.state import Finish, State
 from fdecode.loops.continuous import run_continuous
 from fdecode.loops.run import run
+from fdecode.loops.stream import before_stops
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.stops import Stop, strings_of
 from fdecode.processors.truncation import temperature
@@ -122,5 +123,4 @@ class Jobs:
         if reason == Finish.FAILED:
             return {"error": _FAILED}
         text = self.tokenizer.decode(completions(row)[0], skip_special_tokens=True)
-        end = min((text.index(string) for string in strings_of(rules.stop) if string in text), default=len(text))
-        return {"text": text[:end], "finish_reason": reason.name.lower()}
+        return {"text": before_stops(text, strings_of(rules.stop)), "finish_reason": reason.name.lower()}

@@ -34,6 +34,10 @@ def stream(step: Callable[[S], S], state: S, tokenizer: Any) -> Iterator[tuple[S
         yield state, pieces
 
 
+def before_stops(text: str, stops: tuple[str, ...]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
 class _Row:
     def __init__(self, tokenizer: Any, stops: tuple[str, ...]) -> None:
         self.text, self.stops, self.held, self.over = Detokenizer(tokenizer), stops, "", False
@@ -44,7 +48,7 @@ class _Row:
         text, self.over = self.held + self.text.feed(tokens, last=last), last
         if last:
             self.held = ""
-            return text[: min((text.index(stop) for stop in self.stops if stop in text), default=len(text))]
+            return before_stops(text, self.stops)
         end = len(text) - open_ending(text, self.stops)
         self.held = text[end:]
         return text[:end]

@@ -109,8 +109,8 @@ def test_chat(smol):
 
 def test_tools(smol):
     assert tools.answer(*smol, ["What is 4821 times 377?", "Multiply 9 by 58."]) == [
-        "4821 * 377 = 1817517",
-        "9 * 58 = 522",
+        "4821 * 377 = 1817517, so it is 1817517.",
+        "9 * 58 = 522, so it is 522.",
     ]
 
 
