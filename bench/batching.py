@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from jaxtyping import Float
 from torch.utils import _pytree
 
 import fdecode as fd
@@ -14,9 +15,14 @@ MODEL, PROMPTS, BATCH, PROMPT_TOKENS, SHORTEST, LONGEST = "distilgpt2", 64, 8, 1
 
 
 def rows(repeats: int) -> Iterator[Row]:
-    """Real answers are mostly short, so the lengths are spread evenly on a log scale, in a fixed random order."""
-    loaded = load(MODEL)
-    lengths = (SHORTEST * (LONGEST / SHORTEST) ** torch.linspace(0, 1, PROMPTS)).round().long()
+    """Real answers are mostly short, which a log scale imitates. Even lengths leave fixed batches less to waste."""
+    share = torch.linspace(0, 1, PROMPTS)
+    yield _compare(repeats, "even on a log scale", SHORTEST * (LONGEST / SHORTEST) ** share)
+    yield _compare(repeats, "even", SHORTEST + (LONGEST - SHORTEST) * share)
+
+
+def _compare(repeats: int, spread: str, lengths: Float[torch.Tensor, "prompts"]) -> Row:
+    loaded, lengths = load(MODEL), lengths.round().long()
     budgets = lengths[torch.randperm(PROMPTS, generator=torch.Generator().manual_seed(0))]
     states = [
         fd.init(loaded.optimized, ids, max_new_tokens=budget, eos_token_id=[], seed=0)
@@ -28,8 +34,8 @@ def rows(repeats: int) -> Iterator[Row]:
     require_equal(MODEL, fixed=fixed.result, continuous=continuous.result)
     tokens = int(budgets.sum())
     few, many = (_peak_bytes(budgets.tolist() * times) for times in (1, 10))
-    yield {
-        f"{PROMPTS} prompts, batches of {BATCH}": f"{MODEL}, answers of {SHORTEST} to {LONGEST} tokens",
+    return {
+        "spread of the lengths": spread,
         "fixed, tokens/s": fixed.rate(tokens),
         "continuous, tokens/s": continuous.rate(tokens),
         "speed-up": f"{continuous.speedup_over(fixed):.2f}×",

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from jaxtyping import Float
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fdecode as fd
@@ -9,7 +11,9 @@ import fdecode as fd
 MODEL = "distilbert/distilgpt2"
 
 
-def ranked_samples(model, prompt, n=8, max_new_tokens=24):
+def ranked_samples(
+    model: fd.Model, prompt: list[int], n: int = 8, max_new_tokens: int = 24
+) -> tuple[fd.State, Float[Tensor, "n"]]:
     """The samples, best first, and the mean log-probability of each one's tokens."""
     state = fd.init(model, prompt, max_new_tokens=max_new_tokens, seed=0, record="logprobs")
     state = fd.select_rows(fd.forward(model, state), [0] * n)  # each copy gets its own random key

@@ -1,16 +1,19 @@
 """A chat that keeps its cache: each turn runs only the tokens that are new."""
 
 import sys
+from collections.abc import Iterable, Iterator
 from functools import partial
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 import fdecode as fd
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def chat(model, tokenizer, questions, max_new_tokens=128):
+def chat(
+    model: fd.Model, tokenizer: PreTrainedTokenizerBase, questions: Iterable[str], max_new_tokens: int = 128
+) -> Iterator[str]:
     """Yield the answer to each question."""
     messages, state = [], None
     for question in questions:

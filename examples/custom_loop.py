@@ -1,14 +1,16 @@
 """A loop of your own: take the best token when the model is sure, and sample when it is not."""
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 import fdecode as fd
 
 MODEL = "distilbert/distilgpt2"
 
 
-def decode(model, tokenizer, prompts, max_new_tokens=24, sure=0.3):
+def decode(
+    model: fd.Model, tokenizer: PreTrainedTokenizerBase, prompts: list[str], max_new_tokens: int = 24, sure: float = 0.3
+) -> list[list[int]]:
     state = fd.init(model, tokenizer(prompts).input_ids, max_new_tokens=max_new_tokens, seed=0)
     shortlist = fd.top_k(20)
     while not state.finished.all():

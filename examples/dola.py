@@ -3,19 +3,21 @@
 from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from jaxtyping import Float
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import fdecode as fd
 
 MODEL = "distilbert/distilgpt2"
 
 
-def dola(head, layers, plausible=0.1):
+def dola(head: torch.nn.Module, layers: list[int], plausible: float = 0.1) -> fd.Processor:
     """A processor. `head` maps a hidden state to logits, and `layers` are the early ones to choose from."""
     shortlist = fd.min_p(plausible)
 
     @torch.no_grad()
-    def process(logits, state):
+    def process(logits: Float[Tensor, "batch vocab"], state: fd.State) -> Float[Tensor, "batch vocab"]:
         rows, last = torch.arange(state.batch_size), state.record.positions.argmax(1)
         early = torch.stack([head(state.record.hidden_states[layer][rows, last]) for layer in layers]).log_softmax(-1)
         final = logits.log_softmax(-1)
@@ -26,7 +28,7 @@ def dola(head, layers, plausible=0.1):
     return process
 
 
-def decode(module, prompts, max_new_tokens=24):
+def decode(module: PreTrainedModel, prompts: list[list[int]], max_new_tokens: int = 24) -> list[list[int]]:
     model = fd.wrap(module)
     head = torch.nn.Sequential(module.transformer.ln_f, module.lm_head)
     process = fd.chain(fd.repetition_penalty(1.2), dola(head, layers=[2, 4]))

@@ -7,7 +7,9 @@ import fdecode as fd
 MODEL = "distilbert/distilgpt2"
 
 
-def guided(model, prompt, neutral, scale=1.5, max_new_tokens=24):
+def guided(
+    model: fd.Model, prompt: list[int], neutral: list[int], scale: float = 1.5, max_new_tokens: int = 24
+) -> list[int]:
     """The two prompts are two rows of one batch, so a step is one model call. Both rows take the same token."""
     state = fd.init(model, [prompt, neutral], max_new_tokens=max_new_tokens)
     while not state.finished.all():

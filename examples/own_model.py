@@ -1,23 +1,27 @@
 """A nanoGPT-style model with its own cache. transformers only supplies the weights and the tokenizer."""
 
 import torch
-from torch import nn
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import fdecode as fd
 
 MODEL = "distilbert/distilgpt2"
+KeysValues = tuple[Float[Tensor, "batch heads length dim"], Float[Tensor, "batch heads length dim"]]
 
 
 class Block(nn.Module):
-    def __init__(self, width, heads):
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads, self.ln_1, self.ln_2 = heads, nn.LayerNorm(width), nn.LayerNorm(width)
         self.attn = nn.ModuleDict({"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)})
         self.mlp = nn.ModuleDict({"c_fc": nn.Linear(width, 4 * width), "c_proj": nn.Linear(4 * width, width)})
 
-    def forward(self, x, visible, past):
+    def forward(
+        self, x: Float[Tensor, "batch new width"], visible: Bool[Tensor, "batch 1 new length"], past: KeysValues | None
+    ) -> tuple[Float[Tensor, "batch new width"], KeysValues]:
         queries, keys, values = self.attn.c_attn(self.ln_1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if past is not None:  # make new tensors: the old ones belong to an earlier state
             keys, values = torch.cat([past[0], keys], dim=2), torch.cat([past[1], values], dim=2)
@@ -27,12 +31,18 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, vocab_size, positions, width, heads, layers):
+    def __init__(self, vocab_size: int, positions: int, width: int, heads: int, layers: int) -> None:
         super().__init__()
         self.wte, self.wpe = nn.Embedding(vocab_size, width), nn.Embedding(positions, width)
         self.h, self.ln_f = nn.ModuleList(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width)
 
-    def forward(self, input_ids, position_ids, attention_mask, cache):
+    def forward(
+        self,
+        input_ids: Int[Tensor, "batch new"],
+        position_ids: Int[Tensor, "batch new"],
+        attention_mask: Bool[Tensor, "batch length"],
+        cache: list[KeysValues] | None,
+    ) -> tuple[Float[Tensor, "batch new vocab"], list[KeysValues]]:
         """The ids and positions are those of the new columns. The mask covers the cached ones too."""
         columns = torch.arange(attention_mask.shape[1], device=input_ids.device)
         visible = (columns <= columns[-input_ids.shape[1] :, None]) & attention_mask[:, None, None]
@@ -43,7 +53,7 @@ class GPT(nn.Module):
         return self.ln_f(x) @ self.wte.weight.T, new_cache
 
 
-def from_gpt2(pretrained):
+def from_gpt2(pretrained: PreTrainedModel) -> fd.Model:
     config, weights = pretrained.config, pretrained.transformer.state_dict()
     gpt = GPT(config.vocab_size, config.n_positions, config.n_embd, config.n_head, config.n_layer)
     gpt.load_state_dict({name: w.T if ".c_" in name and w.ndim == 2 else w for name, w in weights.items()})

@@ -3,7 +3,7 @@
 import re
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 import fdecode as fd
 
@@ -16,11 +16,13 @@ A: 7 * 86 = 602, so it is 602.
 CALL = re.compile(r"(\d+) \* (\d+) =$")
 
 
-def multiply(left, right):
+def multiply(left: str, right: str) -> str:
     return f" {int(left) * int(right)},"
 
 
-def answer(model, tokenizer, questions, max_new_tokens=40):
+def answer(
+    model: fd.Model, tokenizer: PreTrainedTokenizerBase, questions: list[str], max_new_tokens: int = 40
+) -> list[str]:
     prompts = tokenizer([f"{SHOTS}Q: {question}\nA:" for question in questions]).input_ids
     state = fd.init(model, prompts, max_new_tokens=max_new_tokens, stop=fd.stop_strings("\n", tokenizer))
     state = fd.with_extras(state, question=range(len(questions)))

@@ -2,9 +2,12 @@
 
 import sys
 import wave
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+from jaxtyping import Float
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import fdecode as fd
@@ -13,7 +16,7 @@ MODEL = "openai/whisper-tiny"
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 
 
-def read_wav(path):
+def read_wav(path: str | Path) -> Float[np.ndarray, "samples"]:
     with wave.open(str(path)) as audio:
         width, rate = audio.getsampwidth(), audio.getframerate()
         if (audio.getnchannels(), rate) != (1, 16_000) or width > 2 or audio.getnframes() > 30 * rate:
@@ -22,7 +25,7 @@ def read_wav(path):
     return np.frombuffer(frames, np.uint8) / 128 - 1 if width == 1 else np.frombuffer(frames, "<i2") / 32768
 
 
-def transcribe(model, processor, samples):
+def transcribe(model: fd.Model, processor: WhisperProcessor, samples: Float[np.ndarray, "samples"]) -> Iterator[str]:
     """Yield the text in pieces. The encoder runs once, in `init`."""
     features = processor(samples, sampling_rate=16_000, return_tensors="pt").input_features
     prompt = processor.tokenizer.convert_tokens_to_ids(PROMPT)

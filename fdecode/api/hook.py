@@ -31,6 +31,8 @@ def custom_generate(
     beams = generation_config.num_beams or 1
     if beams == 1:  # the rows have been repeated already
         options["num_return_sequences"] = 1
+    if generation_config.penalty_alpha:  # contrastive search reads `top_k` itself
+        options["top_k"] = generation_config.top_k
     inputs = hook.model_inputs(model, input_ids, inputs, beams)
     output = generate(model, None, generation_config, **options, **inputs, logits_processor=logits_processor, seed=seed)
     return hook.as_transformers_output(model, output)

@@ -70,6 +70,8 @@ def resolve(stored: dict[str, Any], given: dict[str, Any]) -> Options:
         if value is not None and name not in HONOURED and name not in WITHOUT_EFFECT and not _is_neutral(name, value):
             remedy = "Leave it out." if name in given else f"A generation config sets it; pass `{name}=None`."
             raise DecodeError(f"`{name}={value!r:.60}` is not supported by `fd.generate`. {remedy}")
+    if "eos_token_id" in given and given["eos_token_id"] is None:  # as in transformers, this turns the eos off
+        settings["eos_token_id"] = []
     return Options(**HONOURED | {name: value for name, value in settings.items() if name in HONOURED})
 
 

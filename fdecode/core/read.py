@@ -9,11 +9,13 @@ from torch import Tensor
 from fdecode.core.errors import DecodeError
 from fdecode.core.shapes import last_columns, take_columns
 from fdecode.core.state import Finish, State, check_state
+from fdecode.core.tracing import require_values
 
 
 def completions(state: State) -> list[list[int]]:
     """Each row's new tokens, its eos included. Raises if a row has failed."""
     check_state(state)
+    require_values(state.new_ids, "`completions`")
     raise_if_failed(state)
     return [row[:length] for row, length in zip(state.new_ids.tolist(), state.new_length.tolist(), strict=True)]
 

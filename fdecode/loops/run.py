@@ -11,6 +11,7 @@ from torch import Tensor
 from fdecode.core.errors import DecodeError
 from fdecode.core.read import raise_if_failed
 from fdecode.core.state import State
+from fdecode.core.tracing import is_readable
 
 
 @runtime_checkable
@@ -51,4 +52,9 @@ def _finished(state: object) -> bool:
     finished = getattr(state, "finished", None)
     if finished is None:
         raise DecodeError(f"A loop needs a state with `.finished`, and a `step` that returns one; got {state!r:.80}.")
+    if not is_readable(finished):
+        raise DecodeError(
+            "A loop asks whether the rows have finished, which `vmap` and `torch.compile` hide. "
+            "Take a fixed number of steps there."
+        )
     return bool(finished.all())

@@ -134,6 +134,12 @@ def _vocabulary(tokenizer: Any) -> Any:
     size, vocabulary = _vocabularies.get(tokenizer) or (None, None)
     if size != len(tokenizer):  # tokens may have been added
         description = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
+        if (decoder := description.get("decoder") or {}).get(
+            "type"
+        ) == "Metaspace":  # llguidance needs this spelled out
+            space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+            description["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
+            description["pre_tokenizer"] = decoder | {"prepend_scheme": "never"}
         try:
             vocabulary = _llguidance().LLTokenizer(json.dumps(description), eos_token=tokenizer.eos_token_id)
         except ValueError as error:

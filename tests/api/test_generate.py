@@ -81,6 +81,15 @@ def test_arguments_override_a_given_config_which_overrides_the_models():
     assert [ids.shape[1] for ids in outputs] == [4, 5, 6]
 
 
+def test_an_eos_of_none_is_no_eos_as_in_transformers():
+    tiny = build("gpt2")
+    (row,) = tiny.rows([3])
+    tiny.module.generation_config.eos_token_id = tiny.greedy(row, 1)
+    for options, length in (({}, 4), ({"eos_token_id": None}, 8)):
+        arguments = tiny.batch([row]) | options | {"max_new_tokens": 5}
+        assert fd.generate(tiny.module, **arguments).shape == theirs(tiny.module, **arguments).shape == (1, length)
+
+
 def test_lengths_default_as_in_transformers():
     assert fd.generate(counter(), [[1, 2]]).shape == (1, 22)
     assert fd.generate(counter(max_positions=9), [[1, 2]]).shape == (1, 9)

@@ -41,6 +41,11 @@ def test_embeddings_samples_and_a_seed_come_through():
     assert not torch.equal(first, other)
 
 
+def test_contrastive_search_comes_through():
+    module, arguments = family("gpt2").module, {"input_ids": torch.tensor([[3, 4]]), "penalty_alpha": 0.6, "top_k": 3}
+    assert torch.equal(module.generate(**arguments, **HOOK), fd.generate(module, **arguments))
+
+
 def test_what_the_hook_cannot_carry_is_refused():
     llava, gpt2 = family("llava"), family("gpt2")
     with pytest.raises(fd.DecodeError, match="images"):

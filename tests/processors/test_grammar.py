@@ -80,6 +80,13 @@ def test_even_a_random_model_writes_only_what_is_allowed(tokenizer, build, sourc
     assert all(re.fullmatch(pattern, text) for text in texts(tokenizer, state))
 
 
+def test_a_sentencepiece_tokenizer_is_served():
+    tokenizer, pattern = real.tokenizer(real.T5), "Answer: (yes|no way) [0-9]{2}"
+    model, state = monkey(tokenizer, eos_token_id=tokenizer.eos_token_id)
+    state = fd.run(partial(fd.sample_step, model, process=fd.regex(pattern, tokenizer)), state)
+    assert all(re.fullmatch(pattern, text) for text in texts(tokenizer, state))
+
+
 def test_a_grammar_follows_forks_and_rewinds(tokenizer):
     pattern = "(a[0-4]{6}A|b[5-9]{6}B)"
     (model, state), grammar = monkey(tokenizer), fd.regex(pattern, tokenizer)

@@ -135,3 +135,10 @@ def test_prompts_are_mapped_by_their_indices():
         vmap(lambda ids: fd.init(tiny.model, ids, max_new_tokens=1, seed=0).ids)(torch.tensor([[3], [4]]))
     mapped = vmap(lambda row: six_steps(fd.sample_step, tiny.model, fd.select_rows(start(tiny), row[None]))[0][0])
     assert torch.equal(mapped(torch.arange(2)), six_steps(fd.sample_step, tiny.model, start(tiny))[0])
+
+
+@pytest.mark.parametrize("read", [fd.completions, lambda state: fd.run(lambda state: state, state)])
+def test_loops_and_lists_need_values_and_say_so(read):
+    state = fd.init(counter(), [[1]], max_new_tokens=2)
+    with pytest.raises(fd.DecodeError, match="`vmap`"):
+        vmap(lambda token: read(fd.append(state, token[None])))(torch.arange(2))
