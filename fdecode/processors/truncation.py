@@ -6,7 +6,7 @@ Each cut is a threshold on the score, so tokens that tie at it all stay, in any 
 from __future__ import annotations
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.state import State
@@ -15,6 +15,7 @@ from fdecode.processors.compose import Processor
 from fdecode.processors.settings import NON_NEGATIVE, PROBABILITY, Setting, rule, sized_rule
 
 _BLOCK, _FEW = 32, 128
+_BANDS, _BANDS_PER_NAT = 2048, 64
 
 
 def temperature(value: Setting) -> Processor:
@@ -85,7 +86,7 @@ def top_p(p: Setting) -> Processor:
 def _top_p(
     logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    if on_host(logits):
+    if on_host(logits) and logits[:, :_FEW].isneginf().any():
         best, ids = largest(logits, min(_FEW, logits.shape[1]))
         if best[:, -1].isneginf().all():  # after a top-k, these few hold all the probability
             return _cut(logits, _nucleus_edge(best, best.softmax(-1), p), best, ids)
@@ -114,24 +115,20 @@ def _nucleus_edge(
     scores: Float[Tensor, "batch vocab"], probs: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch 1"]:
     """The score of the token at which `probs`, added up from the best score down, reach `p`."""
-    vocab = scores.shape[1]
-    if not on_host(scores):
-        return _edge_among_best(scores, probs, p, vocab)[0]
-    # A nucleus is mostly a sliver of the vocabulary: look at the best few, and at more only in the rows that need it.
-    count = _FEW
-    edge, short = _edge_among_best(scores, probs, p, min(count, vocab))
-    while count < vocab and len(rows := short.nonzero().flatten()):
-        count *= 8
-        edge[rows], short[rows] = _edge_among_best(scores[rows], probs[rows], p[rows], min(count, vocab))
-    return edge
-
-
-def _edge_among_best(
-    scores: Float[Tensor, "batch vocab"], probs: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"], count: int
-) -> tuple[Float[Tensor, "batch 1"], Bool[Tensor, "batch"]]:
-    """The edge, and the rows in which the best `count` tokens did not reach it."""
-    best, order = largest(scores.detach(), count)
-    below = (probs.gather(1, order).cumsum(-1) < p).sum(-1, keepdim=True)
+    scores, probs, count = scores.detach(), probs.detach(), scores.shape[1]
+    wanted, last = p, count - 1
+    if on_host(scores) and count > _BANDS and len(scores):
+        # Sorting is dear. Add up the probability in bands of score, and sort only the band in which `p` is reached.
+        depth = (scores.amax(-1, keepdim=True) - scores).mul_(_BANDS_PER_NAT).nan_to_num_(0)
+        band = depth.clamp_(max=_BANDS - 1).long()
+        upto = torch.zeros(len(scores), _BANDS + 1, dtype=torch.float64)
+        upto[:, 1:] = upto[:, 1:].scatter_add(1, band, probs.double()).cumsum(1)
+        edge_band = (upto[:, 1:] < p.double().minimum(upto[:, -1:])).sum(1, keepdim=True)
+        outside = band != edge_band
+        scores, wanted = scores.masked_fill(outside, -torch.inf), p - upto.gather(1, edge_band)
+        last = (count - 1 - outside.count_nonzero(1)[:, None]).clamp(min=0)
+        count = int(last.max()) + 1
+    best, order = largest(scores, count)
+    below = (probs.gather(1, order).cumsum(-1) < wanted).sum(-1, keepdim=True)
     # Rounding can make the sum reach 1 early, so 1 is a case of its own.
-    edge = best.gather(1, below.clamp(max=count - 1)).where(p < 1, -torch.inf)
-    return edge, ((below == count) & (p < 1))[:, 0]
+    return best.gather(1, below.clamp(max=last)).where(p < 1, -torch.inf)

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 import fdecode as fd
+from fdecode.processors import truncation
 from tests.support.toys import flat
 
 
@@ -33,7 +34,7 @@ def kept(process, logits):
     ],
 )
 def test_the_scores_are_transformers(ours, theirs):
-    # From flat to peaked, so that the search for the nucleus widens a different number of times in each row.
+    # From flat to peaked, so that the nucleus ends in a crowded band of scores or in a sparse one.
     logits = torch.randn(4, 20_011).double() * torch.tensor([[0.1], [1.0], [3.0], [9.0]])
     logits[0, -1] = 9  # beyond the last whole block
     torch.testing.assert_close(apply(ours, logits), theirs(None, logits))
@@ -65,3 +66,14 @@ def test_a_row_without_a_distribution_still_has_nothing_to_choose(process):
 def test_a_bad_setting_is_refused_when_built(build, value):
     with pytest.raises(fd.DecodeError, match=f"`{build.__name__}` must be .*got {value}"):
         build(value)
+
+
+@pytest.mark.parametrize("p", [0, 1e-9, 0.5, 0.999999, 1])
+@pytest.mark.parametrize("build", [fd.top_p, fd.typical_p])
+def test_the_shortcut_for_large_vocabularies_agrees_with_a_full_sort(build, p, monkeypatch):
+    logits = torch.randn(6, 5000).double() * torch.tensor([[0], [0.01], [2], [30], [1], [1]])
+    logits[2, ::2], logits[4, 7], logits[5] = -math.inf, math.nan, -math.inf
+    quick = apply(build(p), logits)
+    monkeypatch.setattr(truncation, "on_host", lambda _: False)
+    assert torch.equal(quick[:4], apply(build(p), logits)[:4])
+    assert fd.greedy(quick)[4:].tolist() == [-1, -1]
