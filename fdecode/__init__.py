@@ -5,8 +5,9 @@ from fdecode.core import checking as _checking  # noqa: F401 (first, to see the 
 # isort: split
 from fdecode.api.generate import generate
 from fdecode.api.hook import custom_generate
+from fdecode.api.optimize import optimize
 from fdecode.api.saving import load_state, save_state
-from fdecode.api.wrap import optimize, wrap
+from fdecode.api.wrap import wrap
 from fdecode.core.choose import greedy, sample
 from fdecode.core.edit import append, rewind
 from fdecode.core.errors import DecodeError

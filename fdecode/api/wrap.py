@@ -1,8 +1,7 @@
-"""Make a `Model` of any module or callable, and tune it."""
+"""Make a `Model` of any module or callable."""
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,15 +11,12 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
-from fdecode.api.params import with_params
 from fdecode.core.choose import describe
 from fdecode.core.errors import DecodeError
-from fdecode.core.fingerprint import fingerprint_of
-from fdecode.core.model import Anatomy, Model, amend, check_model, device_of
+from fdecode.core.model import Anatomy, Model, amend, device_of
+from fdecode.core.params import with_params
 from fdecode.core.signature import Signature
 from fdecode.core.weights import weights_of
-from fdecode.tuning.packed import pack_linear
-from fdecode.tuning.snapshot import snapshot
 
 
 def wrap(
@@ -54,29 +50,6 @@ def wrap(
 
     assert isinstance(module, nn.Module)
     return amend(wrap_pretrained(module, inner), differentiable=differentiable)
-
-
-def optimize(model: Model) -> Model:
-    """A snapshot of the model for inference, with its weights laid out for the device's fastest kernels.
-
-    It does not see later changes to the module. Its logits differ from the original's by float rounding.
-    """
-    check_model(model)
-    module = model.anatomy.module
-    if module is None:
-        raise DecodeError("`optimize` cannot find the weights of a bare function. Give it a module, or its method.")
-    if model.anatomy.optimized:
-        return model
-    if pretrained_in(module) is None:
-        copy = snapshot(module, [pack_linear])
-        tuned = amend(model, fn=_rebound(model.fn, module, copy), anatomy=Anatomy(module=copy))
-    else:
-        from fdecode.hf.tuning import tuned_copy
-
-        tuned = wrap(tuned_copy(module))
-    anatomy = dataclasses.replace(tuned.anatomy, optimized=True, fingerprint=fingerprint_of(module))
-    weights, tokens = model.weights.frozen(), model.special_tokens
-    return amend(tuned, anatomy=anatomy, special_tokens=tokens, weights=weights, differentiable=False)
 
 
 def pretrained_in(module: object) -> Any:
@@ -120,8 +93,8 @@ def _wrap_plain(module: Callable[..., Any]) -> Model:
     return amend(model, anatomy=anatomy, weights=weights_of(module))
 
 
-def _rebound(fn: Any, module: nn.Module, tuned: nn.Module) -> Any:
+def rebound(fn: Any, module: nn.Module, tuned: nn.Module) -> Any:
     """`fn`, which is `module` or calls one of its methods, for the tuned copy."""
     if isinstance(fn, _Uncached):
-        return _Uncached(_rebound(fn.module, module, tuned))
+        return _Uncached(rebound(fn.module, module, tuned))
     return tuned if fn is module else fn.__func__.__get__(tuned)

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fdecode.api.wrap import optimize, wrap
+from fdecode.api.optimize import optimize
+from fdecode.api.wrap import wrap
 from fdecode.core.errors import DecodeError
 from fdecode.core.model import Model
 from fdecode.core.state import State

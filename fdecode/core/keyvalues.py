@@ -8,6 +8,7 @@ reordering must overwrite the last columns of the very holder that it starts fro
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,6 +30,11 @@ Slots: TypeAlias = dict[int, Shaped[Tensor, "_batch _heads _held _dim"]]
 
 def may_write_in_place() -> bool:
     return not is_traced() and not torch.is_grad_enabled()
+
+
+def has_fixed_capacity(device: torch.device) -> bool:
+    """Whether a compiled step reads whole buffers there, so that its shapes stay the same from call to call."""
+    return device.type == "cuda"
 
 
 class _Lease:
@@ -149,6 +155,23 @@ class KeyValues:
                 into.copy_(piece)
         return joined
 
+    def with_one_more_column(self) -> KeyValues:
+        """For a caller that writes the last column into `buffers` itself. All layers must hold all columns."""
+        width = next(iter(self.views.values())).shape[2]
+        with self.locked():
+            capacities = {buffer.shape[2] for buffer in self.buffers.values()}
+            # A full buffer is contiguous, which a traced graph treats apart: leave a column spare.
+            if len(capacities) == 1 and width + 1 < min(capacities) and (lease := self._take_over(width)):
+                views = {slot: buffer.narrow(2, 0, width + 1) for slot, buffer in self.buffers.items()}
+                wider = KeyValues(views)._held_under(lease, self.buffers, width + 1)
+            else:
+                tensors = self.read()
+                wider = _with_room(tensors, len(tensors[0]), dict.fromkeys(tensors, width + 1), width + 1)
+                for slot, tensor in tensors.items():
+                    wider.views[slot][:, :, :width] = tensor
+        wider.lineage, wider.sharing = self.lineage, self.sharing
+        return wider
+
     def __reduce__(self) -> tuple[Any, ...]:
         return KeyValues, ({slot: view.clone() for slot, view in self.export().items()},)
 
@@ -166,6 +189,8 @@ def _copy_rows(
 def _allocate(like: Shaped[Tensor, "_ heads _ dim"], batch: int, held: int) -> Shaped[Tensor, "_ heads _ dim"]:
     """Room grows in proportion, so that copying costs a constant for each token, but slowly once it is large."""
     spare = min(held // 2, max(256, held // 8))
+    if has_fixed_capacity(like.device):  # attention reads the spare columns too, and a masked NaN still spreads
+        return like.new_zeros(batch, like.shape[1], 64 * math.ceil((held + spare) / 64), like.shape[3])
     return like.new_empty(batch, like.shape[1], held + spare, like.shape[3])
 
 

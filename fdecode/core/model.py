@@ -39,6 +39,7 @@ class Anatomy:
         stable_positions: The length past which the model rescales its positions.
         attentions_refusal: Says why attentions cannot be recorded, if they cannot.
         optimized: Whether the module is a snapshot made by `optimize`.
+        compiled: Whether it was made with `compile=True`.
         fingerprint: For a snapshot, that of the module that it was made from.
     """
 
@@ -50,6 +51,7 @@ class Anatomy:
     stable_positions: int | None = None
     attentions_refusal: Callable[[], str | None] | None = None
     optimized: bool = False
+    compiled: bool = False
     fingerprint: str | None = None
 
 

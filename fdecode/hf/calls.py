@@ -50,17 +50,21 @@ class DecoderCall:
             if cache is not None and not any(kind.attends for kind in self.kinds):
                 mask = None  # a purely recurrent model takes the mask of the new columns, where nothing is masked
         sequence = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask}
-        arguments = self._named({name: value for name, value in (sequence | inputs).items() if value is not None})
-        if keyword:
-            arguments |= {keyword: cache if opened is None else opened.cache, "use_cache": use_cache}
-        elif self.takes_use_cache:
-            arguments["use_cache"] = False
-        outputs = _call(self.module, arguments, blamed=self._foreign(inputs))
+        outputs = self.run(sequence | inputs, cache if opened is None else opened.cache, use_cache)
         if opened is not None:
             cache = opened.close()
         elif keyword and outputs.get(keyword) is not None:
             cache = OpaqueMemory(outputs[keyword])
         return outputs.logits, cache, self._observed(outputs, inputs)
+
+    def run(self, inputs: dict[str, Any], cache: Any, use_cache: bool = True) -> Any:
+        """The module's outputs, given a cache of transformers' own kind."""
+        arguments = self._named({name: value for name, value in inputs.items() if value is not None})
+        if keyword := self.signature.cache_keyword:
+            arguments |= {keyword: cache, "use_cache": use_cache}
+        elif self.takes_use_cache:
+            arguments["use_cache"] = False
+        return _call(self.module, arguments, blamed=self._foreign(inputs))
 
     def _foreign(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The inputs that came from elsewhere: media, and another model's encoder output."""

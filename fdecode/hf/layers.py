@@ -60,6 +60,31 @@ class HybridLayer(AttentionLayer, LinearAttentionLayer):
     lazy_initialization = LinearAttentionLayer.lazy_initialization
 
 
+class BufferLayer(DynamicLayer):
+    """For a compiled step: it writes one `column` of two buffers, and attends to their first `visible` columns."""
+
+    def __init__(self, keys: Any, values: Any, column: Any, visible: Any, window: int | None) -> None:
+        self.keys, self.values, self.column, self.visible = keys, values, column, visible
+        self.sliding_window, self.is_sliding, self.is_initialized = window, window is not None, True
+
+    def update(
+        self,
+        key_states: Shaped[Tensor, "batch _ 1 _"],
+        value_states: Shaped[Tensor, "batch _ 1 _"],
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Shaped[Tensor, "batch _ visible _"], Shaped[Tensor, "batch _ visible _"]]:
+        index = torch.arange(1, device=key_states.device) + self.column
+        keys, values = self.keys.index_copy_(2, index, key_states), self.values.index_copy_(2, index, value_states)
+        return keys.narrow(2, 0, self.visible), values.narrow(2, 0, self.visible)
+
+    def get_seq_length(self) -> Any:
+        return self.column
+
+    def get_mask_sizes(self, query_length: int) -> tuple[Any, int]:
+        return self.visible, 0
+
+
 def filled_layer(keys: Shaped[Tensor, "batch _ n _"], values: Shaped[Tensor, "batch _ n _"]) -> DynamicLayer:
     """A cross-attention layer that is complete, and that the model will only read."""
     layer = DynamicLayer()

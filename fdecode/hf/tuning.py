@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from fdecode.tuning.linear import Layout
 from fdecode.tuning.norms import fuse_rms_norm
-from fdecode.tuning.packed import pack, pack_linear
 from fdecode.tuning.snapshot import snapshot
 
 # transformers' usual names for projections of one input. A wrong guess would cost time, but not change a result.
@@ -18,9 +19,9 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("q", "k", "v"), ("gate_proj", "u
 _CROSS_ATTENTION = re.compile("cross|encoder_attn|EncDec")
 
 
-def _pack_conv1d(layer: nn.Module) -> nn.Module | None:
+def _lay_out_conv1d(layout: Layout, layer: nn.Module) -> nn.Module | None:
     """`Conv1D` is a linear layer with its weight transposed."""
-    return pack(layer.weight.T, layer.bias) if type(layer) is Conv1D else None
+    return layout(layer.weight.T, layer.bias) if type(layer) is Conv1D else None
 
 
 def _fuse_gelu(layer: nn.Module) -> nn.Module | None:
@@ -35,5 +36,5 @@ def _siblings(module: nn.Module) -> Iterator[list[nn.Module]]:
             yield from ([children[name] for name in names] for names in _SAME_INPUT if children.keys() >= set(names))
 
 
-def tuned_copy(module: nn.Module) -> nn.Module:
-    return snapshot(module, [pack_linear, _pack_conv1d, _fuse_gelu, fuse_rms_norm], _siblings(module))
+def tuned_copy(module: nn.Module, layout: Layout) -> nn.Module:
+    return snapshot(module, layout, [partial(_lay_out_conv1d, layout), _fuse_gelu, fuse_rms_norm], _siblings(module))

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from fdecode.tuning.packed import LazyWeight, PackedLinear, pack
+from fdecode.tuning.linear import LaidOutLinear, Layout, LazyWeight
 
 
 class _Product(threading.local):
@@ -22,16 +22,24 @@ class _Product(threading.local):
         self.version = 0
         self.parts: list[Any] = []
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Product:
+        return _Product()
+
 
 class MergedPart(nn.Module):
     """Stands in for one of the layers. Whichever is called first computes for all; any order or input is right."""
 
-    def __init__(self, whole: PackedLinear, sizes: list[int], index: int, product: _Product) -> None:
+    def __init__(self, whole: LaidOutLinear, sizes: list[int], index: int, product: _Product) -> None:
         super().__init__()
         self.whole, self.sizes, self.index, self.product = whole, sizes, index, product
         self.in_features, self.out_features = whole.in_features, sizes[index]
-        rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
-        self.weight, self.bias = LazyWeight(whole.packed, rows), None if whole.bias is None else whole.bias[rows]
+        self.rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+        self.bias = None if whole.bias is None else whole.bias[self.rows]
+
+    @property
+    def weight(self) -> LazyWeight:
+        whole = self.whole.weight
+        return LazyWeight((self.out_features, self.in_features), whole.dtype, lambda: whole.dense[self.rows])
 
     def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
         product, version = self.product, 0 if inputs.is_inference() else inputs._version
@@ -41,17 +49,14 @@ class MergedPart(nn.Module):
         part, product.parts[self.index] = product.parts[self.index], None
         return part.contiguous()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> MergedPart:
-        return self  # as for `PackedLinear`
 
-
-def merge(layers: Sequence[nn.Module]) -> list[MergedPart] | None:
+def merge(layers: Sequence[nn.Module], layout: Layout) -> list[MergedPart] | None:
     """Stand-ins for plain linear layers of one input size, or None if they cannot be merged."""
     linear = [layer for layer in layers if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter]
     kinds = {(layer.in_features, layer.weight.dtype, layer.weight.device, layer.bias is None) for layer in linear}
     if len(linear) != len(layers) or len(kinds) != 1 or not linear[0].weight.is_cpu:
         return None
     bias = None if linear[0].bias is None else torch.cat([layer.bias for layer in linear])
-    whole = pack(torch.cat([layer.weight for layer in linear]), bias)
+    whole = layout(torch.cat([layer.weight for layer in linear]), bias)
     sizes, product = [layer.out_features for layer in linear], _Product()
     return whole and [MergedPart(whole, sizes, index, product) for index in range(len(linear))]

@@ -12,10 +12,14 @@ from torch import Tensor, nn
 class FusedRMSNorm(nn.Module):
     """`x * gain / sqrt(mean(x ** 2) + eps)`, as `x * (gain * sqrt(n)) / hypot(|x|, sqrt(n * eps))`."""
 
+    gain: Tensor
+    floor: Tensor
+
     def __init__(self, weight: Float[Tensor, "width"], offset: float, eps: float) -> None:
         super().__init__()
         self.weight = weight.detach().clone()  # some models ask it for its type
-        self.gain, self.floor = (self.weight + offset) * len(weight) ** 0.5, torch.tensor((len(weight) * eps) ** 0.5)
+        self.register_buffer("gain", (self.weight + offset) * len(weight) ** 0.5)
+        self.register_buffer("floor", self.weight.new_tensor((len(weight) * eps) ** 0.5))
 
     def forward(self, inputs: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows width"]:
         return (inputs * self.gain).div_(torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).hypot_(self.floor))

@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
+from fdecode.tuning.linear import Layout, lay_out_linear
 from fdecode.tuning.merged import merge
 
 TuningRule: TypeAlias = Callable[[nn.Module], nn.Module | None]
 """Gives a layer's faster equal, which shares no tensor with it, or None if it has none."""
 
 
-def snapshot(module: nn.Module, rules: Sequence[TuningRule], siblings: Iterable[Sequence[nn.Module]] = ()) -> nn.Module:
+def snapshot(
+    module: nn.Module, layout: Layout, rules: Sequence[TuningRule] = (), siblings: Iterable[Sequence[nn.Module]] = ()
+) -> nn.Module:
     """A deep copy in eval mode. Replaced layers are never copied first, so the weights are not held three times.
 
-    Each group of `siblings` is expected to read one input.
+    Linear layers get `layout`. Each group of `siblings` is expected to read one input.
     """
     # deepcopy looks each object up here before it copies it.
     replacements: dict[int, Any] = {}
     with torch.no_grad():
         for layers in siblings:
-            if all(map(_is_plain, layers)) and (parts := merge(layers)):
+            if all(map(_is_plain, layers)) and (parts := merge(layers, layout)):
                 replacements |= dict(zip(map(id, layers), parts, strict=True))
-        _find_replacements(module, rules, replacements)
+        _find_replacements(module, [partial(lay_out_linear, layout), *rules], replacements)
     return copy.deepcopy(module, replacements).eval().requires_grad_(False)
 
 

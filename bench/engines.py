@@ -1,0 +1,65 @@
+"""One request, as each engine takes it. All have the same float32 weights and the same number of threads."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import ctranslate2
+import torch
+from ctranslate2.converters import TransformersConverter
+from jaxtyping import Int
+
+import fdecode as fd
+from bench.cases import Case
+from bench.models import NAMES, load
+
+Ids = Int[torch.Tensor, "batch length"]
+Engine = Callable[[Case, Ids, int], list[list[int]]]
+"""Gives exactly so many new tokens for each result."""
+
+TOP_K = 50  # transformers' default
+
+
+def engines_for(name: str) -> dict[str, Engine]:
+    module, optimized = load(name).module, load(name).optimized
+    engines = {
+        "generate": module.generate,
+        "generate, packed": optimized.anatomy.module.generate,
+        "optimized": functools.partial(fd.generate, optimized),
+        "compiled": functools.partial(fd.generate, fd.optimize(optimized, compile=True)),
+    }
+    engines = {label: functools.partial(_through_generate, generate) for label, generate in engines.items()}
+    return engines | {"CTranslate2": _ctranslate2(name)}
+
+
+def _through_generate(generate: Callable[..., Any], case: Case, ids: Ids, new: int) -> list[list[int]]:
+    options = {"num_beams": case.beams, "min_new_tokens": new, "max_new_tokens": new, "pad_token_id": 0}
+    if case.samples:
+        options |= {"do_sample": True, "top_k": TOP_K, "num_return_sequences": case.samples}
+    return generate(ids, attention_mask=torch.ones_like(ids), **options)[:, -new:].tolist()
+
+
+def _ctranslate2(name: str) -> Engine:
+    loaded = load(name)
+    translates = loaded.module.config.is_encoder_decoder
+    with tempfile.TemporaryDirectory() as folder:
+        TransformersConverter(NAMES[name]).convert(folder, quantization="float32", force=True)
+        kind = ctranslate2.Translator if translates else ctranslate2.Generator
+        engine = kind(folder, compute_type="float32", intra_threads=torch.get_num_threads())
+
+    def run(case: Case, ids: Ids, new: int) -> list[list[int]]:
+        prompts = [loaded.tokenizer.convert_ids_to_tokens(row) for row in ids.tolist()]
+        options: dict[str, Any] = {"beam_size": case.beams}
+        if case.samples:
+            options |= {"sampling_topk": TOP_K, "num_hypotheses": case.samples}
+        if translates:
+            results = engine.translate_batch(prompts, min_decoding_length=new, max_decoding_length=new, **options)
+            return [loaded.tokenizer.convert_tokens_to_ids(row) for each in results for row in each.hypotheses]
+        # Without the prompt in the result, it runs the prompt in one call.
+        results = engine.generate_batch(
+            prompts, min_length=new, max_length=new, include_prompt_in_result=False, **options
+        )
+        return [row for each in results for row in each.sequences_ids]
+
+    return run

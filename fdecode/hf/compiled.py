@@ -1,0 +1,105 @@
+"""A decoder whose commonest call, one new token on a warm cache, runs as a compiled program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from jaxtyping import Bool, Int, Shaped
+from torch import Tensor
+
+from fdecode.core.keyvalues import may_write_in_place
+from fdecode.core.model import Model
+from fdecode.hf import one_token
+from fdecode.hf.calls import DecoderCall
+from fdecode.hf.memory import LayerMemory
+from fdecode.tuning.identity import source_digest
+from fdecode.tuning.program import Program, compile_program
+from fdecode.tuning.replay import Replay
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledCall:
+    """The `fn` of a compiled model. Every call that the program does not serve goes to `plain`."""
+
+    plain: DecoderCall
+    program: Program
+    run: Callable[..., Any]
+    form: list[Any]
+
+    def __call__(
+        self,
+        input_ids: Int[Tensor, "batch fed"] | None,
+        position_ids: Int[Tensor, "*axes batch fed"] | None,
+        attention_mask: Bool[Tensor, "batch width"] | None,
+        cache: Any,
+        **inputs: Any,
+    ) -> tuple[Shaped[Tensor, "batch _ _"], Any, dict[str, Any]]:
+        arguments = (input_ids, position_ids, attention_mask, cache)
+        return self.compiled(*arguments, **inputs) or self.plain(*arguments, **inputs)
+
+    def compiled(self, ids: Any, positions: Any, mask: Any, past: Any, **inputs: Any) -> tuple[Any, Any, Any] | None:
+        if not isinstance(past, LayerMemory) or ids is None or ids.shape[1] != 1 or not may_write_in_place():
+            return None
+        given = one_token.given_tensors(ids, positions, mask, inputs)
+        if given is None or one_token.form_of(given, past) != self.form or not _holds_every_column(past, mask.shape[1]):
+            return None
+        memory = one_token.widened(past)
+        tensors = one_token.program_inputs(given, memory)
+        if not self.program.serves(one_token.sizes_of(tensors)):
+            return None
+        return self.run(tensors.values()), memory, {}
+
+
+def _holds_every_column(past: LayerMemory, width: int) -> bool:
+    """Well past a sliding window, dropping old columns saves more than the program does."""
+    for layer, window in enumerate(past.windows):
+        if window is not None and (width > 2 * window or past.attention.views[2 * layer].shape[2] < width - 1):
+            return False
+    return True
+
+
+@torch.no_grad()
+def compiled_call(model: Model) -> CompiledCall:
+    """Raises an error that says why, if the model's step cannot be compiled."""
+    plain = model.fn
+    assert isinstance(plain, DecoderCall)
+    _check_compilable(plain)
+    (ids, positions, mask, past), inputs = one_token.probe(model, batch=3, width=9, source=5)
+    given = one_token.given_tensors(ids, positions, mask, inputs)
+    assert given is not None
+    example = one_token.program_inputs(given, one_token.widened(past))
+    code = [source_digest(f"fdecode.hf.{name}") for name in ("calls", "layers", "one_token")]
+    step, axes = partial(one_token.step, plain), one_token.axes_of(example)
+    program = compile_program(plain.module, step, example, axes, [transformers.__version__, *code])
+    run = Replay(program, copied=one_token.count_small(example)) if model.device.type == "cuda" else program
+    call = CompiledCall(plain, program, run, one_token.form_of(given, past))
+    for sizes in ((1, 3, 1), (2, 6, 4)):
+        _check_agreement(call, *one_token.probe(model, *sizes))
+    return call
+
+
+def _check_compilable(call: DecoderCall) -> None:
+    if not call.signature.cache_keyword or not call.kinds or "attention_mask" not in call.signature:
+        raise NotImplementedError("it has no cache of keys and values")
+    if any(kind.recurrent_states or not kind.attends for kind in call.kinds):
+        raise NotImplementedError("not all its layers are attention layers")
+    for layer in call.module.modules():
+        hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
+        # transformers' own hooks only collect outputs, and a call that asks for those is not compiled.
+        if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
+            raise NotImplementedError("it has hooks, which a compiled program would not call")
+
+
+def _check_agreement(call: CompiledCall, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> None:
+    """Tracing can go wrong without an error, so try the program on sizes that it has not seen."""
+    expected, result = call.plain(*arguments, **inputs)[0], call.compiled(*arguments, **inputs)
+    if result is None:
+        raise NotImplementedError("its code depends on the sizes of its inputs")
+    tolerance = max(1e-3, 8 * torch.finfo(expected.dtype).eps) * expected.abs().max()
+    if not (result[0] - expected).abs().max() <= tolerance:
+        raise NotImplementedError("the compiled step gave other logits than the model")

@@ -1,0 +1,74 @@
+"""A function of a module, compiled ahead of time by inductor for all sizes of its inputs, and kept on disk.
+
+The module's weights are inputs of the program, so they are held once, and the file serves any weights of their shapes.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fdecode.tuning.blocked import C_NAMES
+from fdecode.tuning.identity import facts_of, source_digest, tensors_of
+from fdecode.tuning.progress import stages
+from fdecode.tuning.store import stored
+from fdecode.tuning.trace import Axes, trace
+
+_OPTIONS = {
+    "aot_inductor.custom_ops_to_c_shims": C_NAMES,
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls kernels, and optimizing it takes minutes
+    "aot_inductor.enable_line_tables": False,
+    "aot_inductor.check_lowerbound": False,  # a size traced as "at least 2" may be 1
+    "cpp.threads": 1,  # what is left beside the products and attention is too small to share out
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    runner: Any
+    weights: list[Any]
+    condition: Any
+
+    def __call__(self, inputs: Iterable[Any]) -> Any:
+        """The inputs must be contiguous, and like the example in order, types and fixed sizes. Nothing checks that."""
+        return self.runner.boxed_run([*inputs, *self.weights])[0]
+
+    def serves(self, sizes: Mapping[str, int]) -> bool:
+        """Whether the traced code takes the same branches at these sizes as it did for the example."""
+        return eval(self.condition, {"math": math}, {name: max(size, 2) for name, size in sizes.items()})
+
+
+def compile_program(
+    module: nn.Module, function: Callable[..., Any], example: dict[str, Any], axes: Axes, facts: Iterable[object]
+) -> Program:
+    """`function(module, inputs)` gives one tensor. `facts` are whatever else it depends on."""
+    weights = tensors_of(module)
+    device = next(iter(example.values())).device
+
+    def build(path: Path) -> None:
+        with stages(f"Compiling {type(module).__name__}, once", 2) as begin, warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
+            begin("tracing")
+            exported, condition = trace(module, function, example, axes)
+            begin("building")
+            options = _OPTIONS | {"aot_inductor.metadata": {"condition": condition}}
+            torch._inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=options)
+
+    def load(path: Path) -> Program:
+        # A CUDA graph cannot record the events with which the runner would keep threads apart.
+        index = -1 if device.index is None else device.index
+        runner = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", device.type == "cuda", 1, index)
+        condition = compile(runner.get_metadata()["condition"], path.name, "eval")
+        return Program(runner, [tensor.detach() for tensor in weights.values()], condition)
+
+    own = [source_digest(name) for name in (__name__, trace.__module__)]
+    inputs = [(name, tensor.shape, tensor.dtype) for name, tensor in example.items()]
+    processor = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return stored("step.pt2", [*own, inputs, axes, processor, *facts, *facts_of(module)], build, load)
