@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.harness import Row, machine
 
-SUITES = ("decoding", "control", "search", "assisted", "transforms", "batching")
+SUITES = ("decoding", "overhead", "control", "search", "assisted", "transforms", "batching")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 

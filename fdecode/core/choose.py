@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from fdecode.core.errors import DecodeError
 from fdecode.core.noise import draw_keys, uniforms
 from fdecode.core.state import State, check_state
-from fdecode.core.tracing import on_host
+from fdecode.core.tracing import host_array
 
 
 def greedy(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, "batch"]:
@@ -20,6 +21,12 @@ def greedy(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, "batch"]:
     """
     if not isinstance(logits, Tensor) or logits.ndim != 2:
         raise DecodeError(f"`logits` must be a [batch, vocab] tensor, got {describe(logits)}.")
+    if (scores := host_array(logits)) is not None:
+        tokens = scores.argmax(1)
+        for row, token in enumerate(tokens.tolist()):
+            if not scores.item(row, token) > -torch.inf:
+                tokens[row] = -1
+        return torch.from_numpy(tokens)
     best, token = logits.max(dim=-1)
     return token.where(best > -torch.inf, -1)  # NaN wins `max`, and fails the comparison
 
@@ -40,10 +47,13 @@ def sample(logits: Float[Tensor, "batch vocab"], state: State) -> Int[Tensor, "b
 
 def perturbed(logits: Float[Tensor, "batch vocab"], keys: Int[Tensor, "batch 2"]) -> Float[Tensor, "batch vocab"]:
     """The logits plus Gumbel noise."""
-    if on_host(logits) and (allowed := logits != -torch.inf).count_nonzero() * 4 < logits.numel():
+    scores, words = host_array(logits), host_array(keys)
+    if scores is not None and words is not None and np.count_nonzero(allowed := scores != -np.inf) * 4 < scores.size:
         # Noise is keyed by token id, so that of banned tokens need not be made.
-        rows, ids = allowed.nonzero(as_tuple=True)
-        return logits.index_put((rows, ids), logits[rows, ids] + _gumbel(uniforms(keys[rows], ids)))
+        places = np.flatnonzero(allowed)
+        rows, ids = np.divmod(places, scores.shape[1])
+        noise = _gumbel(torch.from_numpy(uniforms(words[rows], ids)))
+        return logits.put(torch.from_numpy(places), noise.to(logits.dtype), accumulate=True)
     return logits + _gumbel(uniforms(keys[:, None], torch.arange(logits.shape[1], device=logits.device)[None]))
 
 

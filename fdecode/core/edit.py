@@ -14,10 +14,11 @@ from fdecode.core.errors import DecodeError
 from fdecode.core.record import Record
 from fdecode.core.shapes import first_columns
 from fdecode.core.state import Finish, State, check_state, mark_sizes
-from fdecode.core.tracing import is_readable, is_traced
+from fdecode.core.tracing import host_array, is_readable, is_traced
 from fdecode.core.tree import evolve
 
 _FAILED, _STOP = int(Finish.FAILED), int(Finish.STOP)
+_ONE = torch.ones((), dtype=torch.long, device="cpu")  # adding a Python number costs twice as much
 
 
 def append(state: State, tokens: TensorLike, *, mask: TensorLike = None, logits: TensorLike = None) -> State:
@@ -77,26 +78,48 @@ def _append_column(
     offered: Bool[Tensor, "batch"] | None,
     processed: Shaped[Tensor, "batch vocab"] | None,
 ) -> State:
+    if offered is None and _all_go_on(state, tokens):
+        new_ids = torch.cat([state.new_ids, tokens.unsqueeze(1)], 1)
+        new_length, reason, fed, takes = state.new_length + _ONE, state.finish_reason, new_ids.narrow(1, -1, 1), None
+    else:
+        takes, new_length, reason = _outcome(state, tokens, offered)
+        new_ids = _write(state.new_ids, state.new_length, tokens.where(takes, state.pad), state.pad)
+        fed = (tokens * takes)[:, None]  # a valid id in every row
+    cache = state.cache
+    if cache is not None and cache.pending is not None:
+        cache = evolve(cache, pending=(*cache.pending, fed) if offered is None else None)
+    grown = evolve(state, new_ids=new_ids, new_length=new_length, finish_reason=reason, logits=None, cache=cache)
+    if state.record.raw_logprobs is None and state.stop is None:
+        return grown
+    takes = new_length > state.new_length if takes is None else takes
+    if state.record.raw_logprobs is not None:
+        grown = evolve(grown, record=_with_logprobs(state, fed, takes, processed))
+    return grown if state.stop is None else _stopped(grown, state.stop, takes)
+
+
+def _all_go_on(state: State, tokens: Int[Tensor, "batch"]) -> bool:
+    """Whether all rows are equally long and live, and stay live. Most steps are such, and the host can tell cheaply."""
+    if (endings := host_array(state.endings)) is None:
+        return False
+    width, vocab_size = state.new_ids.shape[1], len(endings) - 1
+    rows = (each.tolist() for each in (tokens, state.new_length, state.max_new_tokens, state.finish_reason))
+    for token, length, budget, reason in zip(*rows, strict=True):
+        if reason or length != width or length + 1 >= budget or not 0 <= token < vocab_size or endings.item(token):
+            return False
+    return True
+
+
+def _outcome(
+    state: State, tokens: Int[Tensor, "batch"], offered: Bool[Tensor, "batch"] | None
+) -> tuple[Bool[Tensor, "batch"], Int[Tensor, "batch"], Int[Tensor, "batch"]]:
+    """Which rows take their token, and then each row's length and `Finish`."""
     live = state.finish_reason.logical_not()
     live = live if offered is None else live & offered
     ending = state.endings[tokens.clamp(-1, state.vocab_size)]
     takes = live & (ending != _FAILED)
     new_length = state.new_length + takes
     ending = ending.maximum(new_length >= state.max_new_tokens)  # True is Finish.LENGTH
-    cache = state.cache
-    fed = (tokens * takes)[:, None]  # a valid id in every row
-    if cache is not None and cache.pending is not None:
-        cache = evolve(cache, pending=(*cache.pending, fed) if offered is None else None)
-    grown = evolve(
-        state,
-        new_ids=_write(state.new_ids, state.new_length, tokens.where(takes, state.pad), state.pad),
-        new_length=new_length,
-        finish_reason=ending.where(live, state.finish_reason),
-        record=state.record if state.record.raw_logprobs is None else _with_logprobs(state, fed, takes, processed),
-        logits=None,
-        cache=cache,
-    )
-    return grown if state.stop is None else _stopped(grown, state.stop, takes)
+    return takes, new_length, ending.where(live, state.finish_reason)
 
 
 def _write(

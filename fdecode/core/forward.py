@@ -31,7 +31,7 @@ def forward(model: Model, state: State) -> State:
     if not state.batch_size:
         return evolve(state, logits=torch.zeros(0, model.vocab_size, device=model.device))
     logits, state = _run(model, state, stamp, None)
-    return _with_logits(state, logits[:, 0])
+    return _with_logits(state, logits.select(1, 0))
 
 
 def forward_each(model: Model, state: State, tokens: TensorLike, *, mask: TensorLike = None) -> tuple[State, ...]:
@@ -90,7 +90,7 @@ def _check(model: Model, state: State) -> Stamp:
 
 
 def _with_logits(state: State, logits: Float[Tensor, "batch vocab"]) -> State:
-    if not on_host(logits) or state.finish_reason.any():
+    if not on_host(logits) or any(state.finish_reason.tolist()):
         logits = logits.masked_fill(state.finished[:, None], 0)
     return evolve(state, logits=logits)
 

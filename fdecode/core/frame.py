@@ -36,7 +36,7 @@ def plan(model: Model, state: State, first_wanted: Int[Tensor, "batch"] | None =
     cache, frame = state.cache, None
     if cache is not None:
         # After a selection, planning can drop padding that no row needs any more.
-        if cache.pending and first_wanted is None and (cache.rows is None or is_traced()):
+        if cache.pending and first_wanted is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any()):
             frame = _in_step(cache, cache.pending)
         elif not is_traced():
             frame = _realigned(model, state, cache, state.length - 1 if first_wanted is None else first_wanted)
@@ -53,7 +53,7 @@ def _fits(model: Model, frame: Frame) -> bool:
 
 
 def _in_step(cache: Cache, pending: tuple[Int[Tensor, "batch 1"], ...]) -> Frame:
-    ids, index = pending[0], cache.seen[:, None]
+    ids, index = pending[0], cache.seen.unsqueeze(1)
     if len(pending) > 1:
         ids, index = torch.cat(pending, dim=1), index + torch.arange(len(pending), device=index.device)
     mask = torch.constant_pad_nd(cache.mask, (0, len(pending)), True)

@@ -1,10 +1,14 @@
 """Randomness without a generator: a hash of a row's key, its position and the token id.
 
-Words are 32 bits held in int64, and multipliers are below 2**31, so nothing overflows on any backend.
+Words are 32 bits held in int64, and multipliers are below 2**31, so nothing overflows on any backend. The
+arithmetic is the same on tensors and on NumPy's arrays, which are the faster for a few numbers on the host.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -12,14 +16,17 @@ from torch import Tensor
 from fdecode.core.convert import TensorLike, as_integers
 from fdecode.core.errors import DecodeError
 from fdecode.core.state import State, check_state
+from fdecode.core.tracing import host_array
 from fdecode.core.tree import evolve
+
+Array = Tensor | np.ndarray
 
 _WORD = 0xFFFFFFFF
 # Keys made for different purposes never coincide.
 _SEED, _COPY, _TURN, _DRAW = 0x243F6A88, 0x13198A2E, 0x299F31D0, 0x452821E6
 
 
-def _scramble(word: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
+def _scramble(word: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
     """A bijection on 32 bits in which every input bit reaches every output bit."""
     word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
     word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
@@ -28,10 +35,16 @@ def _scramble(word: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
 
 def _derive(key: Int[Tensor, "batch 2"], counter: Int[Tensor, "batch"] | int, purpose: int) -> Int[Tensor, "batch 2"]:
     """A new key: three Feistel rounds, so distinct keys stay distinct."""
-    left, right = key.unbind(1)
+    words, count = host_array(key), host_array(counter) if isinstance(counter, Tensor) else counter
+    if words is not None and count is not None:
+        return torch.from_numpy(np.stack(_feistel(*words.T, count, purpose), axis=1))
+    return torch.stack(_feistel(*key.unbind(1), counter, purpose), dim=1)
+
+
+def _feistel(left: Any, right: Any, counter: Any, purpose: int) -> tuple[Any, Any]:
     left = left ^ _scramble(right ^ purpose)
     right = right ^ _scramble((left + counter) & _WORD)
-    return torch.stack([left ^ _scramble(right), right], dim=1)
+    return left ^ _scramble(right), right
 
 
 def seed_keys(seed: TensorLike, batch: int, device: torch.device) -> Int[Tensor, "batch 2"]:
@@ -56,7 +69,8 @@ def selected_keys(key: Int[Tensor, "batch 2"], rows: Int[Tensor, "rows"]) -> Int
     ordered, order = rows.sort(stable=True)
     first = torch.searchsorted(ordered, rows)
     repeated = torch.searchsorted(ordered, rows, right=True) - first > 1
-    return _derive(key[rows], order.argsort() - first, _COPY).where(repeated[:, None], key[rows])
+    key = key.index_select(0, rows)
+    return _derive(key, order.argsort() - first, _COPY).where(repeated[:, None], key)
 
 
 def next_turn_keys(key: Int[Tensor, "batch 2"]) -> Int[Tensor, "batch 2"]:
@@ -68,11 +82,12 @@ def draw_keys(state: State, stream: int = 0) -> Int[Tensor, "batch 2"]:
     return _derive(state.key, state.new_length, (_DRAW + stream * 0x3C6EF372 + stream) & _WORD)
 
 
-def uniforms(keys: Int[Tensor, "*#shape 2"], ids: Int[Tensor, "*#shape"]) -> Float[Tensor, "..."]:
+def uniforms(keys: Int[Array, "*#shape 2"], ids: Int[Array, "*#shape"]) -> Any:
     """The number in (0, 1) that each key gives each id."""
     word = ((ids ^ keys[..., 0]) * 0x2C1B3C6D) & _WORD
     # 23 bits: with 24, the top value would round to 1 and its Gumbel noise be infinite.
-    return ((_scramble(word ^ keys[..., 1]) >> 9).float() + 0.5) * 2.0**-23
+    bits = _scramble(word ^ keys[..., 1]) >> 9
+    return ((bits.float() if isinstance(bits, Tensor) else bits.astype(np.float32)) + 0.5) * 2.0**-23
 
 
 def noise(state: State, n: int, *, stream: int = 0) -> Float[Tensor, "batch n"]:

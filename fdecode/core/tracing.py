@@ -1,11 +1,15 @@
 """Whether tensors have values that Python may look at."""
 
+from typing import Any
+
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
 from torch._C import _functorch  # pyright: ignore[reportAttributeAccessIssue]
 
 from fdecode.core.errors import DecodeError
+
+_SHARED_TYPES = frozenset({torch.int64, torch.float32, torch.float64})
 
 
 def is_traced() -> bool:
@@ -42,3 +46,10 @@ def require_values(tensor: Shaped[Tensor, "..."], what: str) -> None:
 def on_host(tensor: Shaped[Tensor, "..."]) -> bool:
     """Reading it costs nothing, so a step may take a shortcut that depends on its values."""
     return not is_traced() and tensor.is_cpu
+
+
+def host_array(tensor: Shaped[Tensor, "..."]) -> Any:
+    """The same memory as a NumPy array, if there is one. NumPy's calls cost less, and it scans a vocabulary faster."""
+    if type(tensor) is not Tensor or not on_host(tensor) or tensor.dtype not in _SHARED_TYPES:
+        return None
+    return (tensor.detach() if tensor.requires_grad else tensor).numpy()

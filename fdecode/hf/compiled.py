@@ -17,9 +17,11 @@ from fdecode.core.model import Model
 from fdecode.hf import one_token
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.memory import LayerMemory
-from fdecode.tuning.identity import source_digest
+from fdecode.tuning.identity import facts_of, source_digest
 from fdecode.tuning.program import Program, compile_program
 from fdecode.tuning.replay import Replay
+
+_BESIDE_THE_STEP = frozenset({"generation_config", "name_or_path", "_name_or_path"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +76,9 @@ def compiled_call(model: Model) -> CompiledCall:
     assert given is not None
     example = one_token.program_inputs(given, one_token.widened(past))
     code = [source_digest(f"fdecode.hf.{name}") for name in ("calls", "layers", "one_token")]
+    facts = [transformers.__version__, *code, *facts_of(plain.module, _BESIDE_THE_STEP)]
     step, axes = partial(one_token.step, plain), one_token.axes_of(example)
-    program = compile_program(plain.module, step, example, axes, [transformers.__version__, *code])
+    program = compile_program(plain.module, step, example, axes, facts)
     run = Replay(program, copied=one_token.count_small(example)) if model.device.type == "cuda" else program
     call = CompiledCall(plain, program, run, one_token.form_of(given, past))
     for sizes in ((1, 3, 1), (2, 6, 4)):

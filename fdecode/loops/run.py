@@ -57,4 +57,4 @@ def _finished(state: object) -> bool:
             "A loop asks whether the rows have finished, which `vmap` and `torch.compile` hide. "
             "Take a fixed number of steps there."
         )
-    return bool(finished.all())
+    return all(finished.tolist()) if finished.ndim == 1 else bool(finished.all())

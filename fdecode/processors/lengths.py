@@ -11,6 +11,7 @@ from torch import Tensor
 from fdecode.core.convert import TensorLike
 from fdecode.core.errors import DecodeError
 from fdecode.core.state import Finish, State
+from fdecode.core.tracing import host_array
 from fdecode.processors.compose import Processor
 from fdecode.processors.settings import COUNT, POSITIVE, Setting, TokenIds, rule, token_ids
 
@@ -23,7 +24,11 @@ def min_new_tokens(n: Setting) -> Processor:
 def _min_new_tokens(
     logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    return logits.masked_fill((state.new_length[:, None] < n) & is_eos(state), -torch.inf)
+    early = state.new_length[:, None] < n
+    if (endings := host_array(state.endings)) is None:
+        return logits.masked_fill(early & is_eos(state), -torch.inf)
+    ids = torch.from_numpy((endings[:-1] == int(Finish.EOS)).nonzero()[0])
+    return logits.index_copy(1, ids, logits.index_select(1, ids).masked_fill(early, -torch.inf))
 
 
 def min_length(n: Setting) -> Processor:

@@ -10,17 +10,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
-def facts_of(module: nn.Module) -> Iterator[object]:
-    """The code and the settings of each layer. They are the same in every process."""
+def facts_of(module: nn.Module, ignored: frozenset[str]) -> Iterator[object]:
+    """The code and the settings of each layer, less the `ignored` names. They are the same in every process."""
+    ignored |= _BOOKKEEPING
     for path, layer in module.named_modules():
         yield path, [(kind.__qualname__, source_digest(kind.__module__)) for kind in type(layer).__mro__]
-        yield _plain({name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING})
-    yield [(name, _plain(tensor), tensor.stride()) for name, tensor in tensors_of(module).items()]
+        yield _plain(vars(layer), ignored)
+    yield [(name, _plain(tensor, ignored), tensor.stride()) for name, tensor in tensors_of(module).items()]
 
 
 def tensors_of(module: nn.Module) -> dict[str, Any]:
@@ -33,18 +35,18 @@ def source_digest(module_name: str) -> str | None:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file and Path(file).is_file() else None
 
 
-def _plain(value: Any) -> object:
+def _plain(value: Any, ignored: frozenset[str]) -> object:
     """The value without what differs between processes: addresses, and the order of sets."""
-    if value is None or isinstance(value, bool | int | float | str | slice):
+    if value is None or isinstance(value, bool | int | float | str | slice | torch.dtype):
         return value
     if isinstance(value, Tensor):
-        return tuple(value.shape), str(value.dtype), value.device.type
+        return tuple(value.shape), value.dtype, value.device.type
     if isinstance(value, dict):
-        return {str(name): _plain(each) for name, each in sorted(value.items(), key=lambda item: str(item[0]))}
+        return {str(name): _plain(value[name], ignored) for name in sorted(value.keys() - ignored, key=str)}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_plain(each, ignored) for each in value]
     if isinstance(value, set | frozenset):
-        return sorted(repr(_plain(each)) for each in value)
+        return sorted(repr(_plain(each, ignored)) for each in value)
     if hasattr(value, "to_dict"):  # a configuration
-        return _plain(vars(value))
+        return _plain(vars(value), ignored)
     return value.__qualname__ if inspect.isroutine(value) else type(value).__qualname__

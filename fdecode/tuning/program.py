@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from fdecode.tuning.blocked import C_NAMES
-from fdecode.tuning.identity import facts_of, source_digest, tensors_of
+from fdecode.tuning.identity import source_digest, tensors_of
 from fdecode.tuning.progress import stages
 from fdecode.tuning.store import stored
 from fdecode.tuning.trace import Axes, trace
@@ -48,7 +48,7 @@ class Program:
 def compile_program(
     module: nn.Module, function: Callable[..., Any], example: dict[str, Any], axes: Axes, facts: Iterable[object]
 ) -> Program:
-    """`function(module, inputs)` gives one tensor. `facts` are whatever else it depends on."""
+    """`function(module, inputs)` gives one tensor. `facts` must tell it from all other functions."""
     weights = tensors_of(module)
     device = next(iter(example.values())).device
 
@@ -71,4 +71,4 @@ def compile_program(
     own = [source_digest(name) for name in (__name__, trace.__module__)]
     inputs = [(name, tensor.shape, tensor.dtype) for name, tensor in example.items()]
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return stored("step.pt2", [*own, inputs, axes, processor, *facts, *facts_of(module)], build, load)
+    return stored("step.pt2", [*own, inputs, axes, processor, *facts], build, load)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fdecode.core.edit import map_logprobs, trimmed
 from fdecode.core.state import Finish, State
+from fdecode.core.tracing import on_host
 from fdecode.core.tree import evolve, mark_varying, pytree, static
 from fdecode.steps.beams.search import Search
 from fdecode.steps.candidates import repeated
@@ -44,11 +45,13 @@ class Hypotheses:
     def merged(self, later: Hypotheses) -> Hypotheses:
         """The best of these and of `later` ones, which are a token longer."""
 
-        def join(old: Shaped[Tensor, "..."], new: Shaped[Tensor, "..."]) -> Shaped[Tensor, "..."]:
-            old = torch.constant_pad_nd(old, (0, 1), -1) if old.ndim == 3 else old
-            return torch.cat([old.to(new.dtype), new], dim=1)
+        def widened(old: Shaped[Tensor, "..."], new: Shaped[Tensor, "..."]) -> Shaped[Tensor, "..."]:
+            return (torch.constant_pad_nd(old, (0, 1), -1) if old.ndim == 3 else old).to(new.dtype)
 
-        return self.map(join, later).best(self.rank.shape[1])
+        earlier = self.map(widened, later)
+        if on_host(later.rank) and later.rank.isneginf().all():
+            return earlier
+        return earlier.map(lambda *both: torch.cat(both, dim=1), later).best(self.rank.shape[1])
 
 
 def hypotheses_of(

@@ -19,6 +19,7 @@ from fdecode.core.record import Record
 from fdecode.core.rows import select_rows
 from fdecode.core.shapes import take_columns
 from fdecode.core.state import State
+from fdecode.core.tracing import on_host
 from fdecode.core.tree import evolve
 from fdecode.processors.compose import Processor, processed
 from fdecode.processors.matching import by_token
@@ -134,7 +135,7 @@ def _choose(
     kept = claim.masked_fill(over, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, : search.width]
     prompts = torch.arange(batch, device=kept.device)[:, None]
     going_on = (each[prompts, kept] for each in (beam, token, rank.masked_fill(over, -torch.inf), total, path))
-    return _Choice(*going_on, hypotheses_of(tried, final, total, path).best(search.width), failed)  # pyright: ignore[reportCallIssue]
+    return _Choice(*going_on, hypotheses_of(tried, final, total, path), failed)  # pyright: ignore[reportCallIssue]
 
 
 def _totals(
@@ -147,7 +148,9 @@ def _totals(
         counts = by_token(taken, torch.ones_like(taken, dtype=totals.dtype), totals.shape[2], "sum")
         totals = totals - beams.search.diversity_penalty * counts[:, None]
     alive, broken = beams.ranks[:, own].isfinite(), ~(totals.amax(2) < torch.inf)
-    return totals.masked_fill((broken | ~alive)[..., None], -torch.inf), (broken & alive).any(1)
+    if not on_host(totals) or (broken | ~alive).any():
+        totals = totals.masked_fill((broken | ~alive)[..., None], -torch.inf)
+    return totals, (broken & alive).any(1)
 
 
 def _scored(
@@ -163,7 +166,9 @@ def _with_choices(beams: BeamState, choices: list[_Choice], live: State) -> Beam
     """Merge the new results with the old, and close the searches that cannot improve on theirs."""
     search, batch = beams.search, beams.ranks.shape[0]
     ranks, totals, paths = (torch.cat([getattr(c, name) for c in choices], dim=1) for name in ("rank", "total", "path"))
-    fresh = choices[0].ended.map(lambda *groups: torch.stack(groups, 1).flatten(0, 1), *(c.ended for c in choices[1:]))
+    fresh, *others = (choice.ended for choice in choices)
+    if others:
+        fresh = fresh.map(lambda *groups: torch.stack(groups, 1).flatten(0, 1), *others)
     ended = beams.ended.merged(fresh)
     failed = beams.failed | torch.stack([choice.failed for choice in choices]).any(0)
 
