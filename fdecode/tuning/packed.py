@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from fdecode.tuning.linear import LaidOutLinear, is_worth_laying_out
+from fdecode.tuning.trial import faster_kind
 
 _BATCH_HINT = 8  # a layout chosen for one row is slow for several; this one is as fast for one
-_TRIAL_WEIGHTS = 2**23  # too many for a core's caches, as a model's are
-_TRIAL_ROUNDS = 5
-_NOISE = 1.15  # times that differ by less count as equal
+_BLOCK = 64
 
 
 class PackedLinear(LaidOutLinear):
@@ -29,46 +27,59 @@ class PackedLinear(LaidOutLinear):
         return self.kernel(inputs, self.packed, self.bias, "none", [], "")
 
 
+class BaggedLinear(PackedLinear):
+    """One row's product is a weighted sum of the packed weight's lines, which `embedding_bag` may read faster."""
+
+    def __init__(self, weight: Float[Tensor, "outputs inputs"], bias: Float[Tensor, "outputs"] | None) -> None:
+        super().__init__(weight, bias)
+        self.blocks, self.lines = -(-self.out_features // _BLOCK), _lines_of(self.packed, weight)
+        self.indices, self.offsets = _bags(self.blocks, self.in_features)
+
+    def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
+        *shape, width = inputs.shape
+        if self.lines is None or inputs.numel() != width or inputs.dtype is not torch.float32:
+            return self.kernel(inputs, self.packed, self.bias, "none", [], "")
+        scales = inputs.expand(self.blocks, *shape, width).reshape(-1)
+        sums = torch.embedding_bag(self.lines, self.indices, self.offsets, False, 0, False, scales, True)[0]
+        sums = sums.as_strided((*shape, self.out_features), (*[self.out_features] * len(shape), 1))
+        return sums if self.bias is None else sums.add_(self.bias)
+
+
+def _lines_of(packed: Any, weight: Float[Tensor, "outputs inputs"]) -> Float[Tensor, "lines block"] | None:
+    """A view of the packed weight's memory, if oneDNN has laid it out as `[outputs / 64, inputs, 64]`."""
+    (outputs, inputs), size = weight.shape, torch.ops.mkldnn._nbytes(packed)
+    if weight.dtype is not torch.float32 or size != -(-outputs // _BLOCK) * _BLOCK * inputs * 4:
+        return None
+    memory = (ctypes.c_char * size).from_address(torch.ops.mkldnn.data_ptr(packed))
+    memory.owner = packed  # pyright: ignore[reportAttributeAccessIssue]
+    blocks = torch.frombuffer(memory, dtype=torch.float32).view(-1, inputs, _BLOCK)
+    fits = all(
+        torch.equal(block.T[: len(rows)], rows) for block, rows in zip(blocks, weight.split(_BLOCK), strict=True)
+    )
+    return blocks.view(-1, _BLOCK) if fits else None
+
+
+@functools.cache
+def _bags(blocks: int, inputs: int) -> tuple[Int[Tensor, "lines"], Int[Tensor, "bounds"]]:
+    return torch.arange(blocks * inputs, dtype=torch.int32), torch.arange(blocks + 1, dtype=torch.int32) * inputs
+
+
 def pack(weight: Float[Tensor, "outputs inputs"], bias: Float[Tensor, "outputs"] | None) -> PackedLinear | None:
     """The `Layout` that needs no compiler."""
-    if not is_worth_laying_out(weight) or not _can_pack(weight.dtype):
-        return None
-    outputs, inputs = weight.shape
-    tried = min(outputs, max(1, _TRIAL_WEIGHTS // inputs))
-    return PackedLinear(weight, bias) if _is_faster(tried, inputs, weight.dtype, weight.is_contiguous()) else None
+    kinds = _working_kinds(weight.dtype) if is_worth_laying_out(weight) else ()
+    kind = faster_kind(kinds, weight) if kinds else None
+    return None if kind is None else kind(weight, bias)
 
 
 @functools.cache
-def _can_pack(dtype: torch.dtype) -> bool:
+def _working_kinds(dtype: torch.dtype) -> tuple[Any, ...]:
     """The operators are private to torch, and depend on its build and on the processor: try them."""
+    return tuple(kind for kind in (PackedLinear, BaggedLinear) if _works(kind, dtype))
+
+
+def _works(kind: type[PackedLinear], dtype: torch.dtype) -> bool:
     weight = torch.arange(6, dtype=dtype).reshape(3, 2)
     try:
-        return torch.equal(PackedLinear(weight, None)(weight), weight @ weight.T)
+        return torch.equal(kind(weight, None)(weight), weight @ weight.T)
     except (AttributeError, RuntimeError):
         return False
-
-
-@functools.cache
-def _is_faster(outputs: int, inputs: int, dtype: torch.dtype, by_rows: bool) -> bool:
-    """Time both kernels on this processor. Packing must win at one row or at eight, and lose at neither."""
-    like = torch.empty(outputs, inputs, dtype=dtype) if by_rows else torch.empty(inputs, outputs, dtype=dtype).T
-    weights = [torch.ones_like(like) for _ in range(min(64, max(1, _TRIAL_WEIGHTS // like.numel())))]
-    default = [functools.partial(nn.functional.linear, weight=weight) for weight in weights]
-    packed = [PackedLinear(weight, None).forward for weight in weights]
-    gains = [_gain(default, packed, torch.ones(rows, inputs, dtype=dtype)) for rows in (1, 8)]
-    return max(gains) > _NOISE and min(gains) > 1 / _NOISE
-
-
-def _gain(
-    old: Sequence[Callable[..., Any]], new: Sequence[Callable[..., Any]], inputs: Float[Tensor, "rows inputs"]
-) -> float:
-    """The best time of the old layers over that of the new, from interleaved rounds."""
-
-    def seconds(layers: Sequence[Callable[..., Any]]) -> float:
-        started = time.perf_counter()
-        for layer in layers:
-            layer(inputs)
-        return time.perf_counter() - started
-
-    before, after = zip(*((seconds(old), seconds(new)) for _ in range(_TRIAL_ROUNDS)), strict=True)
-    return min(before) / min(after)
