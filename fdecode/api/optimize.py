@@ -11,8 +11,9 @@ from fdecode.api.wrap import pretrained_in, rebound, wrap
 from fdecode.core.errors import DecodeError
 from fdecode.core.fingerprint import fingerprint_of
 from fdecode.core.model import Anatomy, Model, amend, check_model
-from fdecode.tuning.blocked import block, load_kernel
+from fdecode.tuning.blocked import block
 from fdecode.tuning.linear import Layout
+from fdecode.tuning.native import load_kernels
 from fdecode.tuning.packed import pack
 from fdecode.tuning.snapshot import snapshot
 
@@ -54,7 +55,7 @@ def _tuned(model: Model, module: nn.Module, layout: Layout) -> Model:
 def _has_compiler(model: Model) -> bool:
     try:
         if model.device.type == "cpu":
-            load_kernel()
+            load_kernels()
     except OSError as error:
         warnings.warn(f"The model is optimized but not compiled: {error}.", stacklevel=3)
         return False

@@ -27,11 +27,12 @@ def find_sharing(lineage: Int[Tensor, "batch width"]) -> Sharing | None:
     batch, width = lineage.shape
     if not lineage.is_cpu or batch * width < _LEAST_SAVED:
         return None
-    copies = int((lineage[:, 0] == lineage[0, 0]).cumprod(0).sum())
-    if batch % copies:
+    origins = lineage.numpy()
+    copies = int((origins[:, 0] == origins[0, 0]).cumprod().sum())
+    if copies == 1 or batch % copies:
         return None
-    groups = lineage.unflatten(0, (-1, copies))
-    columns = int((groups == groups[:, :1]).flatten(0, 1).all(0).cumprod(0).sum())
+    groups = origins.reshape(-1, copies, width)
+    columns = int((groups == groups[:, :1]).all((0, 1)).cumprod().sum())
     return Sharing(copies, columns) if (copies - 1) * columns >= _LEAST_SAVED else None
 
 

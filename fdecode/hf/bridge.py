@@ -13,6 +13,7 @@ from transformers.cache_utils import DummyLayer, DynamicCache, EncoderDecoderCac
 
 from fdecode.core.errors import DecodeError
 from fdecode.core.keyvalues import Extension
+from fdecode.core.shared_prefix import with_sharing
 from fdecode.hf.layers import AttentionLayer, HybridLayer, filled_layer
 from fdecode.hf.memory import Cross, LayerMemory
 from fdecode.hf.recurrent import LONGEST_HISTORY, collect
@@ -100,8 +101,9 @@ class OpenCache:
     def _cross_cache(self) -> DynamicCache:
         self.cross = DynamicCache()
         if self.past is not None and self.past.cross is not None:
-            slots = self.past.cross.slots
-            self.cross.layers = [filled_layer(slots[slot], slots[slot + 1]) for slot in range(0, len(slots), 2)]
+            slots, sharing = list(self.past.cross.slots.values()), self.past.cross.sharing()
+            keys = slots[::2] if sharing is None else [with_sharing(each, sharing) for each in slots[::2]]
+            self.cross.layers = list(map(filled_layer, keys, slots[1::2]))
         return self.cross
 
     def close(self) -> LayerMemory | None:

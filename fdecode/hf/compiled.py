@@ -75,7 +75,7 @@ def compiled_call(model: Model) -> CompiledCall:
     given = one_token.given_tensors(ids, positions, mask, inputs)
     assert given is not None
     example = one_token.program_inputs(given, one_token.widened(past))
-    code = [source_digest(f"fdecode.hf.{name}") for name in ("calls", "layers", "one_token")]
+    code = [source_digest(f"fdecode.{name}") for name in ("hf.calls", "hf.layers", "hf.one_token", "tuning.attention")]
     facts = [transformers.__version__, *code, *facts_of(plain.module, _BESIDE_THE_STEP)]
     step, axes = partial(one_token.step, plain), one_token.axes_of(example)
     program = compile_program(plain.module, step, example, axes, facts)

@@ -12,8 +12,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.cache import UNLIMITED, Memory, join_rows
-from fdecode.core.keyvalues import KeyValues, Slots
+from fdecode.core.keyvalues import KeyValues, Slots, may_write_in_place
 from fdecode.core.shapes import leaves_in_place, stack_padded
+from fdecode.core.shared_prefix import Sharing, find_sharing
 from fdecode.core.tree import evolve, pytree, static, take_rows
 from fdecode.hf.recurrent import LONGEST_HISTORY, Recurrent
 
@@ -28,6 +29,10 @@ class Cross:
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cross:
         return self if leaves_in_place(self.origin, rows) else take_rows(self, rows)
+
+    def sharing(self) -> Sharing | None:
+        width = self.slots[0].shape[2] if self.slots else 0
+        return find_sharing(self.origin[:, None].expand(-1, width)) if may_write_in_place() else None
 
 
 @pytree

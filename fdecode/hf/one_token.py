@@ -5,17 +5,20 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from fdecode.core import keyvalues
 from fdecode.core.model import Model
+from fdecode.core.shared_prefix import Sharing
 from fdecode.core.tree import evolve, tensors_in
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.layers import BufferLayer, filled_layer
 from fdecode.hf.memory import LayerMemory
+from fdecode.tuning.attention import OneQueryAttention
 
 Tensors = dict[str, Any]
 
@@ -27,6 +30,7 @@ _AXES = {
     "own": {2: "capacity"},
     "cross": {2: "source"},
 }
+_LAYOUT = frozenset({"column", "own_sharing", "cross_sharing"})  # of the cache: these are not for the model
 _UNUSED = frozenset({"logits_to_keep", "rewindable"})  # one column is fed, and none is dropped
 
 
@@ -58,12 +62,19 @@ def widened(past: LayerMemory) -> LayerMemory:
 
 def program_inputs(given: Tensors, memory: LayerMemory) -> Tensors:
     tensors = {name: tensor.contiguous() for name, tensor in given.items()}
-    buffers, mask = memory.attention.buffers, tensors["attention_mask"]
+    buffers, cross, mask = memory.attention.buffers, memory.cross, tensors["attention_mask"]
     if keyvalues.has_fixed_capacity(mask.device):
         tensors["attention_mask"] = torch.constant_pad_nd(mask, (0, buffers[0].shape[2] - mask.shape[1]), False)
         tensors["column"] = torch.full((), mask.shape[1] - 1, device=mask.device)
+    else:
+        tensors["own_sharing"] = _as_tensor(memory.attention.sharing)
+        tensors["cross_sharing"] = _as_tensor(cross and cross.sharing())
     tensors |= {f"own {slot}": buffer for slot, buffer in buffers.items()}
-    return tensors | {f"cross {slot}": each for slot, each in (memory.cross.slots if memory.cross else {}).items()}
+    return tensors | {f"cross {slot}": each for slot, each in (cross.slots if cross else {}).items()}
+
+
+def _as_tensor(sharing: Sharing | None) -> Int[Tensor, "2"]:
+    return torch.from_numpy(np.array(sharing or (1, 0), dtype=np.int64))
 
 
 def count_small(tensors: Tensors) -> int:
@@ -72,7 +83,7 @@ def count_small(tensors: Tensors) -> int:
 
 
 def axes_of(tensors: Tensors) -> dict[str, dict[int, str]]:
-    axes = {name: {0: "batch"} | _AXES.get(name.split()[0], {}) for name in tensors if name != "column"}
+    axes = {name: {0: "batch"} | _AXES.get(name.split()[0], {}) for name in tensors if name not in _LAYOUT}
     return axes | ({"attention_mask": {0: "batch", 1: "capacity"}} if "column" in tensors else {})
 
 
@@ -97,8 +108,10 @@ def step(call: DecoderCall, module: nn.Module, tensors: Tensors) -> Shaped[Tenso
         encoded = DynamicCache()
         encoded.layers = list(map(filled_layer, cross[::2], cross[1::2]))
         cache = EncoderDecoderCache(cache, encoded)
-    inputs = {name: tensor for name, tensor in tensors.items() if " " not in name and name != "column"}
-    return dataclasses.replace(call, module=module).run(inputs, cache).logits
+    inputs = {name: tensor for name, tensor in tensors.items() if " " not in name and name not in _LAYOUT}
+    cached = [(tensor, tensors.get(f"{name.split()[0]}_sharing")) for name, tensor in tensors.items() if " " in name]
+    with OneQueryAttention(cached):
+        return dataclasses.replace(call, module=module).run(inputs, cache).logits
 
 
 def probe(model: Model, batch: int, width: int, source: int) -> tuple[tuple[Any, ...], dict[str, Any]]:

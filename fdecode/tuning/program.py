@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fdecode.tuning.blocked import C_NAMES
 from fdecode.tuning.identity import source_digest, tensors_of
+from fdecode.tuning.native import C_DECLARATIONS
 from fdecode.tuning.progress import stages
 from fdecode.tuning.store import stored
 from fdecode.tuning.trace import Axes, trace
 
 _OPTIONS = {
-    "aot_inductor.custom_ops_to_c_shims": C_NAMES,
+    "aot_inductor.custom_ops_to_c_shims": C_DECLARATIONS,
     "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls kernels, and optimizing it takes minutes
     "aot_inductor.enable_line_tables": False,
     "aot_inductor.check_lowerbound": False,  # a size traced as "at least 2" may be 1

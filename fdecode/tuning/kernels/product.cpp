@@ -1,22 +1,12 @@
 // y = x @ weight.T + bias, for a weight laid out as [outputs / 64][inputs][64].
 //
 // With few rows the time goes to reading the weight, and a core reads several runs of memory at once much faster than
-// one. The libraries' kernels read one, and spend tens of microseconds on each call. This file needs only torch's C ABI.
+// one. The libraries' kernels read one, and spend tens of microseconds on each call.
 
 #include <algorithm>
-#include <cstdint>
 #include <cstring>
 
-extern "C" {
-using Handle = struct AtenTensorOpaque*;
-int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void*);
-int32_t aoti_torch_get_data_ptr(Handle, void**);
-int32_t aoti_torch_get_sizes(Handle, int64_t**);
-int32_t aoti_torch_get_dtype(Handle, int32_t*);
-int32_t aoti_torch_dtype_float32();
-int32_t aoti_torch_device_type_cpu();
-int32_t aoti_torch_empty_strided(int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, Handle*);
-}
+#include "torch_abi.h"
 
 namespace {
 
@@ -140,12 +130,6 @@ void run_blocks(int64_t begin, int64_t end, void* context) {
   }
 }
 
-float* data(Handle tensor) {
-  void* pointer;
-  aoti_torch_get_data_ptr(tensor, &pointer);
-  return (float*)pointer;
-}
-
 }  // namespace
 
 // All tensors are contiguous, and all but the weight are float32. The bias is padded to whole blocks.
@@ -155,14 +139,12 @@ extern "C" int32_t fdecode_product(const float* x, const void* weight, const flo
   return torch_parallel_for(0, (outputs + BLOCK - 1) / BLOCK, 1, bfloat16 ? run_blocks<BFloat16> : run_blocks<float>, &job);
 }
 
-// The same, under the name by which a compiled program calls the operator `fdecode::blocked_product`.
+// The same, as the operator `fdecode::blocked_product`.
 extern "C" int32_t aoti_torch_cpu_blocked_product(Handle x, Handle weight, Handle bias, int64_t outputs, Handle* y) {
-  int64_t* shape;
-  int32_t dtype, float32 = aoti_torch_dtype_float32();
-  aoti_torch_get_sizes(x, &shape);
+  const int64_t* shape = View(x).shape;
+  int32_t dtype;
   aoti_torch_get_dtype(weight, &dtype);
-  const int64_t sizes[] = {shape[0], outputs}, strides[] = {outputs, 1};
-  if (int32_t error = aoti_torch_empty_strided(2, sizes, strides, float32, aoti_torch_device_type_cpu(), 0, y))
-    return error;
-  return fdecode_product(data(x), data(weight), data(bias), data(*y), shape[0], shape[1], outputs, dtype != float32);
+  if (int32_t error = new_matrix(shape[0], outputs, y)) return error;
+  return fdecode_product(View(x).data, View(weight).data, View(bias).data, View(*y).data, shape[0], shape[1], outputs,
+                         dtype != aoti_torch_dtype_float32());
 }
