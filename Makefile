@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-all lint docs bench
 
 demo: .venv/installed
 	$(BIN)/fdecode generate "Explain in three sentences why the sky is blue."
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -19,6 +22,7 @@ docs: .venv/installed
 	$(BIN)/mkdocs build --strict
 
 bench: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	$(BIN)/python -m bench
 
 # torch goes in first and alone, so that no other package chooses its version.

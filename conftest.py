@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import fdecode as fd
+from fdecode.tuning import native, packed
 from tests.support.toys import counter
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -32,3 +33,18 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def _seeded_with_doctest_names(doctest_namespace):
     torch.manual_seed(0)
     doctest_namespace.update(fd=fd, torch=torch, partial=partial, counter=counter())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_timed_choices_and_no_files_at_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packed, "faster_kind", lambda kinds, weight: kinds[-1])
+        patch.setenv("FDECODE_CACHE", str(tmp_path_factory.mktemp("compiled")))
+        yield
+
+
+@pytest.fixture
+def no_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    monkeypatch.setenv("FDECODE_CACHE", str(tmp_path))
+    native.load_kernels.cache_clear()

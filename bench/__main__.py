@@ -2,18 +2,14 @@
 
 import argparse
 import importlib
+import json
 import re
 from pathlib import Path
 
-from bench.harness import Row, machine
+from bench.harness import machine, table
 
-SUITES = ("decoding", "overhead", "control", "search", "assisted", "transforms", "batching")
+SUITES = ("versus", "overhead", "decoding", "control", "assisted", "transforms", "batching")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-
-
-def table(rows: list[Row]) -> str:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def write(suite: str, text: str) -> None:
@@ -24,23 +20,35 @@ def write(suite: str, text: str) -> None:
     PAGE.write_text(page)
 
 
+def run(name: str, arguments: argparse.Namespace) -> None:
+    """A suite yields its `rows`. One whose rows are raw numbers also has `render` for text and `draw` for a chart."""
+    suite = importlib.import_module(f"bench.{name}")
+    rows = list(suite.rows(arguments.repeats))
+    method = f"`python -m bench {name}`, {arguments.repeats} rounds, on {machine(*getattr(suite, 'LIBRARIES', ()))}."
+    arguments.json.mkdir(parents=True, exist_ok=True)
+    (arguments.json / f"{name}.json").write_text(json.dumps({"method": method, "rows": rows}, indent=1) + "\n")
+    text = f"{getattr(suite, 'render', table)(rows)}\n\n{method}"
+    print(text, end="\n\n", flush=True)
+    if arguments.write:
+        write(name, text)
+        if hasattr(suite, "draw"):
+            suite.draw(rows, PAGE.with_name(f"{name}.svg"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds (default: %(default)s)")
-    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--write", action="store_true", help="rewrite the manual's tables and chart")
+    about = "where each suite's figures go as JSON (default: %(default)s)"
+    parser.add_argument("--json", type=Path, default=Path("build/bench"), metavar="FOLDER", help=about)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite {sorted(unknown)}")
-    for suite in arguments.suites or SUITES:
-        rows = []
-        for row in importlib.import_module(f"bench.{suite}").rows(arguments.repeats):
-            rows.append(row)
-            print(table(rows) if len(rows) == 1 else table(rows).splitlines()[-1], flush=True)
-        method = f"`python -m bench {suite}`, {arguments.repeats} rounds, on {machine()}."
-        print(method, end="\n\n")
-        if arguments.write:
-            write(suite, f"{table(rows)}\n\n{method}")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    for name in arguments.suites or SUITES:
+        run(name, arguments)
 
 
 if __name__ == "__main__":

@@ -35,9 +35,9 @@ class Timing:
         return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=True))
 
 
-def race(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, Timing]:
+def race(contenders: Mapping[str, Callable[[], Any]], repeats: int, *, warm_up: bool = True) -> dict[str, Timing]:
     """One untimed round to warm up, then `repeats` timed ones, in alternating order."""
-    timings = {name: Timing([], run()) for name, run in contenders.items()}
+    timings = {name: Timing([], run() if warm_up else None) for name, run in contenders.items()}
     for round_ in range(repeats):
         for name in list(contenders)[:: -1 if round_ % 2 else 1]:
             started = time.perf_counter()
@@ -54,10 +54,15 @@ def require_equal(case: str, **results: Any) -> None:
             raise SystemExit(f"{case}: {name} and {first} gave different tokens")
 
 
-def machine() -> str:
+def table(rows: list[Row]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def machine(*others: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     family = f" (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else ""
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", *others))
     return f"{facts.get('model name', platform.processor())}{family}, {torch.get_num_threads()} threads, {libraries}"

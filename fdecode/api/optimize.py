@@ -56,7 +56,7 @@ def _has_compiler(model: Model) -> bool:
     try:
         if model.device.type == "cpu":
             load_kernels()
-    except OSError as error:
+    except (OSError, AttributeError) as error:  # the latter from a torch that lacks something
         warnings.warn(f"The model is optimized but not compiled: {error}.", stacklevel=3)
         return False
     return True

@@ -43,7 +43,7 @@ def _batch(arguments: argparse.Namespace) -> int:
     if not digests:
         raise DecodeError(f"{arguments.prompts} holds no prompts.")
     with Ranks() as ranks:
-        model, tokenizer = load_model(arguments.model)
+        model, tokenizer = load_model(arguments.model, arguments.compile)
         jobs, settings = Jobs(model, tokenizer, arguments), _settings_hash(arguments, model)
         job = short_hash(settings + "".join(digests))
 

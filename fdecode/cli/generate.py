@@ -35,7 +35,7 @@ def add_command(commands: Any) -> None:
 
 def _generate(arguments: argparse.Namespace) -> int:
     sampling = sampler(arguments)  # before the model loads, so that a bad value is reported at once
-    model, tokenizer = load_model(arguments.model)
+    model, tokenizer = load_model(arguments.model, arguments.compile)
     process = chain(grammar(arguments, tokenizer), sampling)
     drafts = drafter(arguments, tokenizer)
     started = time.perf_counter()

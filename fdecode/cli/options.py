@@ -44,6 +44,8 @@ SETTINGS = (*_SAMPLING, "stop", "json_schema", "regex")
 def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="default: %(default)s")
+    about = "go faster by compiling the model: minutes the first time, and then kept on disk"
+    parser.add_argument("--compile", action="store_true", help=about)
     search = parser.add_mutually_exclusive_group()
     search.add_argument("--draft", metavar="MODEL", help="go faster with a smaller model's guesses; same output")
     search.add_argument("--lookup", action="store_true", help="go faster by guessing from the prompt; same output")
@@ -91,7 +93,7 @@ def sampler(arguments: argparse.Namespace) -> Processor | None:
 def drafter(arguments: argparse.Namespace, tokenizer: Any) -> Drafter | None:
     if arguments.draft is None:
         return prompt_lookup() if arguments.lookup else None
-    draft, draft_tokenizer = load_model(arguments.draft)
+    draft, draft_tokenizer = load_model(arguments.draft, arguments.compile)
     return draft_model(draft, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer)
 
 
@@ -103,14 +105,14 @@ def begin_search(state: State, beams: int, drafts: Drafter | None, *, sampled: b
     return sample_step if sampled else greedy_step, state
 
 
-def load_model(name: str) -> tuple[Model, Any]:
+def load_model(name: str, compile: bool) -> tuple[Model, Any]:
     """The optimized model, and its tokenizer."""
     if importlib.util.find_spec("transformers") is None:
         raise DecodeError("The command line needs transformers. Install fdecode with its `hf` extra.")
     from fdecode.hf.load import load
 
     module, tokenizer = load(name)
-    return optimize(wrap(module)), tokenizer
+    return optimize(wrap(module), compile=compile), tokenizer
 
 
 def encode_prompt(tokenizer: Any, prompt: str | list[Any]) -> list[int]:

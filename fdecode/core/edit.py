@@ -79,8 +79,8 @@ def _append_column(
     processed: Shaped[Tensor, "batch vocab"] | None,
 ) -> State:
     if offered is None and _all_go_on(state, tokens):
-        new_ids = torch.cat([state.new_ids, tokens.unsqueeze(1)], 1)
-        new_length, reason, fed, takes = state.new_length + _ONE, state.finish_reason, new_ids.narrow(1, -1, 1), None
+        fed, takes, reason = torch.unsqueeze_copy(tokens, 1), None, state.finish_reason
+        new_ids, new_length = torch.cat([state.new_ids, fed], 1), state.new_length + _ONE
     else:
         takes, new_length, reason = _outcome(state, tokens, offered)
         new_ids = _write(state.new_ids, state.new_length, tokens.where(takes, state.pad), state.pad)

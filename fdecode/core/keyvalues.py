@@ -27,6 +27,8 @@ from fdecode.core.tracing import is_traced
 Slots: TypeAlias = dict[int, Shaped[Tensor, "_batch _heads _held _dim"]]
 """The keys or values of each layer. All end at the same column; one under a sliding window holds only the last few."""
 
+_FIXED_COLUMNS = 256  # a fixed capacity is a multiple of this
+
 
 def may_write_in_place() -> bool:
     return not is_traced() and not torch.is_grad_enabled()
@@ -157,16 +159,17 @@ class KeyValues:
 
     def with_one_more_column(self) -> KeyValues:
         """For a caller that writes the last column into `buffers` itself. All layers must hold all columns."""
-        width = next(iter(self.views.values())).shape[2]
+        like = self.views[0]
+        width, multiple = like.shape[2], _FIXED_COLUMNS if has_fixed_capacity(like.device) else 1
         with self.locked():
-            capacities = {buffer.shape[2] for buffer in self.buffers.values()}
+            capacity, *others = {buffer.shape[2] for buffer in self.buffers.values()} or {0}
             # A full buffer is contiguous, which a traced graph treats apart: leave a column spare.
-            if len(capacities) == 1 and width + 1 < min(capacities) and (lease := self._take_over(width)):
+            if not others and width + 1 < capacity and capacity % multiple == 0 and (lease := self._take_over(width)):
                 views = {slot: buffer.narrow(2, 0, width + 1) for slot, buffer in self.buffers.items()}
                 wider = KeyValues(views)._held_under(lease, self.buffers, width + 1)
             else:
                 tensors = self.read()
-                wider = _with_room(tensors, len(tensors[0]), dict.fromkeys(tensors, width + 1), width + 1)
+                wider = _with_room(tensors, len(like), dict.fromkeys(tensors, width + 1), width + 1, multiple)
                 for slot, tensor in tensors.items():
                     wider.views[slot][:, :, :width] = tensor
         wider.lineage, wider.sharing = self.lineage, self.sharing
@@ -186,16 +189,18 @@ def _copy_rows(
             into[target] = tensor[row]
 
 
-def _allocate(like: Shaped[Tensor, "_ heads _ dim"], batch: int, held: int) -> Shaped[Tensor, "_ heads _ dim"]:
+def _allocate(
+    like: Shaped[Tensor, "_ heads _ dim"], batch: int, held: int, multiple: int = 1
+) -> Shaped[Tensor, "_ heads _ dim"]:
     """Room grows in proportion, so that copying costs a constant for each token, but slowly once it is large."""
-    spare = min(held // 2, max(256, held // 8))
-    if has_fixed_capacity(like.device):  # attention reads the spare columns too, and a masked NaN still spreads
-        return like.new_zeros(batch, like.shape[1], 64 * math.ceil((held + spare) / 64), like.shape[3])
-    return like.new_empty(batch, like.shape[1], held + spare, like.shape[3])
+    capacity = multiple * math.ceil((held + min(held // 2, max(256, held // 8))) / multiple)
+    # At a fixed capacity attention reads the spare columns too, and a NaN there would spread though it is masked.
+    new = like.new_zeros if has_fixed_capacity(like.device) else like.new_empty
+    return new(batch, like.shape[1], capacity, like.shape[3])
 
 
-def _with_room(like: Slots, batch: int, held: Mapping[int, int], width: int) -> KeyValues:
-    buffers = {slot: _allocate(tensor, batch, held[slot]) for slot, tensor in like.items()}
+def _with_room(like: Slots, batch: int, held: Mapping[int, int], width: int, multiple: int = 1) -> KeyValues:
+    buffers = {slot: _allocate(tensor, batch, held[slot], multiple) for slot, tensor in like.items()}
     views = {slot: buffer[:, :, : held[slot]] for slot, buffer in buffers.items()}
     return KeyValues(views)._held_under(_Lease(), buffers, width)
 

@@ -16,6 +16,7 @@ from fdecode.core.media import assign_to_rows
 from fdecode.core.model import Model
 from fdecode.core.prompt import Prompt
 from fdecode.core.shapes import align_left, align_right, first_columns, last_columns
+from fdecode.core.state import limits_of
 from fdecode.core.tree import evolve, tensors_in
 
 
@@ -26,7 +27,7 @@ def build_prompt(model: Model, given: Given, pad: Int[Tensor, ""], inputs: dict[
     prompt = Prompt(ids, length, origin=torch.arange(len(ids), device=ids.device))
     if given.embeds is None:
         real = given.ids[given.mask & ~_is_placeholder(model, given.ids)]
-        check_vocabulary(real, f"{prefix}input_ids", model.anatomy.prompt_vocab_size or model.vocab_size)
+        check_vocabulary(real, f"{prefix}input_ids", limits_of(model).prompt_vocab_size)
     else:
         embed = model.anatomy.embed
         embeds = fitted_embeds(given, None if embed is None else embed(ids[:1, :1] * 0), f"{prefix}inputs_embeds")

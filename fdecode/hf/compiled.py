@@ -12,7 +12,7 @@ import transformers
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
-from fdecode.core.keyvalues import may_write_in_place
+from fdecode.core import keyvalues
 from fdecode.core.model import Model
 from fdecode.hf import one_token
 from fdecode.hf.calls import DecoderCall
@@ -45,7 +45,7 @@ class CompiledCall:
         return self.compiled(*arguments, **inputs) or self.plain(*arguments, **inputs)
 
     def compiled(self, ids: Any, positions: Any, mask: Any, past: Any, **inputs: Any) -> tuple[Any, Any, Any] | None:
-        if not isinstance(past, LayerMemory) or ids is None or ids.shape[1] != 1 or not may_write_in_place():
+        if not isinstance(past, LayerMemory) or ids is None or ids.shape[1] != 1 or not keyvalues.may_write_in_place():
             return None
         given = one_token.given_tensors(ids, positions, mask, inputs)
         if given is None or one_token.form_of(given, past) != self.form or not _holds_every_column(past, mask.shape[1]):
@@ -79,7 +79,8 @@ def compiled_call(model: Model) -> CompiledCall:
     facts = [transformers.__version__, *code, *facts_of(plain.module, _BESIDE_THE_STEP)]
     step, axes = partial(one_token.step, plain), one_token.axes_of(example)
     program = compile_program(plain.module, step, example, axes, facts)
-    run = Replay(program, copied=one_token.count_small(example)) if model.device.type == "cuda" else program
+    fixed = keyvalues.has_fixed_capacity(model.device)
+    run = Replay(program, copied=one_token.count_small(example)) if fixed else program
     call = CompiledCall(plain, program, run, one_token.form_of(given, past))
     for sizes in ((1, 3, 1), (2, 6, 4)):
         _check_agreement(call, *one_token.probe(model, *sizes))
@@ -100,9 +101,15 @@ def _check_compilable(call: DecoderCall) -> None:
 
 def _check_agreement(call: CompiledCall, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> None:
     """Tracing can go wrong without an error, so try the program on sizes that it has not seen."""
-    expected, result = call.plain(*arguments, **inputs)[0], call.compiled(*arguments, **inputs)
-    if result is None:
-        raise NotImplementedError("its code depends on the sizes of its inputs")
+    expected = call.plain(*arguments, **inputs)[0]
     tolerance = max(1e-3, 8 * torch.finfo(expected.dtype).eps) * expected.abs().max()
-    if not (result[0] - expected).abs().max() <= tolerance:
-        raise NotImplementedError("the compiled step gave other logits than the model")
+    _, past, _ = call(*arguments, **inputs)
+    width = arguments[2].shape[1]
+    for _ in range(2):  # on the same buffers, so that on a GPU the second call replays a graph
+        past = past.crop([1] * len(expected), width, width - 1)
+        if (result := call.compiled(*arguments[:3], past, **inputs)) is None:
+            raise NotImplementedError("its code depends on the sizes of its inputs")
+        logits, past = result[:2]
+        del result
+        if not (logits - expected).abs().max() <= tolerance:
+            raise NotImplementedError("the compiled step gave other logits than the model")

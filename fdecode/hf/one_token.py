@@ -69,7 +69,7 @@ def program_inputs(given: Tensors, memory: LayerMemory) -> Tensors:
     else:
         tensors["own_sharing"] = _as_tensor(memory.attention.sharing)
         tensors["cross_sharing"] = _as_tensor(cross and cross.sharing())
-    tensors |= {f"own {slot}": buffer for slot, buffer in buffers.items()}
+    tensors |= {f"own {slot}": buffers[slot] for slot in sorted(buffers)}
     return tensors | {f"cross {slot}": each for slot, each in (cross.slots if cross else {}).items()}
 
 

@@ -37,13 +37,18 @@ def by_token(
     tokens: Int[Tensor, "batch length"], values: Float[Tensor, "batch length"], vocab: int, reduce: str
 ) -> Float[Tensor, "batch vocab"]:
     """Reduce each row's values (by "sum" or "amax") for each token id, starting from 0."""
-    slots = tokens.where((tokens >= 0) & (tokens < vocab), vocab)
+    slots = _slots(tokens, vocab)
     return values.new_zeros(tokens.shape[0], vocab + 1).scatter_reduce(1, slots, values, reduce)[:, :vocab]
 
 
 def occurs(tokens: Int[Tensor, "batch length"], vocab: int) -> Bool[Tensor, "batch vocab"]:
-    slots = tokens.where((tokens >= 0) & (tokens < vocab), vocab)
-    return tokens.new_zeros(tokens.shape[0], vocab + 1, dtype=torch.bool).scatter(1, slots, True)[:, :vocab]
+    seen = tokens.new_zeros(tokens.shape[0], vocab + 1, dtype=torch.bool)
+    return seen.scatter(1, _slots(tokens, vocab), True)[:, :vocab]
+
+
+def _slots(tokens: Int[Tensor, "batch length"], vocab: int) -> Int[Tensor, "batch length"]:
+    """What is no token goes to a spare slot after the vocabulary."""
+    return tokens.where((tokens >= 0) & (tokens < vocab), vocab)
 
 
 def change_tokens(

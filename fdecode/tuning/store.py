@@ -23,7 +23,8 @@ def folder() -> Path:
 
 def stored(name: str, facts: Iterable[object], build: Callable[[Path], object], load: Callable[[Path], T]) -> T:
     """Load the file made from `facts` on this kind of machine. If it is missing or damaged, build it first."""
-    machine = (torch.__version__, platform.machine(), platform.libc_ver(), sorted(torch.cpu.get_capabilities().items()))
+    processor = sorted(item for item in torch.cpu.get_capabilities().items() if not item[0].startswith("num_"))
+    machine = (torch.__version__, platform.libc_ver(), processor)
     path = folder() / f"{hashlib.sha256(repr([machine, *facts]).encode()).hexdigest()[:32]}-{name}"
     if path.exists():
         with contextlib.suppress(OSError, RuntimeError):

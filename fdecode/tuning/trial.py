@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 _WEIGHTS = 2**23  # in each round: too many for a core's caches, as a model's are
-_ROUNDS = 5
+_ROUNDS = 4
 _NOISE = 1.15  # times that differ by less count as equal
 
 Kind = Callable[[Any, Any], Any]

@@ -22,7 +22,7 @@ OPTIONS = ["--model", real.DISTILGPT2, "--max-new-tokens", "4", "--batch-size", 
 def _models_load_once(monkeypatch):
     for module in ("batch", "generate", "options"):
         monkeypatch.setattr(
-            f"fdecode.cli.{module}.load_model", lambda name: (real.optimized(name), real.tokenizer(name))
+            f"fdecode.cli.{module}.load_model", lambda name, _: (real.optimized(name), real.tokenizer(name))
         )
 
 

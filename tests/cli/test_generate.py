@@ -36,6 +36,14 @@ def test_the_default_model_answers_through_its_chat_template():
 
 
 @pytest.mark.real
+@pytest.mark.usefixtures("no_compiler")
+def test_compiling_without_a_compiler_warns_and_answers(capsys):
+    with pytest.warns(UserWarning, match="no C\\+\\+ compiler"):
+        result = command(capsys, "translate English to German: Thank you.", "--model", real.T5, "--compile")
+    assert result[:2] == (0, "Vielen Dank.\n")
+
+
+@pytest.mark.real
 def test_a_seed_repeats_a_sample(capsys):
     arguments = ["Once", "--model", real.DISTILGPT2, "--max-new-tokens", "6", "--top-p", "0.95", "--seed"]
     first, again, other = (command(capsys, *arguments, seed)[1] for seed in "112")

@@ -11,6 +11,8 @@ import fdecode as fd
 from fdecode.core import tracing
 from tests.support.families import assert_close, family
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def _forget_earlier_graphs():
@@ -29,9 +31,11 @@ def start(tiny, lengths=(3, 5), steps=40, **options):
 @pytest.mark.parametrize(
     ("name", "step"),
     [
-        *[(name, fd.sample_step) for name in ("gpt2", "llama", "t5")],
-        *[(name, fd.beam_step) for name in ("gpt2", "llama", "t5")],
-        ("qwen3", fd.greedy_step),
+        ("gpt2", fd.sample_step),
+        ("t5", fd.beam_step),
+        *[slow(name, fd.sample_step) for name in ("llama", "t5")],
+        *[slow(name, fd.beam_step) for name in ("gpt2", "llama")],
+        slow("qwen3", fd.greedy_step),
     ],
 )
 def test_forty_steps_take_three_graphs_and_new_settings_none(name, step):
@@ -49,7 +53,7 @@ def test_forty_steps_take_three_graphs_and_new_settings_none(name, step):
         assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize(("name", "beams"), [("llama", False), ("t5", False), ("gpt2", True)])
+@pytest.mark.parametrize(("name", "beams"), [("llama", False), slow("t5", False), slow("gpt2", True)])
 def test_new_batch_sizes_and_prompt_lengths_stay_within_the_recompile_limit(name, beams):
     tiny, step = family(name), fd.beam_step if beams else fd.sample_step
     compiled = torch.compile(step, fullgraph=True, backend="eager")
@@ -61,6 +65,7 @@ def test_new_batch_sizes_and_prompt_lengths_stay_within_the_recompile_limit(name
         assert fd.completions(ours.state) == fd.completions(eager.state)
 
 
+@pytest.mark.slow
 def test_inductor_samples_the_eager_tokens_and_old_states_stay_good():
     tiny = family("gpt2")
     step = partial(fd.sample_step, tiny.model, process=fd.chain(fd.temperature(1.5), fd.top_p(0.9)))

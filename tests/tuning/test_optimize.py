@@ -1,5 +1,9 @@
 """`optimize`: the same model, faster, and frozen."""
 
+import gc
+import weakref
+
+import peft
 import pytest
 import torch
 from torch import nn
@@ -8,14 +12,10 @@ import fdecode as fd
 from fdecode.tuning import packed
 from fdecode.tuning.merged import merge
 from fdecode.tuning.norms import fuse_rms_norm
-from tests.support.families import ALL, build
+from tests.support.families import ALL, Family, build
 from tests.support.loops import greedy
 from tests.support.walk import Walk
-
-
-@pytest.fixture(autouse=True)
-def _pack_tiny_layers_too(monkeypatch):
-    monkeypatch.setattr(packed, "_SMALLEST", 0)
+from tests.tuning.support import assert_loops_agree
 
 
 def packed_layers(model):
@@ -65,7 +65,7 @@ def test_layers_that_it_does_not_know_are_left_alone():
 
 
 def test_without_the_private_operators_the_default_kernel_stays(monkeypatch):
-    monkeypatch.setattr(packed, "_can_pack", packed._can_pack.__wrapped__)
+    monkeypatch.setattr(packed, "_working_kinds", packed._working_kinds.__wrapped__)
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     assert not packed_layers(fd.optimize(fd.wrap(nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)))))
 
@@ -87,7 +87,7 @@ def test_projections_are_merged_and_norms_fused(name):
 
 def test_merged_layers_are_right_in_any_order_and_on_any_inputs():
     layers = [nn.Linear(4, size).requires_grad_(False) for size in (2, 3)]
-    parts, first, second = merge(layers), torch.randn(2, 4), torch.randn(2, 4)
+    parts, first, second = merge(layers, packed.pack), torch.randn(2, 4), torch.randn(2, 4)
     for index, inputs, changed in ((1, first, 0), (0, first, 0), (0, first, 0), (1, second, 0), (0, second, 1)):
         if changed:
             inputs.add_(1)
@@ -98,3 +98,46 @@ def test_merged_layers_are_right_in_any_order_and_on_any_inputs():
 @pytest.mark.parametrize("layer", [nn.LayerNorm(8, bias=False), nn.GroupNorm(2, 8), nn.PReLU(8)])
 def test_other_layers_are_not_taken_for_an_rms_norm(layer):
     assert fuse_rms_norm(layer) is None
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_every_loop_gives_the_same_tokens_when_optimized(name):
+    tiny = build(name)
+    tiny.module.float()
+    assert_loops_agree(tiny, fd.optimize(tiny.model))
+
+
+def test_bfloat16_is_served():
+    tiny = build("llama")
+    (row,) = tiny.rows([6])
+    expected = tiny.oracle(row, [3])
+    model = fd.optimize(fd.wrap(tiny.module.bfloat16()))
+    state = fd.forward(model, fd.append(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=2)), [3]))
+    torch.testing.assert_close(state.logits[0].double(), expected, atol=0.15, rtol=0)
+
+
+def test_an_adapters_layers_are_left_alone_and_still_count():
+    base = build("llama").module.float()
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)).eval()
+    model = fd.optimize(fd.wrap(adapted))
+    attention = model.anatomy.module.base_model.model.model.layers[0].self_attn
+    assert type(attention.q_proj.base_layer) is nn.Linear
+    Walk(Family("llama", adapted, model), 0).go(6)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+def test_the_weights_are_held_once_when_the_original_is_dropped(name):
+    module = build(name).module.float()
+    size = sum(weight.nbytes for weight in module.parameters())
+    tied = module.get_output_embeddings().weight is module.get_input_embeddings().weight
+    size += tied * module.get_output_embeddings().weight.nbytes
+    originals = [weakref.ref(weight.untyped_storage()) for weight in module.parameters() if weight.ndim == 2]
+    model = fd.optimize(fd.wrap(module))
+    del module
+    gc.collect()
+    fd.generate(model, [[3, 4]], max_new_tokens=3)
+    assert not any(original() for original in originals)
+    layers = packed_layers(model)
+    assert not any("dense" in vars(layer.weight) for layer in layers)
+    kept = sum(weight.nbytes for weight in model.anatomy.module.parameters())
+    assert kept + sum(4 * layer.in_features * layer.out_features for layer in layers) <= size

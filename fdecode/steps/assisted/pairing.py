@@ -13,7 +13,7 @@ from fdecode.core.model import Model
 from fdecode.core.prompt import Prompt, Source
 from fdecode.core.shapes import align_left
 from fdecode.core.start import init
-from fdecode.core.state import State
+from fdecode.core.state import State, limits_of
 from fdecode.core.tree import tensors_in
 
 
@@ -34,7 +34,7 @@ def readable_tokens(draft: Model, state: State, spare: int) -> tuple[Int[Tensor,
     ids, mask = state.ids, state.mask
     if draft.max_positions is not None:
         mask = mask & (mask.cumsum(1) <= draft.max_positions - spare)
-    return ids.where((ids >= 0) & (ids < (draft.anatomy.prompt_vocab_size or draft.vocab_size)), 0), mask
+    return ids.where((ids >= 0) & (ids < limits_of(draft).prompt_vocab_size), 0), mask
 
 
 def first_draft_state(draft: Model, state: State) -> State:

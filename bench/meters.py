@@ -1,0 +1,55 @@
+"""Measure the machine's memory: how fast it can be read, and how much of it a call takes."""
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+_STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+
+
+def read_bandwidth() -> float:
+    """Bytes a second: the best of a few passes over 512 MiB, by the two of torch's operations that read fastest."""
+    table, ones = torch.ones(torch.get_num_threads(), 512, 2**18 // torch.get_num_threads()), torch.ones(1, 1, 512)
+    best = 0.0
+    for read in (table.sum, lambda: ones.expand(len(table), 1, -1).bmm(table)) * 4:
+        started = time.perf_counter()
+        read()
+        best = max(best, table.nbytes / (time.perf_counter() - started))
+    return best
+
+
+def with_peak_memory(run: Callable[[], Any]) -> tuple[Any, float | None]:
+    """The result, and how many bytes the resident set rose by at most. That is None off Linux."""
+    if not _RESET.exists():
+        return run(), None
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse, unseen, what an earlier one freed
+    _RESET.write_text("5")
+    before, result = _peak(), run()
+    return result, _peak() - before
+
+
+def _peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0])
+
+
+def weight_bytes_per_step(module: Any) -> int:
+    """The size of the linear layers that one more token runs through."""
+    sizes: list[int] = []
+    layers = [layer for layer in module.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
+    hooks = [layer.register_forward_hook(lambda layer, *_: sizes.append(layer.weight.nbytes)) for layer in layers]
+    totals = []
+    for count in (1, 2):
+        module.generate(torch.tensor([[5, 6]]), min_new_tokens=count, max_new_tokens=count, pad_token_id=0)
+        totals.append(sum(sizes))
+        sizes.clear()
+    for hook in hooks:
+        hook.remove()
+    return totals[1] - totals[0]
