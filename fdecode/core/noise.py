@@ -37,11 +37,12 @@ def _derive(key: Int[Tensor, "batch 2"], counter: Int[Tensor, "batch"] | int, pu
     """A new key: three Feistel rounds, so distinct keys stay distinct."""
     words, count = host_array(key), host_array(counter) if isinstance(counter, Tensor) else counter
     if words is not None and count is not None:
-        return torch.from_numpy(np.stack(_feistel(*words.T, count, purpose), axis=1))
-    return torch.stack(_feistel(*key.unbind(1), counter, purpose), dim=1)
+        return torch.from_numpy(np.stack(_feistel(words, count, purpose), axis=1))
+    return torch.stack(_feistel(key, counter, purpose), dim=1)
 
 
-def _feistel(left: Any, right: Any, counter: Any, purpose: int) -> tuple[Any, Any]:
+def _feistel(key: Int[Array, "batch 2"], counter: Any, purpose: int) -> tuple[Any, Any]:
+    left, right = key[:, 0], key[:, 1]
     left = left ^ _scramble(right ^ purpose)
     right = right ^ _scramble((left + counter) & _WORD)
     return left ^ _scramble(right), right

@@ -21,7 +21,9 @@ from fdecode.tuning.identity import facts_of, source_digest
 from fdecode.tuning.program import Program, compile_program
 from fdecode.tuning.replay import Replay
 
-_BESIDE_THE_STEP = frozenset({"generation_config", "name_or_path", "_name_or_path"})
+_BESIDE_THE_STEP = frozenset(
+    {"generation_config", "name_or_path", "_name_or_path", "_output_capturing_hooks_installed"}
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,7 @@ def compiled_call(model: Model) -> CompiledCall:
     plain = model.fn
     assert isinstance(plain, DecoderCall)
     _check_compilable(plain)
-    (ids, positions, mask, past), inputs = one_token.probe(model, batch=3, width=9, source=5)
+    (ids, positions, mask, past), inputs = one_token.probe(model, batch=3, width=5, source=6)
     given = one_token.given_tensors(ids, positions, mask, inputs)
     assert given is not None
     example = one_token.program_inputs(given, one_token.widened(past))
@@ -104,10 +106,11 @@ def _check_agreement(call: CompiledCall, arguments: tuple[Any, ...], inputs: dic
     expected = call.plain(*arguments, **inputs)[0]
     tolerance = max(1e-3, 8 * torch.finfo(expected.dtype).eps) * expected.abs().max()
     _, past, _ = call(*arguments, **inputs)
-    width = arguments[2].shape[1]
+    ids, positions, mask, _ = arguments
+    width = mask.shape[1]
     for _ in range(2):  # on the same buffers, so that on a GPU the second call replays a graph
         past = past.crop([1] * len(expected), width, width - 1)
-        if (result := call.compiled(*arguments[:3], past, **inputs)) is None:
+        if (result := call.compiled(ids, positions, mask, past, **inputs)) is None:
             raise NotImplementedError("its code depends on the sizes of its inputs")
         logits, past = result[:2]
         del result

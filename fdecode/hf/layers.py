@@ -74,6 +74,7 @@ class BufferLayer(DynamicLayer):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Shaped[Tensor, "batch _ visible _"], Shaped[Tensor, "batch _ visible _"]]:
+        assert self.keys is not None and self.values is not None
         index = torch.arange(1, device=key_states.device) + self.column
         keys, values = self.keys.index_copy_(2, index, key_states), self.values.index_copy_(2, index, value_states)
         return keys.narrow(2, 0, self.visible), values.narrow(2, 0, self.visible)

@@ -71,7 +71,10 @@ class OneQueryAttention(TorchFunctionMode):
     def _sharing(self, tensor: Float[Tensor, "batch heads width dim"]) -> Int[Tensor, "2"] | None:
         """That of the cached tensor whose first columns these are."""
         for whole, sharing in self.cached:
-            if torch._C._is_alias_of(tensor, whole) and tensor.storage_offset() == whole.storage_offset():
+            if (
+                tensor.untyped_storage() is whole.untyped_storage()
+                and tensor.storage_offset() == whole.storage_offset()
+            ):
                 same = all(tensor.stride(axis) == whole.stride(axis) for axis in range(4) if axis != 1)
                 return sharing if same else None
         return None

@@ -37,7 +37,7 @@ class BlockedLinear(LaidOutLinear):
         self.register_buffer("blocks", blocks)
         self.register_buffer("start", torch.zeros(len(padded), dtype=torch.float32))
         self.start[:outputs] = 0 if bias is None else bias.detach()
-        self.bfloat16, self.kernel = weight.dtype is torch.bfloat16, _kernel()
+        self.is_bfloat16, self.kernel = weight.dtype is torch.bfloat16, _kernel()
 
     def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
         *shape, width = inputs.shape
@@ -50,11 +50,11 @@ class BlockedLinear(LaidOutLinear):
             sums = _blocked_product(given.view(-1, width), blocks, start, self.out_features)
             return sums.view(*shape, self.out_features).to(inputs.dtype)
         rows = inputs.numel() // width
-        if self.bfloat16 and rows >= _MANY_ROWS and _has_bfloat16_instructions():
+        if self.is_bfloat16 and rows >= _MANY_ROWS and _has_bfloat16_instructions():
             return nn.functional.linear(inputs, self.weight.restore(), self.bias)
         sums = given.new_empty(*shape, self.out_features)
         pointers = given.data_ptr(), blocks.data_ptr(), start.data_ptr(), sums.data_ptr()
-        self.kernel(*pointers, rows, width, self.out_features, self.bfloat16)
+        self.kernel(*pointers, rows, width, self.out_features, self.is_bfloat16)
         return sums if given is inputs else sums.to(inputs.dtype)
 
 

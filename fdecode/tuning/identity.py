@@ -22,7 +22,10 @@ def facts_of(module: nn.Module, ignored: frozenset[str]) -> Iterator[object]:
     for path, layer in module.named_modules():
         yield path, [(kind.__qualname__, source_digest(kind.__module__)) for kind in type(layer).__mro__]
         yield _plain(vars(layer), ignored)
-    yield [(name, _plain(tensor, ignored), tensor.stride()) for name, tensor in tensors_of(module).items()]
+    yield [
+        (name, _plain(tensor, ignored), tensor.is_contiguous() or tensor.stride())
+        for name, tensor in tensors_of(module).items()
+    ]
 
 
 def tensors_of(module: nn.Module) -> dict[str, Any]:

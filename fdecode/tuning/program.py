@@ -64,7 +64,8 @@ def compile_program(
     def load(path: Path) -> Program:
         # A CUDA graph cannot record the events with which the runner would keep threads apart.
         index = -1 if device.index is None else device.index
-        runner = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", device.type == "cuda", 1, index)
+        loader = torch._C._aoti.AOTIModelPackageLoader  # pyright: ignore[reportAttributeAccessIssue]
+        runner = loader(str(path), "model", device.type == "cuda", 1, index)
         condition = compile(runner.get_metadata()["condition"], path.name, "eval")
         return Program(runner, [tensor.detach() for tensor in weights.values()], condition)
 

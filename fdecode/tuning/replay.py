@@ -41,7 +41,8 @@ class Replay:
                 return self.program(tensors)
             self.graphs.move_to_end(place)
             graph = self.graphs[place] = self.graphs[place] or self._recorded(small, large)
-            torch._foreach_copy_(graph.inputs, small)
+            for own, given in zip(graph.inputs, small, strict=True):
+                own.copy_(given)
             graph.replay()
             return graph.output.clone()
 

@@ -29,7 +29,7 @@ def trace(module: nn.Module, function: Callable[..., Any], example: dict[str, An
     varying = {name: dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in example}
     with torch.no_grad():
         exported = torch.export.export(Step(), (example, weights), dynamic_shapes=(varying, dict.fromkeys(weights)))
-    if any(tensor.numel() > 1 for tensor in exported.constants.values()):
+    if any(isinstance(each, torch.Tensor) and each.numel() > 1 for each in exported.constants.values()):
         raise NotImplementedError("it uses tensors that are neither parameters nor buffers")
     return exported, _condition(sizes)
 

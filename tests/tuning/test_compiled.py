@@ -59,7 +59,7 @@ def check_threads(tiny, model):
 
 
 def check_only_the_prompt_runs_uncompiled(tiny, model):
-    state = fd.init(model, **tiny.batch(tiny.rows([2, 3])), max_new_tokens=5, eos_token_id=[])
+    state = fd.init(model, **tiny.batch(tiny.rows([3, 3])), max_new_tokens=5, eos_token_id=[])
     with calls_to(model.anatomy.module) as calls:
         greedy(model, state)
     assert fed(calls) == [state.ids.shape[1]]
@@ -182,6 +182,7 @@ def test_a_program_is_stored_under_the_settings_of_a_module_and_not_its_weights(
     module = build("llama").module
     before = facts(module)
     module.generation_config.temperature = 0.5
+    module(torch.tensor([[3]]), output_hidden_states=True)
     assert facts(module) == facts(build("llama", 1).module) == before
     for owner, name, value in [(module.model.layers[1].self_attn, "scaling", 1.0), (module.config, "is_causal", False)]:
         setattr(owner, name, value)
