@@ -51,6 +51,13 @@ class _Lease:
             return False
         return all(holder.shared <= column for holder in self.holders if holder is not but_for)
 
+    def move(self, slot: int, old: Shaped[Tensor, "..."], new: Shaped[Tensor, "..."], used: int) -> None:
+        """Move all holders of a buffer to a larger one, so that a growing cache is never held twice."""
+        new[:, :, :used] = old[:, :, :used]
+        with self.lock:
+            for holder in [holder for holder in self.holders if holder.buffers.get(slot) is old]:
+                holder.buffers[slot], holder.views[slot] = new, new[:, :, : holder.views[slot].shape[2]]
+
 
 class KeyValues:
     """The self-attention cache of all layers. Without a lease it is plain tensors, and every change copies."""
@@ -159,17 +166,21 @@ class KeyValues:
 
     def with_one_more_column(self) -> KeyValues:
         """For a caller that writes the last column into `buffers` itself. All layers must hold all columns."""
-        like = self.views[0]
-        width, multiple = like.shape[2], _FIXED_COLUMNS if has_fixed_capacity(like.device) else 1
+        batch, _, width, _ = self.views[0].shape
+        multiple = _FIXED_COLUMNS if has_fixed_capacity(self.views[0].device) else 1
         with self.locked():
             capacity, *others = {buffer.shape[2] for buffer in self.buffers.values()} or {0}
-            # A full buffer is contiguous, which a traced graph treats apart: leave a column spare.
-            if not others and width + 1 < capacity and capacity % multiple == 0 and (lease := self._take_over(width)):
+            if not others and capacity <= 2 * (width + multiple) and (lease := self._take_over(width)):
+                # A full buffer is contiguous, which a traced graph treats apart: leave a column spare.
+                for slot in self.buffers if width + 1 >= capacity or capacity % multiple else ():
+                    lease.move(
+                        slot, self.buffers[slot], _allocate(self.buffers[slot], batch, width + 1, multiple), width
+                    )
                 views = {slot: buffer.narrow(2, 0, width + 1) for slot, buffer in self.buffers.items()}
                 wider = KeyValues(views)._held_under(lease, self.buffers, width + 1)
             else:
                 tensors = self.read()
-                wider = _with_room(tensors, len(like), dict.fromkeys(tensors, width + 1), width + 1, multiple)
+                wider = _with_room(tensors, batch, dict.fromkeys(tensors, width + 1), width + 1, multiple)
                 for slot, tensor in tensors.items():
                     wider.views[slot][:, :, :width] = tensor
         wider.lineage, wider.sharing = self.lineage, self.sharing
@@ -237,6 +248,9 @@ class Extension:
         held = new.shape[2] + (0 if old is None else old.shape[2])
         # A quarter of a window more than attention needs lets short rewinds crop, not recompute.
         needed = held if window is None else min(held, window + max(self.undo, window // 4))
+        if buffer is not None and window is None and held > buffer.shape[2] and self.result.lease:
+            full, buffer = buffer, _allocate(new, len(new), held)
+            self.result.lease.move(slot, full, buffer, held - new.shape[2])
         if buffer is not None and held <= buffer.shape[2] <= 2 * needed:
             buffer[:, :, held - new.shape[2] : held] = new
             whole = self.result.views[slot] = buffer[:, :, :held]

@@ -1,6 +1,8 @@
 """What the cache saves, and what it holds. That it is right is law 2."""
 
 import gc
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -122,3 +124,15 @@ def test_copies_of_a_long_prompt_read_it_once(name, lengths, monkeypatch):
     for pick, (logits, new) in enumerate(zip(fd.forward(tiny.model, state).logits, fd.completions(state), strict=True)):
         assert_close(logits, tiny.oracle(tiny.rows(lengths)[pick // 4], new))
     assert shared
+
+
+def test_a_growing_cache_lets_go_of_each_full_buffer_though_old_states_live():
+    tiny = family("llama")
+    (row,) = tiny.rows([4])
+    first = fd.forward(tiny.model, fd.init(tiny.model, [row.prompt], max_new_tokens=12, eos_token_id=[]))
+    buffers = [weakref.ref(buffer.untyped_storage()) for buffer in first.cache.memory.attention.buffers.values()]
+    states = list(fd.iterate(partial(fd.greedy_step, tiny.model), first))
+    assert not any(buffer() for buffer in buffers)
+    for state in (first, *states[:-2]):
+        forked = fd.forward(tiny.model, fd.append(state, [7]))
+        assert_close(forked.logits[0], tiny.oracle(row, fd.completions(forked)[0]))
