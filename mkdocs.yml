@@ -11,6 +11,7 @@ nav:
   - laws.md
   - generate.md
   - models.md
+  - optimize.md
   - state.md
   - processors.md
   - searches.md

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.harness import machine, table
 
-SUITES = ("versus", "overhead", "decoding", "control", "assisted", "transforms", "batching")
+SUITES = ("versus", "memory", "overhead", "decoding", "control", "assisted", "transforms", "batching")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
@@ -24,7 +24,8 @@ def run(name: str, arguments: argparse.Namespace) -> None:
     """A suite yields its `rows`. One whose rows are raw numbers also has `render` for text and `draw` for a chart."""
     suite = importlib.import_module(f"bench.{name}")
     rows = list(suite.rows(arguments.repeats))
-    method = f"`python -m bench {name}`, {arguments.repeats} rounds, on {machine(*getattr(suite, 'LIBRARIES', ()))}."
+    rounds = f" {arguments.repeats} rounds," if getattr(suite, "TIMED", True) else ""
+    method = f"`python -m bench {name}`,{rounds} on {machine(*getattr(suite, 'LIBRARIES', ()))}."
     arguments.json.mkdir(parents=True, exist_ok=True)
     (arguments.json / f"{name}.json").write_text(json.dumps({"method": method, "rows": rows}, indent=1) + "\n")
     text = f"{getattr(suite, 'render', table)(rows)}\n\n{method}"

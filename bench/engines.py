@@ -22,6 +22,10 @@ TOP_K = 50  # transformers' default
 
 
 def engines_for(name: str) -> dict[str, Engine]:
+    return torch_engines(name) | {"CTranslate2": _ctranslate2(name)}
+
+
+def torch_engines(name: str) -> dict[str, Engine]:
     module, optimized = load(name).module, load(name).optimized
     engines = {
         "generate": module.generate,
@@ -29,8 +33,7 @@ def engines_for(name: str) -> dict[str, Engine]:
         "optimized": functools.partial(fd.generate, optimized),
         "compiled": functools.partial(fd.generate, fd.optimize(optimized, compile=True)),
     }
-    engines = {label: functools.partial(_through_generate, generate) for label, generate in engines.items()}
-    return engines | {"CTranslate2": _ctranslate2(name)}
+    return {label: functools.partial(_through_generate, generate) for label, generate in engines.items()}
 
 
 def _through_generate(generate: Callable[..., Any], case: Case, ids: Ids, new: int) -> list[list[int]]:

@@ -200,11 +200,15 @@ def _copy_rows(
             into[target] = tensor[row]
 
 
+def _spare_columns(held: int) -> int:
+    """Room grows in proportion, so that copying costs a constant for each token, but slowly once it is large."""
+    return min(held // 2, max(256, held // 8))
+
+
 def _allocate(
     like: Shaped[Tensor, "_ heads _ dim"], batch: int, held: int, multiple: int = 1
 ) -> Shaped[Tensor, "_ heads _ dim"]:
-    """Room grows in proportion, so that copying costs a constant for each token, but slowly once it is large."""
-    capacity = multiple * math.ceil((held + min(held // 2, max(256, held // 8))) / multiple)
+    capacity = multiple * math.ceil((held + _spare_columns(held)) / multiple)
     # At a fixed capacity attention reads the spare columns too, and a NaN there would spread though it is masked.
     new = like.new_zeros if has_fixed_capacity(like.device) else like.new_empty
     return new(batch, like.shape[1], capacity, like.shape[3])

@@ -51,6 +51,13 @@ def source_tokens(state: State) -> Int[Tensor, "batch source"]:
     return prompt.source.inputs["input_ids"].where(prompt.source.inputs["attention_mask"], -1)
 
 
+def completions_agree(first: State, second: State) -> bool:
+    """Whether each row's completions are the same for as far as both go."""
+    width = min(first.new_ids.shape[1], second.new_ids.shape[1])
+    both = first.new_mask[:, :width] & second.new_mask[:, :width]
+    return not ((first.new_ids[:, :width] != second.new_ids[:, :width]) & both).any()
+
+
 def raise_if_failed(state: State) -> None:
     failed = (state.finish_reason == Finish.FAILED).nonzero().flatten().tolist()
     if failed:

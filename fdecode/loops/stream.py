@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fdecode.core.errors import DecodeError
+from fdecode.core.read import completions_agree
 from fdecode.core.state import State
 from fdecode.core.text import Detokenizer, check_tokenizer, open_ending
 from fdecode.loops.run import S, iterate
@@ -55,10 +56,9 @@ class _Row:
 
 
 def _check_only_grew(before: State, now: State) -> None:
-    if now.batch_size == before.batch_size and (now.new_length >= before.new_length).all():
-        width = min(before.new_ids.shape[1], now.new_ids.shape[1])
-        if not ((now.new_ids[:, :width] != before.new_ids[:, :width]) & before.new_mask[:, :width]).any():
-            return
+    grew = now.batch_size == before.batch_size and (now.new_length >= before.new_length).all()
+    if grew and completions_agree(before, now):
+        return
     raise DecodeError(
         "`step` changed tokens or rows that were already streamed. To follow such a step, use `fd.iterate`.",
         state=now,

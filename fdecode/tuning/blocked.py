@@ -35,7 +35,7 @@ class BlockedLinear(LaidOutLinear):
         blocks = padded.reshape(-1, _BLOCK, inputs).mT.contiguous()
         super().__init__(weight, bias, lambda: blocks.mT.reshape(-1, inputs)[:outputs])
         self.register_buffer("blocks", blocks)
-        self.register_buffer("start", torch.zeros(len(padded), dtype=torch.float32))
+        self.register_buffer("start", weight.new_zeros(len(padded), dtype=torch.float32))
         self.start[:outputs] = 0 if bias is None else bias.detach()
         self.is_bfloat16, self.kernel = weight.dtype is torch.bfloat16, _kernel()
 

@@ -13,7 +13,7 @@ from fdecode.core.edit import append
 from fdecode.core.errors import DecodeError
 from fdecode.core.forward import forward
 from fdecode.core.model import Model, check_model
-from fdecode.core.read import history, last_tokens
+from fdecode.core.read import completions_agree, history, last_tokens
 from fdecode.core.start import init
 from fdecode.core.state import State
 from fdecode.core.text import check_tokenizer
@@ -80,7 +80,7 @@ class ModelDrafter(_UsesModel):
         ids, mask = readable_tokens(self.model, state, 1)
         own = first_draft_state(self.model, state) if memo is None else memo.state
         own = forward(self.model, next_turn(own, ids, mask=mask, whole=True, max_new_tokens=fits * count))
-        trusted = memo is None or (memo.guessed is not None and _came_true(memo.guessed, state))
+        trusted = memo is None or (memo.guessed is not None and completions_agree(memo.guessed, state))
         drafts, guessed = self._guess(request, own, count, trusted)
         return drafts.where(fits[:, None], -1), _Memo(own, guessed if trusted else None)
 
@@ -100,12 +100,6 @@ class ModelDrafter(_UsesModel):
                 break
             own = append(own, drafts[-1])
         return torch.stack(drafts, dim=1), ahead
-
-
-def _came_true(guessed: State, state: State) -> bool:
-    width = min(guessed.new_ids.shape[1], state.new_ids.shape[1])
-    both = guessed.new_mask[:, :width] & state.new_mask[:, :width]
-    return not ((guessed.new_ids[:, :width] != state.new_ids[:, :width]) & both).any()
 
 
 def _resized(logits: Float[Tensor, "batch own"] | None, state: State) -> Float[Tensor, "batch vocab"]:
