@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-all lint docs bench
 
 demo: .venv/installed
 	$(BIN)/fdecode generate "Explain in three sentences why the sky is blue."
 
+# Checking shapes at run time would double the laws' time.
 test: .venv/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(PYTEST) -m "not slow" --ignore tests/laws
+	FDECODE_CHECK_SHAPES=0 $(PYTEST) tests/laws
 
 test-all: .venv/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -24,11 +24,12 @@ def min_new_tokens(n: Setting) -> Processor:
 def _min_new_tokens(
     logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    early = state.new_length[:, None] < n
-    if (endings := host_array(state.endings)) is None:
-        return logits.masked_fill(early & is_eos(state), -torch.inf)
-    ids = torch.from_numpy((endings[:-1] == int(Finish.EOS)).nonzero()[0])
-    return logits.index_copy(1, ids, logits.index_select(1, ids).masked_fill(early, -torch.inf))
+    if logits.requires_grad or (scores := host_array(logits)) is None:
+        return logits.masked_fill((state.new_length[:, None] < n) & is_eos(state), -torch.inf)
+    early, ids = state.new_length.numpy() < n.numpy()[:, 0], state.endings.numpy()[:-1] == int(Finish.EOS)
+    scores = scores.copy()
+    scores[early.nonzero()[0][:, None], ids.nonzero()[0]] = -torch.inf
+    return torch.from_numpy(scores)
 
 
 def min_length(n: Setting) -> Processor:

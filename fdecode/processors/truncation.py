@@ -5,16 +5,17 @@ Each cut is a threshold on the score, so tokens that tie at it all stay, in any 
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.state import State
-from fdecode.core.tracing import on_host
+from fdecode.core.tracing import host_array, on_host
 from fdecode.processors.compose import Processor
 from fdecode.processors.settings import NON_NEGATIVE, PROBABILITY, Setting, rule, sized_rule
 
-_BLOCK, _FEW = 32, 128
+_BLOCK, _FEW, _SHORT = 32, 128, 2**16
 _BANDS, _BANDS_PER_NAT = 2048, 64
 
 
@@ -43,6 +44,11 @@ def _top_k(
     logits: Float[Tensor, "batch vocab"], state: State, k: Int[Tensor, "batch 1"], *, most: int | None
 ) -> Float[Tensor, "batch vocab"]:
     vocab = logits.shape[1]
+    short_row = logits.shape[0] == 1 and vocab <= _SHORT
+    if short_row and not logits.requires_grad and (scores := host_array(logits)) is not None:
+        # Here the many small operations below cost more than NumPy's pass over all scores.
+        rank = vocab - min(int(k) or vocab, vocab)
+        return torch.from_numpy(np.where(scores < np.partition(scores[0], rank)[rank], -np.inf, scores))
     cuts = (k > 0) & (k < vocab)
     if on_host(logits):
         most = max(k[cuts].tolist(), default=1)

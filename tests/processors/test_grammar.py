@@ -52,6 +52,7 @@ def texts(tokenizer, state):
     return [tokenizer.decode(new[:-1]) for new in fd.completions(state)]
 
 
+@pytest.mark.slow
 def test_fifty_samples_of_a_real_model_fit_a_nested_schema(tokenizer):
     model = real.optimized(real.SMOLLM)
     messages = [{"role": "user", "content": "Describe a person and their pets in JSON."}]

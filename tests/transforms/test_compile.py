@@ -53,7 +53,7 @@ def test_forty_steps_take_three_graphs_and_new_settings_none(name, step):
         assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize(("name", "beams"), [("llama", False), slow("t5", False), slow("gpt2", True)])
+@pytest.mark.parametrize(("name", "beams"), [slow("llama", False), slow("t5", False), slow("gpt2", True)])
 def test_new_batch_sizes_and_prompt_lengths_stay_within_the_recompile_limit(name, beams):
     tiny, step = family(name), fd.beam_step if beams else fd.sample_step
     compiled = torch.compile(step, fullgraph=True, backend="eager")
