@@ -35,18 +35,18 @@ class CompiledCall:
     run: Callable[..., Any]
     form: list[Any]
 
-    def __call__(
-        self,
-        input_ids: Int[Tensor, "batch fed"] | None,
-        position_ids: Int[Tensor, "*axes batch fed"] | None,
-        attention_mask: Bool[Tensor, "batch width"] | None,
-        cache: Any,
-        **inputs: Any,
-    ) -> tuple[Shaped[Tensor, "batch _ _"], Any, dict[str, Any]]:
-        arguments = (input_ids, position_ids, attention_mask, cache)
+    def __call__(self, *arguments: Any, **inputs: Any) -> tuple[Shaped[Tensor, "batch _ _"], Any, dict[str, Any]]:
         return self.compiled(*arguments, **inputs) or self.plain(*arguments, **inputs)
 
-    def compiled(self, ids: Any, positions: Any, mask: Any, past: Any, **inputs: Any) -> tuple[Any, Any, Any] | None:
+    def compiled(
+        self,
+        ids: Int[Tensor, "batch fed"] | None,
+        positions: Int[Tensor, "*axes batch fed"] | None,
+        mask: Bool[Tensor, "batch width"],
+        past: Any,
+        **inputs: Any,
+    ) -> tuple[Shaped[Tensor, "batch 1 vocab"], LayerMemory, dict[str, Any]] | None:
+        """What `plain` would give, or None if the program does not serve this call."""
         if not isinstance(past, LayerMemory) or ids is None or ids.shape[1] != 1 or not keyvalues.may_write_in_place():
             return None
         given = one_token.given_tensors(ids, positions, mask, inputs)
