@@ -146,6 +146,7 @@ def test_results_of_the_first_format_can_be_continued(output):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_killed_run_is_finished_by_two_ranks_with_the_same_results(batch, output, tmp_path):
     batch(prompts_of(TEXTS * 4), "--top-k", "40")
     resumed = tmp_path / "resumed.jsonl"
