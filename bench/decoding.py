@@ -1,4 +1,4 @@
-"""Greedy and sampled decoding, beside transformers' `generate`."""
+"""Decoding without `optimize`, and top-p with it, beside transformers' `generate`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -29,19 +29,16 @@ def rows(repeats: int) -> Iterator[Row]:
         contenders = {
             "generate": partial(gpt2.module.generate, ids, **options),
             "wrapped": partial(fd.generate, gpt2.module, ids, seed=0, **options),
-            "optimized": partial(fd.generate, gpt2.optimized, ids, seed=0, **options),
         }
-        theirs, wrapped, optimized = race(contenders, repeats).values()
-        require_equal(case, wrapped=wrapped.result, optimized=optimized.result)
+        if "top_p" in options:  # the `versus` suite has the other cases
+            contenders["optimized"] = partial(fd.generate, gpt2.optimized, ids, seed=0, **options)
+        theirs, wrapped, *optimized = race(contenders, repeats).values()
         if options.get("do_sample"):  # transformers draws with another generator
             require_equal(case, generate=theirs.result.shape, wrapped=wrapped.result.shape)
         else:
             require_equal(case, generate=theirs.result, wrapped=wrapped.result)
-        tokens = len(theirs.result) * NEW_TOKENS
-        yield {
-            "GPT-2": case,
-            "`generate`, tokens/s": theirs.rate(tokens),
-            "optimized, tokens/s": optimized.rate(tokens),
-            "wrapped": f"{wrapped.speedup_over(theirs):.2f}×",
-            "optimized": f"{optimized.speedup_over(theirs):.2f}×",
-        }
+        row = {"GPT-2": case, "wrapped": f"{wrapped.speedup_over(theirs):.2f}×", "optimized": "–"}
+        for timing in optimized:
+            require_equal(case, wrapped=wrapped.result, optimized=timing.result)
+            row["optimized"] = f"{timing.speedup_over(theirs):.2f}×"
+        yield row
