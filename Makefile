@@ -1,36 +1,40 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+# Bytecode is left to the first import, since most of what is installed is never imported.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test test-all lint docs bench
 
-demo: .venv/installed
+demo: .venv/hf
 	$(BIN)/fdecode generate "Explain in three sentences why the sky is blue."
 
-# Checking shapes at run time would double the laws' time.
-test: .venv/installed
-	$(PYTEST) -m "not slow" --ignore tests/laws
-	FDECODE_CHECK_SHAPES=0 $(PYTEST) tests/laws
+test: .venv/dev
+	$(PYTEST) -m "not slow"
 
-test-all: .venv/installed
-	$(PYTEST)
+test-all: .venv/dev
+	CHECK_LAWS_SHAPES=1 $(PYTEST)
 
-lint: .venv/installed
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports
 
-docs: .venv/installed
+docs: .venv/dev
 	$(BIN)/mkdocs build --strict
 
-bench: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+bench: .venv/bench
 	$(BIN)/python -m bench
 
+# Each of these files marks that the extra of its name is installed.
+.venv/hf .venv/dev .venv/bench: .venv/torch pyproject.toml
+	$(INSTALL) --editable ".[$(@F)]"
+	touch $@
+
 # torch goes in first and alone, so that no other package chooses its version.
-.venv/installed: pyproject.toml constraints.txt
+.venv/torch: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "fdecode needs Python 3.11 or later, and $(PYTHON) is %d.%d. Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) torch
 	touch $@

@@ -10,7 +10,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import fdecode as fd
-from fdecode.tuning import native, packed
+from fdecode.tuning.layers import packed
+from fdecode.tuning.native.build import load_kernels
 from tests.support.toys import counter
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -27,6 +28,11 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=60, phases=list(Phase))
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_itemcollected(item):
+    if isinstance(item, pytest.DoctestItem) and "from_pretrained" in item.dtest.docstring:
+        item.add_marker(pytest.mark.real)
 
 
 @pytest.fixture(autouse=True)
@@ -47,4 +53,4 @@ def _no_timed_choices_and_no_files_at_home(tmp_path_factory):
 def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setenv("FDECODE_CACHE", str(tmp_path))
-    native.load_kernels.cache_clear()
+    load_kernels.cache_clear()

@@ -29,7 +29,7 @@ def torch_engines(name: str) -> dict[str, Engine]:
     module, optimized = load(name).module, load(name).optimized
     engines = {
         "generate": module.generate,
-        "generate, packed": optimized.anatomy.module.generate,
+        "generate, packed": optimized.parts.module.generate,
         "optimized": functools.partial(fd.generate, optimized),
         "compiled": functools.partial(fd.generate, fd.optimize(optimized, compile=True)),
     }

@@ -11,7 +11,7 @@ from bench.cases import CASES, MODELS, NEW_TOKENS
 from bench.engines import torch_engines
 from bench.harness import Row
 from bench.models import load
-from fdecode.core import keyvalues
+from fdecode.core.cache import keyvalues
 
 TIMED = False
 

@@ -1,32 +1,48 @@
 """Decode tokens from PyTorch models with pure functions."""
 
-from fdecode.core import checking as _checking  # noqa: F401 (first, to see the other modules load)
+from fdecode.core.base import shape_checks as _shape_checks  # noqa: F401 (first, to see the other modules load)
 
 # isort: split
-from fdecode.api.generate import generate
-from fdecode.api.hook import custom_generate
+from fdecode import extend
+from fdecode.api.generate.generate import generate
+from fdecode.api.generate.hook import custom_generate
 from fdecode.api.optimize import optimize
-from fdecode.api.saving import load_state, save_state
+from fdecode.api.saving.state_file import load_state, save_state
 from fdecode.api.wrap import wrap
-from fdecode.core.choose import greedy, sample
-from fdecode.core.edit import append, rewind
-from fdecode.core.errors import DecodeError
-from fdecode.core.forward import forward, forward_each
-from fdecode.core.join import concat_rows
-from fdecode.core.model import Model
-from fdecode.core.noise import noise, reseed
-from fdecode.core.read import completions, last_tokens
-from fdecode.core.rows import select_rows, with_extras
-from fdecode.core.shapes import resize_mask, resize_token_type_ids
-from fdecode.core.signature import Signature
-from fdecode.core.special_tokens import SpecialTokens
-from fdecode.core.start import init
-from fdecode.core.state import Finish, State
-from fdecode.core.turns import next_turn
+from fdecode.core.public import (
+    DecodeError,
+    Finish,
+    Model,
+    Signature,
+    SpecialTokens,
+    State,
+    Stop,
+    append,
+    completions,
+    concat_rows,
+    forward,
+    forward_each,
+    greedy,
+    init,
+    last_tokens,
+    next_turn,
+    noise,
+    reseed,
+    resize_mask,
+    resize_token_type_ids,
+    rewind,
+    sample,
+    select_rows,
+    synced,
+    token_logprobs,
+    with_extras,
+    with_logits,
+    with_stop,
+    without_cache,
+)
 from fdecode.loops.continuous import run_continuous
 from fdecode.loops.run import iterate, run
 from fdecode.loops.stream import stream
-from fdecode.loops.synced import synced
 from fdecode.processors.bans import bad_words_ids, logit_bias, prefix_allowed_tokens_fn, sequence_bias, suppress_tokens
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.cutoffs import epsilon_cutoff, eta_cutoff, min_p, mirostat, top_n_sigma, xtc
@@ -47,17 +63,16 @@ from fdecode.processors.repetition import (
     presence_penalty,
     repetition_penalty,
 )
-from fdecode.processors.stops import Stop, any_of, stop_sequences, stop_strings
+from fdecode.processors.stops import any_of, stop_sequences, stop_strings
 from fdecode.processors.truncation import temperature, top_k, top_p, typical_p
 from fdecode.steps.assisted.lookup import prompt_lookup
 from fdecode.steps.assisted.models import draft_model
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
 from fdecode.steps.assisted.step import AssistedState, assisted_init, assisted_step
-from fdecode.steps.beams.start import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
+from fdecode.steps.beams.init import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
 from fdecode.steps.beams.state import BeamState
 from fdecode.steps.beams.step import beam_step
 from fdecode.steps.contrastive import ContrastiveState, contrastive_init, contrastive_step
-from fdecode.steps.logprobs import token_logprobs
 from fdecode.steps.simple import greedy_step, sample_step
 
 __all__ = [
@@ -97,6 +112,7 @@ __all__ = [
     "epsilon_cutoff",
     "eta_cutoff",
     "exponential_decay_length_penalty",
+    "extend",
     "forced_bos_token_id",
     "forced_eos_token_id",
     "forward",
@@ -149,6 +165,9 @@ __all__ = [
     "top_p",
     "typical_p",
     "with_extras",
+    "with_logits",
+    "with_stop",
+    "without_cache",
     "wrap",
     "xtc",
 ]

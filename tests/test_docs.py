@@ -5,19 +5,32 @@ from pathlib import Path
 
 import pytest
 
-from fdecode.api import options
+from fdecode.api.generate import options
 from fdecode.cli.main import main
+from tests.support.marks import slow_but
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-PROGRAMS = {name: "".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)) for name, text in PAGES.items()}
+BLOCKS = {name: re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) for name, text in PAGES.items()}
+PROGRAMS = {name: "".join(blocks) for name, blocks in BLOCKS.items() if blocks}
+
+
+def run_page(page, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    exec(compile(PROGRAMS[page], page, "exec"), {"__name__": "page"})
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", [name for name, program in PROGRAMS.items() if program])
+@pytest.mark.parametrize("page", slow_but(PROGRAMS, *PROGRAMS.keys() - {"optimize.md"}))
 def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(compile(PROGRAMS[page], page, "exec"), {"__name__": "page"})
+    run_page(page, tmp_path, monkeypatch)
+
+
+@pytest.mark.real
+@pytest.mark.usefixtures("no_compiler")
+def test_the_page_that_compiles_a_model_runs_without_a_compiler_too(tmp_path, monkeypatch):
+    with pytest.warns(UserWarning, match="not compiled"):
+        run_page("optimize.md", tmp_path, monkeypatch)
 
 
 def test_every_option_of_generate_is_listed():

@@ -8,13 +8,13 @@ import warnings
 from torch import nn
 
 from fdecode.api.wrap import pretrained_in, rebound, wrap
-from fdecode.core.errors import DecodeError
-from fdecode.core.fingerprint import fingerprint_of
-from fdecode.core.model import Anatomy, Model, amend, check_model
-from fdecode.tuning.blocked import block
-from fdecode.tuning.linear import Layout
-from fdecode.tuning.native import load_kernels
-from fdecode.tuning.packed import pack
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.model.fingerprint import fingerprint_of
+from fdecode.core.model.model import Model, ModelParts, amend, check_model
+from fdecode.tuning.layers.blocked import block
+from fdecode.tuning.layers.linear import Layout
+from fdecode.tuning.layers.packed import pack
+from fdecode.tuning.native.build import load_kernels
 from fdecode.tuning.snapshot import snapshot
 
 
@@ -23,31 +23,36 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
 
     It does not see later changes to the module. Its logits differ from the original's by float rounding.
 
+    >>> model = fd.wrap(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)))
+    >>> fast = fd.optimize(model)
+    >>> torch.equal(*(fd.generate(each, [[1, 2]], max_new_tokens=4) for each in (fast, model)))
+    True
+
     Args:
         model: From `wrap`, or a `Model` of a module.
-        compile: Also compile the matrix products and the one-token step for this machine. That takes minutes the
+        compile: Also compile the matmuls and the one-token step for this machine. That takes minutes the
             first time, and is then kept on disk. What cannot be compiled runs uncompiled, after a warning.
     """
     check_model(model)
-    anatomy = model.anatomy
-    if anatomy.module is None:
+    parts = model.parts
+    if parts.module is None:
         raise DecodeError("`optimize` cannot find the weights of a bare function. Give it a module, or its method.")
-    compile = bool(compile) and not anatomy.compiled and _has_compiler(model)
-    if anatomy.optimized and not compile:
+    compile = bool(compile) and not parts.compiled and _has_compiler(model)
+    if parts.optimized and not compile:
         return model
-    tuned = _tuned(model, anatomy.module, block if compile else pack)
-    fingerprint = anatomy.fingerprint if anatomy.optimized else fingerprint_of(anatomy.module)
-    anatomy = dataclasses.replace(tuned.anatomy, optimized=True, compiled=compile, fingerprint=fingerprint)
+    tuned = _tuned(model, parts.module, block if compile else pack)
+    fingerprint = parts.fingerprint if parts.optimized else fingerprint_of(parts.module)
+    parts = dataclasses.replace(tuned.parts, optimized=True, compiled=compile, fingerprint=fingerprint)
     weights, tokens = model.weights.frozen(), model.special_tokens
-    tuned = amend(tuned, anatomy=anatomy, special_tokens=tokens, weights=weights, differentiable=False)
+    tuned = amend(tuned, parts=parts, special_tokens=tokens, weights=weights, differentiable=False)
     return _with_compiled_step(tuned) if compile else tuned
 
 
 def _tuned(model: Model, module: nn.Module, layout: Layout) -> Model:
     if pretrained_in(module) is None:
         copy = snapshot(module, layout)
-        return amend(model, fn=rebound(model.fn, module, copy), anatomy=Anatomy(module=copy))
-    from fdecode.hf.tuning import tuned_copy
+        return amend(model, fn=rebound(model.fn, module, copy), parts=ModelParts(module=copy))
+    from fdecode.hf.tuning.rules import tuned_copy
 
     return wrap(tuned_copy(module, layout))
 
@@ -64,13 +69,13 @@ def _has_compiler(model: Model) -> bool:
 
 def _with_compiled_step(model: Model) -> Model:
     try:
-        if pretrained_in(model.anatomy.module) is None:
+        if pretrained_in(model.parts.module) is None:
             raise NotImplementedError("it is not a transformers model")
-        from fdecode.hf.compiled import compiled_call
+        from fdecode.hf.tuning.compiled import compiled_call
 
         return amend(model, fn=compiled_call(model))
     except Exception as error:  # tracing runs the model's own code, which may raise anything
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        kept = " Its matrix products are." if model.device.type == "cpu" else ""
+        kept = " Its matmuls are." if model.device.type == "cpu" else ""
         warnings.warn(f"This model's step is not compiled: {reason.rstrip('.')}.{kept}", stacklevel=3)
         return model

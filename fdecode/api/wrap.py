@@ -5,30 +5,33 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
-from fdecode.core.choose import describe
-from fdecode.core.errors import DecodeError
-from fdecode.core.model import Anatomy, Model, amend, device_of
-from fdecode.core.params import with_params
-from fdecode.core.signature import Signature
-from fdecode.core.weights import weights_of
+from fdecode.core.base.errors import DecodeError, describe
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.model.model import Model, ModelFn, ModelParts, amend, device_of
+from fdecode.core.model.params import with_params
+from fdecode.core.model.signature import Signature
+from fdecode.core.model.weights import weights_of
+
+LogitsFn: TypeAlias = Callable[..., PyTree]
+"""A module or function that gives logits: alone, first in a tuple, or as `.logits`."""
 
 
 def wrap(
-    module: Callable[..., Any] | Model,
+    module: LogitsFn | Model,
     *,
     params: Mapping[str, Shaped[Tensor, "..."]] | None = None,
     differentiable: bool = False,
 ) -> Model:
     """A `Model` of a transformers model, or of any module or callable that maps ids to `[batch, length, vocab]` logits.
 
-    It copies no tensor and changes nothing. A plain module has no cache: it is fed whole rows, with padding only after
-    their tokens, and is called once here to find its vocabulary.
+    It copies no tensor and changes nothing. A plain module has no cache: it is given whole rows, padded on the
+    right, and is called once here to find its vocabulary.
 
     >>> fd.wrap(torch.nn.Embedding(7, 7)).vocab_size
     7
@@ -63,7 +66,7 @@ def pretrained_in(module: object) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _Uncached:
-    module: Callable[..., Any]
+    module: LogitsFn
 
     def __call__(self, input_ids: Int[Tensor, "batch length"], *unused: None) -> tuple[Shaped[Tensor, "..."], None]:
         outputs = self.module(input_ids)
@@ -71,12 +74,12 @@ class _Uncached:
         if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != input_ids.shape:
             raise DecodeError(
                 f"`module` must map ids of shape {list(input_ids.shape)} to logits of shape [batch, length, vocab], "
-                f"but returned {'None' if logits is None else describe(logits)}."
+                f"but returned {describe(logits)}."
             )
         return logits, None
 
 
-def _wrap_plain(module: Callable[..., Any]) -> Model:
+def _wrap_plain(module: LogitsFn) -> Model:
     if not callable(module):
         raise DecodeError(f"`module` must be a model or a callable from ids to logits, got a {type(module).__name__}.")
     owner = getattr(module, "__self__", module)
@@ -89,11 +92,11 @@ def _wrap_plain(module: Callable[..., Any]) -> Model:
             raise DecodeError(f"`module` must take a [batch, length] tensor of ids, but raised: {error}") from error
     signature = Signature(inputs=frozenset(), cache_keyword=None, left_padding=False)
     model = Model(fn, vocab_size=logits.shape[2], device=device, signature=signature)
-    anatomy = Anatomy(module=owner if isinstance(owner, nn.Module) else None)
-    return amend(model, anatomy=anatomy, weights=weights_of(module))
+    parts = ModelParts(module=owner if isinstance(owner, nn.Module) else None)
+    return amend(model, parts=parts, weights=weights_of(module))
 
 
-def rebound(fn: Any, module: nn.Module, tuned: nn.Module) -> Any:
+def rebound(fn: Any, module: nn.Module, tuned: nn.Module) -> ModelFn:
     """`fn`, which is `module` or calls one of its methods, for the tuned copy."""
     if isinstance(fn, _Uncached):
         return _Uncached(rebound(fn.module, module, tuned))

@@ -9,23 +9,22 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
-from fdecode.api.saving import fingerprint
+from fdecode.api.saving.state_file import fingerprint
 from fdecode.cli.jobs import Jobs
 from fdecode.cli.options import SETTINGS, add_decoding_options, load_model, positive, sampler
-from fdecode.cli.prompts import MAX_LINE, Line, read_prompts, short_hash
+from fdecode.cli.prompts import MAX_LINE, Json, Line, read_prompts, short_hash
 from fdecode.cli.ranks import Ranks
 from fdecode.cli.results import Results, result_of
 from fdecode.cli.terminal import error_line
-from fdecode.core.errors import DecodeError
-from fdecode.core.model import Model
-from fdecode.core.state import State
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.model.model import Model
+from fdecode.core.state.state import State
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction) -> None:
     summary = "Answer a file of prompts. Run it again to go on after an interruption."
     parser = commands.add_parser("batch", help=summary, description=summary, allow_abbrev=False)
     about = f"text with a prompt on each line, or JSON Lines if named .jsonl; at most {MAX_LINE:,} characters a line"
@@ -47,7 +46,7 @@ def _batch(arguments: argparse.Namespace) -> int:
         jobs, settings = Jobs(model, tokenizer, arguments), _settings_hash(arguments, model)
         job = short_hash(settings + "".join(digests))
 
-        def work(done: set[int], keep: Callable[[Any], None]) -> None:
+        def work(done: set[int], keep: Callable[[Json], None]) -> None:
             left = (line for line in _unchanged(arguments.prompts, digests) if line.index not in done)
             outcomes = _outcomes(jobs, islice(left, ranks.rank, None, ranks.count))
             ranks.collect((result_of(line, settings, outcome) for line, outcome in outcomes), keep)
@@ -67,7 +66,7 @@ def _write_results(results: Results, total: int, work: Callable[..., None]) -> i
     sys.stderr.writelines(map(error_line, results.errors))
     with tqdm(total=total, initial=len(results.done), unit="prompt") as progress:
 
-        def keep(result: dict[str, Any]) -> None:
+        def keep(result: Json) -> None:
             results.add(result)
             if "error" in result:
                 progress.write(error_line(result["error"]), file=sys.stderr, end="")

@@ -6,7 +6,6 @@ import argparse
 import sys
 import time
 from functools import partial
-from typing import Any
 
 from fdecode.cli.options import (
     add_decoding_options,
@@ -19,13 +18,13 @@ from fdecode.cli.options import (
     stop,
 )
 from fdecode.cli.terminal import write
-from fdecode.core.start import init
-from fdecode.core.state import Finish, State
+from fdecode.core.inputs.init import init
+from fdecode.core.state.state import Finish, State
 from fdecode.loops.stream import stream
 from fdecode.processors.compose import chain
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction) -> None:
     summary = "Stream the answer to a prompt to stdout, and report the speed on stderr."
     parser = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
     parser.add_argument("prompt", help="goes through the model's chat template, if it has one")

@@ -8,7 +8,6 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -16,20 +15,22 @@ from torch import Tensor
 
 from fdecode.cli.options import SETTINGS, begin_search, drafter, encode_prompt, grammar, sampler, stop
 from fdecode.cli.prompts import Line, short_hash
-from fdecode.core.errors import DecodeError
-from fdecode.core.join import concat_rows
-from fdecode.core.model import Model
-from fdecode.core.read import completions
-from fdecode.core.rows import select_rows, with_extras
-from fdecode.core.start import init
-from fdecode.core.state import Finish, State
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.inputs.init import init
+from fdecode.core.model.model import Model
+from fdecode.core.ops.fields import with_extras
+from fdecode.core.ops.join import concat_rows
+from fdecode.core.ops.read import completions
+from fdecode.core.ops.rows import select_rows
+from fdecode.core.state.state import Finish, State, Stop
 from fdecode.loops.continuous import run_continuous
 from fdecode.loops.run import run
 from fdecode.loops.stream import before_stops
 from fdecode.processors.compose import Processor, chain
-from fdecode.processors.stops import Stop, strings_of
+from fdecode.processors.stops import strings_of
 from fdecode.processors.truncation import temperature
 from fdecode.steps.simple import sample_step
+from fdecode.text.tokenizer import FastTokenizer
 
 _FAILED = "Decoding failed: every token was banned, or the scores held NaN."
 
@@ -44,11 +45,11 @@ class _Rules:
 class Jobs:
     """Each row carries its line's index in `extras`, by which one processor and one stop find its rules."""
 
-    def __init__(self, model: Model, tokenizer: Any, arguments: argparse.Namespace) -> None:
+    def __init__(self, model: Model, tokenizer: FastTokenizer, arguments: argparse.Namespace) -> None:
         self.model, self.tokenizer, self.arguments = model, tokenizer, arguments
         self.drafter = drafter(arguments, tokenizer)
         self.running: dict[int, tuple[Line, _Rules]] = {}
-        self.rules = functools.lru_cache(64)(self._rules)  # a grammar is dear to build
+        self.rules = functools.lru_cache(64)(self._rules)  # a grammar is slow to build
         self.rules("{}")  # a bad option is the command's error, not each line's
 
     def start(self, line: Line) -> State:

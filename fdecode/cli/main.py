@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from fdecode.cli import batch, generate
 from fdecode.cli.terminal import error_line
-from fdecode.core.errors import DecodeError
+from fdecode.core.base.errors import DecodeError
 
 
 class _Parser(argparse.ArgumentParser):

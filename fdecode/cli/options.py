@@ -8,30 +8,31 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fdecode.api.optimize import optimize
 from fdecode.api.wrap import wrap
-from fdecode.core.errors import DecodeError
-from fdecode.core.model import Model
-from fdecode.core.state import State
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.model.model import Model
+from fdecode.core.state.state import State, Stop
+from fdecode.loops.run import Decoding
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.cutoffs import min_p
 from fdecode.processors.grammar import json_schema, regex
-from fdecode.processors.stops import Stop, stop_strings
+from fdecode.processors.stops import stop_strings
 from fdecode.processors.truncation import temperature, top_k, top_p
 from fdecode.steps.assisted.lookup import prompt_lookup
 from fdecode.steps.assisted.models import draft_model
 from fdecode.steps.assisted.protocol import Drafter
 from fdecode.steps.assisted.step import assisted_init, assisted_step
-from fdecode.steps.beams.start import beam_init, beam_sample_init
+from fdecode.steps.beams.init import beam_init, beam_sample_init
 from fdecode.steps.beams.step import beam_step
 from fdecode.steps.simple import greedy_step, sample_step
+from fdecode.text.tokenizer import FastTokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # In the order in which they apply.
-_SAMPLING: dict[str, tuple[Callable[[Any], Processor], type, str]] = {
+_SAMPLING: dict[str, tuple[Callable[[float], Processor], type, str]] = {
     "temperature": (temperature, float, "divide the logits by this; 0 is greedy"),
     "top_k": (top_k, int, "keep this many of the best tokens"),
     "top_p": (top_p, float, "keep the best tokens up to this total probability"),
@@ -66,20 +67,20 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _json_file(path: str) -> Any:
+def _json_file(path: str) -> object:
     try:
         return json.loads(Path(path).read_bytes())  # given bytes, `json` detects UTF-16 and byte-order marks
     except (OSError, ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {path} as JSON: {error}") from None
 
 
-def grammar(arguments: argparse.Namespace, tokenizer: Any) -> Processor | None:
+def grammar(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> Processor | None:
     if arguments.json_schema is not None:
         return json_schema(arguments.json_schema, tokenizer)
     return None if arguments.regex is None else regex(arguments.regex, tokenizer)
 
 
-def stop(arguments: argparse.Namespace, tokenizer: Any) -> Stop | None:
+def stop(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> Stop | None:
     return stop_strings(arguments.stop, tokenizer) if arguments.stop else None
 
 
@@ -90,14 +91,16 @@ def sampler(arguments: argparse.Namespace) -> Processor | None:
     return chain(*processors) if processors else None
 
 
-def drafter(arguments: argparse.Namespace, tokenizer: Any) -> Drafter | None:
+def drafter(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> Drafter | None:
     if arguments.draft is None:
         return prompt_lookup() if arguments.lookup else None
     draft, draft_tokenizer = load_model(arguments.draft, arguments.compile)
     return draft_model(draft, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer)
 
 
-def begin_search(state: State, beams: int, drafts: Drafter | None, *, sampled: bool) -> tuple[Callable[..., Any], Any]:
+def begin_search(
+    state: State, beams: int, drafts: Drafter | None, *, sampled: bool
+) -> tuple[Callable[..., Decoding], Decoding]:
     if beams > 1:
         return beam_step, (beam_sample_init if sampled else beam_init)(state, beams)
     if drafts is not None:
@@ -105,7 +108,7 @@ def begin_search(state: State, beams: int, drafts: Drafter | None, *, sampled: b
     return sample_step if sampled else greedy_step, state
 
 
-def load_model(name: str, compile: bool) -> tuple[Model, Any]:
+def load_model(name: str, compile: bool) -> tuple[Model, FastTokenizer]:
     """The optimized model, and its tokenizer."""
     if importlib.util.find_spec("transformers") is None:
         raise DecodeError("The command line needs transformers. Install fdecode with its `hf` extra.")
@@ -115,7 +118,7 @@ def load_model(name: str, compile: bool) -> tuple[Model, Any]:
     return optimize(wrap(module), compile=compile), tokenizer
 
 
-def encode_prompt(tokenizer: Any, prompt: str | list[Any]) -> list[int]:
+def encode_prompt(tokenizer: FastTokenizer, prompt: str | list[dict[str, object]]) -> list[int]:
     """Messages, or a user's one turn, through the chat template. Where there is none, a text goes in as it is."""
     try:
         json.dumps(prompt, ensure_ascii=False).encode()
@@ -124,7 +127,7 @@ def encode_prompt(tokenizer: Any, prompt: str | list[Any]) -> list[int]:
     if not tokenizer.chat_template:
         if not isinstance(prompt, str):
             raise DecodeError("This model has no chat template, so it cannot take `messages`. Give a `prompt`.")
-        return tokenizer(prompt)["input_ids"]
+        return tokenizer.encode(prompt)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]

@@ -10,10 +10,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.start import check_names
+from fdecode.core.base.errors import DecodeError, check_names
+
+Json: TypeAlias = dict[str, Any]
 
 MAX_LINE = 1_000_000  # characters
 _UNREADABLE = "\udcff"  # stands for bytes that are not text; no valid file decodes to it
@@ -38,7 +39,7 @@ class Line:
     index: int
     number: int
     digest: str
-    fields: dict[str, Any]
+    fields: Json
     error: str | None = None
 
 
@@ -88,7 +89,7 @@ def _check_text(text: str) -> None:
         raise DecodeError("It is not valid text. Save the file as UTF-8.")
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse(text: str) -> Json:
     try:
         fields = json.loads(text, parse_float=_finite, parse_constant=_finite)
         json.dumps(fields, ensure_ascii=False).encode()  # an escape can spell half a character
@@ -108,7 +109,7 @@ def _finite(text: str) -> float | int:
     return int(value) if value.is_integer() and abs(value) <= 2**53 else value
 
 
-def _check_fields(fields: dict[str, Any]) -> None:
+def _check_fields(fields: Json) -> None:
     check_names(fields, _FIELDS, "a field that a prompt can have")
     for name, value in fields.items():
         kinds, description = _FIELDS[name]
@@ -124,5 +125,5 @@ def _check_fields(fields: dict[str, Any]) -> None:
         raise DecodeError("`messages` must be one or more objects, each with a string as its `role` and `content`.")
 
 
-def _is_message(message: Any) -> bool:
+def _is_message(message: object) -> bool:
     return isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))

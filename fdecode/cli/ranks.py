@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from fdecode.core.errors import DecodeError
+from fdecode.cli.prompts import Json
+from fdecode.core.base.errors import DecodeError
 
 _PATIENCE = timedelta(days=7)  # a rank that is done waits for the slowest; torchrun itself notices a dead one
 
@@ -29,18 +30,18 @@ class Ranks:
             self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None and distributed.is_available() and distributed.is_torchelastic_launched():
             distributed.destroy_process_group()
 
-    def from_first(self, value: Any) -> Any:
+    def from_first(self, value: object) -> Any:
         """The first rank's `value`, on every rank."""
         box = [value]
         if self.count > 1:
             _talk(distributed.broadcast_object_list, box, src=0)
         return box[0]
 
-    def collect(self, results: Iterable[Any], keep: Callable[[Any], None]) -> None:
+    def collect(self, results: Iterable[Json], keep: Callable[[Json], None]) -> None:
         """Give every rank's results, as they come and one at a time, to the first rank's `keep`."""
         if self.rank:
             for result in results:
@@ -49,7 +50,7 @@ class Ranks:
             return
         lock = threading.Lock()
 
-        def keep_all(source: Iterable[Any]) -> None:
+        def keep_all(source: Iterable[Json]) -> None:
             for result in source:
                 with lock:
                     keep(result)
@@ -60,15 +61,15 @@ class Ranks:
             other.result()
 
 
-def _receiver(rank: int) -> Callable[[], Any]:
-    def receive() -> Any:
+def _receiver(rank: int) -> Callable[[], Json | None]:
+    def receive() -> Json | None:
         _talk(distributed.recv_object_list, box := [None], src=rank)
         return box[0]
 
     return receive
 
 
-def _in_background(work: Callable[..., None], *arguments: Any) -> Future[None]:
+def _in_background(work: Callable[..., None], *arguments: object) -> Future[None]:
     """In a daemon thread: an executor's would keep the process alive after an error or an interrupt."""
     future: Future[None] = Future()
 
@@ -82,7 +83,7 @@ def _in_background(work: Callable[..., None], *arguments: Any) -> Future[None]:
     return future
 
 
-def _talk(operation: Callable[..., Any], box: list[Any], **peer: int) -> None:
+def _talk(operation: Callable[..., object], box: Sequence[object], **peer: int) -> None:
     try:
         operation(box, **peer)
     except RuntimeError as error:

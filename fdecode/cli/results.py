@@ -8,18 +8,17 @@ import sys
 from collections.abc import Iterator, Sequence
 from io import BufferedRandom
 from pathlib import Path
-from typing import Any
 
-from fdecode.cli.prompts import Line
-from fdecode.core.errors import DecodeError
-from fdecode.core.files import write_atomically
+from fdecode.api.saving.files import write_atomically
+from fdecode.cli.prompts import Json, Line
+from fdecode.core.base.errors import DecodeError
 
 VERSION = 1
 _OPENING = b'{"index": '
 _ADVICE = "Choose another --output."
 
 
-def result_of(line: Line, settings: str, outcome: dict[str, str]) -> dict[str, Any]:
+def result_of(line: Line, settings: str, outcome: dict[str, str]) -> Json:
     """`outcome` has `text` and `finish_reason`, or `error`."""
     if "error" in outcome:
         outcome = {"error": f"line {line.number}: {outcome['error']}"}
@@ -43,7 +42,7 @@ class Results:
         except OSError as error:
             raise DecodeError(f"Cannot write the results to {path}: {error.strerror or error}.") from error
 
-    def add(self, result: dict[str, Any]) -> None:
+    def add(self, result: Json) -> None:
         try:
             self.file.write(json.dumps(result).encode() + b"\n")
             self.file.flush()
@@ -55,7 +54,7 @@ class Results:
     def close(self) -> None:
         self.file.raw.close()  # all is flushed but what a full disk has refused, and that must not raise again
 
-    def _note(self, result: dict[str, Any]) -> None:
+    def _note(self, result: Json) -> None:
         self.done.add(result["index"])
         if "error" in result:
             self.errors.append(result["error"])
@@ -93,7 +92,7 @@ class Results:
                 self._note(result)
             yield line.removesuffix(b"\n") + b"\n"
 
-    def _parsed(self, line: bytes, number: int) -> dict[str, Any] | None:
+    def _parsed(self, line: bytes, number: int) -> Json | None:
         try:
             result = json.loads(line.decode("utf-8-sig"))
         except (ValueError, RecursionError):
@@ -107,7 +106,7 @@ class Results:
             raise DecodeError(f"{self.path} has format version {result['format']!r:.20}. Upgrade fdecode.")
         return result
 
-    def _is_current(self, result: dict[str, Any]) -> bool:
+    def _is_current(self, result: Json) -> bool:
         if result.get("settings_hash") != self.settings:
             raise DecodeError(f"{self.path} holds results of another model or other settings. {_ADVICE}")
         index = result["index"]

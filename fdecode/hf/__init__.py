@@ -1,5 +1,5 @@
 """All that knows transformers. It is loaded on first use."""
 
-from fdecode.hf.adapters import processor, stop
+from fdecode.hf.generate.adapters import processor, stop
 
 __all__ = ["processor", "stop"]

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.generic import ModelOutput
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.signature import Signature
-from fdecode.core.tracing import transforms
-from fdecode.hf.bridge import LayerKind, OpenCache
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.tracing import transforms
+from fdecode.core.model.model import ModelInputs, Recorded
+from fdecode.core.model.signature import Signature
+from fdecode.hf.cache.bridge import LayerKind, OpenCache
+from fdecode.hf.cache.layer_cache import OpaqueCache
 from fdecode.hf.functional import UnderTransforms
-from fdecode.hf.memory import OpaqueMemory
 
 _SEQUENCE = ("input_ids", "position_ids", "attention_mask", "inputs_embeds")
 
@@ -33,45 +35,45 @@ class DecoderCall:
 
     def __call__(
         self,
-        input_ids: Int[Tensor, "batch fed"] | None,
-        position_ids: Int[Tensor, "*axes batch fed"] | None,
+        input_ids: Int[Tensor, "batch query"] | None,
+        position_ids: Int[Tensor, "*axes batch query"] | None,
         attention_mask: Bool[Tensor, "batch width"] | None,
-        cache: Any,
+        cache: PyTree,
         *,
         rewindable: int = 0,
         use_cache: bool = True,
-        **inputs: Any,
-    ) -> tuple[Shaped[Tensor, "batch _ _"], Any, dict[str, Any]]:
-        fed = (inputs["inputs_embeds"] if input_ids is None else input_ids).shape[1]
+        **inputs: PyTree,
+    ) -> tuple[Shaped[Tensor, "batch _ _"], PyTree, Recorded]:
+        query = (inputs["inputs_embeds"] if input_ids is None else input_ids).shape[1]
         opened, keyword, mask = None, self.signature.cache_keyword, attention_mask
         if keyword and use_cache and self.kinds and attention_mask is not None:
             has_encoder = "encoder_outputs" in inputs or "encoder_hidden_states" in inputs
-            opened = OpenCache(self.kinds, cache, attention_mask, fed, rewindable, has_encoder)
+            opened = OpenCache(self.kinds, cache, attention_mask, query, rewindable, has_encoder)
             if cache is not None and not any(kind.attends for kind in self.kinds):
-                mask = None  # a purely recurrent model takes the mask of the new columns, where nothing is masked
+                mask = None  # a purely recurrent model takes the mask of the new tokens, where nothing is masked
         sequence = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask}
         outputs = self.run(sequence | inputs, cache if opened is None else opened.cache, use_cache)
         if opened is not None:
             cache = opened.close()
         elif keyword and outputs.get(keyword) is not None:
-            cache = OpaqueMemory(outputs[keyword])
-        return outputs.logits, cache, self._observed(outputs, inputs)
+            cache = OpaqueCache(outputs[keyword])
+        return outputs.logits, cache, self._recorded(outputs, inputs)
 
-    def run(self, inputs: dict[str, Any], cache: Any, use_cache: bool = True) -> Any:
+    def run(self, inputs: ModelInputs, cache: object, use_cache: bool = True) -> Any:
         """The module's outputs, given a cache of transformers' own kind."""
         arguments = self._named({name: value for name, value in inputs.items() if value is not None})
         if keyword := self.signature.cache_keyword:
             arguments |= {keyword: cache, "use_cache": use_cache}
         elif self.takes_use_cache:
             arguments["use_cache"] = False
-        return _call(self.module, arguments, blamed=self._foreign(inputs))
+        return _call(self.module, arguments, suspects=self._external(inputs))
 
-    def _foreign(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _external(self, inputs: ModelInputs) -> ModelInputs:
         """The inputs that came from elsewhere: media, and another model's encoder output."""
         names = self.signature.media | {"encoder_outputs", "encoder_hidden_states"}
         return {name: value for name, value in inputs.items() if name in names}
 
-    def _named(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _named(self, inputs: ModelInputs) -> ModelInputs:
         """The inputs under the module's own names."""
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = _as_output(inputs["encoder_outputs"])
@@ -80,31 +82,31 @@ class DecoderCall:
         names = {name: f"decoder_{name}" for name in _SEQUENCE} | {"encoder_attention_mask": "attention_mask"}
         return {names.get(name, name): value for name, value in inputs.items()}
 
-    def _observed(self, outputs: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _recorded(self, outputs: ModelOutput, inputs: ModelInputs) -> Recorded:
         prefix = "decoder_" if self.is_encoder_decoder else ""
-        observed = {kind: _layers(outputs, prefix + kind) for kind in _asked(inputs)}
-        if "attentions" in observed and outputs.get("cross_attentions"):
-            observed["cross_attentions"] = _layers(outputs, "cross_attentions")
-        return observed
+        recorded = {kind: _layers(outputs, prefix + kind) for kind in _asked(inputs)}
+        if "attentions" in recorded and outputs.get("cross_attentions"):
+            recorded["cross_attentions"] = _layers(outputs, "cross_attentions")
+        return recorded
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderCall:
     encoder: nn.Module
 
-    def __call__(self, **inputs: Any) -> tuple[Any, dict[str, Any]]:
+    def __call__(self, **inputs: PyTree) -> tuple[PyTree, Recorded]:
         dtype = getattr(self.encoder, "dtype", None)
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.is_floating_point() and dtype and "mask" not in name:
                 inputs[name] = value.to(dtype)
-        outputs = _call(self.encoder, inputs, blamed=inputs)
-        observed = {f"encoder_{kind}": _layers(outputs, kind) for kind in _asked(inputs)}
+        outputs = _call(self.encoder, inputs, suspects=inputs)
+        recorded = {f"encoder_{kind}": _layers(outputs, kind) for kind in _asked(inputs)}
         kept = {name: value for name, value in outputs.items() if name not in ("hidden_states", "attentions")}
-        return type(outputs)(**kept), observed
+        return type(outputs)(**kept), recorded
 
 
-def _call(module: nn.Module, arguments: dict[str, Any], blamed: dict[str, Any]) -> Any:
-    """Only the model can tell whether media and an encoder's inputs fit it, so its complaint gets their names."""
+def _call(module: nn.Module, arguments: ModelInputs, suspects: ModelInputs) -> Any:
+    """Call the module. If it raises, the error names the `suspects`, whose shapes only the model can check."""
     try:
         if not transforms():
             return module(**arguments, return_dict=True)
@@ -113,25 +115,25 @@ def _call(module: nn.Module, arguments: dict[str, Any], blamed: dict[str, Any]) 
     except (ValueError, IndexError, RuntimeError) as error:
         if transforms() and ("vmap" in str(error) or "functorch" in str(error)):
             raise DecodeError(f"This model cannot run under `vmap` or `torch.func.grad`: {error}") from error
-        given = [(name, value) for name, value in blamed.items() if isinstance(value, Tensor)]
+        given = [(name, value) for name, value in suspects.items() if isinstance(value, Tensor)]
         if not given or isinstance(error, DecodeError | torch.OutOfMemoryError):
             raise
         shapes = ", ".join(f"`{name}` of shape {list(value.shape)}" for name, value in given)
         raise DecodeError(f"The model cannot take {shapes}: {error}") from error
 
 
-def _asked(inputs: dict[str, Any]) -> list[str]:
+def _asked(inputs: ModelInputs) -> list[str]:
     return [kind for kind in ("hidden_states", "attentions") if inputs.get(f"output_{kind}")]
 
 
-def _layers(outputs: Any, name: str) -> tuple[Float[Tensor, "..."], ...]:
+def _layers(outputs: ModelOutput, name: str) -> tuple[Float[Tensor, "..."], ...]:
     layers = tuple(layer for layer in outputs.get(name) or () if layer is not None)
     if not layers:
         raise DecodeError(f"Cannot record {name}: the model returned none. Leave them out of `record`.")
     return layers
 
 
-def _as_output(outputs: Any) -> ModelOutput:
+def _as_output(outputs: PyTree) -> ModelOutput:
     if isinstance(outputs, ModelOutput):
         return outputs
     if isinstance(outputs, dict):

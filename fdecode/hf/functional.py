@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fdecode.core.tracing import is_readable
+from fdecode.core.base.torch_internals import PyTree, unfused_attention
+from fdecode.core.base.tracing import is_readable
 
 
 class UnderTransforms(TorchFunctionMode):
     """Replaces the two things that `vmap` and `grad` cannot go through. A mode acts on its own thread alone."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., PyTree], types: object, args: PyTree = (), kwargs: PyTree = None
+    ) -> PyTree:
         if func is torch.nn.functional.scaled_dot_product_attention:
             return _attention(*args, **kwargs or {})
         if func is torch.Tensor.__bool__ and not is_readable(args[0]) and _asked_by_mask_builder():
@@ -23,11 +27,18 @@ class UnderTransforms(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _attention(
+    query: Float[Tensor, "..."],
+    key: Float[Tensor, "..."],
+    value: Float[Tensor, "..."],
+    attn_mask: Shaped[Tensor, "..."] | None = None,
+    *args: object,
+    **kwargs: object,
+) -> Float[Tensor, "..."]:
     """The fused kernel has no batching rule, and no gradient for a mask that holds a learned bias."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
-    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)[0]
+    return unfused_attention(query, key, value, attn_mask, *args, **kwargs)
 
 
 def _asked_by_mask_builder() -> bool:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
-from fdecode.core.errors import DecodeError
+from fdecode.core.base.errors import DecodeError
+from fdecode.text.tokenizer import FastTokenizer
 
 
-def load(name: str) -> tuple[Any, Any]:
+def load(name: str) -> tuple[nn.Module, FastTokenizer]:
     """The model at a hub name or in a folder, on the GPU if there is one, and its tokenizer."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.utils.generic import ModelOutput
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.signature import Signature
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.model.signature import Signature
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 # What fdecode sets itself, or has no meaning while decoding.
@@ -30,21 +30,21 @@ _PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio"
 class Positions:
     """How a stack of layers knows where a token is."""
 
-    absolute: bool = False  # by a table or a formula of the column, not by distances alone
+    absolute: bool = False  # by a table or a formula of the index, not by distances alone
     limit: int | None = None
     offset: int = 0
 
 
-def parameter_names(function: Callable[..., Any]) -> frozenset[str]:
+def parameter_names(function: Callable[..., object]) -> frozenset[str]:
     parameters = inspect.signature(function).parameters.values()
     return frozenset(each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
 
 
-def _takes_any_keyword(function: Callable[..., Any]) -> bool:
+def _takes_any_keyword(function: Callable[..., object]) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
 
 
-def inputs_of(module: Any) -> frozenset[str]:
+def inputs_of(module: nn.Module) -> frozenset[str]:
     """The inputs that its forward names, and the output flags, which transformers mostly takes through `**kwargs`."""
     flags = _OUTPUT_FLAGS if _takes_any_keyword(module.forward) else set()
     return (parameter_names(module.forward) | flags) - _RESERVED
@@ -76,15 +76,15 @@ def keeps_state_in_its_layers(module: nn.Module) -> bool:
     return any("recurrent_states" in vars(layer) for layer in module.modules())
 
 
-def positions_of(stack: nn.Module, config: Any) -> Positions:
+def positions_of(stack: nn.Module, config: PreTrainedConfig) -> Positions:
     for layer in stack.modules():
-        for name, table in (*layer._modules.items(), *layer._buffers.items()):
-            if table is not None and _POSITION_TABLE.fullmatch(name):
+        for name, table in (*layer.named_children(), *layer.named_buffers(recurse=False)):
+            if _POSITION_TABLE.fullmatch(name):
                 return _table_positions(table, config)
     return Positions(limit=getattr(config, "max_seq_len", None))  # the size of a precomputed ALiBi bias
 
 
-def _table_positions(table: Any, config: Any) -> Positions:
+def _table_positions(table: object, config: PreTrainedConfig) -> Positions:
     if isinstance(table, torch.Tensor):
         return Positions(True, len(table))
     if not isinstance(table, nn.Embedding):
@@ -94,7 +94,7 @@ def _table_positions(table: Any, config: Any) -> Positions:
     return Positions(True, table.num_embeddings - offset - getattr(table, "offset", 0), offset)
 
 
-def stable_positions(config: Any) -> int | None:
+def stable_positions(config: PreTrainedConfig) -> int | None:
     """The length past which a dynamic or long RoPE changes its frequencies."""
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from fdecode.core.model import Anatomy, Encoder, Model, amend
-from fdecode.core.signature import Signature
-from fdecode.core.special_tokens import SpecialTokens
-from fdecode.core.weights import weights_of
+from fdecode.core.base.torch_internals import PyTree, uncompiled
+from fdecode.core.model.model import Encoder, Model, ModelParts, amend
+from fdecode.core.model.signature import Signature
+from fdecode.core.model.special_tokens import SpecialTokens
+from fdecode.core.model.weights import weights_of
 from fdecode.hf import structure
-from fdecode.hf.bridge import LayerKind, layer_kinds
+from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
 
 
 def inner_model(module: object) -> PreTrainedModel | None:
     """The transformers model that `module` is, or that PEFT or `torch.compile` has wrapped in it."""
-    module = getattr(module, "_orig_mod", module)
+    module = uncompiled(module)
     if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
         module = module.get_base_model()  # pyright: ignore[reportAttributeAccessIssue]
     return module if isinstance(module, PreTrainedModel) else None
@@ -46,7 +48,7 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
         device=inner.device,
         signature=signature,
     )
-    anatomy = Anatomy(
+    parts = ModelParts(
         module=module,
         embed=embeddings,
         encoder=_encoder(inner) if inner.config.is_encoder_decoder else None,
@@ -55,7 +57,7 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
         stable_positions=structure.stable_positions(config),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
     )
-    return amend(model, anatomy=anatomy, weights=weights_of(module))
+    return amend(model, parts=parts, weights=weights_of(module))
 
 
 def special_tokens_of(module: PreTrainedModel) -> SpecialTokens:
@@ -64,7 +66,7 @@ def special_tokens_of(module: PreTrainedModel) -> SpecialTokens:
     return SpecialTokens(**{name: getattr(module.generation_config, f"{name}_token_id", None) for name in names})
 
 
-def _vocab_size(module: PreTrainedModel, config: Any) -> int:
+def _vocab_size(module: PreTrainedModel, config: PreTrainedConfig) -> int:
     return getattr(module.get_output_embeddings(), "out_features", None) or config.vocab_size
 
 
@@ -81,7 +83,7 @@ def _virtual_tokens(module: nn.Module) -> int:
 
 
 def _without_cache(signature: Signature) -> Signature:
-    """For a model that must be fed whole rows. PEFT's prompt learning puts its virtual tokens before every input."""
+    """For a model that must be given whole rows. PEFT's prompt learning puts its virtual tokens before every input."""
     inputs = signature.inputs - {"position_ids", "token_type_ids", "logits_to_keep"}
     return dataclasses.replace(signature, inputs=inputs, cache_keyword=None, left_padding=False)
 
@@ -100,7 +102,7 @@ def _encoder(module: PreTrainedModel) -> Encoder:
     )
 
 
-def _locator(module: PreTrainedModel) -> Any:
+def _locator(module: PreTrainedModel) -> Callable[..., Int[Tensor, "batch width axes"]] | None:
     """Models with a multimodal RoPE compute the positions of their images themselves."""
     rope_index = getattr(module.base_model, "get_rope_index", None)
     if rope_index is None:
@@ -108,7 +110,7 @@ def _locator(module: PreTrainedModel) -> Any:
     names = structure.parameter_names(rope_index)
 
     def locate(
-        ids: Int[Tensor, "batch width"], mask: Bool[Tensor, "batch width"], **inputs: Any
+        ids: Int[Tensor, "batch width"], mask: Bool[Tensor, "batch width"], **inputs: PyTree
     ) -> Int[Tensor, "batch width axes"]:
         taken = {name: value for name, value in inputs.items() if name in names}
         return rope_index(ids, attention_mask=mask.long(), **taken)[0].movedim(0, 2)
@@ -116,7 +118,7 @@ def _locator(module: PreTrainedModel) -> Any:
     return locate
 
 
-def _attentions_refusal(decoder: Any, kinds: tuple[LayerKind, ...] | None) -> str | None:
+def _attentions_refusal(decoder: nn.Module, kinds: tuple[LayerKind, ...] | None) -> str | None:
     if kinds is not None and not any(kind.attends for kind in kinds):
         return "this model has no attention layers."
     implementation = getattr(getattr(decoder, "config", None), "_attn_implementation", "eager")

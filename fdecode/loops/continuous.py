@@ -6,13 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from fdecode.core.edit import trimmed
-from fdecode.core.errors import DecodeError
-from fdecode.core.join import concat_rows
-from fdecode.core.rows import select_rows
-from fdecode.core.state import State, check_state
-from fdecode.core.tree import evolve
-from fdecode.steps.candidates import check_count
+from fdecode.core.public import DecodeError, State, concat_rows, select_rows, without_cache
+from fdecode.extend import check_count, check_state, trim
 
 
 class _Rows(NamedTuple):
@@ -48,7 +43,7 @@ def run_continuous(
 def _results(step: Callable[[State], State], waiting: Iterator[_Rows], batch_size: int) -> Iterator[tuple[int, State]]:
     running: list[_Rows] = []
     while True:
-        # Newcomers take their first step apart. Then they have a cache to join, and one token to feed like the rest.
+        # New prompts are prefilled on their own. Then they have a cache to join, and one token to run like the rest.
         while newcomers := list(islice(waiting, batch_size - sum(len(rows.indices) for rows in running))):
             running += yield from _advance(step, newcomers)
         if not running:
@@ -76,9 +71,9 @@ def _advance(step: Callable[[State], State], parts: list[_Rows]) -> Generator[tu
     live = []
     for row, finished in enumerate(state.finished.tolist()):
         if finished:
-            yield indices[row], trimmed(select_rows(evolve(state, cache=None), [row]))
+            yield indices[row], trim(select_rows(without_cache(state), [row]))
         else:
             live.append(row)
     if len(live) == len(indices):
         return [_Rows(indices, state)]
-    return [_Rows([indices[row] for row in live], trimmed(select_rows(state, live)))] if live else []
+    return [_Rows([indices[row] for row in live], trim(select_rows(state, live)))] if live else []

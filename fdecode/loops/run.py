@@ -8,10 +8,8 @@ from typing import Protocol, TypeVar, runtime_checkable
 from jaxtyping import Bool
 from torch import Tensor
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.read import raise_if_failed
-from fdecode.core.state import State
-from fdecode.core.tracing import is_readable
+from fdecode.core.public import DecodeError, Finish, State, completions
+from fdecode.extend import require_values
 
 
 @runtime_checkable
@@ -38,11 +36,16 @@ def iterate(step: Callable[[S], S], state: S) -> Iterator[S]:
     while not _finished(state):
         state = step(state)
         yield state
-    raise_if_failed(state.state)
+    if (state.state.finish_reason == Finish.FAILED).any():
+        completions(state.state)  # raises, and says which row failed
 
 
 def run(step: Callable[[S], S], state: S) -> S:
-    """The last state of `iterate`."""
+    """The last state of `iterate`.
+
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter), fd.init(counter, [[0]], max_new_tokens=3)))
+    [[1, 2, 3]]
+    """
     for state in iterate(step, state):  # noqa: B020, B007 (rebinding lets go of the first state's cache)
         pass
     return state
@@ -52,9 +55,5 @@ def _finished(state: object) -> bool:
     finished = getattr(state, "finished", None)
     if finished is None:
         raise DecodeError(f"A loop needs a state with `.finished`, and a `step` that returns one; got {state!r:.80}.")
-    if not is_readable(finished):
-        raise DecodeError(
-            "A loop asks whether the rows have finished, which `vmap` and `torch.compile` hide. "
-            "Take a fixed number of steps there."
-        )
-    return all(finished.tolist()) if finished.ndim == 1 else bool(finished.all())
+    require_values(finished, "A loop that waits for its rows to finish", "Take a fixed number of steps there.")
+    return all(finished.flatten().tolist())

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.read import completions_agree
-from fdecode.core.state import State
-from fdecode.core.text import Detokenizer, check_tokenizer, open_ending
+from fdecode.core.public import DecodeError, State
 from fdecode.loops.run import S, iterate
 from fdecode.processors.stops import strings_of
+from fdecode.steps.candidates import completions_agree
+from fdecode.text.detokenizer import Detokenizer, partial_match_length
+from fdecode.text.tokenizer import Tokenizer, check_tokenizer
 
 
-def stream(step: Callable[[S], S], state: S, tokenizer: Any) -> Iterator[tuple[S, list[str]]]:
+def stream(step: Callable[[S], S], state: S, tokenizer: Tokenizer) -> Iterator[tuple[S, list[str]]]:
     """Yield the state after each step, with each row's new text. A row's pieces join to the text of its completion.
 
     Special tokens are left out, and so is the text from one of the state's stop strings on. A character is held back
     until it is whole, and a possible start of a stop string until it is settled. Nothing runs between two pieces, so
     leaving the loop stops the work.
+
+    >>> from types import SimpleNamespace
+    >>> letters = SimpleNamespace(decode=lambda ids, **_: "".join("abcdefghij"[token] for token in ids))
+    >>> state = fd.init(counter, [[0], [3]], max_new_tokens=2)
+    >>> [pieces for _, pieces in fd.stream(partial(fd.greedy_step, counter), state, letters)]
+    [['b', 'e'], ['c', 'f']]
     """
     check_tokenizer(tokenizer)
     rows = [_Row(tokenizer, strings_of(state.state.stop)) for _ in range(state.state.batch_size)]
@@ -40,7 +45,7 @@ def before_stops(text: str, stops: tuple[str, ...]) -> str:
 
 
 class _Row:
-    def __init__(self, tokenizer: Any, stops: tuple[str, ...]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...]) -> None:
         self.text, self.stops, self.held, self.over = Detokenizer(tokenizer), stops, "", False
 
     def feed(self, tokens: list[int], *, last: bool) -> str:
@@ -50,7 +55,7 @@ class _Row:
         if last:
             self.held = ""
             return before_stops(text, self.stops)
-        end = len(text) - open_ending(text, self.stops)
+        end = len(text) - partial_match_length(text, self.stops)
         self.held = text[end:]
         return text[:end]
 

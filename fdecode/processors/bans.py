@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.convert import TensorLike
-from fdecode.core.errors import DecodeError
-from fdecode.core.read import history
-from fdecode.core.state import State
-from fdecode.core.tracing import require_values
+from fdecode.core.public import DecodeError, State
+from fdecode.extend import Range, RowSetting, Setting, TensorLike, require_values
 from fdecode.processors.compose import Processor, chain
-from fdecode.processors.matching import Sequences, sequences
-from fdecode.processors.settings import Range, Setting, TokenIds, parameter, rule, token_ids
+from fdecode.processors.matching import Sequences, history, sequences
+from fdecode.processors.rule import IdsLike, TokenIds, rule, token_ids
 
 _BIAS = Range(or_ban=True)
+
+AllowedFn: TypeAlias = Callable[[int, Int[Tensor, "length"]], IdsLike]
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,13 @@ class SuppressTokens:
         return banned.where((state.new_length == 0)[:, None], logits) if self.at_start else banned
 
 
-def suppress_tokens(ids: TensorLike, *, at_start: bool = False) -> Processor:
-    """Ban the given tokens: always, or with `at_start` only as the first token of a completion."""
+def suppress_tokens(ids: IdsLike, *, at_start: bool = False) -> Processor:
+    """Ban the given tokens: always, or with `at_start` only as the first token of a completion.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.suppress_tokens([1])(torch.zeros(1, 3), state).tolist()
+    [[0.0, -inf, 0.0]]
+    """
     return SuppressTokens(token_ids("suppress_tokens", ids), at_start)
 
 
@@ -51,10 +55,16 @@ class Bias:
         return logits.index_add(1, self.sequences.tokens.within(logits)[:, -1], added)
 
 
-def sequence_bias(biases: Mapping[Any, Setting] | list[Any]) -> Processor:
+def sequence_bias(
+    biases: Mapping[tuple[int, ...], Setting] | Mapping[int, Setting] | Sequence[Sequence[object]],
+) -> Processor:
     """Add a bias to the last token of a sequence whenever the rest of it has just been seen.
 
     `biases` maps tuples of ids to numbers (`-inf` bans), or lists `[ids, bias]` pairs.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.sequence_bias({(0, 2): 5.0, (1, 1): 5.0})(torch.zeros(1, 3), state).tolist()
+    [[0.0, 0.0, 5.0]]
     """
     return _biased("sequence_bias", biases)
 
@@ -69,7 +79,12 @@ def logit_bias(biases: Mapping[int, Setting]) -> Processor:
 
 
 def bad_words_ids(words: TensorLike) -> Processor:
-    """Never complete any of these sequences of ids."""
+    """Never complete any of these sequences of ids.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.bad_words_ids([[0, 2], [1, 1]])(torch.zeros(1, 3), state).tolist()
+    [[0.0, 0.0, -inf]]
+    """
     banned = sequences("bad_words_ids", words)
     return partial(Bias(banned), bias=torch.tensor([-torch.inf]).expand(len(banned.tokens.ids)))
 
@@ -82,7 +97,7 @@ def _biased(name: str, biases: Any) -> Processor:
     pairs = [([ids] if isinstance(ids, int) else ids, bias) for ids, bias in pairs]
     # Plain numbers, of which there may be thousands, are added in one go.
     numbers = [(ids, bias) for ids, bias in pairs if isinstance(bias, int | float)]
-    values = parameter(name, [bias for _, bias in numbers], _BIAS).source
+    values = RowSetting(name, [bias for _, bias in numbers], _BIAS).source
     assert isinstance(values, Tensor)
     fixed = partial(Bias(sequences(name, [ids for ids, _ in numbers])), bias=values)
     others = [(ids, bias) for ids, bias in pairs if not isinstance(bias, int | float)]
@@ -91,21 +106,25 @@ def _biased(name: str, biases: Any) -> Processor:
 
 @dataclass(frozen=True)
 class AllowedTokens:
-    allowed: Callable[..., Any]
+    allowed: AllowedFn
 
     def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
         require_values(state.new_ids, "`prefix_allowed_tokens_fn`")
         keep = state.finished[:, None].expand_as(logits).clone()
         for row, (tokens, finished) in enumerate(zip(history(state), state.finished.tolist(), strict=True)):
             if not finished:
-                keep[
-                    row, token_ids("prefix_allowed_tokens_fn", self.allowed(row, tokens[tokens >= 0])).within(logits)
-                ] = True
+                allowed = token_ids("prefix_allowed_tokens_fn", self.allowed(row, tokens[tokens >= 0]))
+                keep[row, allowed.within(logits)] = True
         return logits.masked_fill(~keep, -torch.inf)
 
 
-def prefix_allowed_tokens_fn(allowed: Callable[..., Any]) -> Processor:
-    """Keep only the ids that `allowed(row, tokens)` lists. It gets each live row's index and its unpadded tokens."""
+def prefix_allowed_tokens_fn(allowed: AllowedFn) -> Processor:
+    """Keep only the ids that `allowed(row, tokens)` lists. It gets each live row's index and its unpadded tokens.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.prefix_allowed_tokens_fn(lambda row, tokens: [2])(torch.zeros(1, 3), state).tolist()
+    [[-inf, -inf, 0.0]]
+    """
     if not callable(allowed):
         raise DecodeError(f"`prefix_allowed_tokens_fn` must be a function, got a {type(allowed).__name__}.")
     return AllowedTokens(allowed)

@@ -8,10 +8,9 @@ from typing import Protocol, runtime_checkable
 from jaxtyping import Float
 from torch import Tensor
 
-from fdecode.core.choose import describe
-from fdecode.core.errors import DecodeError
-from fdecode.core.state import State
-from fdecode.processors.settings import Rule
+from fdecode.core.public import DecodeError, State
+from fdecode.extend import check_result
+from fdecode.processors.rule import Rule
 
 
 @runtime_checkable
@@ -30,7 +29,8 @@ class Chain:
         for process in self.processors:
             if logits is given and not isinstance(process, Rule | Chain):  # a user's may write into its argument
                 logits = logits.clone()
-            logits = _call(process, logits, state)
+            name = getattr(process, "__name__", type(process).__name__)
+            logits = check_result(f"The processor `{name}`", process(logits, state), logits.shape, "float")
         return logits
 
 
@@ -47,21 +47,11 @@ def chain(*processors: Processor | None) -> Processor:
     return Chain(tuple(process for process in processors if process is not None))
 
 
-def processed(
+def apply_processor(
     process: Processor | None, logits: Float[Tensor, "batch vocab"] | None, state: State
 ) -> Float[Tensor, "batch vocab"]:
-    """Apply a step's `process` argument, without harm to `logits`."""
+    """Apply a step's `process` argument, leaving `logits` as they are."""
     assert logits is not None, "steps call `forward` first"
     if process is None:
         return logits
     return (process if isinstance(process, Chain) else chain(process))(logits, state)
-
-
-def _call(process: Processor, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
-    result = process(logits, state)
-    if not isinstance(result, Tensor) or result.shape != logits.shape or not result.is_floating_point():
-        found = "None" if result is None else describe(result)
-        raise DecodeError(
-            f"A processor must return float logits of shape {list(logits.shape)}; {process} gave {found}."
-        )
-    return result

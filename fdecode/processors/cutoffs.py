@@ -8,11 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.noise import noise
-from fdecode.core.state import State
+from fdecode.core.public import DecodeError, State, noise
+from fdecode.extend import Setting
 from fdecode.processors.compose import Processor
-from fdecode.processors.settings import NON_NEGATIVE, POSITIVE, PROBABILITY, Setting, rule
+from fdecode.processors.rule import NON_NEGATIVE, POSITIVE, PROBABILITY, rule
 from fdecode.processors.truncation import entropy
 
 _XTC_STREAM = 0x585443  # far from the streams that users pick
@@ -34,7 +33,12 @@ def _min_p(
 
 
 def epsilon_cutoff(epsilon: Setting) -> Processor:
-    """Keep the tokens whose probability is at least `epsilon` (Hewitt et al. 2022)."""
+    """Keep the tokens whose probability is at least `epsilon` (Hewitt et al. 2022).
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.epsilon_cutoff(0.3)(torch.tensor([[2.0, 1.0, -1.0]]), state).tolist()
+    [[2.0, -inf, -inf]]
+    """
     return rule(_epsilon_cutoff, epsilon_cutoff=(epsilon, PROBABILITY))
 
 
@@ -45,7 +49,12 @@ def _epsilon_cutoff(
 
 
 def eta_cutoff(epsilon: Setting) -> Processor:
-    """As `epsilon_cutoff`, with the threshold lowered to `sqrt(epsilon) * exp(-entropy)` where that is less."""
+    """As `epsilon_cutoff`, with the threshold lowered to `sqrt(epsilon) * exp(-entropy)` where that is less.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.eta_cutoff(0.1)(torch.tensor([[2.0, 1.0, -1.0]]), state).tolist()
+    [[2.0, 1.0, -inf]]
+    """
     return rule(_eta_cutoff, eta_cutoff=(epsilon, PROBABILITY))
 
 
@@ -56,7 +65,12 @@ def _eta_cutoff(
 
 
 def top_n_sigma(n: Setting) -> Processor:
-    """Keep the tokens within `n` standard deviations of the best score (Tang et al. 2024). Banned ones do not count."""
+    """Keep the tokens within `n` standard deviations of the best score (Tang et al. 2024). Banned ones do not count.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.top_n_sigma(1)(torch.tensor([[2.0, 1.0, -1.0]]), state).tolist()
+    [[2.0, 1.0, -inf]]
+    """
     return rule(_top_n_sigma, top_n_sigma=(n, NON_NEGATIVE))
 
 
@@ -72,6 +86,10 @@ def xtc(threshold: Setting = 0.1, probability: Setting = 0.5) -> Processor:
     """Exclude top choices: with that `probability`, ban all tokens at or above `threshold` but the least likely one.
 
     Its coin is the row's keyed noise, so a seed repeats it.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1)
+    >>> fd.xtc(threshold=0.2, probability=1)(torch.tensor([[2.0, 1.0, -1.0]]), state).tolist()
+    [[-inf, 1.0, -1.0]]
     """
     return rule(_xtc, threshold=(threshold, PROBABILITY), probability=(probability, PROBABILITY))
 
@@ -92,6 +110,10 @@ def mirostat(tau: Setting = 5.0, eta: Setting = 0.1) -> Processor:
 
     Its running threshold is derived from the processed log-probabilities, so the state needs `record="logprobs"`, and
     this processor should be the last.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1, record="logprobs")
+    >>> fd.mirostat(tau=1.5)(torch.tensor([[2.0, 1.0, -1.0]]), state).tolist()
+    [[2.0, 1.0, -inf]]
     """
     return rule(_mirostat, tau=(tau, POSITIVE), eta=(eta, NON_NEGATIVE))
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,11 +14,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.state import State
-from fdecode.core.tracing import require_values
+from fdecode.core.public import DecodeError, State
+from fdecode.extend import eos_mask, require_values
 from fdecode.processors.compose import Processor
-from fdecode.processors.lengths import is_eos
+from fdecode.text.tokenizer import FastTokenizer
 
 MAX_CHARACTERS = 200_000
 MAX_NESTING = 64
@@ -27,11 +27,19 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 _vocabularies = WeakIdKeyDictionary()  # preparing one takes about a second
 
 
-def json_schema(schema: Any, tokenizer: Any) -> Processor:
+def json_schema(schema: Mapping[str, object] | str | bool, tokenizer: FastTokenizer) -> Processor:
     """Allow only JSON that fits `schema` (a dict, or its text), on one line, and then an eos.
 
     Like the other grammars it needs the `grammar` extra, a fast transformers tokenizer and a state with an eos. Put it
     first in a chain, so that no cut removes all that it allows.
+
+    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    >>> model = fd.wrap(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
+    >>> step = partial(fd.greedy_step, model, process=fd.json_schema({"type": "boolean"}, tokenizer))
+    >>> done = fd.run(step, fd.init(model, tokenizer("Answer:").input_ids, max_new_tokens=9))
+    >>> tokenizer.decode(done.new_ids[0], skip_special_tokens=True)
+    'true'
     """
     try:
         schema = json.loads(_within_size("schema", schema)) if isinstance(schema, str) else schema
@@ -45,14 +53,32 @@ def json_schema(schema: Any, tokenizer: Any) -> Processor:
     return Grammar("schema", lambda: build(_within_size("schema", text), defaults=_JSON_LAYOUT), tokenizer)
 
 
-def regex(pattern: str, tokenizer: Any) -> Processor:
-    """Allow only text that matches all of `pattern`. The syntax is Rust's: no look-around or back-references."""
+def regex(pattern: str, tokenizer: FastTokenizer) -> Processor:
+    """Allow only text that matches all of `pattern`. The syntax is Rust's: no look-around or back-references.
+
+    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    >>> model = fd.wrap(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
+    >>> step = partial(fd.greedy_step, model, process=fd.regex(" [0-9]{2}", tokenizer))
+    >>> done = fd.run(step, fd.init(model, tokenizer("Answer:").input_ids, max_new_tokens=9))
+    >>> tokenizer.decode(done.new_ids[0], skip_special_tokens=True)
+    ' 12'
+    """
     build = _llguidance().LLMatcher.grammar_from_regex
     return Grammar("pattern", lambda: build(_within_size("pattern", pattern)), tokenizer)
 
 
-def choice(options: Iterable[str], tokenizer: Any) -> Processor:
-    """Allow only one of the given strings."""
+def choice(options: Iterable[str], tokenizer: FastTokenizer) -> Processor:
+    """Allow only one of the given strings.
+
+    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    >>> model = fd.wrap(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
+    >>> step = partial(fd.greedy_step, model, process=fd.choice([" Yes", " No"], tokenizer))
+    >>> done = fd.run(step, fd.init(model, tokenizer("Answer:").input_ids, max_new_tokens=9))
+    >>> tokenizer.decode(done.new_ids[0], skip_special_tokens=True)
+    ' No'
+    """
     options = [] if isinstance(options, str) else list(options)
     if not options or not all(isinstance(option, str) for option in options):
         raise DecodeError("`options` must be a list of one or more strings.")
@@ -61,8 +87,17 @@ def choice(options: Iterable[str], tokenizer: Any) -> Processor:
     )
 
 
-def lark(grammar: str, tokenizer: Any) -> Processor:
-    """Allow only text that the `start` rule of a Lark grammar derives."""
+def lark(grammar: str, tokenizer: FastTokenizer) -> Processor:
+    """Allow only text that the `start` rule of a Lark grammar derives.
+
+    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    >>> model = fd.wrap(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
+    >>> step = partial(fd.greedy_step, model, process=fd.lark('start: (" Yes" | " No") "."', tokenizer))
+    >>> done = fd.run(step, fd.init(model, tokenizer("Answer:").input_ids, max_new_tokens=9))
+    >>> tokenizer.decode(done.new_ids[0], skip_special_tokens=True)
+    ' No.'
+    """
     build = _llguidance().LLMatcher.grammar_from_lark
     return Grammar("grammar", lambda: build(_within_size("grammar", grammar)), tokenizer)
 
@@ -70,7 +105,7 @@ def lark(grammar: str, tokenizer: Any) -> Processor:
 class Grammar:
     """A pure function of each row's new tokens. Parsers are remembered by prefix, and copied before they move."""
 
-    def __init__(self, name: str, compile_: Any, tokenizer: Any) -> None:
+    def __init__(self, name: str, compile_: Callable[[], str], tokenizer: FastTokenizer) -> None:
         self.vocabulary = _vocabulary(tokenizer)
         try:
             self.start = _llguidance().LLMatcher(self.vocabulary, compile_(), log_level=0)
@@ -86,7 +121,7 @@ class Grammar:
 
     def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
         require_values(state.new_ids, "A grammar")
-        eos = is_eos(state).nonzero().flatten().cpu()
+        eos = eos_mask(state).nonzero().flatten().cpu()
         if not len(eos):
             raise DecodeError("A grammar ends its text with an eos, and this state has none. Set `eos_token_id`.")
         allowed = torch.ones(logits.shape, dtype=torch.bool)
@@ -113,13 +148,13 @@ class Grammar:
         return parser
 
     def _allowed(self, parser: Any, vocab: int) -> Bool[Tensor, "vocab"]:
-        """Nothing, after a token that broke the grammar. The eos is the state's to name, not the tokenizer's."""
+        """The tokens that the parser accepts next, less the tokenizer's eos: the state's eos ids count instead."""
         allowed = torch.frombuffer(bytearray(parser.compute_logit_bias()), dtype=torch.uint8).bool()
         allowed[self.vocabulary.eos_token] = False
         return torch.constant_pad_nd(allowed, (0, vocab - len(allowed)), False)
 
 
-def _llguidance() -> Any:
+def _llguidance() -> ModuleType:
     try:
         import llguidance
     except ImportError:
@@ -127,16 +162,15 @@ def _llguidance() -> Any:
     return llguidance
 
 
-def _vocabulary(tokenizer: Any) -> Any:
+def _vocabulary(tokenizer: FastTokenizer) -> Any:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise DecodeError(f"`tokenizer` must be a fast transformers tokenizer, got a {type(tokenizer).__name__}.")
     size, vocabulary = _vocabularies.get(tokenizer) or (None, None)
     if size != len(tokenizer):  # tokens may have been added
         description = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
-        if (decoder := description.get("decoder") or {}).get(
-            "type"
-        ) == "Metaspace":  # llguidance needs this spelled out
+        decoder = description.get("decoder") or {}
+        if decoder.get("type") == "Metaspace":  # llguidance needs this spelled out
             space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
             description["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
             description["pre_tokenizer"] = decoder | {"prepend_scheme": "never"}
@@ -158,7 +192,7 @@ def _within_size(name: str, text: object) -> str:
     return text
 
 
-def _check_nesting(schema: Any) -> None:
+def _check_nesting(schema: object) -> None:
     """Level by level, so that neither a deep nor a circular schema can overflow the stack."""
     level = [schema]
     for _ in range(MAX_NESTING + 1):

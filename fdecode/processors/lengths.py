@@ -5,46 +5,55 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.convert import TensorLike
-from fdecode.core.errors import DecodeError
-from fdecode.core.state import Finish, State
-from fdecode.core.tracing import host_array
+from fdecode.core.public import DecodeError, State
+from fdecode.extend import Setting, eos_mask
 from fdecode.processors.compose import Processor
-from fdecode.processors.settings import COUNT, POSITIVE, Setting, TokenIds, rule, token_ids
+from fdecode.processors.ranking import ban
+from fdecode.processors.rule import COUNT, POSITIVE, IdsLike, TokenIds, rule, token_ids
 
 
 def min_new_tokens(n: Setting) -> Processor:
-    """Ban the state's eos ids until a row has `n` new tokens."""
+    """Ban the state's eos ids until a row has `n` new tokens.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=4, eos_token_id=1)
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter, process=fd.min_new_tokens(2)), state))
+    [[0, 0, 1]]
+    """
     return rule(_min_new_tokens, min_new_tokens=(n, COUNT))
 
 
 def _min_new_tokens(
     logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    if logits.requires_grad or (scores := host_array(logits)) is None:
-        return logits.masked_fill((state.new_length[:, None] < n) & is_eos(state), -torch.inf)
-    early, ids = state.new_length.numpy() < n.numpy()[:, 0], state.endings.numpy()[:-1] == int(Finish.EOS)
-    scores = scores.copy()
-    scores[early.nonzero()[0][:, None], ids.nonzero()[0]] = -torch.inf
-    return torch.from_numpy(scores)
+    return ban(logits, state.new_length < n[:, 0], eos_mask(state))
 
 
 def min_length(n: Setting) -> Processor:
-    """Ban the state's eos ids until a row has `n` tokens, its prompt included and its padding not."""
+    """Ban the state's eos ids until a row has `n` tokens, its prompt included and its padding not.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=4, eos_token_id=1)
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter, process=fd.min_length(2)), state))
+    [[0, 1]]
+    """
     return rule(_min_length, min_length=(n, COUNT))
 
 
 def _min_length(
     logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"]
 ) -> Float[Tensor, "batch vocab"]:
-    return _min_new_tokens(logits, state, n - state.prompt.length[:, None])
+    return _min_new_tokens(logits, state, n - (state.length - state.new_length)[:, None])
 
 
 def exponential_decay_length_penalty(start: Setting, factor: Setting) -> Processor:
-    """After `start` new tokens, raise the eos scores by their size times `factor ** (tokens past start) - 1`."""
+    """After `start` new tokens, raise the eos scores by their size times `factor ** (tokens past start) - 1`.
+
+    >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=9, eos_token_id=0), [[1, 2, 3]])
+    >>> fd.exponential_decay_length_penalty(1, 2)(torch.ones(1, 10), state)[0, :2].tolist()
+    [4.0, 1.0]
+    """
     return rule(_exponential_decay, start=(start, COUNT), factor=(factor, POSITIVE))
 
 
@@ -54,7 +63,7 @@ def _exponential_decay(
     largest = torch.finfo(logits.dtype).max  # an infinite score has no softmax
     growth = (factor ** (state.new_length[:, None] - start).clamp(min=0) - 1).clamp(max=largest)
     raised = (logits + logits.abs() * growth).clamp(max=largest)
-    return raised.where(is_eos(state) & logits.isfinite(), logits)  # a banned eos stays banned
+    return raised.where(eos_mask(state) & logits.isfinite(), logits)  # a banned eos stays banned
 
 
 @dataclass(frozen=True)
@@ -68,22 +77,28 @@ class Forced:
         return only.where(now[:, None], logits)
 
 
-def forced_bos_token_id(token: TensorLike) -> Processor:
-    """Force the token that follows a prompt of one token, such as a decoder's start token."""
+def forced_bos_token_id(token: IdsLike) -> Processor:
+    """Force the token that follows a prompt of one token, such as a decoder's start token.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=3)
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter, process=fd.forced_bos_token_id(7)), state))
+    [[7, 8, 9]]
+    """
     return Forced(_some("forced_bos_token_id", token), last=False)
 
 
-def forced_eos_token_id(tokens: TensorLike) -> Processor:
-    """Force one of `tokens` into the last place of a row's budget."""
+def forced_eos_token_id(tokens: IdsLike) -> Processor:
+    """Force one of `tokens` into the last place of a row's budget.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=3)
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter, process=fd.forced_eos_token_id(7)), state))
+    [[1, 2, 7]]
+    """
     return Forced(_some("forced_eos_token_id", tokens), last=True)
 
 
-def _some(name: str, ids: TensorLike) -> TokenIds:
+def _some(name: str, ids: IdsLike) -> TokenIds:
     tokens = token_ids(name, ids)
     if not len(tokens.ids):
         raise DecodeError(f"`{name}` needs at least one id.")
     return tokens
-
-
-def is_eos(state: State) -> Bool[Tensor, "vocab"]:
-    return state.endings[:-1] == int(Finish.EOS)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from fdecode.core.convert import TensorLike
-from fdecode.core.errors import DecodeError
-from fdecode.core.read import last_tokens
-from fdecode.core.state import State
-from fdecode.core.tracing import on_host
-from fdecode.processors.settings import TokenIds, token_ids
+from fdecode.core.public import DecodeError, State, last_tokens
+from fdecode.extend import on_host
+from fdecode.processors.rule import TokenIds, token_ids
+
+
+def history(state: State) -> Int[Tensor, "batch length"]:
+    """All of each row's real tokens, right-aligned after -1."""
+    return last_tokens(state, state.ids.shape[1])
 
 
 def suffix_matches(text: Int[Tensor, "batch length"], tail: Int[Tensor, "batch n"]) -> Int[Tensor, "batch length"]:
@@ -47,12 +48,14 @@ def occurs(tokens: Int[Tensor, "batch length"], vocab: int) -> Bool[Tensor, "bat
 
 
 def _slots(tokens: Int[Tensor, "batch length"], vocab: int) -> Int[Tensor, "batch length"]:
-    """What is no token goes to a spare slot after the vocabulary."""
+    """The tokens, with -1 and other invalid ids sent to a spare slot after the vocabulary."""
     return tokens.where((tokens >= 0) & (tokens < vocab), vocab)
 
 
 def change_tokens(
-    logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch length"], change: Callable[[Any], Any]
+    logits: Float[Tensor, "batch vocab"],
+    tokens: Int[Tensor, "batch length"],
+    change: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]],
 ) -> Float[Tensor, "batch vocab"]:
     """Apply `change`, which works entry by entry, once to the score of each token that a row lists."""
     if not on_host(logits) or (torch.is_grad_enabled() and logits.requires_grad):
@@ -72,17 +75,17 @@ class Sequences:
 
     def begun(self, state: State) -> Bool[Tensor, "batch count"]:
         """Whether each row ends with all of each sequence but its last token."""
-        prefixes = self.tokens.ids[:, :-1].to(state.new_ids.device)
+        prefixes = self.tokens.ids[:, :-1].to(state.device)
         return _ends_with(last_tokens(state, prefixes.shape[1]), prefixes)
 
     def completed(self, state: State) -> Bool[Tensor, "batch count"]:
         """Whether each row's completion ends with each sequence."""
-        ids = self.tokens.ids.to(state.new_ids.device)
+        ids = self.tokens.ids.to(state.device)
         return _ends_with(last_tokens(state, ids.shape[1]), ids) & (state.new_length[:, None] >= (ids >= 0).sum(1))
 
     def found(self, state: State) -> Bool[Tensor, "batch count"]:
         """Whether each row's completion contains each sequence."""
-        ids = self.tokens.ids.to(state.new_ids.device)
+        ids = self.tokens.ids.to(state.device)
         text = torch.constant_pad_nd(state.new_ids.where(state.new_mask, -1), (ids.shape[1], 0), -1)
         windows = text.unfold(1, ids.shape[1], 1)
         return _ends_with(windows.flatten(0, 1), ids).unflatten(0, windows.shape[:2]).any(1)
@@ -92,8 +95,8 @@ def _ends_with(tails: Int[Tensor, "batch n"], endings: Int[Tensor, "count n"]) -
     return ((tails[:, None] == endings) | (endings < 0)).all(-1)
 
 
-def sequences(name: str, lists: TensorLike) -> Sequences:
-    rows = lists.tolist() if hasattr(lists, "tolist") else lists
+def sequences(name: str, lists: object) -> Sequences:
+    rows = getattr(lists, "tolist", lambda: lists)()
     if not isinstance(rows, list | tuple) or not all(hasattr(row, "__len__") and len(row) for row in rows):
         raise DecodeError(f"`{name}` must be a list of sequences of token ids, none of them empty; got {lists!r:.60}.")
     rows = [token_ids(name, row).ids.tolist() for row in rows]

@@ -4,48 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from fdecode.core.convert import TensorLike
-from fdecode.core.edit import ask_stop
-from fdecode.core.errors import DecodeError
-from fdecode.core.state import State
-from fdecode.core.text import check_tokenizer, decode_ending
-from fdecode.core.tracing import require_values
+from fdecode.core.public import DecodeError, State, Stop
+from fdecode.extend import TensorLike, check_result, require_values
 from fdecode.processors.matching import Sequences, sequences
-
-
-@runtime_checkable
-class Stop(Protocol):
-    """Any function from a state to a bool for each row. Give it to `init`, which asks it after every token."""
-
-    def __call__(self, state: State, /) -> Bool[Tensor, "batch"]: ...
+from fdecode.text.detokenizer import decode_suffix
+from fdecode.text.tokenizer import Tokenizer, check_tokenizer
 
 
 @dataclass(frozen=True, eq=False)
 class StopStrings:
     strings: tuple[str, ...]
-    tokenizer: Any
+    tokenizer: Tokenizer
 
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         require_values(state.new_ids, "`stop_strings`")
         # A token has at least a byte, so a new match lies within this many; the one more decides a leading space.
-        reach = max(len(string.encode()) for string in self.strings) + 1
+        span = max(len(string.encode()) for string in self.strings) + 1
         met = []
         for row, length in zip(state.new_ids, state.new_length.tolist(), strict=True):
-            text = decode_ending(self.tokenizer, row[max(0, length - reach - 3) : length].tolist(), reach)
+            text = decode_suffix(self.tokenizer, row[max(0, length - span - 3) : length].tolist(), span)
             met.append(any(string in text for string in self.strings))
-        return torch.tensor(met, dtype=torch.bool, device=state.new_ids.device)
+        return torch.tensor(met, dtype=torch.bool, device=state.device)
 
 
-def stop_strings(strings: str | Iterable[str], tokenizer: Any) -> Stop:
+def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:
     """End a row once the text of its completion holds one of `strings`, however that is split into tokens.
 
     The row keeps the token that completed the string. `stream` leaves the string, and what follows it, out.
+
+    >>> from types import SimpleNamespace
+    >>> letters = SimpleNamespace(decode=lambda ids, **_: "".join("abcdefghij"[token] for token in ids))
+    >>> state = fd.init(counter, [[0]], max_new_tokens=9, stop=fd.stop_strings("cd", letters))
+    >>> letters.decode(fd.completions(fd.run(partial(fd.greedy_step, counter), state))[0])
+    'bcd'
     """
     strings = tuple(strings) if isinstance(strings, Iterable) and not isinstance(strings, str) else (strings,)
     if not strings or not all(isinstance(string, str) and string and _is_text(string) for string in strings):
@@ -83,12 +79,18 @@ class AnyOf:
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         met = torch.zeros_like(state.finished)
         for stop in self.stops:
-            met = met | ask_stop(stop, state)
+            met = met | check_result("`stop`", stop(state), met.shape, "bool").to(state.device)
         return met
 
 
 def any_of(*stops: Stop | None) -> Stop:
-    """One stop that is met when any of the given ones is. None is skipped."""
+    """One stop that is met when any of the given ones is. None is skipped.
+
+    >>> stop = fd.any_of(fd.stop_sequences([[7]]), lambda state: state.new_length == 2)
+    >>> state = fd.init(counter, [[0], [6]], max_new_tokens=9, stop=stop)
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter), state))
+    [[1, 2], [7]]
+    """
     for stop in stops:
         if stop is not None and not callable(stop):
             raise DecodeError(f"`any_of` takes stops as separate arguments, got a {type(stop).__name__}.")

@@ -1,4 +1,4 @@
-"""What searches share: several candidate rows for each row of a state."""
+"""What searches share: several candidate rows for each row of a state, and comparing them."""
 
 from __future__ import annotations
 
@@ -6,17 +6,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.forward import forward
-from fdecode.core.join import concat_rows
-from fdecode.core.model import Model
-from fdecode.core.rows import select_rows
-from fdecode.core.state import State
+from fdecode.core.public import Model, State, concat_rows, forward, select_rows
 
 
-def repeated(state: State, copies: int) -> State:
+def repeated(state: State, copies: int, *, keep_keys: bool = False) -> State:
     """Each row `copies` times, side by side."""
-    return select_rows(state, torch.arange(state.batch_size * copies, device=state.key.device) // copies)
+    rows = torch.arange(state.batch_size * copies, device=state.device) // copies
+    return select_rows(state, rows, keep_keys=keep_keys)
 
 
 def rows_of(picks: Int[Tensor, "batch n"], copies: int) -> Int[Tensor, "rows"]:
@@ -28,10 +24,12 @@ def forward_in_turns(model: Model, state: State, copies: int) -> State:
     """`forward`, with one model call for the first copy of every row, one for the second, and so on."""
     if state.logits is not None:
         return forward(model, state)
-    rows = torch.arange(state.batch_size, device=state.key.device).reshape(-1, copies).T
+    rows = torch.arange(state.batch_size, device=state.device).reshape(-1, copies).T
     return select_rows(concat_rows(forward(model, select_rows(state, turn)) for turn in rows), rows.flatten().argsort())
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise DecodeError(f"`{name}` must be an integer of at least {least}, got {value!r}.")
+def completions_agree(first: State, second: State) -> bool:
+    """Whether each row's completions are the same for as far as both go."""
+    width = min(first.new_ids.shape[1], second.new_ids.shape[1])
+    both = first.new_mask[:, :width] & second.new_mask[:, :width]
+    return not ((first.new_ids[:, :width] != second.new_ids[:, :width]) & both).any()

@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from fdecode.core.choose import greedy
-from fdecode.core.edit import append
-from fdecode.core.errors import DecodeError
-from fdecode.core.forward import forward
-from fdecode.core.model import Model
-from fdecode.core.record import record_kinds
-from fdecode.core.rows import select_rows
-from fdecode.core.shapes import take_columns
-from fdecode.core.state import State, check_state
-from fdecode.core.tree import evolve, pytree, static
-from fdecode.processors.compose import Processor, processed
-from fdecode.processors.settings import PROBABILITY, Parameter, Setting, parameter
-from fdecode.steps.candidates import check_count, forward_in_turns, repeated, rows_of
+from fdecode.core.public import (
+    DecodeError,
+    Model,
+    State,
+    append,
+    forward,
+    greedy,
+    select_rows,
+    with_logits,
+    without_cache,
+)
+from fdecode.extend import (
+    RowSetting,
+    Setting,
+    check_count,
+    check_model,
+    check_state,
+    state_dataclass,
+    static,
+    with_record,
+)
+from fdecode.processors.compose import Processor, apply_processor
+from fdecode.processors.rule import PROBABILITY
+from fdecode.steps.candidates import forward_in_turns, repeated, rows_of
 
 
-@pytree
-@dataclass(frozen=True, eq=False)
+@state_dataclass
 class ContrastiveState:
     """A contrastive search under way: the `state` so far, and the direction of each token's last hidden state."""
 
     state: State
     context: Float[Tensor, "batch length hidden"] | None  # None until the first step
     context_mask: Bool[Tensor, "batch length"] | None
-    penalty_alpha: Parameter = static()
+    penalty_alpha: RowSetting = static()
     top_k: int = static()
 
     @property
@@ -44,40 +54,52 @@ def contrastive_init(state: State, *, penalty_alpha: Setting = 0.6, top_k: int =
 
     Of the `top_k` likeliest tokens it takes the one with the highest
     `(1 - penalty_alpha) * probability - penalty_alpha * (greatest cosine similarity to an earlier token)`.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = fd.wrap(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)).eval())
+    >>> search = fd.contrastive_init(fd.init(model, [[1, 2]], max_new_tokens=3), top_k=2)
+    >>> fd.run(partial(fd.contrastive_step, model), search).state.new_length.tolist()
+    [3]
     """
     check_state(state)
     check_count("top_k", top_k)
-    return ContrastiveState(state, None, None, parameter("penalty_alpha", penalty_alpha, PROBABILITY), top_k)
+    return ContrastiveState(state, None, None, RowSetting("penalty_alpha", penalty_alpha, PROBABILITY), top_k)
 
 
 def contrastive_step(
     model: Model, search: ContrastiveState, *, process: Processor | None = None, low_memory: bool = False
 ) -> ContrastiveState:
-    """Run each row's candidates through the model, and keep the best. With `low_memory`, they run one at a time."""
+    """Run each row's candidates through the model, and keep the best. With `low_memory`, they run one at a time.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = fd.wrap(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)).eval())
+    >>> search = fd.contrastive_init(fd.init(model, [[1, 2]], max_new_tokens=3), top_k=2)
+    >>> fd.contrastive_step(model, search).state.new_length.tolist()
+    [1]
+    """
     if not isinstance(search, ContrastiveState):
         raise DecodeError(f"`search` must come from `fd.contrastive_init`, got a {type(search).__name__}.")
     state, context, mask = _with_context(model, search)
-    logits = processed(process, state.logits, state)
+    kinds, rows = state.record.kinds, torch.arange(state.batch_size, device=state.device)[:, None]
+    logits = apply_processor(process, state.logits, state)
     count = min(search.top_k, state.vocab_size)
     best, tokens = logits.topk(count)
     tokens = tokens.where(best > -torch.inf, -1)
 
     recorded = None if state.record.raw_logprobs is None else logits.repeat_interleave(count, dim=0)
-    tried = append(repeated(_recording(state, True), count), tokens.flatten(), logits=recorded)
-    tried = forward_in_turns(model, tried, count) if low_memory else forward(model, tried)
-    hidden = _last_direction(tried).unflatten(0, (-1, count))
+    candidates = repeated(with_record(model, state, kinds | {"hidden_states"}), count, keep_keys=True)
+    candidates = append(candidates, tokens.flatten(), logits=recorded)
+    candidates = forward_in_turns(model, candidates, count) if low_memory else forward(model, candidates)
+    hidden = _last_direction(candidates).unflatten(0, (-1, count))
 
     similarity = (hidden @ context.mT).masked_fill(~mask[:, None], -1).amax(2)
     alpha = search.penalty_alpha.per_row(state).to(logits)
     scores = (1 - alpha) * (best - logits.logsumexp(-1, keepdim=True)).exp() - alpha * similarity
     # A row with nothing to choose has only failed candidates, and takes the first.
     choice = greedy(scores.where(tokens >= 0, -torch.inf)).clamp(min=0)[:, None]
-    chosen = _recording(select_rows(tried, rows_of(choice, count)), "hidden_states" in state.record.kinds)
-    context, mask = (
-        torch.cat([context, take_columns(hidden, choice)], 1),
-        torch.cat([mask, ~state.finished[:, None]], 1),
-    )
-    return evolve(search, state=evolve(chosen, key=state.key), context=context, context_mask=mask)
+    chosen = with_record(model, select_rows(candidates, rows_of(choice, count)), kinds)
+    context, mask = torch.cat([context, hidden[rows, choice]], 1), torch.cat([mask, ~state.finished[:, None]], 1)
+    return replace(search, state=chosen, context=context, context_mask=mask)
 
 
 def _with_context(
@@ -85,30 +107,18 @@ def _with_context(
 ) -> tuple[State, Float[Tensor, "batch length hidden"], Bool[Tensor, "batch length"]]:
     if search.context is not None and search.context_mask is not None:
         return forward(model, search.state), search.context, search.context_mask
-    try:
-        record_kinds(model, "hidden_states")
-    except DecodeError:
-        raise DecodeError("Contrastive search compares hidden states, and this model gives none.") from None
+    check_model(model)
+    if "output_hidden_states" not in model.signature:
+        raise DecodeError("Contrastive search compares hidden states, and this model gives none.")
     if search.state.logits is not None:
         forward(model, search.state)  # calls nothing, but refuses another model's state
-    state = forward(model, evolve(_recording(search.state, True), cache=None, logits=None))
-    directions, real = _directions(state)
-    return _recording(state, "hidden_states" in search.state.record.kinds), directions, real
+    state, kinds = with_logits(without_cache(search.state), None), search.state.record.kinds
+    state = forward(model, with_record(model, state, kinds | {"hidden_states"}))
+    return with_record(model, state, kinds), *_directions(state)
 
 
-def _recording(state: State, hidden_states: bool) -> State:
-    """The state with hidden states recorded from now on, or no longer."""
-    record = state.record
-    if hidden_states:
-        return evolve(state, record=evolve(record, kinds=record.kinds | {"hidden_states"}))
-    positions = record.positions if "attentions" in record.kinds else None
-    return evolve(
-        state, record=evolve(record, kinds=record.kinds - {"hidden_states"}, hidden_states=None, positions=positions)
-    )
-
-
-def _directions(state: State) -> tuple[Float[Tensor, "batch fed hidden"], Bool[Tensor, "batch fed"]]:
-    """The last layer's unit vectors for the columns that just ran, and which of those hold tokens."""
+def _directions(state: State) -> tuple[Float[Tensor, "batch query hidden"], Bool[Tensor, "batch query"]]:
+    """The last layer's unit vectors for the positions that just ran, and which of those are not padding."""
     layers, positions = state.record.hidden_states, state.record.positions
     assert layers is not None and positions is not None
     hidden = layers[-1][:, -positions.shape[1] :].to(
@@ -119,4 +129,4 @@ def _directions(state: State) -> tuple[Float[Tensor, "batch fed hidden"], Bool[T
 
 def _last_direction(state: State) -> Float[Tensor, "batch hidden"]:
     assert state.record.positions is not None
-    return take_columns(_directions(state)[0], state.record.positions.argmax(1, keepdim=True))[:, 0]
+    return _directions(state)[0][torch.arange(state.batch_size, device=state.device), state.record.positions.argmax(1)]

@@ -1,4 +1,4 @@
-"""While a one-token step is traced, put faster equals in place of its calls of attention."""
+"""While a decode step is traced, replace its attention calls with faster equivalents."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fdecode.tuning.native import operator
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.tuning.native.build import define_operator
 
-_shared_attention = operator(
+_shared_attention = define_operator(
     "shared_attention",
     "Tensor query, Tensor keys, Tensor values, Tensor bias, Tensor sharing",
     lambda query, keys, values, bias, sharing: query.new_empty(query.shape[0], query.shape[1] * values.shape[3]),
@@ -22,13 +23,15 @@ _shared_attention = operator(
 class OneQueryAttention(TorchFunctionMode):
     """`cached` pairs each tensor of the cache with its `Sharing`, as a tensor."""
 
-    def __init__(self, cached: Sequence[tuple[Any, Any]]) -> None:
+    def __init__(self, cached: Sequence[tuple[Shaped[Tensor, "..."], Int[Tensor, "2"] | None]]) -> None:
         super().__init__()
         self.cached = cached
-        self.repeats: list[tuple[Any, Any]] = []
-        self.biases: list[tuple[Any, Any]] = []
+        self.repeats: list[tuple[Shaped[Tensor, "..."], Shaped[Tensor, "..."]]] = []
+        self.biases: list[tuple[Shaped[Tensor, "..."], Shaped[Tensor, "..."]]] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., PyTree], types: object, args: PyTree = (), kwargs: PyTree = None
+    ) -> PyTree:
         if func is nn.functional.scaled_dot_product_attention and len(args) == 3 and args[0].ndim == 4:
             options = dict(kwargs or {})
             if args[0].shape[2] == 1 and not options.pop("dropout_p", 0) and not options.pop("is_causal", False):
@@ -58,7 +61,9 @@ class OneQueryAttention(TorchFunctionMode):
         mixed = nn.functional.scaled_dot_product_attention(query, keys, values, bias, scale=scale)
         return mixed.reshape(batch, heads, 1, -1)
 
-    def _bias(self, mask: Any, query: Float[Tensor, "..."], width: Any) -> Float[Tensor, "..."]:
+    def _bias(
+        self, mask: Shaped[Tensor, "..."] | None, query: Float[Tensor, "..."], width: Any
+    ) -> Float[Tensor, "..."]:
         """What to add to the scores. Layers that are given one mask share it."""
         if mask is None:
             return query.new_zeros(width)
@@ -69,7 +74,7 @@ class OneQueryAttention(TorchFunctionMode):
         return bias
 
     def _sharing(self, tensor: Float[Tensor, "batch heads width dim"]) -> Int[Tensor, "2"] | None:
-        """That of the cached tensor whose first columns these are."""
+        """That of the cached tensor whose first positions these are."""
         for whole, sharing in self.cached:
             if (
                 tensor.untyped_storage() is whole.untyped_storage()
@@ -87,5 +92,5 @@ def _repeats_heads(before: Shaped[Tensor, "..."], after: Shaped[Tensor, "..."]) 
     return all(before.shape[axis] == after.shape[axis] for axis in (0, -2, -1))
 
 
-def _find(tensor: Shaped[Tensor, "..."], pairs: Sequence[tuple[Any, Any]], default: Any) -> Any:
+def _find(tensor: Shaped[Tensor, "..."], pairs: Sequence[tuple[object, PyTree]], default: PyTree) -> PyTree:
     return next((value for key, value in pairs if key is tensor), default)

@@ -8,10 +8,11 @@ import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fdecode.core.base.pytrees import Tensors
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
@@ -28,7 +29,7 @@ def facts_of(module: nn.Module, ignored: frozenset[str]) -> Iterator[object]:
     ]
 
 
-def tensors_of(module: nn.Module) -> dict[str, Any]:
+def tensors_of(module: nn.Module) -> Tensors:
     return dict([*module.named_parameters(), *module.named_buffers()])
 
 
@@ -38,7 +39,7 @@ def source_digest(module_name: str) -> str | None:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file and Path(file).is_file() else None
 
 
-def _plain(value: Any, ignored: frozenset[str]) -> object:
+def _plain(value: object, ignored: frozenset[str]) -> object:
     """The value without what differs between processes: addresses, and the order of sets."""
     if value is None or isinstance(value, bool | int | float | str | slice | torch.dtype):
         return value

@@ -7,36 +7,40 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import nn
+from jaxtyping import Shaped
+from torch import Tensor, nn
 
+from fdecode.core.base.pytrees import Tensors
+from fdecode.core.base.torch_internals import compile_package, load_package
 from fdecode.tuning.identity import source_digest, tensors_of
-from fdecode.tuning.native import C_DECLARATIONS
+from fdecode.tuning.native.build import C_DECLARATIONS
+from fdecode.tuning.native.store import stored
 from fdecode.tuning.progress import stages
-from fdecode.tuning.store import stored
-from fdecode.tuning.trace import Axes, trace
+from fdecode.tuning.trace import Axes, StepFn, trace
 
 _OPTIONS = {
     "aot_inductor.custom_ops_to_c_shims": C_DECLARATIONS,
-    "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls kernels, and optimizing it takes minutes
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # it only calls kernels, so there is nothing to optimize
     "aot_inductor.enable_line_tables": False,
     "aot_inductor.check_lowerbound": False,  # a size traced as "at least 2" may be 1
-    "cpp.threads": 1,  # what is left beside the products and attention is too small to share out
+    "cpp.threads": 1,  # what is left beside the matmuls and attention is too small to share out
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     runner: Any
-    weights: list[Any]
-    condition: Any
+    weights: list[Shaped[Tensor, "..."]]
+    condition: CodeType
 
-    def __call__(self, inputs: Iterable[Any]) -> Any:
+    def __call__(self, inputs: Iterable[Shaped[Tensor, "..."]]) -> Shaped[Tensor, "..."]:
         """The inputs must be contiguous, and like the example in order, types and fixed sizes. Nothing checks that."""
         return self.runner.boxed_run([*inputs, *self.weights])[0]
 
@@ -46,7 +50,7 @@ class Program:
 
 
 def compile_program(
-    module: nn.Module, function: Callable[..., Any], example: dict[str, Any], axes: Axes, facts: Iterable[object]
+    module: nn.Module, function: StepFn, example: Tensors, axes: Axes, facts: Iterable[object]
 ) -> Program:
     """`function(module, inputs)` gives one tensor. `facts` must tell it from all other functions."""
     weights = tensors_of(module)
@@ -59,13 +63,10 @@ def compile_program(
             exported, condition = trace(module, function, example, axes)
             begin("building")
             options = _OPTIONS | {"aot_inductor.metadata": {"condition": condition}}
-            torch._inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=options)
+            compile_package(exported, str(path), options)
 
     def load(path: Path) -> Program:
-        # A CUDA graph cannot record the events with which the runner would keep threads apart.
-        index = -1 if device.index is None else device.index
-        loader = torch._C._aoti.AOTIModelPackageLoader  # pyright: ignore[reportAttributeAccessIssue]
-        runner = loader(str(path), "model", device.type == "cuda", 1, index)
+        runner = load_package(str(path), device)
         condition = compile(runner.get_metadata()["condition"], path.name, "eval")
         return Program(runner, [tensor.detach() for tensor in weights.values()], condition)
 

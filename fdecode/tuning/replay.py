@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeAlias
 
 import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+from fdecode.core.base.torch_internals import PyTree
+
+Runner: TypeAlias = Callable[[Iterable[Shaped[Tensor, "..."]]], Shaped[Tensor, "..."]]
 
 _KEPT = 8  # graphs: each holds a step's temporary tensors
 
 
 class _Graph(NamedTuple):
-    replay: Callable[[], Any]
-    inputs: list[Any]
-    output: Any
+    replay: Callable[[], object]
+    inputs: list[Shaped[Tensor, "..."]]
+    output: Shaped[Tensor, "..."]
 
 
 class Replay:
@@ -25,11 +31,11 @@ class Replay:
     keep them alive: it is replayed only when tensors of the same shapes lie at the same addresses.
     """
 
-    def __init__(self, program: Callable[..., Any], copied: int) -> None:
+    def __init__(self, program: Runner, copied: int) -> None:
         self.program, self.copied, self.lock = program, copied, threading.Lock()
-        self.graphs: OrderedDict[Any, _Graph | None] = OrderedDict()
+        self.graphs: OrderedDict[Hashable, _Graph | None] = OrderedDict()
 
-    def __call__(self, tensors: Iterable[Any]) -> Any:
+    def __call__(self, tensors: Iterable[Shaped[Tensor, "..."]]) -> Shaped[Tensor, "..."]:
         tensors = list(tensors)
         small, large = tensors[: self.copied], tensors[self.copied :]
         place = (*(tensor.shape for tensor in tensors), *(tensor.data_ptr() for tensor in large))
@@ -46,14 +52,14 @@ class Replay:
             graph.replay()
             return graph.output.clone()
 
-    def _recorded(self, small: list[Any], large: list[Any]) -> _Graph:
+    def _recorded(self, small: list[Shaped[Tensor, "..."]], large: list[Shaped[Tensor, "..."]]) -> _Graph:
         with torch.inference_mode(False):  # later calls write into these, in any mode
             inputs = [tensor.clone() for tensor in small]
         replay, output = record(lambda: self.program([*inputs, *large]), inputs[0].device)
         return _Graph(replay, inputs, output)
 
 
-def record(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], Any], Any]:
+def record(run: Callable[[], PyTree], device: torch.device) -> tuple[Callable[[], object], PyTree]:
     """A function that does again what `run` would, and the tensor into which it puts the result."""
     graph = torch.cuda.CUDAGraph()
     with (

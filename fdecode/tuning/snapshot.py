@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import nn
 
-from fdecode.tuning.linear import Layout, lay_out_linear
-from fdecode.tuning.merged import merge
+from fdecode.core.base.torch_internals import forward_hooks
+from fdecode.tuning.layers.linear import Layout, lay_out_linear
+from fdecode.tuning.layers.merged import merge
 
 TuningRule: TypeAlias = Callable[[nn.Module], nn.Module | None]
-"""Gives a layer's faster equal, which shares no tensor with it, or None if it has none."""
+"""Gives a layer's faster equivalent, which shares no tensor with it, or None if it has none."""
 
 
 def snapshot(
@@ -25,7 +26,7 @@ def snapshot(
     Linear layers get `layout`. Each group of `siblings` is expected to read one input.
     """
     # deepcopy looks each object up here before it copies it.
-    replacements: dict[int, Any] = {}
+    replacements: dict[int, nn.Module] = {}
     with torch.no_grad():
         for layers in siblings:
             if all(map(_is_plain, layers)) and (parts := merge(layers, layout)):
@@ -34,7 +35,7 @@ def snapshot(
     return copy.deepcopy(module, replacements).eval().requires_grad_(False)
 
 
-def _find_replacements(layer: nn.Module, rules: Sequence[TuningRule], found: dict[int, Any]) -> None:
+def _find_replacements(layer: nn.Module, rules: Sequence[TuningRule], found: dict[int, nn.Module]) -> None:
     if id(layer) in found or hasattr(layer, "base_layer"):  # an adapter reads and edits the layers inside it
         return
     if _is_plain(layer):
@@ -48,4 +49,4 @@ def _find_replacements(layer: nn.Module, rules: Sequence[TuningRule], found: dic
 
 def _is_plain(layer: nn.Module) -> bool:
     """Nothing was added to it that a replacement would lose."""
-    return not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+    return not (forward_hooks(layer) or "forward" in vars(layer))

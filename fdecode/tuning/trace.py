@@ -6,24 +6,32 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from jaxtyping import Shaped
+from torch import Tensor, nn
 
-from fdecode.core.params import with_params
+from fdecode.core.base.pytrees import Tensors
+from fdecode.core.base.torch_internals import as_python, assume
+from fdecode.core.model.params import with_params
 from fdecode.tuning.identity import tensors_of
 
 Axes: TypeAlias = Mapping[str, Mapping[int, str]]
 """For each input, the names of the axes whose sizes vary. Axes of one name have one size."""
 
 
-def trace(module: nn.Module, function: Callable[..., Any], example: dict[str, Any], axes: Axes) -> tuple[Any, str]:
+StepFn: TypeAlias = Callable[[nn.Module, Tensors], Shaped[Tensor, "..."]]
+
+
+def trace(
+    module: nn.Module, function: StepFn, example: Tensors, axes: Axes
+) -> tuple[torch.export.ExportedProgram, str]:
     """A program of the inputs and then the weights, and its condition: a Python expression in the axes' names."""
     weights, sizes = {name: tensor.detach() for name, tensor in tensors_of(module).items()}, {}
 
     class Step(nn.Module):
-        def forward(self, inputs: dict[str, Any], weights: dict[str, Any]) -> Any:
+        def forward(self, inputs: Tensors, weights: Tensors) -> Shaped[Tensor, "..."]:
             for name, named in axes.items():
                 for axis, label in named.items():
-                    torch._check(inputs[name].shape[axis] == sizes.setdefault(label, inputs[name].shape[axis]))
+                    assume(inputs[name].shape[axis] == sizes.setdefault(label, inputs[name].shape[axis]))
             return function(with_params(module, weights), inputs)
 
     varying = {name: dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in example}
@@ -36,11 +44,10 @@ def trace(module: nn.Module, function: Callable[..., Any], example: dict[str, An
 
 def _condition(sizes: Mapping[str, Any]) -> str:
     import sympy
-    from torch.utils._sympy.printers import PythonPrinter
 
     shapes = next(iter(sizes.values())).node.shape_env
     names = {size.node.expr: sympy.Symbol(label, integer=True, positive=True) for label, size in sizes.items()}
     guards = {shapes.replace(guard.expr).xreplace(names) for guard in shapes.guards} - {sympy.true}
     if len(names) < len(sizes) or any(guard.free_symbols - set(names.values()) for guard in guards):
         raise NotImplementedError("its code depends on sizes that cannot be told beforehand")
-    return " and ".join(sorted(f"({PythonPrinter().doprint(guard)})" for guard in guards)) or "True"
+    return " and ".join(sorted(f"({as_python(guard)})" for guard in guards)) or "True"

@@ -55,7 +55,7 @@ def test_custom_loop(gpt):
 
 def test_best_of_n(gpt):
     model, tokenizer = gpt
-    with spies.calls_to(model.anatomy.module) as calls:
+    with spies.calls_to(model.parts.module) as calls:
         state, scores = best_of_n.ranked_samples(model, tokenizer.encode("The old man"), 4, 4)
     assert [tuple(call["input_ids"].shape) for call in calls] == [(1, 3), *[(4, 1)] * 3]
     assert len(set(map(tuple, fd.completions(state)))) == 4
@@ -102,9 +102,9 @@ def test_dola(gpt):
 def test_chat(smol):
     answers = chat.chat(*smol, ["What is the capital of France?", "And of Italy?"], 8)
     assert "Paris" in next(answers)
-    with spies.calls_to(smol[0].anatomy.module) as calls:
+    with spies.calls_to(smol[0].parts.module) as calls:
         assert "Rome" in next(answers)
-    assert spies.fed(calls)[0] < 20  # the first turn alone has more
+    assert spies.query_lengths(calls)[0] < 20  # the first turn alone has more
 
 
 def test_tools(smol):

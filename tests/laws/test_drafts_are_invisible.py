@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import fdecode as fd
 from tests.support.families import ALL, VOCAB, assert_close, build, family, sensitive
-from tests.support.spies import calls_to, fed
+from tests.support.spies import calls_to, query_lengths
 from tests.support.toys import oracle_drafter
 
 PROCESS = fd.chain(fd.repetition_penalty(1.3), fd.temperature("heat"), fd.mirostat(4.0))
-few = settings(max_examples=settings().max_examples // 6)
+few = settings(max_examples=settings().max_examples // 2)
 
 
 def begin(tiny, lengths, seed, **options):
@@ -77,14 +77,14 @@ def test_a_decoder_that_reads_the_targets_encoder(name, kind, lengths, do_sample
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if name not in ("plain", "bart")])
-def test_rejections_cost_linearly_many_columns(name):
+def test_rejections_cost_linearly_many_tokens(name):
     tiny, state = family(name), begin(family(name), [3, 5], 0, max_new_tokens=48)
     plain = plainly(tiny.model, state, False)
     drafter = oracle_drafter(plain, [range(0, 48, 3), range(1, 48, 5)])
     schedule = {"adaptive": True} if name == "own_cache_no_axis" else {}  # it recomputes, so drafts must become rare
     with calls_to(tiny.module) as calls:
         assist(tiny.model, state, drafter, False, plain, **schedule)
-    assert sum(fed(calls)) < (4 if schedule else 2) * 48
+    assert sum(query_lengths(calls)) < (4 if schedule else 2) * 48
 
 
 @pytest.mark.parametrize("name", ["mamba", "jamba", "mistral"])
@@ -92,7 +92,7 @@ def test_a_draft_model_that_cannot_rewind_far_costs_linearly_too(name):
     tiny, state, draft = family(name), begin(family(name), [3, 5], 0, max_new_tokens=24), family(name, 1)
     with calls_to(draft.module) as calls:
         assist(tiny.model, state, fd.draft_model(draft.model), False, plainly(tiny.model, state, False))
-    assert max(fed(calls)[1:]) <= 4
+    assert max(query_lengths(calls)[1:]) <= 4
 
 
 @pytest.mark.parametrize("extra", [8, -4])

@@ -15,7 +15,7 @@ from tests.support.families import ALL, TRANSFORMERS, assert_close, family
 from tests.support.loops import LOOPS, sampled, serves
 from tests.support.toys import counter
 
-few = settings(max_examples=settings().max_examples // 6)
+few = settings(max_examples=settings().max_examples // 2)
 
 
 def fingerprint(module, inputs):

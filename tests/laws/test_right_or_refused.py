@@ -100,8 +100,8 @@ def test_a_state_without_a_cache_serves_other_weights_and_is_encoded_again():
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (lambda model, state: fd.forward(torch.nn.Embedding(3, 3), state), "fd.wrap|parameter 'model'"),
-        (lambda model, state: fd.forward(model, {}), "fd.init|parameter 'state'"),
+        (lambda model, state: fd.forward(torch.nn.Embedding(3, 3), state), "fd.wrap"),
+        (lambda model, state: fd.forward(model, {}), "fd.init"),
         (lambda model, state: fd.forward(counter(7), state), "made for 10 tokens"),
         (lambda model, state: fd.append(state, [1, 2, 3]), "`tokens`"),
         (lambda model, state: fd.append(state, [0.5, 1.0]), "`tokens`"),
@@ -121,6 +121,9 @@ def test_a_state_without_a_cache_serves_other_weights_and_is_encoded_again():
         (lambda model, state: fd.next_turn(state, [[1], []], max_new_tokens=1, whole=True), "row 1"),
         (lambda model, state: fd.reseed(state, [1, 2, 3]), "`seed`"),
         (lambda model, state: fd.with_extras(state, reward=[1.0]), "`reward`"),
+        (lambda model, state: fd.with_stop(state, "end"), "`stop`"),
+        (lambda model, state: fd.with_logits(state, torch.zeros(2, 3)), r"`logits`.*\[2, 10\]"),
+        (lambda model, state: fd.without_cache(fd.beam_init(state, 2)), "its `.state`"),
         (lambda model, state: fd.last_tokens(state, -1), "`n`"),
         (lambda model, state: fd.noise(state, -1), "`n`"),
         (lambda model, state: fd.run(lambda state: None, state), "`step`"),

@@ -35,16 +35,19 @@ def test_no_token_runs_twice_and_no_finished_row_runs():
 
 
 def test_memory_is_bounded_and_prompts_are_read_as_needed():
-    model, widths, read = families.family("own_cache").model, [], itertools.count()
+    tiny, widths, read = families.family("own_cache"), [], itertools.count()
+    model = tiny.model
 
     def step(state):
         state = fd.greedy_step(model, state)
-        widths.append((state.batch_size, state.ids.shape[1], state.cache.mask.shape[1]))
+        widths.append(state.ids.shape[1])
         return state
 
     endless = (fd.init(model, [3] * (1 + n % 3), max_new_tokens=2 + n % 5, eos_token_id=[]) for n in read)
-    results = list(itertools.islice(fd.run_continuous(step, endless, batch_size=3), 40))
-    assert torch.tensor(widths).amax(0).tolist() <= [3, 9, 8]
+    with spies.calls_to(tiny.module) as calls:
+        results = list(itertools.islice(fd.run_continuous(step, endless, batch_size=3), 40))
+    rows, positions = (max(call[2].shape[axis] for call in calls) for axis in (0, 1))  # of the attention mask
+    assert (rows, max(widths), positions) == (3, 9, 8)  # the longest row has 3 + 6 tokens, and its last never runs
     assert next(read) <= 40 + 3
     assert all(state.cache is None and state.new_mask.all() for _, state in results)
 

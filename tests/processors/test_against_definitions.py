@@ -123,20 +123,20 @@ def test_nan_is_refused_when_built(build):
 
 
 @pytest.mark.parametrize(
-    "build",
+    ("build", "argument", "message"),
     [
-        lambda: fd.repetition_penalty(-1),
-        lambda: fd.dry(base=0.5),
-        lambda: fd.bad_words_ids([[]]),
-        lambda: fd.bad_words_ids([1, 2]),
-        lambda: fd.sequence_bias([1.0]),
-        lambda: fd.logit_bias({-1: 1.0}),
-        lambda: fd.forced_eos_token_id([]),
+        (fd.repetition_penalty, -1, "`repetition_penalty` must be a finite number above 0"),
+        (lambda base: fd.dry(base=base), 0.5, "`base` must be a finite number at least 1"),
+        (fd.bad_words_ids, [[]], "`bad_words_ids`.*none of them empty"),
+        (fd.bad_words_ids, [1, 2], "`bad_words_ids` must be a list of sequences"),
+        (fd.sequence_bias, [1.0], "`sequence_bias` must map"),
+        (fd.logit_bias, {-1: 1.0}, "`logit_bias` must hold token ids"),
+        (fd.forced_eos_token_id, [], "`forced_eos_token_id` needs at least one"),
     ],
 )
-def test_other_bad_settings_are_refused_when_built(build):
-    with pytest.raises(fd.DecodeError, match="`"):
-        build()
+def test_other_bad_settings_are_refused_when_built(build, argument, message):
+    with pytest.raises(fd.DecodeError, match=message):
+        build(argument)
 
 
 def test_the_length_penalty_neither_overflows_nor_lifts_a_ban():

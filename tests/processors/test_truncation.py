@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import fdecode as fd
-from fdecode.processors import truncation
+from fdecode.processors import ranking
 from tests.support.toys import flat
 
 
@@ -74,6 +74,6 @@ def test_the_shortcut_for_large_vocabularies_agrees_with_a_full_sort(build, p, m
     logits = torch.randn(6, 5000).double() * torch.tensor([[0], [0.01], [2], [30], [1], [1]])
     logits[2, ::2], logits[4, 7], logits[5] = -math.inf, math.nan, -math.inf
     quick = apply(build(p), logits)
-    monkeypatch.setattr(truncation, "on_host", lambda _: False)
+    monkeypatch.setattr(ranking, "on_host", lambda _: False)
     assert torch.equal(quick[:4], apply(build(p), logits)[:4])
     assert fd.greedy(quick)[4:].tolist() == [-1, -1]

@@ -44,3 +44,8 @@ def speech_features(processor, name):
     with wave.open(str(DATA / f"{name}.wav")) as audio:
         samples = np.frombuffer(audio.readframes(audio.getnframes()), dtype=np.uint8) / 128 - 1
     return processor(samples, sampling_rate=16_000, return_tensors="pt").input_features
+
+
+if __name__ == "__main__":  # download what `make test` needs
+    for name in (DISTILGPT2, SMOLLM, T5, WHISPER):
+        load(name)

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fdecode as fd
-from fdecode.core import tracing
+from fdecode.core.base import tracing
 from tests.support.families import assert_close, family
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -32,9 +32,8 @@ def start(tiny, lengths=(3, 5), steps=40, **options):
     ("name", "step"),
     [
         ("gpt2", fd.sample_step),
-        ("t5", fd.beam_step),
         *[slow(name, fd.sample_step) for name in ("llama", "t5")],
-        *[slow(name, fd.beam_step) for name in ("gpt2", "llama")],
+        *[slow(name, fd.beam_step) for name in ("gpt2", "llama", "t5")],
         slow("qwen3", fd.greedy_step),
     ],
 )

@@ -5,7 +5,7 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 import fdecode as fd
-from tests.support.families import ALL, WIDTH, assert_close, build, family
+from tests.support.families import ALL, IMAGE, WIDTH, WITH_IMAGES, assert_close, build, family
 from tests.support.loops import sampled
 from tests.support.spies import calls_to
 
@@ -38,7 +38,8 @@ def test_the_values_are_the_oracles_under_another_model_in_one_pass(name):
     (rows, state), other = rollout(family(name)), family(name, 1)
     with calls_to(other.module) as calls:
         logprobs = fd.token_logprobs(other.model, state, temperature=2.0)
-    assert len(calls) == 1 or 47 in state.new_ids
+    # A generated token that happens to be the image placeholder cannot run in one call with the image.
+    assert len(calls) == (2 if name in WITH_IMAGES and IMAGE in state.new_ids else 1)
     assert logprobs.requires_grad
     for ours, row, new in zip(logprobs, rows, fd.completions(state), strict=True):
         expected = [(other.oracle(row, new[:at]) / 2).log_softmax(0)[token] for at, token in enumerate(new)]

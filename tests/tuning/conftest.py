@@ -1,6 +1,6 @@
 import pytest
 
-from fdecode.tuning import linear
+from fdecode.tuning.layers import linear
 
 
 @pytest.fixture(autouse=True)

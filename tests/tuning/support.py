@@ -1,4 +1,7 @@
+import torch
+
 import fdecode as fd
+from tests.support.families import build
 from tests.support.loops import LOOPS, serves
 
 
@@ -11,3 +14,12 @@ def assert_loops_agree(tiny, model, lengths=(2, 6, 4)):
             for each in (model, tiny.model)
         )
         assert ours == expected, name
+
+
+def assert_serves_bfloat16(optimize):
+    tiny = build("llama")
+    (row,) = tiny.rows([6])
+    expected = tiny.oracle(row, [3])
+    model = optimize(fd.wrap(tiny.module.bfloat16()))
+    state = fd.forward(model, fd.append(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=2)), [3]))
+    torch.testing.assert_close(state.logits[0].double(), expected, atol=0.15, rtol=0)

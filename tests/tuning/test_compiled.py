@@ -1,6 +1,5 @@
 """`optimize(compile=True)`: the same laws, from a program that is built once."""
 
-import contextlib
 import functools
 import os
 import subprocess
@@ -13,20 +12,25 @@ import pytest
 import torch
 
 import fdecode as fd
-from fdecode.core import keyvalues, shared_prefix
-from fdecode.hf import compiled as compiled_module
-from fdecode.tuning import program, replay, store
+from fdecode.core.cache import keyvalues, shared_prefix
+from fdecode.hf.tuning import compiled as compiled_module
+from fdecode.tuning import program, replay
 from fdecode.tuning.identity import facts_of
+from fdecode.tuning.native import store
 from tests.support import real
 from tests.support.families import TRANSFORMERS, Family, assert_close, build
 from tests.support.loops import greedy, sampled
-from tests.support.spies import calls_to, fed
+from tests.support.marks import slow_but
+from tests.support.spies import calls_to, query_lengths
 from tests.support.walk import Walk
-from tests.tuning.support import assert_loops_agree
+from tests.tuning.support import assert_loops_agree, assert_serves_bfloat16
 
-slow = partial(pytest.param, marks=pytest.mark.slow)
-UNCOMPILED = {"mixtral": "", "mamba": "attention layers", "jamba": "attention layers", "lfm2": "attention layers"}
-QUICK = ("llama", "t5")
+UNCOMPILED = {
+    "mixtral": "data-dependent",
+    "mamba": "attention layers",
+    "jamba": "attention layers",
+    "lfm2": "attention layers",
+}
 
 
 def compile_strictly(model):
@@ -60,12 +64,12 @@ def check_threads(tiny, model):
 
 def check_only_the_prompt_runs_uncompiled(tiny, model):
     state = fd.init(model, **tiny.batch(tiny.rows([3, 3])), max_new_tokens=5, eos_token_id=[])
-    with calls_to(model.anatomy.module) as calls:
+    with calls_to(model.parts.module) as calls:
         greedy(model, state)
-    assert fed(calls) == [state.ids.shape[1]]
+    assert query_lengths(calls) == [state.ids.shape[1]]
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in TRANSFORMERS if n not in UNCOMPILED])
+@pytest.mark.parametrize("name", slow_but([name for name in TRANSFORMERS if name not in UNCOMPILED], "llama"))
 def test_the_laws_hold_and_the_program_is_built_once(name, monkeypatch, capsys):
     tiny = in_float32(name)
     generator = torch.get_rng_state()
@@ -91,7 +95,7 @@ def test_the_laws_hold_and_the_program_is_built_once(name, monkeypatch, capsys):
         Walk(other, 0, fd.optimize(other.model, compile=True)).go(4)
 
 
-@pytest.mark.parametrize("name", ["mistral", slow("gpt2"), slow("t5")])
+@pytest.mark.parametrize("name", slow_but(["mistral", "gpt2", "t5"], "mistral"))
 def test_a_fixed_capacity_and_recorded_graphs_with_the_cpu_standing_in_for_a_gpu(name, monkeypatch):
     recorded, replayed = [], []
 
@@ -126,12 +130,7 @@ def test_on_a_gpu(name):
 
 @pytest.mark.slow
 def test_bfloat16_is_compiled():
-    tiny = build("llama")
-    (row,) = tiny.rows([6])
-    expected = tiny.oracle(row, [3])
-    model = compile_strictly(fd.wrap(tiny.module.bfloat16()))
-    state = fd.forward(model, fd.append(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=2)), [3]))
-    torch.testing.assert_close(state.logits[0].double(), expected, atol=0.15, rtol=0)
+    assert_serves_bfloat16(compile_strictly)
 
 
 @pytest.mark.slow
@@ -149,11 +148,11 @@ def test_real_models_give_transformers_tokens(name):
 
 
 @pytest.mark.parametrize(("name", "reason"), [*UNCOMPILED.items(), ("own_cache", "not a transformers model")])
-def test_a_step_that_cannot_be_compiled_warns_and_runs_with_compiled_products(name, reason):
+def test_a_step_that_cannot_be_compiled_warns_and_runs_with_compiled_matmuls(name, reason):
     tiny = in_float32(name)
     with pytest.warns(UserWarning, match=f"step is not compiled.*{reason}"):
         model = fd.optimize(tiny.model, compile=True)
-    assert "BlockedLinear" in repr(model.anatomy.module)
+    assert "BlockedLinear" in repr(model.parts.module)
     Walk(tiny, 0, model).go(6)
 
 
@@ -171,7 +170,7 @@ def test_without_a_compiler_it_warns_and_optimizes():
         model = fd.optimize(tiny.model, compile=True)
     (row,) = tiny.rows([4])
     assert_close(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=1)).logits[0], tiny.oracle(row))
-    assert "FusedRMSNorm" in repr(model.anatomy.module)
+    assert "FusedRMSNorm" in repr(model.parts.module)
 
 
 def facts(module):
@@ -209,7 +208,7 @@ def test_a_stored_file_is_built_again_only_if_it_is_damaged_and_a_failed_build_l
         path.write_text("half")
         raise KeyboardInterrupt
 
-    with contextlib.suppress(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         store.stored("file", [1], fail, load)
     assert not list(tmp_path.iterdir())
     get = partial(store.stored, "file", build=lambda path: builds.append(path.write_text("whole")), load=load)

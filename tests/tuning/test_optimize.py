@@ -1,5 +1,6 @@
 """`optimize`: the same model, faster, and frozen."""
 
+import copy
 import gc
 import weakref
 
@@ -9,17 +10,17 @@ import torch
 from torch import nn
 
 import fdecode as fd
-from fdecode.tuning import packed
-from fdecode.tuning.merged import merge
-from fdecode.tuning.norms import fuse_rms_norm
+from fdecode.tuning.layers import packed
+from fdecode.tuning.layers.merged import merge
+from fdecode.tuning.layers.norms import fuse_rms_norm
 from tests.support.families import ALL, Family, build
 from tests.support.loops import greedy
 from tests.support.walk import Walk
-from tests.tuning.support import assert_loops_agree
+from tests.tuning.support import assert_loops_agree, assert_serves_bfloat16
 
 
 def packed_layers(model):
-    return [layer for layer in model.anatomy.module.modules() if isinstance(layer, packed.PackedLinear)]
+    return [layer for layer in model.parts.module.modules() if isinstance(layer, packed.PackedLinear)]
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -27,7 +28,7 @@ def test_the_cache_is_invisible_when_optimized(name):
     tiny = build(name)
     tiny.module.float()
     model = fd.optimize(tiny.model)
-    assert packed_layers(model) or not torch.backends.mkldnn.is_available()
+    assert bool(packed_layers(model)) == torch.backends.mkldnn.is_available()
     assert not packed_layers(tiny.model)
     Walk(tiny, 0, model).go(8)
 
@@ -79,7 +80,7 @@ def test_a_bare_function_is_refused():
 def test_projections_are_merged_and_norms_fused(name):
     tiny = build(name)
     tiny.module.float()
-    kinds = [type(layer).__name__ for layer in fd.optimize(tiny.model).anatomy.module.modules()]
+    kinds = [type(layer).__name__ for layer in fd.optimize(tiny.model).parts.module.modules()]
     assert kinds.count("MergedPart") == (12 if name == "t5" else 10)
     assert "FusedRMSNorm" in kinds
     assert not any(kind.endswith("Norm") for kind in set(kinds) - {"FusedRMSNorm"})
@@ -108,19 +109,19 @@ def test_every_loop_gives_the_same_tokens_when_optimized(name):
 
 
 def test_bfloat16_is_served():
-    tiny = build("llama")
-    (row,) = tiny.rows([6])
-    expected = tiny.oracle(row, [3])
-    model = fd.optimize(fd.wrap(tiny.module.bfloat16()))
-    state = fd.forward(model, fd.append(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=2)), [3]))
-    torch.testing.assert_close(state.logits[0].double(), expected, atol=0.15, rtol=0)
+    assert_serves_bfloat16(fd.optimize)
+
+
+def test_a_snapshot_can_be_deep_copied():
+    model = fd.optimize(fd.wrap(build("gpt2").module.float()))
+    assert torch.equal(fd.generate(copy.deepcopy(model), [[3, 4]]), fd.generate(model, [[3, 4]]))
 
 
 def test_an_adapters_layers_are_left_alone_and_still_count():
     base = build("llama").module.float()
     adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)).eval()
     model = fd.optimize(fd.wrap(adapted))
-    attention = model.anatomy.module.base_model.model.model.layers[0].self_attn
+    attention = model.parts.module.base_model.model.model.layers[0].self_attn
     assert type(attention.q_proj.base_layer) is nn.Linear
     Walk(Family("llama", adapted, model), 0).go(6)
 
@@ -139,5 +140,5 @@ def test_the_weights_are_held_once_when_the_original_is_dropped(name):
     assert not any(original() for original in originals)
     layers = packed_layers(model)
     assert not any("dense" in vars(layer.weight) for layer in layers)
-    kept = sum(weight.nbytes for weight in model.anatomy.module.parameters())
+    kept = sum(weight.nbytes for weight in model.parts.module.parameters())
     assert kept + sum(4 * layer.in_features * layer.out_features for layer in layers) <= size

@@ -14,7 +14,7 @@ def traced(function):
 
 def test_a_program_serves_only_the_sizes_that_take_the_traced_branch():
     _, condition = traced(lambda layer, inputs: layer(inputs["x"]) if inputs["x"].shape[1] < 8 else -inputs["x"])
-    program = Program(None, [], condition)
+    program = Program(None, [], compile(condition, "condition", "eval"))
     assert [program.serves({"batch": 1, "width": width}) for width in (2, 7, 8, 100)] == [True, True, False, False]
 
 

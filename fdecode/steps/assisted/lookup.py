@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.read import history, last_tokens, source_tokens
-from fdecode.core.shapes import take_columns
-from fdecode.processors.matching import suffix_matches
+from fdecode.core.public import last_tokens
+from fdecode.extend import check_count, encoder_tokens
+from fdecode.processors.matching import history, suffix_matches
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
-from fdecode.steps.candidates import check_count
 
 
 @dataclass(frozen=True)
@@ -21,16 +19,16 @@ class PromptLookup:
     max_ngram: int
     min_ngram: int
 
-    def __call__(self, request: DraftRequest, memo: Any) -> tuple[Int[Tensor, "batch n"], None]:
+    def __call__(self, request: DraftRequest, memo: object) -> tuple[Int[Tensor, "batch n"], None]:
         state, text = request.state, history(request.state)
-        if state.prompt.source is not None and "input_ids" in state.prompt.source.inputs:
-            text = torch.cat([torch.constant_pad_nd(source_tokens(state), (0, 1), -1), text], dim=1)
+        if (source := encoder_tokens(state)) is not None:
+            text = torch.cat([torch.constant_pad_nd(source, (0, 1), -1), text], dim=1)
         width, places = text.shape[1], torch.arange(text.shape[1], device=text.device)
         matched = suffix_matches(text, last_tokens(state, self.max_ngram)).where(text >= 0, 0)
         start = (matched * width + places).argmax(1, keepdim=True)  # the latest of the longest
         # A copy that runs into the end of the text goes on with what it has just drafted.
         steps = torch.arange(request.count, device=text.device)
-        drafts = take_columns(text, start + steps % (width - start))
+        drafts = text.gather(1, start + steps % (width - start))
         longest = matched.gather(1, start)
         # A match of a token or two is often chance, so it earns only a short draft.
         earned = (longest == self.max_ngram) | (steps < 3 ** longest.clamp(max=6))
@@ -41,6 +39,10 @@ def prompt_lookup(max_ngram: int = 6, min_ngram: int = 1) -> Drafter:
     """Draft what followed the longest earlier match of each row's last tokens, in the row or in its encoder's input.
 
     It costs next to nothing, and pays where the output copies the input: editing, extraction, code.
+
+    >>> start = fd.assisted_init(fd.init(counter, [[1, 2, 3, 4, 1]], max_new_tokens=3), fd.prompt_lookup())
+    >>> fd.assisted_step(counter, start).accepted.tolist()
+    [2]
     """
     check_count("min_ngram", min_ngram)
     check_count("max_ngram", max_ngram, min_ngram)

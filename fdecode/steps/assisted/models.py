@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.edit import append
-from fdecode.core.errors import DecodeError
-from fdecode.core.forward import forward
-from fdecode.core.model import Model, check_model
-from fdecode.core.read import completions_agree, history, last_tokens
-from fdecode.core.start import init
-from fdecode.core.state import State
-from fdecode.core.text import check_tokenizer
-from fdecode.core.tree import evolve
-from fdecode.core.turns import next_turn
-from fdecode.steps.assisted.pairing import check_same_vocabulary, first_draft_state, readable_tokens
+from fdecode.core.public import (
+    DecodeError,
+    Model,
+    State,
+    append,
+    forward,
+    init,
+    last_tokens,
+    next_turn,
+    with_stop,
+    without_cache,
+)
+from fdecode.extend import check_model, init_like
+from fdecode.processors.matching import history
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
+from fdecode.steps.candidates import completions_agree
 from fdecode.steps.simple import greedy_step
+from fdecode.text.tokenizer import TwoWayTokenizer, check_tokenizer
 
 _UNSURE = 0.5  # below this chance that the draft so far is right, another token is not worth its time
-_CONTEXT = 8  # tokens before a seam that decide how the text after it is tokenized
+_CONTEXT = 8  # how many earlier tokens decide how a draft's text is tokenized
 
 
-def draft_model(model: Model, *, tokenizer: Any = None, draft_tokenizer: Any = None) -> Drafter:
+def draft_model(
+    model: Model, *, tokenizer: TwoWayTokenizer | None = None, draft_tokenizer: TwoWayTokenizer | None = None
+) -> Drafter:
     """Draft with another model, which sees the same prompt. Give both tokenizers if its vocabulary is not the target's.
 
     For an encoder-decoder target it may be an encoder-decoder, or a decoder that reads the target's encoder output.
     Rows that outgrow its context go on without drafts.
+
+    >>> start = fd.assisted_init(fd.init(counter, [[0]], max_new_tokens=4), fd.draft_model(counter))
+    >>> fd.assisted_step(counter, start).drafted.tolist()
+    [3]
     """
     check_model(model)
     if tokenizer is None and draft_tokenizer is None:
@@ -42,7 +52,7 @@ def draft_model(model: Model, *, tokenizer: Any = None, draft_tokenizer: Any = N
     check_tokenizer(draft_tokenizer)
     if tokenizer.get_vocab() == draft_tokenizer.get_vocab():
         return ModelDrafter(model, same_vocabulary=True)
-    if model.anatomy.encoder is not None:
+    if model.is_encoder_decoder:
         raise DecodeError("A draft model with another tokenizer must be decoder-only.")
     return TranslatingDrafter(model, tokenizer, draft_tokenizer)
 
@@ -61,7 +71,7 @@ class _UsesModel:
 
     def cost(self, target: Model) -> float:
         """Small models are slower than their size suggests. However large it is, a draft gets a try."""
-        ours, theirs = self.model.weights.size, target.weights.size
+        ours, theirs = self.model.weight_bytes, target.weight_bytes
         return min(0.5, (ours / theirs) ** 0.75) if ours and theirs else 0.2
 
 
@@ -72,48 +82,59 @@ class ModelDrafter(_UsesModel):
     def __call__(self, request: DraftRequest, memo: _Memo | None) -> tuple[Int[Tensor, "batch n"], _Memo | None]:
         state, limit = request.state, self.model.max_positions
         if memo is None and not self.same_vocabulary:
-            check_same_vocabulary(request.target, self.model)
+            _check_same_vocabulary(request.target, self.model)
         fits = ~state.finished if limit is None else ~state.finished & (state.length < limit)
         if not fits.any():
             return state.new_ids[:, :0], memo
         count = request.count if limit is None else min(request.count, limit - int(state.length[fits].max()))
-        ids, mask = readable_tokens(self.model, state, 1)
-        own = first_draft_state(self.model, state) if memo is None else memo.state
-        own = forward(self.model, next_turn(own, ids, mask=mask, whole=True, max_new_tokens=fits * count))
+        draft = init_like(self.model, state, max_new_tokens=fits * count, reuse=None if memo is None else memo.state)
+        draft = forward(self.model, draft)
         trusted = memo is None or (memo.guessed is not None and completions_agree(memo.guessed, state))
-        drafts, guessed = self._guess(request, own, count, trusted)
-        return drafts.where(fits[:, None], -1), _Memo(own, guessed if trusted else None)
+        drafts, guessed = self._guess(request, draft, count, trusted)
+        return drafts.where(fits[:, None], -1), _Memo(draft, guessed if trusted else None)
 
     def _guess(
-        self, request: DraftRequest, own: State, count: int, trusted: bool
+        self, request: DraftRequest, draft: State, count: int, trusted: bool
     ) -> tuple[Int[Tensor, "batch n"], State]:
         """Choose as the target would, from the draft's logits. A draft that has been wrong stops when it is unsure."""
-        ahead, drafts = evolve(request.state, cache=None, stop=None), []
-        chance = torch.ones(ahead.batch_size, device=ahead.key.device)
+        ahead, drafts = with_stop(without_cache(request.state), None), []
+        chance = torch.ones(ahead.batch_size, device=ahead.device)
         for _ in range(count):
-            own = forward(self.model, own)
-            logits, before = _resized(own.logits, ahead), ahead.new_length
+            draft = forward(self.model, draft)
+            logits, before = _resized(draft.logits, ahead), ahead.new_length
             ahead = request.choose(logits, ahead)
             drafts.append(last_tokens(ahead, 1)[:, 0].where(ahead.new_length > before, -1))
             chance = (chance * logits.softmax(-1).amax(-1)).masked_fill(ahead.finished, 0)
             if ahead.finished.all() or (not trusted and chance.max() < _UNSURE):
                 break
-            own = append(own, drafts[-1])
+            draft = append(draft, drafts[-1])
         return torch.stack(drafts, dim=1), ahead
 
 
-def _resized(logits: Float[Tensor, "batch own"] | None, state: State) -> Float[Tensor, "batch vocab"]:
+def _check_same_vocabulary(target: Model, draft: Model) -> None:
+    """Embedding tables are often padded, so sizes alone do not tell vocabularies apart."""
+    ours, theirs = set(target.special_tokens.eos.tolist()), set(draft.special_tokens.eos.tolist())
+    other_eos = ours and theirs and not ours & theirs
+    if draft.vocab_size != target.vocab_size and (other_eos or draft.vocab_size < 0.75 * target.vocab_size):
+        raise DecodeError(
+            f"The draft model has another vocabulary ({draft.vocab_size} tokens, against {target.vocab_size}). "
+            "Give both tokenizers: `tokenizer` and `draft_tokenizer` to `fd.draft_model`, or `tokenizer` and "
+            "`assistant_tokenizer` to `fd.generate`."
+        )
+
+
+def _resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: State) -> Float[Tensor, "batch vocab"]:
     """The draft's logits over the target's vocabulary: cropped, or with the tokens that it lacks banned."""
     assert logits is not None
-    return torch.constant_pad_nd(logits, (0, state.vocab_size - logits.shape[1]), -torch.inf).to(state.key.device)
+    return torch.constant_pad_nd(logits, (0, state.vocab_size - logits.shape[1]), -torch.inf).to(state.device)
 
 
 @dataclass(frozen=True, eq=False)
 class TranslatingDrafter(_UsesModel):
     """Goes through text. The two models' noise cannot be shared, so it drafts greedily."""
 
-    tokenizer: Any
-    draft_tokenizer: Any
+    tokenizer: TwoWayTokenizer
+    draft_tokenizer: TwoWayTokenizer
 
     def __call__(self, request: DraftRequest, memo: State | None) -> tuple[Int[Tensor, "batch n"], State]:
         rows = [[token for token in row if token >= 0] for row in history(request.state).tolist()]
@@ -121,13 +142,13 @@ class TranslatingDrafter(_UsesModel):
         count, limit = request.count, self.model.max_positions
         count = count if limit is None else min(count, limit // 2)
         prompts = [self._encoded(text, count) for text in texts]
-        own = memo or init(self.model, [[0]] * len(rows), [[1]] * len(rows), max_new_tokens=0, seed=0)
-        ahead = own = forward(self.model, next_turn(own, prompts, whole=True, max_new_tokens=count))
+        draft = memo or init(self.model, [[0]] * len(rows), [[1]] * len(rows), max_new_tokens=0, seed=0)
+        ahead = draft = forward(self.model, next_turn(draft, prompts, whole=True, max_new_tokens=count))
         for _ in range(count):
             ahead = greedy_step(self.model, ahead)
         guesses = [new[:length] for new, length in zip(ahead.new_ids.tolist(), ahead.new_length.tolist(), strict=True)]
         drafts = [self._translated(*each) for each in zip(rows, prompts, guesses, strict=True)]
-        return torch.tensor([(row + [-1] * count)[:count] for row in drafts]), own
+        return torch.tensor([(row + [-1] * count)[:count] for row in drafts]), draft
 
     def _encoded(self, text: str, count: int) -> list[int]:
         ids, limit = self.draft_tokenizer.encode(text, verbose=False) or [0], self.model.max_positions

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.model import Model
-from fdecode.core.state import State
+from fdecode.core.public import Model, State
+
+Memo: TypeAlias = Any
+"""Whatever a drafter keeps from one call to the next."""
+
+Choose: TypeAlias = Callable[..., State]
+"""`choose(logits, state)`, as in `DraftRequest`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +33,7 @@ class DraftRequest:
     target: Model
     state: State
     count: int
-    choose: Callable[..., State]
+    choose: Choose
 
 
 @runtime_checkable
@@ -40,4 +45,4 @@ class Drafter(Protocol):
     the target to that.
     """
 
-    def __call__(self, request: DraftRequest, memo: Any, /) -> tuple[Int[Tensor, "batch n"], Any]: ...
+    def __call__(self, request: DraftRequest, memo: Memo, /) -> tuple[Int[Tensor, "batch n"], Memo]: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-_MEMORY = 0.8  # how much of the counts outlasts a round
+_DECAY = 0.8  # the share of the counts that outlasts a round
 _LONGEST_PAUSE = 32
 
 
@@ -31,7 +31,7 @@ class Schedule:
         """`hits` and `misses` are a row's mean accepted tokens and rejections; `cost` is a token's, in steps."""
         if not self.adaptive:
             return self
-        counted = replace(self, hits=_MEMORY * self.hits + hits, misses=_MEMORY * self.misses + misses)
+        counted = replace(self, hits=_DECAY * self.hits + hits, misses=_DECAY * self.misses + misses)
         if recomputes:  # a cache that cannot rewind: with pauses that keep doubling, the total stays linear
             return replace(counted, wait=2 * self.pause, pause=2 * self.pause)
         rate = counted.hits / (counted.hits + counted.misses)
@@ -45,5 +45,5 @@ class Schedule:
 
 
 def _time(count: int, cost: float) -> float:
-    """A round's time in plain steps. Feeding several columns has a fixed price too: the model must build a mask."""
+    """A round's time in plain steps. Running several tokens has a fixed price too: the model must build a mask."""
     return 1 + (0.1 + cost * count if count else 0)

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from fdecode.core.choose import greedy, sample
-from fdecode.core.convert import as_integers
-from fdecode.core.edit import append, rewind, trimmed
-from fdecode.core.errors import DecodeError
-from fdecode.core.forward import forward, forward_each
-from fdecode.core.model import Model
-from fdecode.core.read import last_tokens
-from fdecode.core.shapes import first_columns
-from fdecode.core.state import State, check_state
-from fdecode.core.tracing import require_values
-from fdecode.core.tree import evolve
-from fdecode.processors.compose import Processor, processed
-from fdecode.steps.assisted.protocol import Drafter, DraftRequest
+from fdecode.core.public import (
+    DecodeError,
+    Model,
+    State,
+    append,
+    forward,
+    forward_each,
+    greedy,
+    last_tokens,
+    sample,
+    with_logits,
+    with_stop,
+)
+from fdecode.extend import (
+    as_integers,
+    check_count,
+    check_state,
+    completion_of,
+    require_values,
+    rewind_limit,
+    trim,
+    with_completion,
+)
+from fdecode.processors.compose import Processor, apply_processor
+from fdecode.steps.assisted.protocol import Choose, Drafter, DraftRequest, Memo
 from fdecode.steps.assisted.schedule import Schedule
-from fdecode.steps.candidates import check_count
 
 # What checking one more token of one row adds to a step, as measured on a CPU; a GPU has more to spare.
 _CPU_CHECK_COST, _GPU_CHECK_COST = 0.02, 0.002
@@ -45,7 +55,7 @@ class AssistedState:
     drafted: Int[Tensor, "batch"]
     accepted: Int[Tensor, "batch"]
     drafter: Drafter
-    memo: Any
+    memo: Memo
     schedule: Schedule
 
     @property
@@ -81,6 +91,10 @@ def assisted_step(
     """Give each live row the drafted tokens that the model agrees with, and one of its own, from one model call.
 
     The tokens are those of `greedy_step`, or with `do_sample` those of `sample_step`, whatever is drafted.
+
+    >>> start = fd.assisted_init(fd.init(counter, [[0]], max_new_tokens=4), fd.draft_model(counter))
+    >>> fd.completions(fd.assisted_step(counter, start).state)
+    [[1, 2, 3, 4]]
     """
     if not isinstance(assisted, AssistedState):
         raise DecodeError(f"`assisted` must come from `fd.assisted_init`, got a {type(assisted).__name__}.")
@@ -89,26 +103,18 @@ def assisted_step(
     drafts, memo = _draft(model, assisted, choose)
     if not drafts.shape[1]:
         state = forward(model, state)
-        return evolve(
-            assisted,
-            state=trimmed(choose(state.logits, state)),
-            memo=memo,
-            schedule=assisted.schedule.after_plain_step(),
-        )
+        state = trim(choose(state.logits, state))
+        return replace(assisted, state=state, memo=memo, schedule=assisted.schedule.after_plain_step())
 
-    # The stop is for the tokens that are kept.
-    ahead = forward_each(model, evolve(state, stop=None), drafts, mask=drafts >= 0)
-    verified, accepted = _verify(evolve(ahead[0], stop=state.stop), ahead, drafts, choose)
+    # The stop is asked only about the tokens that are kept.
+    ahead = forward_each(model, with_stop(state, None), drafts, mask=drafts >= 0)
+    verified, accepted = _verify(with_stop(ahead[0], state.stop), ahead, drafts, choose)
     drafted = ahead[-1].new_length - state.new_length
-    verified = evolve(verified, cache=rewind(ahead[-1], drafted - accepted).cache)
-    return AssistedState(
-        verified,
-        assisted.drafted + drafted,
-        assisted.accepted + accepted,
-        assisted.drafter,
-        memo,
-        _rescheduled(model, assisted, verified, drafted, accepted),
-    )
+    # This rewinds the cache of the whole draft to the tokens that were accepted.
+    state = with_completion(with_stop(ahead[-1], state.stop), completion_of(verified))
+    schedule = _rescheduled(model, assisted, state, drafted, accepted)
+    drafted, accepted = assisted.drafted + drafted, assisted.accepted + accepted
+    return AssistedState(state, drafted, accepted, assisted.drafter, memo, schedule)
 
 
 def _choose(
@@ -119,12 +125,12 @@ def _choose(
     process: Processor | None,
     do_sample: bool,
 ) -> State:
-    state = evolve(state, logits=logits)
-    scores = processed(process, logits, state)
+    state = state if logits is state.logits else with_logits(state, logits)
+    scores = apply_processor(process, logits, state)
     return append(state, sample(scores, state) if do_sample else greedy(scores), mask=mask, logits=scores)
 
 
-def _draft(model: Model, assisted: AssistedState, choose: Callable[..., State]) -> tuple[Int[Tensor, "batch n"], Any]:
+def _draft(model: Model, assisted: AssistedState, choose: Choose) -> tuple[Int[Tensor, "batch n"], Memo]:
     """The drafter's guesses, cut to those that could be kept, and then -1."""
     state = assisted.state
     room = (state.max_new_tokens - state.new_length - 1).masked_fill(state.finished, 0)  # the last token is the model's
@@ -137,13 +143,13 @@ def _draft(model: Model, assisted: AssistedState, choose: Callable[..., State]) 
         raise DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
     lengths = ((drafts >= 0) & (drafts < state.vocab_size)).cumprod(1).sum(1).minimum(room).clamp(max=count)
     width = int(lengths.max())
-    return drafts[:, :width].where(first_columns(lengths, width), -1), result[1]
+    return drafts[:, :width].where(torch.arange(width, device=state.device) < lengths[:, None], -1), result[1]
 
 
 def _verify(
-    state: State, ahead: tuple[State, ...], drafts: Int[Tensor, "batch n"], choose: Callable[..., State]
+    state: State, ahead: tuple[State, ...], drafts: Int[Tensor, "batch n"], choose: Choose
 ) -> tuple[State, Int[Tensor, "batch"]]:
-    """Decode plainly from the logits in `ahead`, which hold for a row for as long as it chooses its drafted tokens."""
+    """Decode from the logits in `ahead` until each row departs from its draft. Also returns how many it accepted."""
     agrees, accepted = ~state.finished, torch.zeros_like(state.new_length)
     for each, drafted in zip(ahead, (*drafts.unbind(1), None), strict=True):
         before, state = state.new_length, choose(each.logits, state, agrees)
@@ -158,10 +164,9 @@ def _verify(
 def _rescheduled(
     model: Model, assisted: AssistedState, state: State, drafted: Int[Tensor, "batch"], accepted: Int[Tensor, "batch"]
 ) -> Schedule:
-    cost: Any = getattr(assisted.drafter, "cost", 0.0)
+    cost: float | Callable[[Model], float] = getattr(assisted.drafter, "cost", 0.0)
     cost = cost if isinstance(cost, int | float) else cost(model)
     cost += state.batch_size * (_CPU_CHECK_COST if drafted.is_cpu else _GPU_CHECK_COST)
-    rows, cache = int((drafted > 0).sum()), state.cache
-    recomputes = cache is not None and int((drafted - accepted).max()) > cache.memory.reach(cache.mask.shape[1])
+    rows, recomputes = int((drafted > 0).sum()), int((drafted - accepted).max()) > rewind_limit(state)
     hits, misses = int(accepted.sum()) / rows, int((accepted < drafted).sum()) / rows
     return assisted.schedule.after_round(hits, misses, cost, recomputes=recomputes)

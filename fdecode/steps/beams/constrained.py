@@ -1,24 +1,21 @@
 """Constrained beam search, by dynamic beam allocation (Post and Vilar 2018).
 
-Hypotheses are sorted into banks by how many tokens they still owe, and the beam is shared out among the banks. So one
-that uses a word early survives beside the likelier ones that have not used it yet.
+Hypotheses are sorted into banks by how many required tokens they lack, and the beam is shared out among the banks. So
+one that uses a word early survives beside the likelier ones that have not used it yet.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from fdecode.core.errors import DecodeError
-from fdecode.core.state import State
-from fdecode.core.tracing import require_values
-from fdecode.processors.lengths import is_eos
+from fdecode.core.public import DecodeError, State
+from fdecode.extend import eos_mask, require_values
 from fdecode.processors.matching import Sequences, occurs, sequences
-from fdecode.steps.beams.search import Proposals, Search, best_of
+from fdecode.steps.beams.search import Extensions, Search, best_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +39,7 @@ class Constraints:
         return (self.shortest * ~met).sum(1) - saved.amax(1), open_
 
 
-def read_constraints(force_words_ids: Any, state: State) -> Constraints:
+def read_constraints(force_words_ids: object, state: State) -> Constraints:
     if not isinstance(force_words_ids, list | tuple) or not force_words_ids:
         raise DecodeError("`force_words_ids` must be a list of phrases (lists of ids) and of any-of lists of phrases.")
     is_any_of = [
@@ -51,8 +48,8 @@ def read_constraints(force_words_ids: Any, state: State) -> Constraints:
     choices = [each if any_of else [each] for each, any_of in zip(force_words_ids, is_any_of, strict=True)]
     owned = [(owner, phrase) for owner, options in enumerate(choices) for phrase in options]
     phrases = sequences("force_words_ids", [phrase for _, phrase in owned])
-    ids = phrases.tokens.within(state.endings[None, :-1].float())
-    if is_eos(state)[ids[ids >= 0]].any():
+    ids = phrases.tokens.within(eos_mask(state)[None].float())
+    if eos_mask(state)[ids[ids >= 0]].any():
         raise DecodeError("`force_words_ids` holds an eos, which would end the sequence. Leave out special tokens.")
     steps = [(owner, phrase[: at + 1], len(phrase) - at) for owner, phrase in owned for at in range(len(phrase))]
     tensor = state.new_length.new_tensor
@@ -72,27 +69,29 @@ class Constrained(Search):
     constraints: Constraints
 
     def propose(
-        self, beams: State, totals: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
-    ) -> Proposals:
+        self, beams: State, cum_logprobs: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
+    ) -> Extensions:
         """The best overall, each beam's own best, and every token that advances a constraint."""
-        require_values(totals, "Constrained beam search")
-        owed, open_ = self.constraints.progress(beams)
-        rows = totals.flatten(0, 1).masked_fill((owed > 0)[:, None] & is_eos(beams), -torch.inf)
+        require_values(cum_logprobs, "Constrained beam search")
+        missing, open_ = self.constraints.progress(beams)
+        rows = cum_logprobs.flatten(0, 1).masked_fill((missing > 0)[:, None] & eos_mask(beams), -torch.inf)
         wanted = occurs(self.constraints.steps.tokens.within(rows)[:, -1].where(open_, -1), rows.shape[1])
-        wanted = wanted.scatter(1, rows.argmax(1, keepdim=True), True).reshape(totals.shape)
-        totals = rows.reshape(totals.shape)
-        best = best_of(totals, self.proposals)
-        wanted[torch.arange(len(totals))[:, None], best.beam, best.token] = True
-        return best_of(totals.where(wanted, -torch.inf), max(self.width, int(wanted.flatten(1).sum(1).max())))
+        wanted = wanted.scatter(1, rows.argmax(1, keepdim=True), True).reshape(cum_logprobs.shape)
+        cum_logprobs = rows.reshape(cum_logprobs.shape)
+        best = best_of(cum_logprobs, self.num_candidates)
+        wanted[torch.arange(len(cum_logprobs))[:, None], best.beam, best.token] = True
+        return best_of(cum_logprobs.where(wanted, -torch.inf), max(self.width, int(wanted.flatten(1).sum(1).max())))
 
-    def sort_out(
-        self, tried: State, ranks: Float[Tensor, "batch n"]
+    def prioritize(
+        self, candidates: State, ranks: Float[Tensor, "batch n"]
     ) -> tuple[Float[Tensor, "batch n"], Bool[Tensor, "batch n"]]:
-        """The best of each bank first, from the one that owes least; then the second best of each, and so on."""
-        owed = self.constraints.progress(tried)[0].reshape(ranks.shape)
-        live = ~tried.finished.reshape(ranks.shape)
+        """The best of each bank first, from the one that lacks least; then the second best of each, and so on."""
+        missing = self.constraints.progress(candidates)[0].reshape(ranks.shape)
+        live = ~candidates.finished.reshape(ranks.shape)
         place = ranks.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-        ahead = ((owed[:, :, None] == owed[:, None]) & live[:, None] & (place[:, None] < place[:, :, None])).sum(2)
-        too_late = owed > (tried.max_new_tokens - tried.new_length).reshape(ranks.shape)
-        turn = (too_late * ranks.shape[1] + ahead) * (self.constraints.shortest.sum() + 1) + owed
-        return (-turn.to(ranks.dtype)).where(ranks.isfinite(), -torch.inf), owed == 0
+        ahead = ((missing[:, :, None] == missing[:, None]) & live[:, None] & (place[:, None] < place[:, :, None])).sum(
+            2
+        )
+        too_late = missing > (candidates.max_new_tokens - candidates.new_length).reshape(ranks.shape)
+        turn = (too_late * ranks.shape[1] + ahead) * (self.constraints.shortest.sum() + 1) + missing
+        return (-turn.to(ranks.dtype)).where(ranks.isfinite(), -torch.inf), missing == 0

@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from fdecode.core.edit import map_logprobs, trimmed
-from fdecode.core.state import Finish, State
-from fdecode.core.tracing import on_host
-from fdecode.core.tree import evolve, mark_varying, pytree, static
+from fdecode.core.public import Finish, State
+from fdecode.extend import completion_of, mark_dynamic, on_host, state_dataclass, static, with_completion
 from fdecode.steps.beams.search import Search
 from fdecode.steps.candidates import repeated
 
 
-@pytree
-@dataclass(frozen=True, eq=False)
+@state_dataclass
 class Hypotheses:
-    """So many completions for each search (a prompt, or one of its groups). A rank of -inf marks an empty place."""
+    """`n` completions for each search (a prompt, or one of its groups). A rank of -inf marks an empty place."""
 
     rank: Float[Tensor, "searches n"]
-    total: Float[Tensor, "searches n"]
+    cum_logprob: Float[Tensor, "searches n"]
     path: Int[Tensor, "searches n steps"]  # the row of the beam that each token extended
-    new_ids: Int[Tensor, "searches n new"]
-    new_length: Int[Tensor, "searches n"]
-    finish_reason: Int[Tensor, "searches n"]
-    raw_logprobs: Float[Tensor, "searches n new"] | None
-    processed_logprobs: Float[Tensor, "searches n new"] | None
+    completion: dict[str, Shaped[Tensor, "searches n ..."]]  # as from `completion_of`
 
-    def map(self, change: Any, *others: Hypotheses) -> Hypotheses:
-        names = [name for name, value in vars(self).items() if value is not None]
-        return evolve(self, **{name: change(*(getattr(each, name) for each in (self, *others))) for name in names})
+    def map(self, change: Callable[..., Shaped[Tensor, "..."]], *others: Hypotheses) -> Hypotheses:
+        """Apply `change` to each tensor, together with the same tensor of the `others`."""
+        trees = (self, *others)
+        fields = (change(*(getattr(tree, name) for tree in trees)) for name in ("rank", "cum_logprob", "path"))
+        completion = {name: change(*(tree.completion[name] for tree in trees)) for name in self.completion}
+        return Hypotheses(*fields, completion=completion)
 
     def best(self, count: int) -> Hypotheses:
         """Among equals, the earlier one wins."""
@@ -55,20 +50,13 @@ class Hypotheses:
 
 
 def hypotheses_of(
-    rows: State, rank: Float[Tensor, "batch n"], total: Float[Tensor, "batch n"], path: Int[Tensor, "batch n steps"]
+    rows: State, rank: Float[Tensor, "batch n"], logprob: Float[Tensor, "batch n"], path: Int[Tensor, "batch n steps"]
 ) -> Hypotheses:
-    fields = (
-        rows.new_ids,
-        rows.new_length,
-        rows.finish_reason,
-        rows.record.raw_logprobs,
-        rows.record.processed_logprobs,
-    )
-    return Hypotheses(rank, total, path, *(None if each is None else each.unflatten(0, rank.shape) for each in fields))  # pyright: ignore[reportArgumentType]
+    completion = {name: tensor.unflatten(0, rank.shape) for name, tensor in completion_of(rows).items()}
+    return Hypotheses(rank, logprob, path, completion)
 
 
-@pytree
-@dataclass(frozen=True, eq=False, repr=False)
+@state_dataclass
 class BeamState:
     """A beam search under way. `beam_init` or one of its variants makes it, and `beam_step` moves it.
 
@@ -80,7 +68,7 @@ class BeamState:
     start: State
     live: State
     ranks: Float[Tensor, "batch beams"]
-    totals: Float[Tensor, "batch beams"]
+    cum_logprobs: Float[Tensor, "batch beams"]
     paths: Int[Tensor, "batch beams steps"]
     ended: Hypotheses
     done: Bool[Tensor, "batch groups"]
@@ -99,42 +87,38 @@ class BeamState:
 
         Where there are fewer possible sequences, the rest stay empty and score -inf. A prompt with none has failed.
         """
-        best, rows = self._results(), repeated(self.start, self.returned)
-        over, found = self.finished.repeat_interleave(self.returned), best.rank.isfinite()
-        nothing = ~found.reshape(-1, self.returned)[:, 0].repeat_interleave(self.returned)
-        reason = best.finish_reason.where(found, int(Finish.STOP)).masked_fill(nothing, int(Finish.FAILED))
-        record = evolve(rows.record, raw_logprobs=best.raw_logprobs, processed_logprobs=best.processed_logprobs)
-        length = best.new_length.where(found, rows.new_length)
+        best = self._results()
+        found, completion = best.rank.isfinite(), best.completion
+        reason = completion["finish_reason"].where(found, int(Finish.STOP)).where(found[:, :1], int(Finish.FAILED))
         # Where nothing was found, the place still holds the completion that the search began with.
-        rows = evolve(rows, new_ids=best.new_ids, new_length=length, finish_reason=reason * over, record=record)
-        record = map_logprobs(record, lambda logprobs: logprobs.where(rows.new_mask, 0))
-        return trimmed(evolve(rows, new_ids=best.new_ids.where(rows.new_mask, rows.pad), record=record))
+        length = completion["new_length"].where(found, self.start.new_length[:, None])
+        completion = completion | {"new_length": length, "finish_reason": reason * self.finished[:, None]}
+        flat = {name: tensor.flatten(0, 1) for name, tensor in completion.items()}
+        return with_completion(repeated(self.start, self.returned), flat)
 
     @property
     def scores(self) -> Float[Tensor, "rows"]:
         """Each result's log-probability (or its scorer's score), divided by `new_length ** length_penalty`."""
         best = self._results()
-        return self.search.reported(best.rank, best.total, best.new_length).where(best.rank.isfinite(), -torch.inf)
+        scores = self.search.reported(best.rank, best.cum_logprob, best.completion["new_length"])
+        return scores.where(best.rank.isfinite(), -torch.inf).flatten()
 
     @property
     def beam_indices(self) -> Int[Tensor, "rows steps"]:
         """For each token of each result, the row of `live` that it extended; then -1."""
         best = self._results()
-        path = best.path.where(best.rank.isfinite()[:, None], -1)
+        path = best.path.where(best.rank.isfinite()[..., None], -1).flatten(0, 1)
         return path[:, : int((path >= 0).sum(1).max())]
 
-    def _results(self) -> Any:
-        """The best hypotheses of all groups, with one axis for prompts and places."""
+    def _results(self) -> Hypotheses:
+        """Each prompt's best hypotheses, from all its groups. They rank -inf unless its search has ended well."""
         batch = self.done.shape[0]
-        pooled = self.ended.map(lambda field: field.unflatten(0, (batch, -1)).flatten(1, 2))
-        best = pooled.best(self.returned)
-        shown = (self.finished & ~self.failed)[:, None]
-        fields = vars(best) | {"rank": best.rank.where(shown, -torch.inf)}
-        return SimpleNamespace(**{name: None if each is None else each.flatten(0, 1) for name, each in fields.items()})
+        best = self.ended.map(lambda field: field.unflatten(0, (batch, -1)).flatten(1, 2)).best(self.returned)
+        return replace(best, rank=best.rank.where((self.finished & ~self.failed)[:, None], -torch.inf))
 
     def __repr__(self) -> str:
         return f"BeamState(num_beams={self.ranks.shape[-1]}, steps={self.paths.shape[-1]}, start={self.start!r})"
 
 
-def mark_search_sizes(beams: BeamState) -> None:
-    mark_varying((beams.ranks, beams.totals, beams.paths, beams.ended, beams.done, beams.failed), length_axis=2)
+def mark_beam_sizes(beams: BeamState) -> None:
+    mark_dynamic((beams.ranks, beams.cum_logprobs, beams.paths, beams.ended, beams.done, beams.failed), length_axis=2)

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from fdecode.core.edit import append
-from fdecode.core.errors import DecodeError
-from fdecode.core.forward import forward
-from fdecode.core.model import Model
-from fdecode.core.prompt import Source
-from fdecode.core.record import Record
-from fdecode.core.rows import select_rows
-from fdecode.core.shapes import take_columns
-from fdecode.core.state import State
-from fdecode.core.tracing import on_host
-from fdecode.core.tree import evolve
-from fdecode.processors.compose import Processor, processed
+from fdecode.core.public import DecodeError, Model, State, append, forward, select_rows, with_logits, with_stop
+from fdecode.extend import check_result, on_host, tokens_only
+from fdecode.processors.compose import Processor, apply_processor
 from fdecode.processors.matching import by_token
-from fdecode.steps.beams.search import Proposals
-from fdecode.steps.beams.state import BeamState, Hypotheses, hypotheses_of, mark_search_sizes
+from fdecode.steps.beams.search import Extensions
+from fdecode.steps.beams.state import BeamState, Hypotheses, hypotheses_of, mark_beam_sizes
 from fdecode.steps.candidates import forward_in_turns, repeated, rows_of
+
+Scorer: TypeAlias = Callable[[State, Float[Tensor, "candidates"]], Float[Tensor, "candidates"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +28,7 @@ class _Choice:
     beam: Int[Tensor, "batch width"]  # among all the prompt's beams
     token: Int[Tensor, "batch width"]  # -1 for a dead beam
     rank: Float[Tensor, "batch width"]
-    total: Float[Tensor, "batch width"]
+    cum_logprob: Float[Tensor, "batch width"]
     path: Int[Tensor, "batch width steps"]
     ended: Hypotheses
     failed: Bool[Tensor, "batch"]
@@ -46,126 +39,124 @@ def beam_step(
     beams: BeamState,
     *,
     process: Processor | None = None,
-    score: Callable[..., Any] | None = None,
+    score: Scorer | None = None,
     low_memory: bool = False,
 ) -> BeamState:
     """Extend every live beam by a token, keep the best, and set aside those that end.
+
+    >>> beams = fd.beam_step(counter, fd.beam_init(fd.init(counter, [[0]], max_new_tokens=3), num_beams=2))
+    >>> beams.live.batch_size, beams.live.new_ids[0].tolist()
+    (2, [1])
 
     Args:
         model: The model.
         beams: From `beam_init` or one of its variants.
         process: Applied to each beam's log-probabilities.
         score: `score(candidates, logprobs)` gives each row of the `State` `candidates` the score that it competes by,
-            in place of its total log-probability `logprobs`. Rows of one prompt are adjacent.
+            in place of its cumulative log-probability `logprobs`. Rows of one prompt are adjacent.
         low_memory: Run one beam of each prompt at a time.
     """
     if not isinstance(beams, BeamState):
         raise DecodeError(f"`beams` must come from `fd.beam_init` or a variant of it, got a {type(beams).__name__}.")
-    live = _with_logits(model, beams, low_memory)
+    live = _forward_beams(model, beams, low_memory)
     assert live.logits is not None
-    gains = beams.search.gains(processed(process, live.logits.log_softmax(-1), live))
+    step_logprobs = beams.search.step_logprobs(apply_processor(process, live.logits.log_softmax(-1), live))
     choices: list[_Choice] = []
     for _ in range(beams.search.groups):
-        choices.append(_choose(beams, _tokens_only(live), gains, choices, score))
-    beams = _with_choices(beams, choices, live)
-    beam, token = (torch.cat([getattr(choice, name) for choice in choices], dim=1) for name in ("beam", "token"))
+        choices.append(_choose(beams, tokens_only(live), step_logprobs, choices, score))
+    beams = _advance(beams, choices, live)
+    beam, token = _joined(choices, "beam"), _joined(choices, "token").where(beams.ranks.isfinite(), -1)
     # The stop has been asked about these already.
-    live = _extended(evolve(live, stop=None), gains, beam, token.where(beams.ranks.isfinite(), -1))
+    live = _extended(with_stop(live, None), step_logprobs, beam, token)
     if torch.compiler.is_compiling():
-        mark_search_sizes(beams)
-    return evolve(beams, live=evolve(live, stop=beams.start.stop))
+        mark_beam_sizes(beams)
+    return replace(beams, live=with_stop(live, beams.start.stop))
 
 
-def _with_logits(model: Model, beams: BeamState, low_memory: bool) -> State:
+def _joined(choices: list[_Choice], name: str) -> Shaped[Tensor, "batch beams ..."]:
+    return torch.cat([getattr(choice, name) for choice in choices], dim=1)
+
+
+def _forward_beams(model: Model, beams: BeamState, low_memory: bool) -> State:
     batch, count = beams.ranks.shape
     if beams.live.batch_size != batch * count:  # the prompt runs once, not once for each beam
         return repeated(forward(model, beams.live), count)
     return forward_in_turns(model, beams.live, count) if low_memory else forward(model, beams.live)
 
 
-def _tokens_only(state: State) -> State:
-    """Without what only the model reads, so that selecting many rows of it is cheap."""
-    source, record = state.prompt.source, state.record
-    source = source and Source(
-        {k: v for k, v in source.inputs.items() if k in ("input_ids", "attention_mask")}, None, None
-    )
-    return evolve(
-        state,
-        prompt=evolve(state.prompt, embeds=None, media={}, inputs={}, source=source),
-        record=Record(record.kinds, record.raw_logprobs, record.processed_logprobs),
-        cache=None,
-    )
-
-
 def _extended(
-    live: State, gains: Float[Tensor, "rows vocab"], beam: Int[Tensor, "batch n"], token: Int[Tensor, "batch n"]
+    live: State,
+    step_logprobs: Float[Tensor, "rows vocab"],
+    beam: Int[Tensor, "batch n"],
+    token: Int[Tensor, "batch n"],
+    keep_keys: bool = False,
 ) -> State:
+    """A row for each extension: a copy of its beam, with its token appended."""
     rows = rows_of(beam, live.batch_size // beam.shape[0])
     if live.record.raw_logprobs is None:  # only the record needs a copy of the scores for each row
-        return append(select_rows(evolve(live, logits=None), rows), token.flatten())
-    return append(select_rows(live, rows), token.flatten(), logits=gains[rows])
+        return append(select_rows(with_logits(live, None), rows, keep_keys=keep_keys), token.flatten())
+    return append(select_rows(live, rows, keep_keys=keep_keys), token.flatten(), logits=step_logprobs[rows])
 
 
 def _choose(
     beams: BeamState,
     live: State,
-    gains: Float[Tensor, "rows vocab"],
+    step_logprobs: Float[Tensor, "rows vocab"],
     earlier: list[_Choice],
-    score: Callable[..., Any] | None,
+    score: Scorer | None,
 ) -> _Choice:
     """Propose extensions of the next group, try them, and sort them into those that go on and those that end."""
     search, (batch, count) = beams.search, beams.ranks.shape
     first = len(earlier) * search.width
     own = slice(first, first + search.width)
-    totals, failed = _totals(beams, gains.reshape(batch, count, -1)[:, own], own, earlier)
-    members = torch.arange(count, device=totals.device)[own].expand(batch, -1)
+    cum_logprobs, failed = _accumulate(beams, step_logprobs.reshape(batch, count, -1)[:, own], own, earlier)
+    members = torch.arange(count, device=cum_logprobs.device)[own].expand(batch, -1)
     group = live if search.groups == 1 else select_rows(live, rows_of(members, count))
-    proposals = search.propose(group, totals, beams.ranks[:, own])
+    extensions = search.propose(group, cum_logprobs, beams.ranks[:, own])
 
-    beam, token = proposals.beam + first, proposals.token.where(proposals.rank > -torch.inf, -1)
-    tried = _extended(live, gains, beam, token)
-    total = totals.flatten(1).gather(1, proposals.beam * totals.shape[2] + proposals.token)
-    rank = proposals.rank if score is None else _scored(score, tried, total, proposals)
+    beam, token = extensions.beam + first, extensions.token.where(extensions.rank > -torch.inf, -1)
+    # Only a scorer or a stop could draw from a candidate's key, so otherwise none is derived.
+    candidates = _extended(live, step_logprobs, beam, token, keep_keys=score is None and live.stop is None)
+    cum_logprob = cum_logprobs.flatten(1).gather(1, extensions.beam * cum_logprobs.shape[2] + extensions.token)
+    rank = extensions.rank if score is None else _scored(score, candidates, cum_logprob, extensions)
     failed, rank = failed | rank.isnan().any(1), rank.masked_fill(rank.isnan(), -torch.inf)
-    path = torch.cat([take_columns(beams.paths, beam), rows_of(beam, count).reshape(batch, -1, 1)], dim=2)
+    prompts = torch.arange(batch, device=beam.device)[:, None]
+    path = torch.cat([beams.paths[prompts, beam], rows_of(beam, count).reshape(batch, -1, 1)], dim=2)
 
-    claim, may_end = search.sort_out(tried, rank)
-    over = tried.finished.reshape(rank.shape)
-    final = search.final_rank(rank, tried.new_length.reshape(rank.shape)).where(over & may_end, -torch.inf)
-    kept = claim.masked_fill(over, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, : search.width]
-    prompts = torch.arange(batch, device=kept.device)[:, None]
-    going_on = (each[prompts, kept] for each in (beam, token, rank.masked_fill(over, -torch.inf), total, path))
-    return _Choice(*going_on, hypotheses_of(tried, final, total, path), failed)  # pyright: ignore[reportCallIssue]
+    priority, may_end = search.prioritize(candidates, rank)
+    over = candidates.finished.reshape(rank.shape)
+    final = search.final_rank(rank, candidates.new_length.reshape(rank.shape)).where(over & may_end, -torch.inf)
+    kept = priority.masked_fill(over, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, : search.width]
+    going_on = (each[prompts, kept] for each in (beam, token, rank.masked_fill(over, -torch.inf), cum_logprob, path))
+    return _Choice(*going_on, hypotheses_of(candidates, final, cum_logprob, path), failed)  # pyright: ignore[reportCallIssue]
 
 
-def _totals(
-    beams: BeamState, gains: Float[Tensor, "batch width vocab"], own: slice, earlier: list[_Choice]
+def _accumulate(
+    beams: BeamState, step_logprobs: Float[Tensor, "batch width vocab"], own: slice, earlier: list[_Choice]
 ) -> tuple[Float[Tensor, "batch width vocab"], Bool[Tensor, "batch"]]:
-    """The total of every extension of one group, and the prompts in which a live beam has no valid scores."""
-    totals = beams.totals[:, own, None] + gains
+    """The cumulative log-probability of each extension of one group, and the prompts in which a live beam has NaN."""
+    cum_logprobs = beams.cum_logprobs[:, own, None] + step_logprobs
     if earlier:
         taken = torch.cat([choice.token.where(choice.rank.isfinite(), -1) for choice in earlier], dim=1)
-        counts = by_token(taken, torch.ones_like(taken, dtype=totals.dtype), totals.shape[2], "sum")
-        totals = totals - beams.search.diversity_penalty * counts[:, None]
-    alive, broken = beams.ranks[:, own].isfinite(), ~(totals.amax(2) < torch.inf)
-    if not on_host(totals) or (broken | ~alive).any():
-        totals = totals.masked_fill((broken | ~alive)[..., None], -torch.inf)
-    return totals, (broken & alive).any(1)
+        counts = by_token(taken, torch.ones_like(taken, dtype=cum_logprobs.dtype), cum_logprobs.shape[2], "sum")
+        cum_logprobs = cum_logprobs - beams.search.diversity_penalty * counts[:, None]
+    alive, broken = beams.ranks[:, own].isfinite(), ~(cum_logprobs.amax(2) < torch.inf)
+    if not on_host(cum_logprobs) or (broken | ~alive).any():  # on the host, spare the pass if it would ban nothing
+        cum_logprobs = cum_logprobs.masked_fill((broken | ~alive)[..., None], -torch.inf)
+    return cum_logprobs, (broken & alive).any(1)
 
 
 def _scored(
-    score: Callable[..., Any], tried: State, total: Float[Tensor, "batch n"], proposals: Proposals
+    score: Scorer, candidates: State, cum_logprob: Float[Tensor, "batch n"], extensions: Extensions
 ) -> Float[Tensor, "batch n"]:
-    scores = score(tried, total.flatten().clone())
-    if not isinstance(scores, Tensor) or scores.shape != (tried.batch_size,):
-        raise DecodeError(f"`score` must return a tensor with one number for each of {tried.batch_size} candidates.")
-    return scores.to(total).reshape(total.shape).where(proposals.rank > -torch.inf, -torch.inf)
+    scores = check_result("`score`", score(candidates, cum_logprob.flatten().clone()), [candidates.batch_size])
+    return scores.to(cum_logprob).reshape(cum_logprob.shape).where(extensions.rank > -torch.inf, -torch.inf)
 
 
-def _with_choices(beams: BeamState, choices: list[_Choice], live: State) -> BeamState:
+def _advance(beams: BeamState, choices: list[_Choice], live: State) -> BeamState:
     """Merge the new results with the old, and close the searches that cannot improve on theirs."""
     search, batch = beams.search, beams.ranks.shape[0]
-    ranks, totals, paths = (torch.cat([getattr(c, name) for c in choices], dim=1) for name in ("rank", "total", "path"))
+    ranks, logprobs, paths = (_joined(choices, name) for name in ("rank", "cum_logprob", "path"))
     fresh, *others = (choice.ended for choice in choices)
     if others:
         fresh = fresh.map(lambda *groups: torch.stack(groups, 1).flatten(0, 1), *others)
@@ -174,7 +165,7 @@ def _with_choices(beams: BeamState, choices: list[_Choice], live: State) -> Beam
 
     best = ranks.reshape(-1, search.width).amax(1)
     length = live.new_length.reshape(-1, search.width).amax(1) + 1
-    hope, worst = search.hope(best, length, live.max_new_tokens[:: search.width]), ended.rank[:, -1]
-    done = (best.isneginf() | (worst.isfinite() & (hope <= worst))).reshape(batch, -1) | failed[:, None]
+    bound, worst = search.best_attainable(best, length, live.max_new_tokens[:: search.width]), ended.rank[:, -1]
+    done = (best.isneginf() | (worst.isfinite() & (bound <= worst))).reshape(batch, -1) | failed[:, None]
     ranks = ranks.masked_fill(done.repeat_interleave(search.width, dim=1), -torch.inf)
-    return evolve(beams, ranks=ranks, totals=totals, paths=paths, ended=ended, done=done, failed=failed)
+    return replace(beams, ranks=ranks, cum_logprobs=logprobs, paths=paths, ended=ended, done=done, failed=failed)

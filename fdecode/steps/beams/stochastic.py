@@ -8,35 +8,37 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.choose import perturbed
-from fdecode.core.noise import draw_keys
-from fdecode.core.state import State
-from fdecode.steps.beams.search import Proposals, Search, best_of
+from fdecode.core.public import State
+from fdecode.extend import add_gumbel_noise
+from fdecode.steps.beams.search import Extensions, Search, best_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stochastic(Search):
     """A prefix's rank is the largest Gumbel-perturbed log-probability among the sequences that begin with it."""
 
-    def gains(self, logprobs: Float[Tensor, "rows vocab"]) -> Float[Tensor, "rows vocab"]:
+    def step_logprobs(self, logprobs: Float[Tensor, "rows vocab"]) -> Float[Tensor, "rows vocab"]:
         # The children of a prefix must share out exactly its probability.
         return logprobs.log_softmax(-1).masked_fill(logprobs.isneginf(), -torch.inf)
 
     def propose(
-        self, beams: State, totals: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
-    ) -> Proposals:
-        noisy = perturbed(totals.flatten(0, 1), draw_keys(beams)).reshape(totals.shape)
-        noisy, tokens = noisy.topk(min(self.proposals, totals.shape[2]))  # conditioning keeps this order
-        best = best_of(_with_maximum(noisy, ranks[..., None]), self.proposals)
-        return Proposals(best.beam, tokens.flatten(1).gather(1, best.beam * tokens.shape[2] + best.token), best.rank)
+        self, beams: State, cum_logprobs: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
+    ) -> Extensions:
+        noisy = add_gumbel_noise(cum_logprobs.flatten(0, 1), beams).reshape(cum_logprobs.shape)
+        noisy, tokens = noisy.topk(min(self.num_candidates, cum_logprobs.shape[2]))  # conditioning keeps this order
+        best = best_of(_with_maximum(noisy, ranks[..., None]), self.num_candidates)
+        return Extensions(best.beam, tokens.flatten(1).gather(1, best.beam * tokens.shape[2] + best.token), best.rank)
 
     def final_rank(self, rank: Float[Tensor, "*shape"], length: Int[Tensor, "*#shape"]) -> Float[Tensor, "*shape"]:
         return rank
 
     def reported(
-        self, final_rank: Float[Tensor, "rows"], total: Float[Tensor, "rows"], length: Int[Tensor, "rows"]
-    ) -> Float[Tensor, "rows"]:
-        return self.normalized(total, length)
+        self,
+        final_rank: Float[Tensor, "batch n"],
+        cum_logprob: Float[Tensor, "batch n"],
+        length: Int[Tensor, "batch n"],
+    ) -> Float[Tensor, "batch n"]:
+        return self.normalized(cum_logprob, length)
 
 
 def _with_maximum(

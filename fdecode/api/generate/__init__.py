@@ -1,0 +1,1 @@
+"""The drop-in for transformers' `generate`: its options, translated into steps."""

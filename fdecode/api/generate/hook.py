@@ -1,0 +1,45 @@
+"""`generate` as transformers' `custom_generate` function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from fdecode.api.generate.generate import generate
+from fdecode.api.generate.options import APPLIED_BY_TRANSFORMERS, GenerationConfig
+from fdecode.core.base.convert import TensorLike
+from fdecode.core.base.torch_internals import PyTree
+
+
+def custom_generate(
+    model: nn.Module,
+    input_ids: Int[Tensor, "rows length"],
+    logits_processor: Sequence[Callable[..., Float[Tensor, "rows vocab"]]],
+    stopping_criteria: Sequence[Callable[..., Bool[Tensor, "rows"]]],
+    generation_config: GenerationConfig,
+    seed: TensorLike | None = None,
+    **inputs: object,  # `attention_mask` must stay unnamed, or transformers takes it away before it prepares the rest
+) -> Int[Tensor, "_ _"] | Mapping[str, PyTree]:
+    """Pass this as `custom_generate=` to a transformers model's `generate`, or to a `pipeline`, to decode with fdecode.
+
+    transformers has already built its own processors and criteria, so those are the ones that run. It passes no
+    `streamer`, `tokenizer` or `assistant_model` to this hook, and images cannot come through it.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> gpt2 = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)).eval()
+    >>> gpt2.generate(torch.tensor([[1, 2]]), max_new_tokens=3, custom_generate=fd.custom_generate).shape
+    torch.Size([1, 5])
+    """
+    from fdecode.hf.generate import hook
+
+    options = dict.fromkeys(APPLIED_BY_TRANSFORMERS) | hook.split_criteria(stopping_criteria, input_ids.shape[1])
+    beams = generation_config.num_beams or 1
+    if beams == 1:  # the rows have been repeated already
+        options["num_return_sequences"] = 1
+    if generation_config.penalty_alpha:  # contrastive search reads `top_k` itself
+        options["top_k"] = generation_config.top_k
+    inputs = hook.model_inputs(model, input_ids, inputs, beams)
+    output = generate(model, None, generation_config, **options, **inputs, logits_processor=logits_processor, seed=seed)
+    return hook.as_transformers_output(model, output)

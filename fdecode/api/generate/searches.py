@@ -1,0 +1,89 @@
+"""Translate the options of `generate` into a step and the state that it starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fdecode.api.generate.options import Options, is_set, positive_integer
+from fdecode.api.wrap import wrap
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.forward.forward import forward
+from fdecode.core.model.model import Model
+from fdecode.core.state.state import State
+from fdecode.loops.run import Decoding
+from fdecode.steps.assisted.lookup import prompt_lookup
+from fdecode.steps.assisted.models import draft_model
+from fdecode.steps.assisted.step import AssistedState, assisted_init, assisted_step
+from fdecode.steps.beams.init import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
+from fdecode.steps.beams.state import BeamState
+from fdecode.steps.beams.step import beam_step
+from fdecode.steps.candidates import repeated
+from fdecode.steps.contrastive import contrastive_init, contrastive_step
+from fdecode.steps.simple import greedy_step, sample_step
+
+
+def choose_search(model: Model, state: State, options: Options) -> tuple[Callable[..., Decoding], Decoding]:
+    """The step, which still needs the model and `process`, and its first state."""
+    beams, copies = positive_integer(options, "num_beams"), positive_integer(options, "num_return_sequences")
+    variants = {
+        "do_sample": options.do_sample,
+        "num_beam_groups": positive_integer(options, "num_beam_groups") > 1,
+        "force_words_ids": options.force_words_ids is not None,
+        "penalty_alpha": is_set(options.penalty_alpha, 0),
+    }
+    asked = [name for name, on in variants.items() if on]
+    if len(asked) > 1 or (beams > 1 and asked == ["penalty_alpha"]):
+        raise DecodeError(f"`{asked[0]}` and `{[*asked, 'num_beams'][1]}` ask for different searches. Choose one.")
+    assisted = options.assistant_model is not None or options.prompt_lookup_num_tokens is not None
+    if assisted and (beams > 1 or asked not in ([], ["do_sample"])):
+        raise DecodeError("Drafts serve greedy decoding and sampling, not other searches. Leave out one or the other.")
+    low_memory = bool(options.low_memory)
+    if beams > 1:
+        return partial(beam_step, low_memory=low_memory), _beams(state, options, beams, copies)
+    if asked in (["num_beam_groups"], ["force_words_ids"]):
+        raise DecodeError(f"`{asked[0]}` needs `num_beams` above 1.")
+    if copies > 1 and not options.do_sample:
+        raise DecodeError(
+            "`num_return_sequences` above 1 needs `do_sample` or `num_beams`: the rows would be the same."
+        )
+    if asked == ["penalty_alpha"]:
+        search = contrastive_init(state, penalty_alpha=options.penalty_alpha, top_k=options.top_k)
+        return partial(contrastive_step, low_memory=low_memory), search
+    state = state if copies == 1 else repeated(forward(model, state), copies)  # a prompt runs once for all its samples
+    if assisted:
+        return partial(assisted_step, do_sample=bool(options.do_sample)), _assisted(state, options)
+    return sample_step if options.do_sample else greedy_step, state
+
+
+def _assisted(state: State, options: Options) -> AssistedState:
+    if state.record.kinds:
+        raise DecodeError("`output_attentions` and `output_hidden_states` cannot be given by step with drafts.")
+    if options.assistant_model is None:
+        longest = positive_integer(options, "max_matching_ngram_size", 6)
+        name, drafter = "prompt_lookup_num_tokens", prompt_lookup(longest)
+    elif options.prompt_lookup_num_tokens is not None:
+        raise DecodeError("`assistant_model` and `prompt_lookup_num_tokens` are two kinds of draft. Choose one.")
+    else:
+        both = {"tokenizer": options.tokenizer, "draft_tokenizer": options.assistant_tokenizer}
+        tokenizers = {} if options.assistant_tokenizer is None else both
+        name, drafter = "num_assistant_tokens", draft_model(wrap(options.assistant_model), **tokenizers)
+    adaptive = options.num_assistant_tokens_schedule != "constant"
+    if getattr(options, name) is None:
+        return assisted_init(state, drafter, adaptive=adaptive)
+    count = positive_integer(options, name)
+    return assisted_init(state, drafter, draft_tokens=count, max_draft_tokens=count, adaptive=adaptive)
+
+
+def _beams(state: State, options: Options, beams: int, copies: int) -> BeamState:
+    penalty = 1.0 if options.length_penalty is None else options.length_penalty
+    settings: dict[str, Any] = {"num_return_sequences": copies, "length_penalty": penalty}
+    if options.do_sample:
+        return beam_sample_init(state, beams, **settings)
+    settings["early_stopping"] = options.early_stopping or False
+    if options.force_words_ids is not None:
+        return constrained_beam_init(state, beams, options.force_words_ids, **settings)
+    if is_set(options.num_beam_groups, 1):
+        return group_beam_init(state, beams, options.num_beam_groups, options.diversity_penalty or 0.0, **settings)
+    return beam_init(state, beams, **settings)

@@ -1,0 +1,33 @@
+"""Feed one of transformers' streamers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+from jaxtyping import Int
+from torch import Tensor
+
+from fdecode.loops.run import S, iterate
+
+
+@runtime_checkable
+class Streamer(Protocol):
+    def put(self, value: Int[Tensor, "..."], /) -> object: ...
+    def end(self) -> object: ...
+
+
+def run_with_streamer(step: Callable[[S], S], state: S, streamer: Streamer, prompts: Int[Tensor, "prompts width"]) -> S:
+    """As `run`. The streamer gets the prompts, then one column at a time, as soon as every live row has filled it."""
+    sent = 0
+    try:
+        streamer.put(prompts.repeat_interleave(state.state.batch_size // len(prompts), dim=0).cpu())
+        for state in iterate(step, state):  # noqa: B020 (rebinding lets go of the first state's cache)
+            now = state.state
+            ready = int(now.new_length.masked_fill(now.finished, now.new_length.max()).min())
+            for column in now.new_ids[:, sent:ready].cpu().unbind(1):
+                streamer.put(column)
+            sent = ready
+    finally:
+        streamer.end()  # even after an error, or a reader in another thread would wait for ever
+    return state

@@ -1,0 +1,148 @@
+"""Save a state to one safetensors file, and load it in any process."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fdecode.api.saving.files import write_atomically
+from fdecode.api.saving.state_format import Header, from_format, to_format
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import Tensors
+from fdecode.core.forward.encoder import encode
+from fdecode.core.forward.forward import forward, grad_mode
+from fdecode.core.inputs.init import init
+from fdecode.core.model.fingerprint import fingerprint_of
+from fdecode.core.model.model import Model, check_model
+from fdecode.core.state.state import State, Stop, check_state
+
+_FORMAT, _VERSION = "fdecode.state", "1"
+
+
+def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None:
+    """Write the state to a safetensors file, atomically. It holds no pickle, and no cache: `forward` recomputes that.
+
+    >>> import os, tempfile
+    >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=3), [1])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fd.save_state(counter, state, f"{folder}/state.safetensors")
+    ...     os.listdir(folder)
+    ['state.safetensors']
+
+    Args:
+        model: The model that the state belongs to. The file remembers a fingerprint of its weights.
+        state: A `State`. Its stop is a function, so that is not saved.
+        path: The file, which is replaced if it exists.
+    """
+    check_model(model)
+    check_state(state)
+    stale = state.cache is not None and not state.cache.version.matches(model.weights.version())
+    if stale or state.vocab_size != model.vocab_size:
+        raise DecodeError("`state` was computed with other weights than `model` has now. Give the model that made it.")
+    tensors, header = to_format(state)
+    header["model"] = fingerprint(model)
+    if header["model"] is None and model.parts.encoder is None:
+        tensors["probe"] = _probe(model)
+    tensors = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
+    text = json.dumps(header)
+    metadata = {"format": _FORMAT, "version": _VERSION, "header": text, "sha256": _checksum(tensors, text)}
+    try:
+        write_atomically(Path(path), [safetensors.torch.save(tensors, metadata)])
+    except OSError as error:
+        raise DecodeError(f"Cannot write the state to {path}: {error.strerror}.") from error
+
+
+def load_state(model: Model, path: str | os.PathLike[str], *, stop: Stop | None = None) -> State:
+    """The state that `save_state` wrote, ready to go on with the same tokens. It has no `logits` until `forward`.
+
+    A damaged file, or one that was saved with other weights, is refused.
+
+    >>> import tempfile
+    >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=3), [1])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fd.save_state(counter, state, f"{folder}/state.safetensors")
+    ...     loaded = fd.load_state(counter, f"{folder}/state.safetensors")
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter), loaded))
+    [[1, 2, 3]]
+
+    Args:
+        model: The same model. A module and its `optimize` snapshot count as the same.
+        path: The file.
+        stop: The state's stop, if it had one.
+    """
+    check_model(model)
+    tensors, header = _read(path)
+    tensors = {name: tensor.to(model.device) for name, tensor in tensors.items()}
+    if not _is_same_model(model, tensors, header):
+        raise DecodeError(f"{path} was saved with another model. Load it with the same weights, in the same dtype.")
+    if not callable(stop) and (header["has_stop"] or stop is not None):
+        raise DecodeError(f"A file cannot hold a state's stop. Give it as `stop=`, a function, to load {path}.")
+    state = from_format(model, tensors, header, stop)
+    if state.prompt.encoder is None or state.prompt.encoder.outputs is not None:
+        return state
+    with grad_mode(model):
+        return encode(model, state)
+
+
+def fingerprint(model: Model) -> str | None:
+    """That of the model's module, or for a snapshot, of the module that it was made from."""
+    return model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
+    try:
+        with safetensors.safe_open(Path(path), "pt") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, metadata)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise DecodeError(f"Cannot read {path}: it is missing, damaged or not a saved state ({error}).") from error
+    if metadata.get("sha256") != _checksum(tensors, metadata.get("header", "")):
+        raise DecodeError(f"{path} is damaged: its contents do not match its checksum.")
+    return tensors, json.loads(metadata["header"])
+
+
+def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
+    if metadata.get("format") != _FORMAT:
+        raise DecodeError(f"{path} is a safetensors file, but not one that `fd.save_state` wrote.")
+    if metadata.get("version") != _VERSION:
+        raise DecodeError(
+            f"{path} has format version {metadata.get('version')!r:.20}, and this release reads {_VERSION}. "
+            "Upgrade fdecode."
+        )
+
+
+def _checksum(tensors: Tensors, header: str) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _is_same_model(model: Model, tensors: Tensors, header: Header) -> bool:
+    has_encoder = header["encoder_options"] is not None
+    if header["vocab_size"] != model.vocab_size or has_encoder != (model.parts.encoder is not None):
+        return False
+    if "probe" in tensors:
+        return torch.allclose(_probe(model), tensors["probe"], rtol=1e-3, atol=1e-3, equal_nan=True)
+    return header["model"] in (None, fingerprint(model))
+
+
+def _probe(model: Model) -> Float[Tensor, "1 vocab"]:
+    """Where the weights cannot be read, the model is known by what it says."""
+    ids = [token % model.vocab_size for token in (0, 1, 2)]
+    logits = forward(model, init(model, [ids], [[1] * len(ids)], max_new_tokens=1, seed=0)).logits
+    assert logits is not None
+    return logits.detach().float()

@@ -1,0 +1,110 @@
+"""A state as named tensors and a JSON header: version 1 of the format that docs/saving.md describes.
+
+The names belong to the format. When the classes in `core` change, change the translation here, never the names.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import Tensors, tensors_in
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.model.model import Model, ModelInputs
+from fdecode.core.ops.read import eos_mask
+from fdecode.core.state.media import Media
+from fdecode.core.state.prompt import EncoderState, Prompt
+from fdecode.core.state.record import Record, record_kinds
+from fdecode.core.state.state import State, Stop, finish_reasons_by_id, limits_of
+
+Header: TypeAlias = dict[str, Any]  # as JSON has it
+
+# The name in the file, and the field that it is today.
+_STATE = {name: name for name in ("new_ids", "new_length", "max_new_tokens", "finish_reason", "key")}
+_PROMPT = {"prompt_ids": "ids", "prompt_length": "length"}
+_OPTIONAL = {name: name for name in ("embeds", "embeds_length", "positions", "block_length")}
+_LOGPROBS = ("raw_logprobs", "processed_logprobs")
+
+
+def to_format(state: State) -> tuple[Tensors, Header]:
+    prompt, encoder = state.prompt, state.prompt.encoder
+    inputs, options = _split(prompt.inputs | dict(prompt.options))
+    encoder_inputs, encoder_options = _split(encoder.inputs if encoder else {})
+    groups = {
+        "types": {name: types[:, :-1] for name, types in prompt.types.items()},
+        "new_types": {name: types[:, -1] for name, types in prompt.types.items()},
+        "media": {name: media.values for name, media in prompt.media.items()},
+        "media_counts": {name: media.counts for name, media in prompt.media.items()},
+        "inputs": inputs,
+        "encoder_inputs": encoder_inputs,
+        "extras": state.extras,
+    }
+    tensors = {
+        **{name: getattr(state, field) for name, field in _STATE.items()},
+        **{name: getattr(prompt, field) for name, field in (_PROMPT | _OPTIONAL).items()},
+        **{name: getattr(state.record, name) for name in _LOGPROBS},
+        **{f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()},
+        "eos_ids": eos_mask(state).nonzero().flatten(),
+        "pad_id": state.pad,
+        # What the model's own encoder made, it can make again.
+        "encoder_output": tensors_in(encoder.outputs)[0] if encoder and encoder.version is None else None,
+    }
+    header = {
+        "vocab_size": state.vocab_size,
+        "record": sorted(state.record.kinds),
+        "has_stop": state.stop is not None,
+        "options": options,
+        "encoder_options": encoder_options if encoder else None,
+    }
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}, header
+
+
+def _split(inputs: ModelInputs) -> tuple[Tensors, Header]:
+    """The tensors, and the plain values."""
+    for name, value in inputs.items():
+        if not isinstance(value, Tensor | int | float | str):
+            raise DecodeError(
+                f"The input `{name}` is a {type(value).__name__}, which cannot be saved. Give it to `init` as a tensor."
+            )
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    return tensors, {name: value for name, value in inputs.items() if name not in tensors}
+
+
+def from_format(model: Model, tensors: Tensors, header: Header, stop: Stop | None) -> State:
+    """The state, whose encoder has not run yet."""
+    return State(
+        **{field: tensors[name] for name, field in _STATE.items()},  # pyright: ignore[reportArgumentType]
+        prompt=_prompt(tensors, header),
+        endings=finish_reasons_by_id(tensors["eos_ids"], model.vocab_size),
+        pad=tensors["pad_id"],
+        record=Record(record_kinds(model, header["record"]), tensors.get(_LOGPROBS[0]), tensors.get(_LOGPROBS[1])),
+        extras=_group(tensors, "extras"),
+        limits=limits_of(model),
+        stop=stop,
+    )
+
+
+def _prompt(tensors: Tensors, header: Header) -> Prompt:
+    fields: dict[str, PyTree] = {field: tensors[name] for name, field in _PROMPT.items()}
+    fields |= {field: tensors.get(name) for name, field in _OPTIONAL.items()}
+    types, new_types = _group(tensors, "types"), _group(tensors, "new_types")
+    if header["encoder_options"] is not None:
+        inputs = _group(tensors, "encoder_inputs") | header["encoder_options"]
+        fields["encoder"] = EncoderState(inputs, tensors.get("encoder_output"), None)
+    counts = _group(tensors, "media_counts")
+    return Prompt(
+        **fields,
+        types={name: torch.cat([types[name], new_types[name][:, None]], dim=1) for name in types},
+        inputs=_group(tensors, "inputs"),
+        origin=torch.arange(len(fields["ids"]), device=fields["ids"].device),
+        media={name: Media(values, counts.get(name)) for name, values in _group(tensors, "media").items()},
+        options=tuple(header["options"].items()),
+    )
+
+
+def _group(tensors: Tensors, group: str) -> Tensors:
+    prefix = f"{group}/"
+    return {name.removeprefix(prefix): tensors[name] for name in sorted(tensors) if name.startswith(prefix)}

@@ -1,0 +1,1 @@
+"""Errors, shapes, conversion, pytrees and tracing: helpers that know nothing of decoding."""

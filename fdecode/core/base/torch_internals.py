@@ -1,0 +1,95 @@
+"""Every private torch API that fdecode uses, so that a new torch release has one file to break.
+
+Each group says what happens if torch takes it away.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor, nn
+from torch._C import _functorch  # pyright: ignore[reportAttributeAccessIssue]
+from torch.utils import _pytree
+
+PyTree: TypeAlias = Any
+"""Tensors in any nesting of tuples, lists, dicts and registered classes."""
+
+# Pytrees. There is no fallback: `torch.func` and `torch.compile` read this registry and no other.
+tree_flatten, tree_unflatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_leaves
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+register_pytree_node, AttributeKey = _pytree.register_pytree_node, _pytree.GetAttrKey
+
+# `torch.func` transforms. There is no fallback, since nothing public tells whether one is active.
+innermost_transform, transform_stack = _functorch.peek_interpreter_stack, _functorch.get_interpreter_stack
+is_transformed, is_vmapped = _functorch.is_functorch_wrapped_tensor, _functorch.is_batchedtensor
+unwrap = _functorch.get_unwrapped
+
+# Attributes that `torch.nn` itself depends on. There is no fallback.
+update_count = operator.attrgetter("_version")  # of a tensor's in-place updates
+registries = operator.attrgetter("_parameters", "_buffers", "_modules")  # a module's own three dicts
+
+# Tensor subclasses. These are what torch's guide to extending it prescribes, and have no fallback.
+without_torch_function, no_torch_function = (
+    torch._C.DisableTorchFunctionSubclass,
+    torch._C._disabled_torch_function_impl,
+)
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+
+# Operators, which are looked up when called. Without oneDNN's, `optimize` keeps plain linear layers. Without the
+# unfused attention, transformers models fail under `torch.func` alone.
+onednn = SimpleNamespace(
+    pack=lambda weight, rows: torch.ops.mkldnn._reorder_linear_weight(weight, rows),
+    linear=lambda: torch.ops.mkldnn._linear_pointwise.default,
+    memory=lambda packed: (torch.ops.mkldnn.data_ptr(packed), torch.ops.mkldnn._nbytes(packed)),
+)
+
+
+def unfused_attention(*arguments: object, **options: object) -> Float[Tensor, "..."]:
+    return torch.ops.aten._scaled_dot_product_attention_math(*arguments, **options)[0]
+
+
+def forward_hooks(layer: nn.Module) -> list[object]:
+    return [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+
+
+def uncompiled(module: object) -> object:
+    """The module inside `torch.compile`'s wrapper. Falls back to the wrapper, which then counts as plain."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_sharded(module: object) -> bool:
+    """Whether FSDP manages the module. Falls back to False, and `synced_gpus=True` must then be given."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def mark_dynamic_axes(tensor: Shaped[Tensor, "..."], axes: set[int]) -> None:
+    """`maybe_mark_dynamic`, which cannot be called inside a graph. If dynamo ignores this, it builds more graphs."""
+    tensor._dynamo_propagated_dynamic_indices = axes  # pyright: ignore[reportAttributeAccessIssue]
+
+
+# Compiling ahead of time. If any of these fails, `optimize` warns, and the step runs uncompiled.
+
+
+def assume(condition: object) -> None:
+    torch._check(condition)
+
+
+def as_python(expression: object) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
+
+
+def compile_package(program: torch.export.ExportedProgram, path: str, options: Mapping[str, object]) -> None:
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
+
+
+def load_package(path: str, device: torch.device) -> Any:
+    # On CUDA the runner is single-threaded: a CUDA graph cannot record the events that would keep threads apart.
+    loader = torch._C._aoti.AOTIModelPackageLoader  # pyright: ignore[reportAttributeAccessIssue]
+    return loader(path, "model", device.type == "cuda", 1, -1 if device.index is None else device.index)

@@ -1,0 +1,1 @@
+"""The KV cache, and the caches of users' own models."""

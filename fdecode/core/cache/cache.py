@@ -1,0 +1,166 @@
+"""A state's KV cache, and the bookkeeping that says how much of it each row may still use.
+
+`rewind` and `select_rows` only update the bookkeeping. Keys and values move in `forward`, once the call is planned.
+"""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Bool, Int, Shaped
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
+from fdecode.core.base.torch_internals import PyTree, tree_flatten, tree_map, tree_map_only, tree_unflatten
+from fdecode.core.model.weights import WeightsVersion
+
+UNLIMITED = sys.maxsize
+
+
+class KVCache(ABC):
+    """What a model keeps between calls, for rows of equally many positions.
+
+    A method returns None if this kind of cache cannot do it. The caller then recomputes, which is always right.
+    """
+
+    @abstractmethod
+    def max_rewind(self, width: int) -> int:
+        """How many of its `width` positions `crop` can take back."""
+
+    @abstractmethod
+    def select(self, rows: Int[Tensor, "rows"]) -> KVCache | None:
+        """The given rows."""
+
+    @abstractmethod
+    def crop(self, back: list[int], width: int, new_width: int) -> KVCache | None:
+        """Drop each row's last `back[row]` positions, and right-align what is left in `new_width` positions."""
+
+    @abstractmethod
+    def join(self, others: Sequence[KVCache]) -> KVCache | None:
+        """Its rows, then those of the others, which have the same width."""
+
+    def max_query_length(self) -> int:
+        """How many tokens one call may add to it."""
+        return UNLIMITED
+
+    def open(self) -> PyTree:
+        """What the model's `fn` takes as its cache."""
+        return self
+
+
+@state_dataclass
+class Cache:
+    """A row has left padding, then `cached_length` valid positions, then right padding or rewound tokens."""
+
+    kv: KVCache
+    mask: Bool[Tensor, "batch width"]
+    cached_length: Int[Tensor, "batch"]
+    # The tokens appended since the last call, as long as every live row ends at the last position and took each one.
+    # The next call is then a plain decode step, which is planned without reading a value on the host.
+    pending: tuple[Int[Tensor, "batch 1"], ...] | None
+    version: WeightsVersion = static()
+    left_padding: bool = static()  # whether its model lets rows start at different positions
+    differentiable: bool = static()
+    rows: Int[Tensor, "batch"] | None = None  # the row of `kv` that each row reads, if not its own
+
+    def select(self, rows: Int[Tensor, "rows"]) -> Cache:
+        mask, length, pending = take_rows((self.mask, self.cached_length, self.pending), rows)
+        rows = rows if self.rows is None else self.rows[rows]
+        return evolve(self, mask=mask, cached_length=length, pending=pending, rows=rows)
+
+    def selected_kv(self) -> KVCache | None:
+        return self.kv if self.rows is None else self.kv.select(self.rows)
+
+    def forget_after(self, length: Int[Tensor, "batch"]) -> Cache:
+        return evolve(self, cached_length=torch.minimum(self.cached_length, length), pending=None)
+
+    def __repr__(self) -> str:
+        return f"Cache(positions={self.mask.shape[-1]})"
+
+
+@state_dataclass
+class TreeCache(KVCache):
+    """A user's own cache. It is kept flat, so that a model that appends to the list it is given harms no state."""
+
+    leaves: list[PyTree]
+    structure: PyTree = static()
+    length_axis: int | None = static()
+
+    def open(self) -> PyTree:
+        return tree_unflatten(self.leaves, self.structure) if self.structure else self.leaves[0]
+
+    def max_rewind(self, width: int) -> int:
+        return 0 if self.length_axis is None and self.leaves else UNLIMITED
+
+    def select(self, rows: Int[Tensor, "rows"]) -> KVCache:
+        return take_rows(self, rows)
+
+    def crop(self, back: list[int], width: int, new_width: int) -> KVCache | None:
+        axis = self.length_axis
+        if axis is None:
+            return None if self.leaves else self
+        return tree_map_only(Tensor, lambda leaf: crop_rows(leaf, back, new_width, axis), self)
+
+    def join(self, others: Sequence[KVCache]) -> KVCache | None:
+        return join_rows([self, *others])
+
+
+def as_kv_cache(cache: PyTree, mask: Bool[Tensor, "batch width"], length_axis: int | None) -> KVCache | None:
+    """Check the cache that a model's `fn` returned, and wrap it if it is the user's own."""
+    if cache is None or isinstance(cache, KVCache):
+        return cache
+    leaves, structure = ([cache], None) if isinstance(cache, Tensor) else tree_flatten(cache)
+    batch, width = mask.shape
+    for leaf in leaves:
+        if leaf is None:
+            continue
+        if not isinstance(leaf, Tensor) or leaf.ndim == 0 or leaf.shape[0] != batch:
+            found = f"shape {list(leaf.shape)}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
+            raise DecodeError(f"The cache that `fn` returns must hold tensors with {batch} rows first, got {found}.")
+        if length_axis is not None and not (-leaf.ndim < length_axis < leaf.ndim and leaf.shape[length_axis] == width):
+            raise DecodeError(
+                f"`cache_length_axis` is {length_axis}, but after {width} positions `fn` returned a cached tensor of "
+                f"shape {list(leaf.shape)}. Name the right axis, or none."
+            )
+    return TreeCache(leaves, structure, length_axis)
+
+
+def crop_rows(
+    tensor: Shaped[Tensor, "batch ..."], back: list[int], new_width: int, axis: int
+) -> Shaped[Tensor, "batch ..."]:
+    """`KVCache.crop` for one tensor: a view if the rows agree, otherwise a copy."""
+    end = tensor.shape[axis] - back[0]
+    if len(set(back)) == 1 and new_width <= end:
+        return tensor.narrow(axis, end - new_width, new_width)
+    shape = list(tensor.shape)
+    shape[axis] = new_width
+    return shift_rows(tensor, back, tensor.new_empty(shape), axis)
+
+
+def shift_rows(
+    tensor: Shaped[Tensor, "batch ..."], back: list[int], into: Shaped[Tensor, "batch ..."], axis: int
+) -> Shaped[Tensor, "batch ..."]:
+    """Write each row, less its last `back[row]` positions, at the right end of `into`. This is faster than `gather`."""
+    new_width = into.shape[axis]
+    for row, dropped in enumerate(back):
+        end = tensor.shape[axis] - dropped
+        count = min(end, new_width)
+        into[row : row + 1].narrow(axis, new_width - count, count).copy_(
+            tensor[row : row + 1].narrow(axis, end - count, count)
+        )
+        if count < new_width:  # masked, but a NaN there would still reach the output
+            into[row : row + 1].narrow(axis, 0, new_width - count).zero_()
+    return into
+
+
+def join_rows(trees: Sequence[PyTree]) -> PyTree:
+    """Join trees along the batch, or give None unless they agree in all else."""
+    flat = [tree_flatten(tree) for tree in trees]
+    layouts = [([getattr(leaf, "shape", ())[1:] for leaf in leaves], structure) for leaves, structure in flat]
+    if any(layout != layouts[0] for layout in layouts):
+        return None
+    return tree_map(lambda *leaves: None if leaves[0] is None else torch.cat(leaves), *trees)

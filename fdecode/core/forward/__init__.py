@@ -1,0 +1,1 @@
+"""Plan a model call, build its inputs, and run it."""

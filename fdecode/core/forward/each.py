@@ -1,0 +1,62 @@
+"""The logits after each of several tokens, from one model call."""
+
+from __future__ import annotations
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fdecode.core.base.convert import TensorLike
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.forward.forward import check_pair, forward, grad_mode, run_with_cache, zero_finished
+from fdecode.core.model.model import Model
+from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.ops.append import append, as_columns
+from fdecode.core.state.record import Record
+from fdecode.core.state.state import State
+
+
+def forward_each(
+    model: Model, state: State, tokens: TensorLike, *, mask: TensorLike | None = None
+) -> tuple[State, ...]:
+    """The states after 0, 1, ... n of `tokens`, each with its `logits`, from one model call.
+
+    `tokens` and `mask` are as for `append`. The states share one cache, and the record of that call.
+
+    >>> states = fd.forward_each(counter, fd.init(counter, [[0]], max_new_tokens=3), [[1, 4]])
+    >>> [int(state.logits.argmax()) for state in states]
+    [1, 2, 5]
+    """
+    version = check_pair(model, state)
+    columns = as_columns(state, tokens, mask)
+    if not columns or not state.batch_size:
+        return (forward(model, state),) * (len(columns) + 1)
+    # Append the tokens once with no stop, to find how many each row accepts before an eos or its budget.
+    trials = [evolve(state, stop=None, record=Record(state.record.kinds))]
+    for column, column_mask in columns:
+        trials.append(append(trials[-1], column, mask=column_mask))
+    logits, ran = _logits_after(model, trials, version)
+    recorded = {name: value for name, value in vars(ran.record).items() if value is not None}
+    state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []
+    for index, trial in enumerate(trials):
+        if state.stop is None and state.record.raw_logprobs is None:
+            state = evolve(trial, prompt=state.prompt, record=state.record)
+        elif index:  # the stop and the record may read the logits, so the token is appended again now that they exist
+            state = append(states[-1], columns[index - 1][0], mask=columns[index - 1][1])
+        cache = None if ran.cache is None else ran.cache.forget_after(state.length)
+        states.append(evolve(state, cache=cache, logits=zero_finished(logits[:, index], state)))
+    return tuple(states)
+
+
+def _logits_after(
+    model: Model, states: list[State], version: WeightsVersion
+) -> tuple[Float[Tensor, "batch states vocab"], State]:
+    """The logits of each state, from running the last. Those that the first has are not computed again."""
+    first, lengths = states[0], torch.stack([each.length for each in states], dim=1)
+    last = evolve(states[-1], finish_reason=first.finish_reason)  # a row that ends on the way needs logits until then
+    wanted = lengths - 1 if first.logits is None else (lengths - 1).maximum(lengths[:, :1])
+    with grad_mode(model):
+        logits, ran = run_with_cache(model, last, version, wanted)
+    if first.logits is not None:
+        logits = logits.where((lengths > lengths[:, :1])[..., None], first.logits[:, None])
+    return logits, ran

@@ -1,0 +1,31 @@
+"""Run the encoder of an encoder-decoder."""
+
+from __future__ import annotations
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.model.model import Model
+from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.prompt import EncoderState
+from fdecode.core.state.record import output_flags
+from fdecode.core.state.state import State
+
+
+def encode(model: Model, state: State) -> State:
+    """The state with this model's encoder outputs, and whatever it records of them."""
+    old, encoder = state.prompt.encoder, model.parts.encoder
+    if old is None or encoder is None:
+        raise DecodeError("`state` and `model` do not go together: only one of them has an encoder.")
+    version = model.weights.version()
+    outputs, recorded = encoder.fn(**old.inputs, **output_flags(state.record.kinds))
+    prompt = evolve(state.prompt, encoder=EncoderState(old.inputs, outputs, version))
+    return evolve(state, prompt=prompt, record=evolve(state.record, **recorded))
+
+
+def ensure_encoded(model: Model, state: State, version: WeightsVersion) -> State:
+    """The state, encoded again if its encoder outputs came from other weights. Those that the user gave are kept."""
+    old = state.prompt.encoder
+    if old is None:
+        return encode(model, state) if model.is_encoder_decoder else state
+    is_current = model.is_encoder_decoder and (old.version is None or old.version.matches(version))
+    return state if is_current else encode(model, state)

@@ -1,0 +1,1 @@
+"""Check what the user gives, and build the first state."""

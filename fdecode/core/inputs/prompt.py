@@ -1,0 +1,111 @@
+"""Build a `Prompt` from a checked sequence and the model's other inputs."""
+
+from __future__ import annotations
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from fdecode.core.base.convert import as_tensor, as_token_rows, check_vocabulary
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import evolve, tensors_in
+from fdecode.core.base.shapes import align_left, align_right, first_columns, last_columns
+from fdecode.core.base.torch_internals import tree_map_only
+from fdecode.core.inputs.sequences import TokenSequence, fitted_embeds
+from fdecode.core.model.model import Model, ModelInputs
+from fdecode.core.state.media import assign_to_rows
+from fdecode.core.state.prompt import Prompt
+from fdecode.core.state.state import limits_of
+
+
+def build_prompt(
+    model: Model, sequence: TokenSequence, pad: Int[Tensor, ""], inputs: ModelInputs, prefix: str
+) -> Prompt:
+    inputs = dict(inputs)
+    length, ids = sequence.mask.sum(1), align_right(sequence.ids, sequence.mask)
+    ids = ids.where(last_columns(length, ids.shape[1]), pad)
+    prompt = Prompt(ids, length, origin=torch.arange(len(ids), device=ids.device))
+    if sequence.embeds is None:
+        real = sequence.ids[sequence.mask & ~_is_placeholder(model, sequence.ids)]
+        check_vocabulary(real, f"{prefix}input_ids", limits_of(model).prompt_vocab_size)
+    else:
+        embed = model.parts.embed
+        embeds = fitted_embeds(sequence, None if embed is None else embed(ids[:1, :1] * 0), f"{prefix}inputs_embeds")
+        prompt = evolve(prompt, embeds=embeds, embeds_length=length)
+    for name in [name for name in inputs if name.endswith("token_type_ids")]:
+        prompt = _with_types(
+            model, prompt, name, align_right(_per_column(inputs.pop(name), name, sequence), sequence.mask)
+        )
+    positions = inputs.pop("position_ids", None)
+    prompt = _with_other_inputs(model, prompt, inputs)
+    if positions is not None:
+        positions = align_left(_per_column(positions, f"{prefix}position_ids", sequence), sequence.mask)[..., None]
+    elif model.parts.locate is not None and prompt.media:
+        media = {name: each.values for name, each in prompt.media.items()}
+        types = {name: each[:, :-1] for name, each in prompt.types.items()}
+        positions = align_left(model.parts.locate(ids, prompt.mask, **types, **media), prompt.mask)
+    return evolve(prompt, positions=_continued(positions, length), block_length=_block_length(model, prompt))
+
+
+def _is_placeholder(model: Model, ids: Int[Tensor, "batch width"]) -> Bool[Tensor, "batch width"]:
+    return torch.isin(ids, ids.new_tensor(model.signature.placeholder_ids))
+
+
+def _per_column(value: object, name: str, sequence: TokenSequence) -> Int[Tensor, "batch width"]:
+    values, _ = as_token_rows(value, name, sequence.ids.device)
+    if values.shape != sequence.ids.shape:
+        raise DecodeError(
+            f"`{name}` has shape {list(values.shape)}, but must be {list(sequence.ids.shape)} like the ids."
+        )
+    if (values[sequence.mask] < 0).any():
+        raise DecodeError(f"`{name}` cannot be negative.")
+    return values.where(sequence.mask, 0)
+
+
+def _with_types(model: Model, prompt: Prompt, name: str, types: Int[Tensor, "batch width"]) -> Prompt:
+    # The other kinds of type mark media tokens, and new tokens are text.
+    fixed = model.signature.new_token_type if name == "token_type_ids" else 0
+    new = types[:, -1] if fixed is None else torch.full_like(prompt.length, fixed)
+    return evolve(prompt, types=prompt.types | {name: torch.cat([types, new[:, None]], dim=1)})
+
+
+def _with_other_inputs(model: Model, prompt: Prompt, inputs: ModelInputs) -> Prompt:
+    media, per_row, options = {}, {}, {}
+    placeholders = _is_placeholder(model, prompt.ids) & prompt.mask
+    for name, value in inputs.items():
+        if name in model.signature.media and not isinstance(value, int | float | str):
+            media[name] = assign_to_rows(as_tensor(value, name, model.device).clone(), placeholders)
+        elif hasattr(value, "__array__") and not isinstance(value, Tensor):
+            per_row[name] = as_tensor(value, name, model.device)
+        elif tensors_in(value):
+            per_row[name] = tree_map_only(Tensor, lambda leaf: leaf.to(model.device, copy=True), value)
+        else:
+            options[name] = value
+    for name, value in per_row.items():
+        if any(leaf.shape[:1] != prompt.length.shape for leaf in tensors_in(value)):
+            raise DecodeError(f"`{name}` must have one entry for each of the prompt's {len(prompt.ids)} rows.")
+    return evolve(prompt, media=media, inputs=per_row, options=tuple(options.items()))
+
+
+def _continued(
+    positions: Int[Tensor, "batch width axes"] | None, length: Int[Tensor, "batch"]
+) -> Int[Tensor, "batch width+1 axes"] | None:
+    """After a row's last token, positions count on from its highest."""
+    if positions is None:
+        return None
+    positions = torch.nn.functional.pad(positions, (0, 0, 0, 1))
+    real = first_columns(length, positions.shape[1])[..., None]
+    after = positions.where(real, 0).amax(dim=(1, 2)) + 1 - length
+    return positions.where(real, (after[:, None] + torch.arange(positions.shape[1], device=length.device))[..., None])
+
+
+def _block_length(model: Model, prompt: Prompt) -> Int[Tensor, "batch"] | None:
+    """How many of each row's first tokens can only run together, in a prefill."""
+    bound = torch.zeros_like(prompt.mask)
+    if prompt.media:
+        placeholders = _is_placeholder(model, prompt.ids) & prompt.mask
+        bound = placeholders if placeholders.any() and prompt.embeds is None else prompt.mask
+    if model.signature.types_shape_attention:
+        for types in prompt.types.values():
+            bound = bound | ((types[:, :-1] != types[:, -1:]) & prompt.mask)
+    return (prompt.mask.cumsum(1) * bound).amax(1) if bound.any() else None

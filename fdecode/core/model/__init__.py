@@ -1,0 +1,1 @@
+"""`Model`, what it accepts, and the identity of its weights."""

@@ -1,0 +1,173 @@
+"""A model, as the steps know it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.model.signature import Signature, signature_of
+from fdecode.core.model.special_tokens import SpecialTokens
+from fdecode.core.model.weights import Weights, weights_of
+
+ModelInputs: TypeAlias = dict[str, PyTree]
+"""A model's keyword arguments: tensors, trees of tensors and plain values."""
+
+Recorded: TypeAlias = dict[str, tuple[Float[Tensor, "..."], ...]]
+"""Hidden states and attentions by layer, under the names of the fields of `Record`."""
+
+ModelFn: TypeAlias = Callable[..., tuple[PyTree, ...]]
+"""`fn(input_ids, position_ids, attention_mask, cache, **inputs)` gives `(logits, cache)`, and perhaps `Recorded`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    """The encoder of an encoder-decoder: `fn(**inputs)` gives its outputs, and what it was asked to record."""
+
+    fn: Callable[..., tuple[PyTree, Recorded]]
+    inputs: frozenset[str]
+    main_input: str
+    vocab_size: int | None
+    max_positions: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class ModelParts:
+    """What `wrap` learns of a module, beyond its signature.
+
+    Attributes:
+        module: The module itself, for its training mode and for `optimize`.
+        embed: Maps ids to input embeddings, so that tokens can follow an embedded prompt in one call.
+        encoder: The encoder, if there is one.
+        locate: Maps a prompt with media to its positions, `[batch, length, axes]`, where those have several axes.
+        prompt_vocab_size: The ids that a prompt may hold, if they are more than those that the model predicts.
+        stable_positions: The length past which the model rescales its positions.
+        attentions_refusal: Says why attentions cannot be recorded, if they cannot.
+        optimized: Whether the module is a snapshot made by `optimize`.
+        compiled: Whether it was made with `compile=True`.
+        fingerprint: For a snapshot, that of the module that it was made from.
+    """
+
+    module: nn.Module | None = None
+    embed: Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n hidden"]] | None = None
+    encoder: Encoder | None = None
+    locate: Callable[..., Int[Tensor, "batch length axes"]] | None = None
+    prompt_vocab_size: int | None = None
+    stable_positions: int | None = None
+    attentions_refusal: Callable[[], str | None] | None = None
+    optimized: bool = False
+    compiled: bool = False
+    fingerprint: str | None = None
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Model:
+    """A pure function from inputs and a cache to logits and a new cache, with what the steps must know of it.
+
+    >>> def count_up(input_ids, position_ids, attention_mask, cache):
+    ...     return torch.eye(5)[(input_ids + 1) % 5], ()
+    >>> fd.generate(fd.Model(count_up, vocab_size=5), [[0]], max_new_tokens=3).tolist()
+    [[0, 1, 2, 3]]
+
+    Args:
+        fn: `fn(input_ids, position_ids, attention_mask, cache) -> (logits, cache)`. The ids and positions are those of
+            the `n` new tokens; the boolean mask covers the cached positions too, and is False on the padding to a row's
+            left. The logits are `[batch, n, vocab]`. The cache is None at first, then what `fn` last returned: any
+            pytree of batch-first tensors, which `fn` must not write into. If it returns None, it is given whole rows.
+            Parameters that it names after these four can be given to `init`.
+        vocab_size: The width of the logits.
+        special_tokens: Its bos, eos and pad ids.
+        max_positions: The longest row that it can run, if there is a limit.
+        cache_length_axis: The axis of every cached tensor that has an entry for each position. With it a rewind
+            crops the cache; without, it recomputes.
+        device: Where its inputs must be. By default, where the parameters of `fn` are, or the CPU.
+        differentiable: Whether `init` and `forward` build an autograd graph.
+        signature: What it accepts. By default, read from `fn`.
+    """
+
+    fn: ModelFn
+    vocab_size: int
+    special_tokens: SpecialTokens
+    max_positions: int | None
+    cache_length_axis: int | None
+    device: torch.device
+    signature: Signature
+    differentiable: bool
+    weights: Weights
+    parts: ModelParts
+
+    def __init__(
+        self,
+        fn: ModelFn,
+        *,
+        vocab_size: int,
+        special_tokens: SpecialTokens | None = None,
+        max_positions: int | None = None,
+        cache_length_axis: int | None = None,
+        device: torch.device | str | None = None,
+        differentiable: bool = False,
+        signature: Signature | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise DecodeError(f"`fn` must be callable, got {type(fn).__name__}.")
+        if not isinstance(vocab_size, int) or vocab_size < 1:
+            raise DecodeError(f"`vocab_size` must be a positive integer, got {vocab_size!r}.")
+        if cache_length_axis == 0:
+            raise DecodeError("`cache_length_axis` cannot be 0: that axis is the batch.")
+        owner = getattr(fn, "__self__", fn)
+        device = device_of(owner) if device is None else torch.device(device)
+        self.__dict__.update(
+            fn=fn,
+            vocab_size=vocab_size,
+            special_tokens=(special_tokens or SpecialTokens()).override(device),
+            max_positions=max_positions,
+            cache_length_axis=cache_length_axis,
+            device=device,
+            signature=signature or signature_of(fn),
+            differentiable=differentiable,
+            weights=weights_of(fn),
+            parts=ModelParts(module=owner if isinstance(owner, nn.Module) else None),
+        )
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether it has an encoder."""
+        return self.parts.encoder is not None
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of its parameters, or 0 if `fn` hides them."""
+        return self.weights.size
+
+    def __repr__(self) -> str:
+        name = type(self.parts.module).__name__ if self.parts.module else getattr(self.fn, "__name__", "fn")
+        return f"Model({name}, vocab_size={self.vocab_size}, max_positions={self.max_positions}, device={self.device})"
+
+
+def amend(model: Model, **fields: object) -> Model:
+    """A copy of the model with some fields replaced."""
+    copy = object.__new__(Model)
+    copy.__dict__.update(model.__dict__, **fields)
+    return copy
+
+
+def device_of(owner: object) -> torch.device:
+    tensors = (*owner.parameters(), *owner.buffers()) if isinstance(owner, nn.Module) else ()
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def check_model(model: object) -> None:
+    """Raise a `DecodeError` unless `model` is a `Model`.
+
+    >>> fd.extend.check_model(torch.nn.Embedding(3, 3))
+    Traceback (most recent call last):
+    fdecode.DecodeError: `model` must be an `fd.Model`, got Embedding. Use `fd.wrap(module)` first.
+    """
+    if not isinstance(model, Model):
+        raise DecodeError(f"`model` must be an `fd.Model`, got {type(model).__name__}. Use `fd.wrap(module)` first.")

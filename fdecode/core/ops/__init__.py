@@ -1,0 +1,1 @@
+"""Functions of a state that make no model call."""

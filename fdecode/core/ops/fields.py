@@ -1,0 +1,114 @@
+"""Replace one part of a state, and keep its tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from fdecode.core.base.convert import TensorLike, as_tensor
+from fdecode.core.base.errors import DecodeError, describe
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.model.model import Model, check_model
+from fdecode.core.state.prompt import EncoderState
+from fdecode.core.state.record import RECORD_FIELDS, Record, record_kinds
+from fdecode.core.state.state import State, Stop, check_state, check_stop
+
+
+def with_stop(state: State, stop: Stop | None) -> State:
+    """The state with another stop, or none. Finished rows stay finished, and the stop is first asked at the next token.
+
+    >>> state = fd.with_stop(fd.init(counter, [[0]], max_new_tokens=9), fd.stop_sequences([[2]]))
+    >>> fd.completions(fd.run(partial(fd.greedy_step, counter), state))
+    [[1, 2]]
+    """
+    check_state(state)
+    check_stop(stop)
+    return evolve(state, stop=stop)
+
+
+def with_logits(state: State, logits: TensorLike | None) -> State:
+    """The state with a copy of these `[batch, vocab]` as its next token's raw logits, so `forward` calls nothing.
+
+    As always they are at least float32, and 0 in finished rows. None drops them, and `forward` computes them again.
+
+    >>> state = fd.with_logits(fd.init(counter, [[0]], max_new_tokens=1), torch.eye(10)[[7]])
+    >>> fd.completions(fd.greedy_step(counter, state))
+    [[7]]
+    """
+    check_state(state)
+    if logits is None:
+        return evolve(state, logits=None)
+    logits = as_tensor(logits, "logits", state.device)
+    if logits.shape != (shape := (state.batch_size, state.vocab_size)) or logits.is_complex():
+        raise DecodeError(f"`logits` must be scores of shape [batch, vocab], {list(shape)}; got {describe(logits)}.")
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return evolve(state, logits=logits.masked_fill(state.finished[:, None], 0))
+
+
+def without_cache(state: State) -> State:
+    """The same rows, holding no cache. The next model call recomputes it.
+
+    The state keeps its logits. To go on under other weights, drop those too, with `with_logits(state, None)`.
+
+    >>> fd.without_cache(fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))).cache is None
+    True
+    """
+    check_state(state)
+    return evolve(state, cache=None)
+
+
+def with_extras(state: State, /, **tensors: TensorLike | None) -> State:
+    """Set entries of `extras`: batch-first tensors that follow their rows. None removes an entry.
+
+    >>> state = fd.with_extras(fd.init(counter, [[1], [2]], max_new_tokens=1), reward=[0.5, 1.0])
+    >>> fd.select_rows(state, [1]).extras["reward"].tolist()
+    [1.0]
+    """
+    check_state(state)
+    extras = dict(state.extras)
+    for name, value in tensors.items():
+        if value is None:
+            extras.pop(name, None)
+            continue
+        extras[name] = tensor = as_tensor(value, name, state.device).clone()
+        if tensor.ndim == 0 or tensor.shape[0] != state.batch_size:
+            raise DecodeError(
+                f"`{name}` must have one entry for each of {state.batch_size} rows, got {list(tensor.shape)}."
+            )
+    return evolve(state, extras=extras)
+
+
+def with_record(model: Model, state: State, record: str | Iterable[str]) -> State:
+    """The state, recording just these kinds from now on, as in `init`. `state.record.kinds` has the present ones.
+
+    What it no longer records is dropped. Tokens from before "logprobs" was switched on have NaN.
+
+    >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=2), [1])
+    >>> fd.extend.with_record(counter, state, "logprobs").record.raw_logprobs
+    tensor([[nan]])
+    """
+    check_model(model)
+    check_state(state)
+    kinds = record_kinds(model, record)
+    fields = {name: getattr(state.record, name) for kind in kinds for name in RECORD_FIELDS[kind]}
+    if "logprobs" in kinds and state.record.raw_logprobs is None:
+        fields |= dict.fromkeys(RECORD_FIELDS["logprobs"], torch.where(state.new_mask, torch.nan, 0))
+    return evolve(state, record=Record(kinds, **fields))
+
+
+def tokens_only(state: State) -> State:
+    """The state without its cache and all else that only the model reads, so that it is cheap to copy many times.
+
+    Processors, stops and `append` work on it as before. Do not give it to `forward`: it lacks embeddings and media.
+
+    >>> fd.extend.tokens_only(fd.init(counter, [[1, 2]], max_new_tokens=1)).ids.tolist()
+    [[1, 2]]
+    """
+    encoder, record = state.prompt.encoder, state.record
+    if encoder is not None:
+        text = {name: value for name, value in encoder.inputs.items() if name in ("input_ids", "attention_mask")}
+        encoder = EncoderState(text, None, None)
+    prompt = evolve(state.prompt, embeds=None, media={}, inputs={}, encoder=encoder)
+    record = Record(record.kinds, record.raw_logprobs, record.processed_logprobs)
+    return evolve(state, prompt=prompt, record=record, cache=None)

@@ -1,0 +1,166 @@
+"""Join states into one batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import evolve, tensors_in
+from fdecode.core.base.shapes import last_columns, stack_padded
+from fdecode.core.base.torch_internals import PyTree, tree_map
+from fdecode.core.cache.cache import Cache, KVCache
+from fdecode.core.state.media import Media
+from fdecode.core.state.prompt import EncoderState, Prompt
+from fdecode.core.state.record import Record
+from fdecode.core.state.state import State, check_state
+
+
+def concat_rows(states: Iterable[State]) -> State:
+    """The rows of all the states, whatever their lengths, with their keys and caches.
+
+    The states must come from one model, with the same eos ids, stop, record and kinds of input. The result has a cache
+    only if they all have one, and logits likewise, so run `forward` on a new state before it joins a running one.
+
+    >>> parts = [fd.init(counter, prompt, max_new_tokens=1) for prompt in ([1, 2], [3])]
+    >>> fd.concat_rows(parts).mask.tolist()
+    [[True, True], [False, True]]
+    """
+    states = [] if isinstance(states, State) else list(states)
+    if not states:
+        raise DecodeError("`states` must be a list of one or more states.")
+    for state in states:
+        check_state(state)
+    states = [state for state in states if state.batch_size] or states[:1]
+    first = states[0]
+    if len(states) == 1:
+        return first
+    _check_alike(states)
+    pad, caches = int(first.pad), [state.cache for state in states if state.cache is not None]
+    return evolve(
+        first,
+        **{name: _joined(states, name) for name in ("new_length", "max_new_tokens", "finish_reason", "key", "extras")},
+        new_ids=_joined(states, "new_ids", filler=pad),
+        logits=_joined(states, "logits"),
+        prompt=_joined_prompt([state.prompt for state in states], pad),
+        record=_joined_record([state.record for state in states]),
+        cache=_joined_cache(caches) if len(caches) == len(states) else None,
+    )
+
+
+def _check_alike(states: Sequence[State]) -> None:
+    aspects: dict[str, Callable[[State], object]] = {
+        "model": lambda state: (state.limits, state.vocab_size, state.prompt.encoder is None, state.pad.device),
+        "eos or pad ids": lambda state: (state.endings.nonzero().tolist(), int(state.pad)),
+        "`stop`": lambda state: state.stop,
+        "`record`": lambda state: state.record.kinds,
+        "`extras`": lambda state: {name: tensor.shape[1:] for name, tensor in state.extras.items()},
+        "token types": lambda state: state.prompt.types.keys(),
+        "other inputs": lambda state: (
+            state.prompt.options,
+            state.prompt.inputs.keys(),
+            state.prompt.positions is None,
+        ),
+        "kind of encoder input": lambda state: state.prompt.encoder and state.prompt.encoder.inputs.keys(),
+    }
+    for name, aspect in aspects.items():
+        if any(aspect(state) != aspect(states[0]) for state in states[1:]):
+            raise DecodeError(f"`states` differ in their {name}, so they cannot share a batch.")
+    versions = [state.cache.version for state in states if state.cache is not None]
+    if not all(version.matches(versions[0]) for version in versions):
+        raise DecodeError("`states` hold caches of different weights, so they cannot share a batch.")
+
+
+def _joined(nodes: Sequence[object], name: str, left: bool = False, filler: int = 0) -> PyTree:
+    """One field of all the nodes, padded and joined tensor by tensor. None unless they all have it."""
+    values = [getattr(node, name) for node in nodes]
+    if any(value is None for value in values):
+        return None
+
+    def join(*leaves: PyTree) -> PyTree:
+        return stack_padded(leaves, left=left, filler=filler) if isinstance(leaves[0], Tensor) else leaves[0]
+
+    return tree_map(join, *values)
+
+
+def _joined_record(records: Sequence[Record]) -> Record:
+    # The tokens of the last `forward` are right-aligned; new tokens and an encoder's are left-aligned.
+    last = ("hidden_states", "attentions", "cross_attentions")
+    first = ("raw_logprobs", "processed_logprobs", "encoder_hidden_states", "encoder_attentions")
+    fields = {name: _joined(records, name, left=name in last) for name in (*first, *last)}
+    return Record(records[0].kinds, **fields, positions=_joined(records, "positions", left=True, filler=-1))
+
+
+def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
+    length = _joined(prompts, "length")
+    prompts = [_with_parts_of(prompts, prompt) for prompt in prompts]
+    names = {name for prompt in prompts for name in prompt.media}
+    return evolve(
+        prompts[0],
+        **{name: _joined(prompts, name) for name in ("embeds", "embeds_length", "positions", "block_length", "inputs")},
+        ids=_joined(prompts, "ids", left=True, filler=pad),
+        types=_joined(prompts, "types", left=True),
+        length=length,
+        origin=torch.arange(len(length), device=length.device),
+        media={name: _joined_media(prompts, name) for name in sorted(names)},
+        encoder=prompts[0].encoder and _joined_encoder([prompt.encoder for prompt in prompts if prompt.encoder]),
+    )
+
+
+def _with_parts_of(others: Sequence[Prompt], prompt: Prompt) -> Prompt:
+    """The prompt with an empty form of each optional part that another has."""
+    nothing = torch.zeros_like(prompt.length)
+    for other in others:
+        if prompt.embeds is None and other.embeds is not None:
+            embeds = other.embeds.new_zeros(len(nothing), 1, other.embeds.shape[2])
+            prompt = evolve(prompt, embeds=embeds, embeds_length=nothing)
+        if prompt.block_length is None and other.block_length is not None:
+            prompt = evolve(prompt, block_length=nothing)
+        if prompt.positions is not None and other.positions is not None:
+            steps = torch.arange(1, max(other.positions.shape[1] - prompt.positions.shape[1], 0) + 1)
+            later = prompt.positions[:, -1:] + steps.to(nothing.device)[:, None]
+            prompt = evolve(prompt, positions=torch.cat([prompt.positions, later], dim=1))
+    return prompt
+
+
+def _joined_media(prompts: Sequence[Prompt], name: str) -> Media:
+    present = [prompt.media[name] for prompt in prompts if name in prompt.media]
+    if len({media.values.shape[1:] for media in present}) > 1:
+        raise DecodeError(f"`states` hold `{name}` of different shapes, so they cannot share a batch.")
+    empty = partial(Media, present[0].values[:0])
+    parts = [prompt.media.get(name) or empty(torch.zeros_like(prompt.length)) for prompt in prompts]
+    return Media(_joined(parts, "values"), _joined(parts, "counts"))
+
+
+def _joined_encoder(encoders: Sequence[EncoderState]) -> EncoderState:
+    lengths = {tensors_in(encoder.outputs)[0].shape[1] for encoder in encoders}
+    if len(lengths) > 1 and "attention_mask" not in encoders[0].inputs:
+        raise DecodeError(
+            "`states` have encoder outputs of different lengths. Give each an `attention_mask` in `init`."
+        )
+    if len({encoder.version for encoder in encoders}) > 1:
+        raise DecodeError("`states` were encoded by different weights, so they cannot share a batch.")
+    return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), encoders[0].version)
+
+
+def _joined_cache(caches: Sequence[Cache]) -> Cache | None:
+    lengths = torch.cat([cache.cached_length for cache in caches])
+    if not caches[0].left_padding:  # all rows must start at position 0, and so keep equally many
+        lengths = lengths.clamp(max=lengths.min())
+    width, parts = int(lengths.max()), lengths.split([len(cache.cached_length) for cache in caches])
+    with torch.set_grad_enabled(torch.is_grad_enabled() and any(cache.differentiable for cache in caches)):
+        kvs = [kv for cache, kept in zip(caches, parts, strict=True) if (kv := _fitted(cache, kept.tolist(), width))]
+        if not width or len(kvs) < len(caches) or (kv := kvs[0].join(kvs[1:])) is None:
+            return None
+    return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
+
+
+def _fitted(cache: Cache, kept: list[int], new_width: int) -> KVCache | None:
+    width = cache.mask.shape[1]
+    back = [filled - count for filled, count in zip(cache.mask.sum(1).tolist(), kept, strict=True)]
+    if max(back) > cache.kv.max_rewind(width) or (kv := cache.selected_kv()) is None:
+        return None
+    return kv.crop(back, width, new_width) or (kv if width == new_width and not any(back) else None)

@@ -1,0 +1,69 @@
+"""Take tokens back, without calling the model."""
+
+from __future__ import annotations
+
+from fdecode.core.base.convert import TensorLike, as_counts
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.shapes import first_columns
+from fdecode.core.base.tracing import is_readable
+from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.state.record import map_logprobs
+from fdecode.core.state.state import Finish, State, check_state
+
+
+def rewind(state: State, n: TensorLike) -> State:
+    """Take back each row's last `n` new tokens (an int, or one for each row), and reopen the rows that it shortens.
+
+    >>> state = fd.append(fd.init(counter, [[0], [0]], max_new_tokens=3), [[1, 2, 3], [4, 5, 6]])
+    >>> fd.completions(fd.rewind(state, [2, 0]))
+    [[1], [4, 5, 6]]
+    """
+    check_state(state)
+    n = as_counts(n, "n", state.batch_size, state.device)
+    length = state.new_length - n
+    if is_readable(length):
+        if (length < 0).any():
+            row = int(length.argmin())
+            raise DecodeError(
+                f"`n` asks to rewind {int(n[row])} tokens, but row {row} has only {int(state.new_length[row])} new "
+                "ones. To change a prompt, use `fd.next_turn(..., whole=True)`."
+            )
+        if not n.any():
+            return state
+    kept = first_columns(length, state.new_ids.shape[1])
+    shortened = evolve(
+        state,
+        new_ids=state.new_ids.where(kept, state.pad),
+        new_length=length.clamp(min=0),
+        finish_reason=state.finish_reason.where(n == 0, 0).where(length >= 0, int(Finish.FAILED)),
+        record=map_logprobs(state.record, lambda logprobs: logprobs.where(kept, 0)),
+        logits=None,
+        cache=None if state.cache is None else state.cache.forget_after(state.prompt.length + length),
+    )
+    return trim(shortened)
+
+
+def trim(state: State) -> State:
+    """The state without the columns of `new_ids` that no row uses, as when its longest row has been dropped.
+
+    >>> state = fd.append(fd.init(counter, [[0], [0]], max_new_tokens=[1, 3]), [[1, 2, 3], [1, 2, 3]])
+    >>> fd.extend.trim(fd.select_rows(state, [0])).new_ids.tolist()
+    [[1]]
+    """
+    if not is_readable(state.new_length) or not state.batch_size:
+        return state
+    width = int(state.new_length.max())
+    record = map_logprobs(state.record, lambda logprobs: logprobs[:, :width])
+    return evolve(state, new_ids=state.new_ids[:, :width], record=record)
+
+
+def rewind_limit(state: State) -> int:
+    """How many tokens can be rewound before the next `forward` has to recompute the cache. Often there is no limit.
+
+    Sliding windows and recurrent layers keep only a short history, and some caches cannot be cropped at all.
+
+    >>> fd.extend.rewind_limit(fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))) > 10**9
+    True
+    """
+    return UNLIMITED if state.cache is None else state.cache.kv.max_rewind(state.cache.mask.shape[1])

@@ -1,0 +1,96 @@
+"""Numeric settings, each of which is one number, one for each row, or the name of an entry in `extras`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor
+
+from fdecode.core.base.convert import TensorLike, as_tensor
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.tracing import is_readable
+from fdecode.core.state.state import State
+
+Setting: TypeAlias = TensorLike | str
+"""A number, a tensor or list with one value for each row, or the name of an entry in `state.extras`."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """The finite values from `low` to `high`. `above_low` leaves out `low` itself, and `or_ban` allows -inf as well.
+
+    >>> print(fd.extend.Range(1, integer=True))
+    an integer at least 1
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    _: dataclasses.KW_ONLY
+    above_low: bool = False
+    integer: bool = False
+    or_ban: bool = False
+
+    def holds(self, values: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+        """Which of the values are in the range."""
+        inside = (values > self.low if self.above_low else values >= self.low) & (values <= self.high)
+        inside = inside & (values.isfinite() | values.isneginf() if self.or_ban else values.isfinite())
+        return inside & (values == values.floor()) if self.integer else inside
+
+    def __str__(self) -> str:
+        low = f"{'above' if self.above_low else 'at least'} {self.low:g}" if self.low > -math.inf else ""
+        high = f"at most {self.high:g}" if self.high < math.inf else ""
+        kind = "an integer" if self.integer else "a finite number"
+        return f"{kind} {' and '.join(filter(None, (low, high)))}".strip()
+
+
+class RowSetting:
+    """A `Setting`, checked against its `Range` when it is built.
+
+    >>> state = fd.with_extras(fd.init(counter, [[0], [0]], max_new_tokens=1), heat=[0.5, 2.0])
+    >>> fd.extend.RowSetting("temperature", "heat", fd.extend.Range(0)).per_row(state).tolist()
+    [[0.5], [2.0]]
+
+    Attributes:
+        name: What errors call it.
+        allowed: Its range. An entry of `extras` is not checked against it, since that would wait for the device.
+        source: The name of that entry, or its values. As a float64 tensor, they let one compiled step serve any values.
+        highest: The greatest of its values, if they are known.
+    """
+
+    def __init__(self, name: str, setting: Setting, allowed: Range) -> None:
+        self.name, self.allowed = name, allowed
+        self.source: Float[Tensor, "..."] | str = setting if isinstance(setting, str) else _as_values(name, setting)
+        self.highest: float | None = None
+        if isinstance(values := self.source, Tensor) and values.numel() and is_readable(values):
+            if not (valid := allowed.holds(values)).all():
+                raise DecodeError(f"`{name}` must be {allowed}, got {values[~valid].flatten()[0].item():g}.")
+            self.highest = values.max().item()
+
+    def per_row(self, state: State) -> Shaped[Tensor, "_rows 1"]:
+        """Its values as `[batch, 1]`, or as `[1, 1]` if there is one for all rows."""
+        if isinstance(self.source, Tensor):
+            if self.source.ndim and self.source.shape[0] != state.batch_size:
+                raise DecodeError(
+                    f"`{self.name}` has {self.source.shape[0]} values, but the state has {state.batch_size} rows. To "
+                    "make values follow their rows, put them in `fd.with_extras` and give their name."
+                )
+            return self.source.reshape(-1, 1)
+        values = state.extras.get(self.source)
+        if values is None or values.ndim != 1:
+            raise DecodeError(
+                f"`{self.name}` names the entry {self.source!r}, which must be one number for each row. "
+                f"Set it with `fd.with_extras(state, {self.source}=...)`."
+            )
+        return values[:, None]
+
+
+def _as_values(name: str, setting: Setting) -> Float[Tensor, "..."]:
+    values = as_tensor(setting, name, None)
+    if values.ndim > 1 or values.dtype == torch.bool:
+        raise DecodeError(f"`{name}` must be a number, one for each row, or a name in `extras`; got {setting!r}.")
+    return values.double().clone() if isinstance(setting, Tensor) else torch.tensor(setting, dtype=torch.float64)

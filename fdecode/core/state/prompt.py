@@ -1,0 +1,62 @@
+"""The part of a state that stays the same from step to step."""
+
+from __future__ import annotations
+
+from dataclasses import field
+
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
+from fdecode.core.base.shapes import last_columns, leaves_in_place
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.tracing import is_traced
+from fdecode.core.model.model import ModelInputs
+from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.media import Media
+
+
+@state_dataclass
+class EncoderState:
+    """The encoder's outputs, and its inputs, which are kept so that other weights can encode them again."""
+
+    inputs: ModelInputs
+    outputs: PyTree
+    version: WeightsVersion | None = static()  # None if the user gave the outputs
+
+
+@state_dataclass
+class Prompt:
+    """`ids` and `types` are right-aligned with no holes, so that new tokens follow them directly.
+
+    `embeds` and `positions` are left-aligned, so that later turns do not move them.
+    """
+
+    ids: Int[Tensor, "batch width"]
+    length: Int[Tensor, "batch"]
+    origin: Int[Tensor, "batch"]  # equal among the copies of one row
+    types: dict[str, Int[Tensor, "batch width+1"]] = field(default_factory=dict)  # the last is that of new tokens
+    embeds: Float[Tensor, "batch embedded hidden"] | None = None
+    embeds_length: Int[Tensor, "batch"] | None = None  # how many of a row's first tokens `embeds` stands for
+    positions: Int[Tensor, "batch located axes"] | None = None  # `position_ids`; later ones count on by one
+    block_length: Int[Tensor, "batch"] | None = None  # first tokens that must run together, such as an image's
+    media: dict[str, Media] = field(default_factory=dict)
+    inputs: ModelInputs = field(default_factory=dict)  # batch-first, for every call
+    encoder: EncoderState | None = None
+    options: tuple[tuple[str, object], ...] = static(())  # the inputs that are not tensors
+
+    @property
+    def mask(self) -> Bool[Tensor, "batch width"]:
+        return last_columns(self.length, self.ids.shape[1])
+
+    def select(self, rows: Int[Tensor, "rows"]) -> Prompt:
+        if leaves_in_place(self.origin, rows):
+            return self
+        taken = take_rows(evolve(self, media={}), rows)
+        unused = 0 if is_traced() or not len(rows) else taken.ids.shape[1] - int(taken.length.max())
+        return evolve(
+            taken,
+            ids=taken.ids[:, unused:],
+            types={name: types[:, unused:] for name, types in taken.types.items()},
+            media={name: media.select(rows, name) for name, media in self.media.items()},
+        )

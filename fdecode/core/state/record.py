@@ -1,0 +1,72 @@
+"""What a state remembers on request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import TensorMap, evolve, state_dataclass, static
+from fdecode.core.model.model import Model
+
+RECORD_FIELDS = {
+    "logprobs": ("raw_logprobs", "processed_logprobs"),
+    "hidden_states": ("hidden_states", "encoder_hidden_states", "positions"),
+    "attentions": ("attentions", "cross_attentions", "encoder_attentions", "positions"),
+}
+
+
+@state_dataclass
+class Record:
+    """What `init(record=...)` asked for. Every other field is None.
+
+    Attributes:
+        raw_logprobs: The model's log-probability of each new token, laid out as `new_ids`. It is 0 on padding, and
+            NaN for a token that was appended to a state without logits.
+        processed_logprobs: The same, in the distribution that the token was chosen from.
+        hidden_states: Each layer's, for the tokens that the last `forward` ran.
+        attentions: Likewise.
+        cross_attentions: Likewise, on an encoder-decoder.
+        positions: The index of each of those tokens within its row, or -1 for padding.
+        encoder_hidden_states: From `init`, which runs the encoder.
+        encoder_attentions: Likewise.
+    """
+
+    kinds: frozenset[str] = static(frozenset())
+    raw_logprobs: Float[Tensor, "batch new"] | None = None
+    processed_logprobs: Float[Tensor, "batch new"] | None = None
+    hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
+    attentions: tuple[Float[Tensor, "..."], ...] | None = None
+    cross_attentions: tuple[Float[Tensor, "..."], ...] | None = None
+    positions: Int[Tensor, "batch query"] | None = None
+    encoder_hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
+    encoder_attentions: tuple[Float[Tensor, "..."], ...] | None = None
+
+
+def record_kinds(model: Model, record: str | Iterable[str]) -> frozenset[str]:
+    """Check what the user asks to record against what the model can give."""
+    kinds = frozenset([record] if isinstance(record, str) else record)
+    if unknown := kinds.difference(RECORD_FIELDS):
+        raise DecodeError(f"`record` has no {sorted(unknown)}. Choose from {list(RECORD_FIELDS)}.")
+    refusal = model.parts.attentions_refusal
+    if "attentions" in kinds and refusal and (reason := refusal()):
+        raise DecodeError(f"Cannot record attentions: {reason}")
+    for flag in output_flags(kinds):
+        if flag not in model.signature:
+            raise DecodeError(f"Cannot record {flag.removeprefix('output_')}: this model takes no `{flag}`.")
+    return kinds
+
+
+def output_flags(kinds: frozenset[str]) -> dict[str, bool]:
+    """The arguments that make a model return what is to be recorded."""
+    return {f"output_{kind}": True for kind in ("hidden_states", "attentions") if kind in kinds}
+
+
+def map_logprobs(record: Record, change: TensorMap) -> Record:
+    if record.raw_logprobs is None or record.processed_logprobs is None:
+        return record
+    return evolve(
+        record, raw_logprobs=change(record.raw_logprobs), processed_logprobs=change(record.processed_logprobs)
+    )

@@ -1,0 +1,205 @@
+"""The state of a batch being decoded."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol, runtime_checkable
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
+from fdecode.core.base.shapes import first_columns, resize_token_type_ids
+from fdecode.core.base.tracing import is_readable
+from fdecode.core.cache.cache import Cache
+from fdecode.core.model.model import Model
+from fdecode.core.state.prompt import Prompt
+from fdecode.core.state.record import Record
+
+
+class Finish(IntEnum):
+    """Why a row ended. When one token gives several reasons, the greatest counts.
+
+    >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=5, eos_token_id=1), [1])
+    >>> fd.Finish(int(state.finish_reason)).name
+    'EOS'
+    """
+
+    NONE = 0
+    LENGTH = 1
+    STOP = 2
+    EOS = 3
+    FAILED = 4
+
+
+@runtime_checkable
+class Stop(Protocol):
+    """Any function from a state to a bool for each row. Give it to `init`, which asks it after every token."""
+
+    def __call__(self, state: State, /) -> Bool[Tensor, "batch"]: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the model can take. A state carries them, since `next_turn` is given no model."""
+
+    prompt_vocab_size: int
+    max_positions: int | None
+    stable_positions: int | None
+
+    def check_length(self, length: Int[Tensor, "batch"], budget: Int[Tensor, "batch"]) -> None:
+        if not is_readable(budget) or not is_readable(length):
+            return
+        row = int((length + budget.clamp(max=2**60)).argmax())
+        prompt, new = int(length[row]), int(budget[row])
+        asked = f"A prompt of {prompt} tokens plus `max_new_tokens` of {new} makes {prompt + new}"
+        if self.max_positions is not None and prompt + new > self.max_positions:
+            raise DecodeError(f"{asked}, but the model has {self.max_positions} positions. Shorten one of them.")
+        if self.stable_positions is not None and prompt + new > self.stable_positions:
+            warnings.warn(
+                f"{asked}. Past {self.stable_positions} this model rescales its RoPE, so its results there depend on "
+                "the cache and on the other rows.",
+                stacklevel=3,
+            )
+
+
+def limits_of(model: Model) -> Limits:
+    return Limits(model.parts.prompt_vocab_size or model.vocab_size, model.max_positions, model.parts.stable_positions)
+
+
+@state_dataclass
+class State:
+    """A batch of rows: their prompts, what has been generated, and the model's cache. `init` makes one.
+
+    It never changes: every function returns a new one, and the old one stays good. Do not write into its tensors.
+
+    >>> state = fd.append(fd.init(counter, [[7, 8]], max_new_tokens=2), [9])
+    >>> state.ids.tolist(), state.new_ids.tolist(), state.finished.tolist()
+    ([[7, 8, 9]], [[9]], [False])
+
+    Attributes:
+        new_ids: The completions, left-aligned and filled with the pad id.
+        new_length: How many new tokens each row has.
+        max_new_tokens: How many it may have.
+        finish_reason: Each row's `Finish`.
+        logits: The model's raw scores for the next token, 0 in finished rows. None until `forward`.
+        record: What `init(record=...)` asked for.
+        extras: The tensors of `with_extras`.
+        stop: The `Stop` that `init` or `with_stop` was given, or None.
+        cache: Opaque. It belongs to one set of weights.
+    """
+
+    prompt: Prompt
+    new_ids: Int[Tensor, "batch new"]
+    new_length: Int[Tensor, "batch"]
+    max_new_tokens: Int[Tensor, "batch"]
+    finish_reason: Int[Tensor, "batch"]
+    key: Int[Tensor, "batch 2"]
+    endings: Int[Tensor, "ids"]  # the `Finish` that each id causes; the last entry is for ids outside the vocabulary
+    pad: Int[Tensor, ""]
+    record: Record
+    extras: Mapping[str, Shaped[Tensor, "batch ..."]]
+    limits: Limits = static()
+    stop: Stop | None = static()
+    logits: Float[Tensor, "batch vocab"] | None = None
+    cache: Cache | None = None
+
+    @property
+    def ids(self) -> Int[Tensor, "batch length"]:
+        """The prompts, then the completions. On an encoder-decoder, the decoder's."""
+        return torch.cat([self.prompt.ids, self.new_ids], dim=1)
+
+    @property
+    def mask(self) -> Bool[Tensor, "batch length"]:
+        """Which columns of `ids` count."""
+        return torch.cat([self.prompt.mask, self.new_mask], dim=1)
+
+    @property
+    def token_type_ids(self) -> Int[Tensor, "batch length"] | None:
+        """The type of each column of `ids`, if the prompt had types."""
+        types = self.prompt.types.get("token_type_ids")
+        return None if types is None else resize_token_type_ids(types, self.prompt.ids.shape[1] + self.new_ids.shape[1])
+
+    @property
+    def new_mask(self) -> Bool[Tensor, "batch new"]:
+        """Which columns of `new_ids` count."""
+        return first_columns(self.new_length, self.new_ids.shape[1])
+
+    @property
+    def length(self) -> Int[Tensor, "batch"]:
+        """How many tokens each row has, its prompt included."""
+        return self.prompt.length + self.new_length
+
+    @property
+    def finished(self) -> Bool[Tensor, "batch"]:
+        """Which rows have ended, for any reason."""
+        return self.finish_reason.bool()
+
+    @property
+    def batch_size(self) -> int:
+        """How many rows it has."""
+        return self.new_length.shape[0]
+
+    @property
+    def vocab_size(self) -> int:
+        """The width of the logits."""
+        return self.endings.shape[0] - 1
+
+    @property
+    def device(self) -> torch.device:
+        """Where its tensors are."""
+        return self.new_length.device
+
+    @property
+    def state(self) -> State:
+        """Itself. The loops take anything with `.finished` and `.state`."""
+        return self
+
+    def __repr__(self) -> str:
+        if not isinstance(self.new_length, Tensor) or self.new_length.ndim != 1 or not is_readable(self.new_length):
+            return "State(<under a transform>)"
+        return (
+            f"State(batch={self.batch_size}, prompt_length={_brief(self.prompt.length.tolist())}, "
+            f"new_length={_brief(self.new_length.tolist())},\n"
+            f"      finish_reason={_brief([Finish(reason).name for reason in self.finish_reason.tolist()])}, "
+            f"logits={self.logits is not None}, cache={self.cache is not None}, "
+            f"record={sorted(self.record.kinds)}, extras={sorted(self.extras)})"
+        )
+
+
+def _brief(values: Sequence[object]) -> str:
+    return f"[{', '.join(map(str, values[:8]))}{', ...' if len(values) > 8 else ''}]"
+
+
+def mark_sizes(state: State) -> None:
+    """`mark_dynamic` for what has a batch or a length."""
+    per_row = (state.new_ids, state.new_length, state.max_new_tokens, state.finish_reason, state.key)
+    mark_dynamic((per_row, state.prompt, state.record, state.extras, state.cache))
+
+
+def check_state(state: object) -> None:
+    """Raise a `DecodeError` unless `state` is a `State`.
+
+    >>> fd.extend.check_state([[1, 2]])
+    Traceback (most recent call last):
+    fdecode.DecodeError: `state` must be an `fd.State`, got list. Make one with `fd.init`.
+    """
+    if not isinstance(state, State):
+        advice = "Pass its `.state`." if hasattr(state, "state") else "Make one with `fd.init`."
+        raise DecodeError(f"`state` must be an `fd.State`, got {type(state).__name__}. {advice}")
+
+
+def check_stop(stop: object) -> None:
+    if stop is not None and not callable(stop):
+        raise DecodeError(f"`stop` must be a function from a state to a bool for each row, got {stop!r}.")
+
+
+def finish_reasons_by_id(eos: Int[Tensor, "eos"], vocab_size: int) -> Int[Tensor, "ids"]:
+    """The `endings` of a state with these eos ids."""
+    ids = torch.arange(vocab_size + 1, device=eos.device)
+    return ((ids[:, None] == eos).any(1) * int(Finish.EOS)).where(ids < vocab_size, int(Finish.FAILED))

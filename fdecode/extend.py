@@ -1,0 +1,43 @@
+"""What authors of searches and processors need beyond `fd.*`. fdecode's own use nothing else."""
+
+from fdecode.core.base.convert import TensorLike, as_integers
+from fdecode.core.base.errors import check_count, check_result
+from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
+from fdecode.core.base.tracing import host_array, on_host, require_values
+from fdecode.core.inputs.init_like import init_like
+from fdecode.core.model.model import check_model
+from fdecode.core.ops.choose import add_gumbel_noise
+from fdecode.core.ops.completion import completion_of, with_completion
+from fdecode.core.ops.fields import tokens_only, with_record
+from fdecode.core.ops.read import encoder_tokens, eos_mask
+from fdecode.core.ops.rewind import rewind_limit, trim
+from fdecode.core.ops.settings import Range, RowSetting, Setting
+from fdecode.core.state.state import check_state
+
+__all__ = [
+    "Range",
+    "RowSetting",
+    "Setting",
+    "TensorLike",
+    "add_gumbel_noise",
+    "as_integers",
+    "check_count",
+    "check_model",
+    "check_result",
+    "check_state",
+    "completion_of",
+    "encoder_tokens",
+    "eos_mask",
+    "host_array",
+    "init_like",
+    "mark_dynamic",
+    "on_host",
+    "require_values",
+    "rewind_limit",
+    "state_dataclass",
+    "static",
+    "tokens_only",
+    "trim",
+    "with_completion",
+    "with_record",
+]

@@ -1,0 +1,1 @@
+"""Our immutable KV cache, behind transformers' cache interface."""

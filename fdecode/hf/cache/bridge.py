@@ -1,0 +1,128 @@
+"""Build a transformers cache around our immutable one for a single call, and take the result back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+from transformers import cache_utils
+from transformers.cache_utils import DummyLayer, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.cache.keyvalues import Extension
+from fdecode.core.cache.shared_prefix import with_sharing
+from fdecode.hf.cache.layer_cache import Cross, LayerCache
+from fdecode.hf.cache.layers import AttentionLayer, HybridLayer, filled_layer
+from fdecode.hf.cache.recurrent import LONGEST_HISTORY, collect
+
+_KNOWN = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.DummyLayer,
+)
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    attends: bool = True
+    window: int | None = None
+    recurrent_states: int = 0
+
+
+def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
+    """What each layer caches, by transformers' own reading of the config. None if it needs a cache of its own."""
+    if not module._supports_default_dynamic_cache():
+        return None
+    layers = DynamicCache(config=module.config).layers
+    if not layers or any(type(layer) not in _KNOWN for layer in layers):
+        return None
+    kinds = tuple(
+        LayerKind(
+            isinstance(layer, cache_utils.DynamicLayer),
+            getattr(layer, "sliding_window", None),
+            getattr(layer, "number_of_states", 0),
+        )
+        for layer in layers
+    )
+    # A config that serves an encoder too may count the encoder's layers.
+    depth = max(getattr(module.config, name, None) or 0 for name in ("decoder_layers", "num_decoder_layers"))
+    return kinds + (LayerKind(),) * (depth - len(kinds))
+
+
+class OpenCache:
+    """The cache of one call, which runs the last `query` positions of `mask` and may have to rewind `rewindable`."""
+
+    def __init__(
+        self,
+        kinds: tuple[LayerKind, ...],
+        past: LayerCache | None,
+        mask: Bool[Tensor, "batch width"],
+        query: int,
+        rewindable: int,
+        has_encoder: bool,
+    ) -> None:
+        self.kinds, self.past, self.mask, self.has_encoder = kinds, past, mask, has_encoder
+        self.query, width = query, mask.shape[1] - query
+        self.extension = Extension(None if past is None else past.attention, width, mask.shape[1], rewindable)
+        self.recurrent: dict[int, LinearAttentionLayer] = {}
+        self.own = DynamicCache()
+        self.own.layers = [self._layer(index, kind, width) for index, kind in enumerate(kinds)]
+        self.own.layer_class_to_replicate = None
+        self.history = self._prepare_recurrent(query, rewindable) if self.recurrent else 0
+        self.cache = EncoderDecoderCache(self.own, self._cross_cache()) if has_encoder else self.own
+
+    def _layer(self, index: int, kind: LayerKind, width: int) -> object:
+        arguments = (self.extension, index, width, kind.window, self.mask if self.past is None else None)
+        if not kind.recurrent_states:
+            return AttentionLayer(*arguments) if kind.attends else DummyLayer()
+        layer = HybridLayer(*arguments) if kind.attends else LinearAttentionLayer.__new__(LinearAttentionLayer)
+        LinearAttentionLayer.__init__(layer, number_of_states=kind.recurrent_states)
+        layer.cumulative_length_linear = torch.full((), width, device=self.mask.device)
+        self.recurrent[index] = layer
+        return layer
+
+    def _prepare_recurrent(self, query: int, rewindable: int) -> int:
+        history = recorded = min(rewindable, LONGEST_HISTORY)
+        if self.past is not None and self.past.recurrent is not None:
+            self.past.recurrent.restore(self.recurrent)
+            # For the tokens that it does not record, Mamba's scan starts from zero, not from the cached state.
+            recorded = query if query > 1 else history
+        if recorded:
+            for layer in self.recurrent.values():
+                layer.activate_past_recording(recurrent_states_to_keep=recorded)
+        return history
+
+    def _cross_cache(self) -> DynamicCache:
+        self.cross = DynamicCache()
+        if self.past is not None and self.past.cross is not None:
+            slots, sharing = list(self.past.cross.slots.values()), self.past.cross.sharing()
+            keys = slots[::2] if sharing is None else [with_sharing(each, sharing) for each in slots[::2]]
+            self.cross.layers = list(map(filled_layer, keys, slots[1::2]))
+        return self.cross
+
+    def close(self) -> LayerCache | None:
+        """What the model left in the cache, or None if it did not use it."""
+        used = [layer for layer in self.own.layers if isinstance(layer, AttentionLayer) and layer.is_initialized]
+        if any(layer.cumulative_length != self.mask.shape[1] for layer in used):
+            raise DecodeError(
+                "This model caches columns that are not in its input (image queries or prompts of its own), so its "
+                "rows cannot be tracked. Wrap its language model alone, and give that `inputs_embeds`."
+            )
+        if not used and not self.recurrent:
+            return None
+        start = self.past.recurrent if self.past is not None and self.history == self.query else None
+        recurrent = collect(self.recurrent, self.history, start) if self.recurrent else None
+        windows = tuple(kind.window for kind in self.kinds)
+        return LayerCache(self.extension.finish(), recurrent, self._closed_cross(), windows)
+
+    def _closed_cross(self) -> Cross | None:
+        if self.past is not None or not self.has_encoder:
+            return None if self.past is None else self.past.cross
+        tensors = [tensor for layer in self.cross.layers for tensor in (layer.keys, layer.values)]
+        return Cross(dict(enumerate(tensors)), torch.arange(self.mask.shape[0], device=self.mask.device))

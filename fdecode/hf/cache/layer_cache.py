@@ -1,0 +1,97 @@
+"""A transformers model's cache, as immutable data."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
+from fdecode.core.base.shapes import leaves_in_place, stack_padded
+from fdecode.core.cache.cache import UNLIMITED, KVCache, join_rows
+from fdecode.core.cache.keyvalues import KeyValues, Slots, may_write_in_place
+from fdecode.core.cache.shared_prefix import Sharing, find_sharing
+from fdecode.hf.cache.recurrent import LONGEST_HISTORY, Recurrent
+
+
+@state_dataclass
+class Cross:
+    """The keys and values of an encoder's output. They are computed once, and beams do not move them."""
+
+    slots: Slots
+    origin: Int[Tensor, "batch"]  # equal among the copies of one row
+
+    def select(self, rows: Int[Tensor, "rows"]) -> Cross:
+        return self if leaves_in_place(self.origin, rows) else take_rows(self, rows)
+
+    def sharing(self) -> Sharing | None:
+        width = self.slots[0].shape[2] if self.slots else 0
+        return find_sharing(self.origin[:, None].expand(-1, width)) if may_write_in_place() else None
+
+
+@state_dataclass
+class LayerCache(KVCache):
+    """For models whose cache layers are all of kinds that we know."""
+
+    attention: KeyValues
+    recurrent: Recurrent | None
+    cross: Cross | None
+    windows: tuple[int | None, ...] = static()  # by layer
+
+    def max_rewind(self, width: int) -> int:
+        reach = UNLIMITED if self.recurrent is None else self.recurrent.history
+        for slot, view in self.attention.views.items():
+            if (window := self.windows[slot // 2]) is not None and view.shape[2] < width:
+                reach = min(reach, view.shape[2] - (window - 1))
+        return reach
+
+    def max_query_length(self) -> int:
+        return UNLIMITED if self.recurrent is None else LONGEST_HISTORY
+
+    def select(self, rows: Int[Tensor, "rows"]) -> KVCache:
+        cross = None if self.cross is None else self.cross.select(rows)
+        return LayerCache(self.attention.select(rows), take_rows(self.recurrent, rows), cross, self.windows)
+
+    def crop(self, back: list[int], width: int, new_width: int) -> KVCache:
+        recurrent = None if self.recurrent is None else self.recurrent.crop(back)
+        return evolve(self, attention=self.attention.crop(back, width, new_width), recurrent=recurrent)
+
+    def join(self, others: Sequence[Any]) -> KVCache:
+        parts = [self, *others]
+        recurrent, cross = None, None
+        if self.recurrent is not None:
+            recurrent = join_rows([part.recurrent for part in parts])
+        if self.cross is not None:
+            slots = {slot: stack_padded([part.cross.slots[slot] for part in parts]) for slot in self.cross.slots}
+            rows = sum(len(part.cross.origin) for part in parts)
+            cross = Cross(slots, torch.arange(rows, device=self.cross.origin.device))
+        return LayerCache(self.attention.join([part.attention for part in others]), recurrent, cross, self.windows)
+
+
+@state_dataclass
+class OpaqueCache(KVCache):
+    """A cache of the model's own making. Nothing is assumed of it: it is copied, and goes on a token at a time."""
+
+    cache: object = static()
+
+    def open(self) -> object:
+        return copy.deepcopy(self.cache)
+
+    def max_rewind(self, width: int) -> int:
+        return 0
+
+    def max_query_length(self) -> int:
+        return 1
+
+    def select(self, rows: Int[Tensor, "rows"]) -> None:
+        return None
+
+    def crop(self, back: list[int], width: int, new_width: int) -> None:
+        return None
+
+    def join(self, others: Sequence[KVCache]) -> None:
+        return None

@@ -1,0 +1,1 @@
+"""The objects of transformers' `generate`: configs, processors, criteria and outputs."""

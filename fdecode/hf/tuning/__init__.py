@@ -1,0 +1,1 @@
+"""What `optimize` knows of transformers' layers and decode step."""

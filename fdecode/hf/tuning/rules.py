@@ -1,0 +1,40 @@
+"""Tuning rules for transformers' own layers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from torch import nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from fdecode.tuning.layers.linear import Layout
+from fdecode.tuning.layers.norms import fuse_rms_norm
+from fdecode.tuning.snapshot import snapshot
+
+# transformers' usual names for projections of one input. A wrong guess would cost time, but not change a result.
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("q", "k", "v"), ("gate_proj", "up_proj"), ("wi_0", "wi_1"))
+_CROSS_ATTENTION = re.compile("cross|encoder_attn|EncDec")
+
+
+def _lay_out_conv1d(layout: Layout, layer: nn.Module) -> nn.Module | None:
+    """`Conv1D` is a linear layer with its weight transposed."""
+    return layout(layer.weight.T, layer.bias) if type(layer) is Conv1D else None
+
+
+def _fuse_gelu(layer: nn.Module) -> nn.Module | None:
+    """The same formula, in one kernel instead of eight."""
+    return nn.GELU(approximate="tanh") if type(layer) is NewGELUActivation else None
+
+
+def _siblings(module: nn.Module) -> Iterator[list[nn.Module]]:
+    for path, layer in module.named_modules():
+        if not _CROSS_ATTENTION.search(path):  # there, queries and keys read different inputs
+            children = dict(layer.named_children())
+            yield from ([children[name] for name in names] for names in _SAME_INPUT if children.keys() >= set(names))
+
+
+def tuned_copy(module: nn.Module, layout: Layout) -> nn.Module:
+    return snapshot(module, layout, [partial(_lay_out_conv1d, layout), _fuse_gelu, fuse_rms_norm], _siblings(module))

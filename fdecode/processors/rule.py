@@ -1,0 +1,91 @@
+"""Build a processor from a plain function and its checked settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from fdecode.core.public import DecodeError, State
+from fdecode.extend import Range, RowSetting, Setting, TensorLike, as_integers, on_host
+
+RuleFn: TypeAlias = Callable[..., Float[Tensor, "batch vocab"]]
+"""`apply(logits, state, *values)`, where each value is a setting as a `[batch, 1]` tensor."""
+
+
+PROBABILITY, COUNT = Range(0, 1), Range(0, integer=True)
+ANY, NON_NEGATIVE, POSITIVE = Range(), Range(0), Range(0, above_low=True)
+
+IdsLike: TypeAlias = TensorLike | set[int] | frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A processor. A row whose setting in `extras` is out of range gets NaN, and so fails alone."""
+
+    apply: RuleFn
+    settings: tuple[RowSetting, ...]
+
+    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+        if logits.shape[0] != state.batch_size:
+            raise DecodeError(f"`logits` has {logits.shape[0]} rows, but the state has {state.batch_size}.")
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        values, invalid = [], []
+        for each in self.settings:
+            value = each.per_row(state)
+            if isinstance(each.source, str):  # it could not be checked when the processor was built
+                invalid.append(~each.allowed.holds(value.double()))
+                value = value.masked_fill(invalid[-1], min(max(1.0, each.allowed.low + 1), each.allowed.high))
+            value = value.clamp(max=2**53).long() if each.allowed.integer else value.to(logits.dtype)
+            values.append(value.to(logits.device).expand(logits.shape[0], 1))
+        logits = self.apply(logits, state, *values)
+        for rows in invalid:
+            logits = logits.masked_fill(rows, torch.nan)
+        return logits
+
+    def __repr__(self) -> str:
+        shown = (each.source if isinstance(each.source, str) else each.source.tolist() for each in self.settings)
+        return ", ".join(f"{each.name}={value!r}" for each, value in zip(self.settings, shown, strict=True))
+
+
+def rule(apply: RuleFn, **settings: tuple[Setting, Range]) -> Rule:
+    """Build a processor from its function and its settings, each with its range, in the order that it takes them."""
+    return Rule(apply, tuple(RowSetting(name, setting, allowed) for name, (setting, allowed) in settings.items()))
+
+
+def sized_rule(apply: RuleFn, name: str, setting: Setting) -> Rule:
+    """A rule whose one setting decides a tensor's size. It also gets `most`: the setting's highest value, if known."""
+    checked = RowSetting(name, setting, COUNT)
+    return Rule(partial(apply, most=None if checked.highest is None else int(checked.highest)), (checked,))
+
+
+def upper_bound(values: Int[Tensor, "batch 1"], most: int | None, limit: int) -> int:
+    """A size of at most `limit` that serves all of a sized rule's values: their maximum, if that is free to read."""
+    most = max(values.flatten().tolist(), default=0) if on_host(values) else most
+    return limit if most is None else min(most, limit)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenIds:
+    """Ids that a processor was built with. Only the logits can tell whether they are in the vocabulary."""
+
+    name: str
+    ids: Int[Tensor, "..."]
+    highest: int
+
+    def within(self, logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, "..."]:
+        if self.highest >= logits.shape[1]:
+            raise DecodeError(f"`{self.name}` holds id {self.highest}, outside the vocabulary of {logits.shape[1]}.")
+        return self.ids.to(logits.device)
+
+
+def token_ids(name: str, ids: object) -> TokenIds:
+    ids = as_integers(sorted(ids) if isinstance(ids, set | frozenset) else ids, name).flatten().clone()
+    if (ids < 0).any():
+        raise DecodeError(f"`{name}` must hold token ids, got {int(ids.min())}.")
+    return TokenIds(name, ids, max(ids.tolist(), default=-1))

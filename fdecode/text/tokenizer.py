@@ -1,0 +1,37 @@
+"""What fdecode asks of a tokenizer. transformers' fast tokenizers have all of it."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, runtime_checkable
+
+from fdecode.core.public import DecodeError
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    """Enough to stream text and to stop at a string."""
+
+    def decode(self, ids: list[int], /, *, skip_special_tokens: bool) -> Any: ...
+
+
+@runtime_checkable
+class TwoWayTokenizer(Tokenizer, Protocol):
+    """Enough to pass a draft from one vocabulary to another."""
+
+    def encode(self, text: str, /, *, add_special_tokens: bool = ..., verbose: bool = ...) -> list[int]: ...
+    def get_vocab(self) -> dict[str, int]: ...
+
+
+@runtime_checkable
+class FastTokenizer(TwoWayTokenizer, Protocol):
+    """One of transformers' own, whose other attributes grammars and the command line read."""
+
+    def __len__(self) -> int: ...
+    def __getattr__(self, name: str, /) -> Any: ...
+
+
+def check_tokenizer(tokenizer: object) -> None:
+    if not callable(getattr(tokenizer, "decode", None)):
+        raise DecodeError(
+            f"`tokenizer` must have `decode(ids, skip_special_tokens=...)`, got {type(tokenizer).__name__}."
+        )

@@ -1,0 +1,1 @@
+"""Faster replacements for linear layers and norms."""

@@ -1,0 +1,136 @@
+"""Saving a state, and going on from it."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import fdecode as fd
+from tests.support import families, toys
+
+SAMPLE = Path(__file__).parents[2] / "data" / "formats" / "state-1.safetensors"
+
+
+def table():
+    """A model whose weights are the same on every machine."""
+    return fd.wrap(torch.nn.Embedding.from_pretrained((torch.arange(64.0).reshape(8, 8) * 5 % 7) / 4))
+
+
+def under_way(model, steps=3):
+    state = fd.init(model, [[1, 2], [3]], max_new_tokens=[8, 6], seed=6, eos_token_id=7, record="logprobs")
+    state = fd.with_extras(state, reward=[0.5, 2.0])
+    for _ in range(steps):
+        state = fd.sample_step(model, state)
+    return state
+
+
+def finish(model, state):
+    return fd.run(partial(fd.sample_step, model), state)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mamba", "t5", "whisper", "paligemma", "plain", "own_cache"])
+def test_a_loaded_state_goes_on_exactly(name, path):
+    family, stop = families.family(name), fd.stop_sequences([[9]])
+    inputs = family.batch(family.rows([4, 1, 3]))
+    state = fd.init(family.model, **inputs, max_new_tokens=[6, 1, 5], seed=1, record="logprobs", stop=stop)
+    state = fd.with_extras(fd.sample_step(family.model, fd.sample_step(family.model, state)), tag=[True, False, True])
+    fd.save_state(family.model, state, path)
+    twin = families.build(name).model
+    ours, expected = finish(twin, fd.load_state(twin, path, stop=stop)), finish(family.model, state)
+    assert fd.completions(ours) == fd.completions(expected)
+    assert torch.equal(ours.finish_reason, expected.finish_reason)
+    assert ours.extras["tag"].tolist() == [True, False, True]
+    families.assert_close(ours.record.raw_logprobs, expected.record.raw_logprobs)
+    with pytest.raises(fd.DecodeError, match="`stop=`"):
+        fd.load_state(twin, path)
+    with pytest.raises(fd.DecodeError, match="another model"):
+        fd.load_state(families.build(name, seed=1).model, path, stop=stop)
+
+
+@pytest.mark.parametrize(("name", "given"), [("llama", "inputs_embeds"), ("t5", "encoder_outputs")])
+def test_inputs_that_are_not_tokens_are_kept(name, given, path):
+    model = families.family(name).model
+    state = fd.init(model, **{given: torch.randn(2, 3, families.WIDTH).double()}, max_new_tokens=4, seed=0)
+    fd.save_state(model, state, path)
+    assert fd.completions(finish(model, fd.load_state(model, path))) == fd.completions(finish(model, state))
+
+
+def test_another_process_goes_on(path):
+    model = toys.counter()
+    fd.save_state(model, state := under_way(model), path)
+    program = (
+        "import sys, functools, fdecode as fd; from tests.support.toys import counter; model = counter();"
+        "print(fd.completions(fd.run(functools.partial(fd.sample_step, model), fd.load_state(model, sys.argv[1]))))"
+    )
+    done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, check=True, cwd=SAMPLE.parents[3])
+    assert json.loads(done.stdout) == fd.completions(finish(model, state))
+
+
+def test_the_first_format_still_opens():
+    model = table()
+    loaded = fd.load_state(model, SAMPLE)
+    assert (loaded.extras["reward"].tolist(), loaded.finished.all()) == ([0.5, 2.0], False)
+    assert fd.completions(finish(model, loaded)) == fd.completions(finish(model, under_way(model)))
+
+
+@pytest.mark.parametrize("change", [lambda weight: weight[3, 5].add_(1e-6), torch.Tensor.neg_])
+def test_a_snapshot_is_the_same_model_and_changed_weights_are_not(path, change):
+    module = torch.nn.Sequential(torch.nn.Embedding(256, 256), torch.nn.Linear(256, 256))
+    tuned = fd.optimize(fd.wrap(module))
+    fd.save_state(tuned, state := under_way(tuned), path)
+    assert torch.equal(fd.load_state(fd.wrap(module), path).ids, state.ids)
+    change(module[1].weight.data)
+    with pytest.raises(fd.DecodeError, match="another model"):
+        fd.load_state(fd.wrap(module), path)
+    assert torch.equal(fd.load_state(tuned, path).ids, state.ids)
+
+
+def test_a_bare_function_is_known_by_its_logits(path):
+    model = toys.counter()
+    fd.save_state(model, under_way(model), path)
+    with pytest.raises(fd.DecodeError, match="another model"):
+        fd.load_state(toys.flat(10), path)
+    with pytest.raises(fd.DecodeError, match="other weights"):
+        fd.save_state(toys.flat(10), under_way(model), path)
+
+
+def test_any_damage_is_refused(path):
+    model, whole = table(), SAMPLE.read_bytes()
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, len(whole), 7)]
+    for damaged in (b"", whole[:-1], whole[:100], whole + b"x", *flipped):
+        path.write_bytes(damaged)
+        with pytest.raises(fd.DecodeError, match=r"damaged|not one that `fd.save_state` wrote|format version"):
+            fd.load_state(model, path)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "named"), [(None, "save_state"), ({"format": "fdecode.state", "version": "2"}, "version '2'")]
+)
+def test_other_safetensors_files_are_refused(path, metadata, named):
+    safetensors.torch.save_file({"weight": torch.zeros(1)}, path, metadata)
+    with pytest.raises(fd.DecodeError, match=named):
+        fd.load_state(table(), path)
+
+
+def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    model = table()
+    path.write_bytes(b"old")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(fd.DecodeError, match="No space"):
+        fd.save_state(model, under_way(model), path)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
+    with pytest.raises(fd.DecodeError, match="missing"):
+        fd.load_state(model, path.with_name("absent"))
