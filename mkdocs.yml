@@ -16,6 +16,7 @@ nav:
   - processors.md
   - searches.md
   - assisted.md
+  - extending.md
   - loops.md
   - saving.md
   - transforms.md

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.harness import machine, table
 
-SUITES = ("versus", "memory", "overhead", "decoding", "control", "assisted", "transforms", "batching")
+SUITES = ("versus", "memory", "overhead", "shortcuts", "decoding", "control", "assisted", "transforms", "batching")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 

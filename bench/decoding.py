@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 import fdecode as fd
+from bench.cases import NEW_TOKENS
 from bench.harness import Row, race, require_equal
 from bench.models import load
 
-NEW_TOKENS = 48
 TOP_P = {"do_sample": True, "top_p": 0.9, "top_k": 0}
 CASES = {  # batch, prompt length, options
     "greedy, batch 1": (1, 32, {}),

@@ -43,7 +43,7 @@ class GPT(nn.Module):
         attention_mask: Bool[Tensor, "batch length"],
         cache: list[KeysValues] | None,
     ) -> tuple[Float[Tensor, "batch new vocab"], list[KeysValues]]:
-        """The ids and positions are those of the new columns. The mask covers the cached ones too."""
+        """The ids and positions are those of the new tokens. The mask covers the cached ones too."""
         columns = torch.arange(attention_mask.shape[1], device=input_ids.device)
         visible = (columns <= columns[-input_ids.shape[1] :, None]) & attention_mask[:, None, None]
         x, new_cache = self.wte(input_ids) + self.wpe(position_ids), []

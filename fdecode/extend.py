@@ -14,30 +14,16 @@ from fdecode.core.ops.rewind import rewind_limit, trim
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.state.state import check_state
 
-__all__ = [
-    "Range",
-    "RowSetting",
-    "Setting",
-    "TensorLike",
-    "add_gumbel_noise",
-    "as_integers",
-    "check_count",
-    "check_model",
+__all__ = [  # noqa: RUF022
+    # A search's own state
+    "state_dataclass", "static", "mark_dynamic",
+    # Arguments and settings
+    "TensorLike", "Setting", "Range", "RowSetting", "as_integers", "check_count", "check_model", "check_state",
     "check_result",
-    "check_state",
-    "completion_of",
-    "encoder_tokens",
-    "eos_mask",
-    "host_array",
-    "init_like",
-    "mark_dynamic",
-    "on_host",
-    "require_values",
-    "rewind_limit",
-    "state_dataclass",
-    "static",
-    "tokens_only",
-    "trim",
-    "with_completion",
-    "with_record",
-]
+    # Reading a state
+    "eos_mask", "encoder_tokens", "rewind_limit", "completion_of", "add_gumbel_noise",
+    # Deriving a state
+    "with_completion", "with_record", "tokens_only", "trim", "init_like",
+    # Whether values can be read
+    "on_host", "host_array", "require_values",
+]  # fmt: skip

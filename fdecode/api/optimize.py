@@ -1,16 +1,15 @@
 """Tune a `Model` for inference."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 
 from torch import nn
 
 from fdecode.api.wrap import pretrained_in, rebound, wrap
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.model.fingerprint import fingerprint_of
-from fdecode.core.model.model import Model, ModelParts, amend, check_model
+from fdecode.core.model.model import ModelParts, amend
+from fdecode.core.public import DecodeError, Model
+from fdecode.extend import check_model
 from fdecode.tuning.layers.blocked import block
 from fdecode.tuning.layers.linear import Layout
 from fdecode.tuning.layers.packed import pack

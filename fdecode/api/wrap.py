@@ -1,7 +1,5 @@
 """Make a `Model` of any module or callable."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,22 +9,19 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
-from fdecode.core.base.errors import DecodeError, describe
+from fdecode.core.base.errors import describe
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.model.model import Model, ModelFn, ModelParts, amend, device_of
+from fdecode.core.model.model import ModelFn, ModelParts, amend, device_of
 from fdecode.core.model.params import with_params
-from fdecode.core.model.signature import Signature
 from fdecode.core.model.weights import weights_of
+from fdecode.core.public import DecodeError, Model, Signature
 
 LogitsFn: TypeAlias = Callable[..., PyTree]
 """A module or function that gives logits: alone, first in a tuple, or as `.logits`."""
 
 
 def wrap(
-    module: LogitsFn | Model,
-    *,
-    params: Mapping[str, Shaped[Tensor, "..."]] | None = None,
-    differentiable: bool = False,
+    module: LogitsFn | Model, *, params: Mapping[str, Shaped[Tensor, "..."]] | None = None, differentiable: bool = False
 ) -> Model:
     """A `Model` of a transformers model, or of any module or callable that maps ids to `[batch, length, vocab]` logits.
 

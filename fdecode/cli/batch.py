@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+import fdecode as fd
 from fdecode.api.saving.state_file import fingerprint
 from fdecode.cli.jobs import Jobs
 from fdecode.cli.options import SETTINGS, add_decoding_options, load_model, positive, sampler
@@ -19,9 +20,6 @@ from fdecode.cli.prompts import MAX_LINE, Json, Line, read_prompts, short_hash
 from fdecode.cli.ranks import Ranks
 from fdecode.cli.results import Results, result_of
 from fdecode.cli.terminal import error_line
-from fdecode.core.base.errors import DecodeError
-from fdecode.core.model.model import Model
-from fdecode.core.state.state import State
 
 
 def add_command(commands: argparse._SubParsersAction) -> None:
@@ -40,7 +38,7 @@ def _batch(arguments: argparse.Namespace) -> int:
     sampler(arguments)
     digests = [line.digest for line in read_prompts(arguments.prompts)]
     if not digests:
-        raise DecodeError(f"{arguments.prompts} holds no prompts.")
+        raise fd.DecodeError(f"{arguments.prompts} holds no prompts.")
     with Ranks() as ranks:
         model, tokenizer = load_model(arguments.model, arguments.compile)
         jobs, settings = Jobs(model, tokenizer, arguments), _settings_hash(arguments, model)
@@ -54,7 +52,7 @@ def _batch(arguments: argparse.Namespace) -> int:
         if ranks.rank:
             done, first_job = ranks.from_first(None)
             if job != first_job:
-                raise DecodeError(f"Rank {ranks.rank} has other prompts, settings or weights than rank 0.")
+                raise fd.DecodeError(f"Rank {ranks.rank} has other prompts, settings or weights than rank 0.")
             work(done, lambda _: None)
             return 0
         with closing(Results(arguments.output, settings, digests)) as results:
@@ -78,7 +76,7 @@ def _write_results(results: Results, total: int, work: Callable[..., None]) -> i
     return 1 if results.errors else 0
 
 
-def _settings_hash(arguments: argparse.Namespace, model: Model) -> str:
+def _settings_hash(arguments: argparse.Namespace, model: fd.Model) -> str:
     """Of all that decides the results. Unset options are left out, so that new ones in a later release do no harm."""
     settings = {name: getattr(arguments, name) for name in (*SETTINGS, "max_new_tokens", "num_beams")}
     settings |= {"seed": arguments.seed or 0, "model": fingerprint(model) or arguments.model}
@@ -90,18 +88,18 @@ def _unchanged(path: Path, digests: list[str]) -> Iterator[Line]:
     for digest in digests:
         line = next(lines, None)
         if line is None or line.digest != digest:
-            raise DecodeError(f"{path} changed while it was being read. Run again to go on.")
+            raise fd.DecodeError(f"{path} changed while it was being read. Run again to go on.")
         yield line
 
 
 def _outcomes(jobs: Jobs, lines: Iterable[Line]) -> Iterator[tuple[Line, dict[str, str]]]:
     refused: list[tuple[Line, dict[str, str]]] = []
 
-    def states() -> Iterator[State]:
+    def states() -> Iterator[fd.State]:
         for line in lines:
             try:
                 yield jobs.start(line)
-            except DecodeError as error:
+            except fd.DecodeError as error:
                 refused.append((line, {"error": str(error)}))
 
     for outcome in jobs.finish(states()):

@@ -1,7 +1,5 @@
 """The `fdecode` command: parse its arguments, and turn errors into one line."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

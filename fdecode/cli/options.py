@@ -1,7 +1,5 @@
 """The options that say what to decode with, and how."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import json
@@ -9,34 +7,18 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from fdecode.api.optimize import optimize
-from fdecode.api.wrap import wrap
-from fdecode.core.base.errors import DecodeError
-from fdecode.core.model.model import Model
-from fdecode.core.state.state import State, Stop
+import fdecode as fd
 from fdecode.loops.run import Decoding
-from fdecode.processors.compose import Processor, chain
-from fdecode.processors.cutoffs import min_p
-from fdecode.processors.grammar import json_schema, regex
-from fdecode.processors.stops import stop_strings
-from fdecode.processors.truncation import temperature, top_k, top_p
-from fdecode.steps.assisted.lookup import prompt_lookup
-from fdecode.steps.assisted.models import draft_model
-from fdecode.steps.assisted.protocol import Drafter
-from fdecode.steps.assisted.step import assisted_init, assisted_step
-from fdecode.steps.beams.init import beam_init, beam_sample_init
-from fdecode.steps.beams.step import beam_step
-from fdecode.steps.simple import greedy_step, sample_step
 from fdecode.text.tokenizer import FastTokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # In the order in which they apply.
-_SAMPLING: dict[str, tuple[Callable[[float], Processor], type, str]] = {
-    "temperature": (temperature, float, "divide the logits by this; 0 is greedy"),
-    "top_k": (top_k, int, "keep this many of the best tokens"),
-    "top_p": (top_p, float, "keep the best tokens up to this total probability"),
-    "min_p": (min_p, float, "keep the tokens at least this share as likely as the best"),
+_SAMPLING: dict[str, tuple[Callable[[float], fd.Processor], type, str]] = {
+    "temperature": (fd.temperature, float, "divide the logits by this; 0 is greedy"),
+    "top_k": (fd.top_k, int, "keep this many of the best tokens"),
+    "top_p": (fd.top_p, float, "keep the best tokens up to this total probability"),
+    "min_p": (fd.min_p, float, "keep the tokens at least this share as likely as the best"),
 }
 # The options from which processors and stops are built.
 SETTINGS = (*_SAMPLING, "stop", "json_schema", "regex")
@@ -74,48 +56,48 @@ def _json_file(path: str) -> object:
         raise argparse.ArgumentTypeError(f"cannot read {path} as JSON: {error}") from None
 
 
-def grammar(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> Processor | None:
+def grammar(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> fd.Processor | None:
     if arguments.json_schema is not None:
-        return json_schema(arguments.json_schema, tokenizer)
-    return None if arguments.regex is None else regex(arguments.regex, tokenizer)
+        return fd.json_schema(arguments.json_schema, tokenizer)
+    return None if arguments.regex is None else fd.regex(arguments.regex, tokenizer)
 
 
-def stop(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> Stop | None:
-    return stop_strings(arguments.stop, tokenizer) if arguments.stop else None
+def stop(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> fd.Stop | None:
+    return fd.stop_strings(arguments.stop, tokenizer) if arguments.stop else None
 
 
-def sampler(arguments: argparse.Namespace) -> Processor | None:
+def sampler(arguments: argparse.Namespace) -> fd.Processor | None:
     """The sampling options as a processor, or None if there are none."""
     values = vars(arguments)
     processors = [build(values[name]) for name, (build, _, _) in _SAMPLING.items() if values[name] is not None]
-    return chain(*processors) if processors else None
+    return fd.chain(*processors) if processors else None
 
 
-def drafter(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> Drafter | None:
+def drafter(arguments: argparse.Namespace, tokenizer: FastTokenizer) -> fd.Drafter | None:
     if arguments.draft is None:
-        return prompt_lookup() if arguments.lookup else None
+        return fd.prompt_lookup() if arguments.lookup else None
     draft, draft_tokenizer = load_model(arguments.draft, arguments.compile)
-    return draft_model(draft, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer)
+    return fd.draft_model(draft, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer)
 
 
 def begin_search(
-    state: State, beams: int, drafts: Drafter | None, *, sampled: bool
+    state: fd.State, beams: int, drafts: fd.Drafter | None, *, sampled: bool
 ) -> tuple[Callable[..., Decoding], Decoding]:
     if beams > 1:
-        return beam_step, (beam_sample_init if sampled else beam_init)(state, beams)
+        return fd.beam_step, (fd.beam_sample_init if sampled else fd.beam_init)(state, beams)
     if drafts is not None:
-        return partial(assisted_step, do_sample=sampled), assisted_init(state, drafts)
-    return sample_step if sampled else greedy_step, state
+        return partial(fd.assisted_step, do_sample=sampled), fd.assisted_init(state, drafts)
+    return fd.sample_step if sampled else fd.greedy_step, state
 
 
-def load_model(name: str, compile: bool) -> tuple[Model, FastTokenizer]:
+def load_model(name: str, compile: bool) -> tuple[fd.Model, FastTokenizer]:
     """The optimized model, and its tokenizer."""
     if importlib.util.find_spec("transformers") is None:
-        raise DecodeError("The command line needs transformers. Install fdecode with its `hf` extra.")
+        raise fd.DecodeError("The command line needs transformers. Install fdecode with its `hf` extra.")
     from fdecode.hf.load import load
 
     module, tokenizer = load(name)
-    return optimize(wrap(module), compile=compile), tokenizer
+    return fd.optimize(fd.wrap(module), compile=compile), tokenizer
 
 
 def encode_prompt(tokenizer: FastTokenizer, prompt: str | list[dict[str, object]]) -> list[int]:
@@ -123,13 +105,13 @@ def encode_prompt(tokenizer: FastTokenizer, prompt: str | list[dict[str, object]
     try:
         json.dumps(prompt, ensure_ascii=False).encode()
     except UnicodeEncodeError:
-        raise DecodeError("The prompt is not valid text in this terminal's encoding.") from None
+        raise fd.DecodeError("The prompt is not valid text in this terminal's encoding.") from None
     if not tokenizer.chat_template:
         if not isinstance(prompt, str):
-            raise DecodeError("This model has no chat template, so it cannot take `messages`. Give a `prompt`.")
+            raise fd.DecodeError("This model has no chat template, so it cannot take `messages`. Give a `prompt`.")
         return tokenizer.encode(prompt)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
     except Exception as error:  # a template is a program, and may raise anything
-        raise DecodeError(f"The model's chat template refuses this prompt: {error}") from error
+        raise fd.DecodeError(f"The model's chat template refuses this prompt: {error}") from error

@@ -1,7 +1,5 @@
 """Read a file of prompts, a line at a time: plain text, or JSON Lines."""
 
-from __future__ import annotations
-
 import codecs
 import hashlib
 import io
@@ -12,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fdecode.core.base.errors import DecodeError, check_names
+from fdecode.core.base.errors import check_names
+from fdecode.core.public import DecodeError
 
 Json: TypeAlias = dict[str, Any]
 

@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 from fdecode.cli.prompts import Json
-from fdecode.core.base.errors import DecodeError
+from fdecode.core.public import DecodeError
 
 _PATIENCE = timedelta(days=7)  # a rank that is done waits for the slowest; torchrun itself notices a dead one
 

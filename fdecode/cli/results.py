@@ -1,7 +1,5 @@
 """The results file: JSON Lines that only grow, so that a run can be killed at any moment and go on."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -11,7 +9,7 @@ from pathlib import Path
 
 from fdecode.api.saving.files import write_atomically
 from fdecode.cli.prompts import Json, Line
-from fdecode.core.base.errors import DecodeError
+from fdecode.core.public import DecodeError
 
 VERSION = 1
 _OPENING = b'{"index": '

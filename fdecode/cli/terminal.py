@@ -1,7 +1,5 @@
 """Write a model's text so that it is only ever text."""
 
-from __future__ import annotations
-
 import re
 import sys
 

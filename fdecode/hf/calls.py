@@ -1,7 +1,5 @@
 """A transformers model's decoder and encoder, as pure functions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +9,10 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.generic import ModelOutput
 
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import transforms
 from fdecode.core.model.model import ModelInputs, Recorded
-from fdecode.core.model.signature import Signature
+from fdecode.core.public import DecodeError, Signature
 from fdecode.hf.cache.bridge import LayerKind, OpenCache
 from fdecode.hf.cache.layer_cache import OpaqueCache
 from fdecode.hf.functional import UnderTransforms

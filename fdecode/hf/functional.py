@@ -1,7 +1,5 @@
 """Make a transformers model's forward fit for `torch.func`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 

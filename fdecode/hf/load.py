@@ -1,14 +1,12 @@
 """Load a text model and its tokenizer by name."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from fdecode.core.base.errors import DecodeError
+from fdecode.core.public import DecodeError
 from fdecode.text.tokenizer import FastTokenizer
 
 

@@ -1,7 +1,5 @@
 """Read from a module's structure and signatures what it accepts. No model is known by name."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable
@@ -14,8 +12,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.utils.generic import ModelOutput
 
-from fdecode.core.base.errors import DecodeError
-from fdecode.core.model.signature import Signature
+from fdecode.core.public import DecodeError, Signature
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 # What fdecode sets itself, or has no meaning while decoding.

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from fdecode.core.base.torch_internals import PyTree, uncompiled
-from fdecode.core.model.model import Encoder, Model, ModelParts, amend
-from fdecode.core.model.signature import Signature
-from fdecode.core.model.special_tokens import SpecialTokens
+from fdecode.core.model.model import Encoder, ModelParts, amend
 from fdecode.core.model.weights import weights_of
+from fdecode.core.public import Model, Signature, SpecialTokens
 from fdecode.hf import structure
 from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall

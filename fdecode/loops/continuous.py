@@ -1,7 +1,5 @@
 """Continuous batching: a finished row makes room for the next prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple

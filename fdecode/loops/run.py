@@ -1,7 +1,5 @@
 """Repeat a step until every row has finished."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar, runtime_checkable
 

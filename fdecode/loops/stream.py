@@ -1,7 +1,5 @@
 """Text as it is generated."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from fdecode.core.public import DecodeError, State
@@ -64,7 +62,4 @@ def _check_only_grew(before: State, now: State) -> None:
     grew = now.batch_size == before.batch_size and (now.new_length >= before.new_length).all()
     if grew and completions_agree(before, now):
         return
-    raise DecodeError(
-        "`step` changed tokens or rows that were already streamed. To follow such a step, use `fd.iterate`.",
-        state=now,
-    )
+    raise DecodeError("`step` changed tokens or rows that were already streamed. Use `fd.iterate` for it.", state=now)

@@ -1,7 +1,5 @@
 """Processors that forbid or favour particular tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +12,8 @@ from torch import Tensor
 from fdecode.core.public import DecodeError, State
 from fdecode.extend import Range, RowSetting, Setting, TensorLike, require_values
 from fdecode.processors.compose import Processor, chain
-from fdecode.processors.matching import Sequences, history, sequences
-from fdecode.processors.rule import IdsLike, TokenIds, rule, token_ids
+from fdecode.processors.matching import IdsLike, Sequences, TokenIds, history, sequences, token_ids
+from fdecode.processors.rule import Logits, rule
 
 _BIAS = Range(or_ban=True)
 
@@ -27,7 +25,7 @@ class SuppressTokens:
     tokens: TokenIds
     at_start: bool
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         banned = logits.index_fill(1, self.tokens.within(logits), -torch.inf)
         return banned.where((state.new_length == 0)[:, None], logits) if self.at_start else banned
 
@@ -48,9 +46,7 @@ class Bias:
 
     sequences: Sequences
 
-    def __call__(
-        self, logits: Float[Tensor, "batch vocab"], state: State, bias: Float[Tensor, "*#rows count"]
-    ) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State, bias: Float[Tensor, "*#rows count"]) -> Logits:
         added = bias.to(logits).where(self.sequences.begun(state), 0)
         return logits.index_add(1, self.sequences.tokens.within(logits)[:, -1], added)
 
@@ -108,7 +104,7 @@ def _biased(name: str, biases: Any) -> Processor:
 class AllowedTokens:
     allowed: AllowedFn
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         require_values(state.new_ids, "`prefix_allowed_tokens_fn`")
         keep = state.finished[:, None].expand_as(logits).clone()
         for row, (tokens, finished) in enumerate(zip(history(state), state.finished.tolist(), strict=True)):

@@ -1,7 +1,5 @@
 """What a processor is, and how processors are applied and combined."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
 from fdecode.extend import check_result
-from fdecode.processors.rule import Rule
+from fdecode.processors.rule import Logits, Rule
 
 
 @runtime_checkable
@@ -24,7 +22,7 @@ class Processor(Protocol):
 class Chain:
     processors: tuple[Processor, ...]
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         given = logits
         for process in self.processors:
             if logits is given and not isinstance(process, Rule | Chain):  # a user's may write into its argument
@@ -47,9 +45,7 @@ def chain(*processors: Processor | None) -> Processor:
     return Chain(tuple(process for process in processors if process is not None))
 
 
-def apply_processor(
-    process: Processor | None, logits: Float[Tensor, "batch vocab"] | None, state: State
-) -> Float[Tensor, "batch vocab"]:
+def apply_processor(process: Processor | None, logits: Logits | None, state: State) -> Logits:
     """Apply a step's `process` argument, leaving `logits` as they are."""
     assert logits is not None, "steps call `forward` first"
     if process is None:

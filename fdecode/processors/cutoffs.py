@@ -1,17 +1,13 @@
 """Processors that cut by a threshold on probability or score. None of them bans every token."""
 
-from __future__ import annotations
-
 import math
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, noise
 from fdecode.extend import Setting
 from fdecode.processors.compose import Processor
-from fdecode.processors.rule import NON_NEGATIVE, POSITIVE, PROBABILITY, rule
+from fdecode.processors.rule import NON_NEGATIVE, POSITIVE, PROBABILITY, Logits, RowFloats, rule
 from fdecode.processors.truncation import entropy
 
 _XTC_STREAM = 0x585443  # far from the streams that users pick
@@ -26,9 +22,7 @@ def min_p(p: Setting) -> Processor:
     return rule(_min_p, min_p=(p, PROBABILITY))
 
 
-def _min_p(
-    logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _min_p(logits: Logits, state: State, p: RowFloats) -> Logits:
     return _above(logits, logits.amax(-1, keepdim=True) + p.log())
 
 
@@ -42,9 +36,7 @@ def epsilon_cutoff(epsilon: Setting) -> Processor:
     return rule(_epsilon_cutoff, epsilon_cutoff=(epsilon, PROBABILITY))
 
 
-def _epsilon_cutoff(
-    logits: Float[Tensor, "batch vocab"], state: State, epsilon: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _epsilon_cutoff(logits: Logits, state: State, epsilon: RowFloats) -> Logits:
     return _above(logits, logits.logsumexp(-1, keepdim=True) + epsilon.log())
 
 
@@ -58,9 +50,7 @@ def eta_cutoff(epsilon: Setting) -> Processor:
     return rule(_eta_cutoff, eta_cutoff=(epsilon, PROBABILITY))
 
 
-def _eta_cutoff(
-    logits: Float[Tensor, "batch vocab"], state: State, epsilon: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _eta_cutoff(logits: Logits, state: State, epsilon: RowFloats) -> Logits:
     return _epsilon_cutoff(logits, state, epsilon.minimum(epsilon.sqrt() * (-entropy(logits.softmax(-1))).exp()))
 
 
@@ -74,9 +64,7 @@ def top_n_sigma(n: Setting) -> Processor:
     return rule(_top_n_sigma, top_n_sigma=(n, NON_NEGATIVE))
 
 
-def _top_n_sigma(
-    logits: Float[Tensor, "batch vocab"], state: State, n: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _top_n_sigma(logits: Logits, state: State, n: RowFloats) -> Logits:
     allowed = logits.masked_fill(logits.isneginf(), torch.nan)
     sigma = (allowed - allowed.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True).sqrt()
     return _above(logits, logits.amax(-1, keepdim=True) - n * sigma)
@@ -94,12 +82,7 @@ def xtc(threshold: Setting = 0.1, probability: Setting = 0.5) -> Processor:
     return rule(_xtc, threshold=(threshold, PROBABILITY), probability=(probability, PROBABILITY))
 
 
-def _xtc(
-    logits: Float[Tensor, "batch vocab"],
-    state: State,
-    threshold: Float[Tensor, "batch 1"],
-    probability: Float[Tensor, "batch 1"],
-) -> Float[Tensor, "batch vocab"]:
+def _xtc(logits: Logits, state: State, threshold: RowFloats, probability: RowFloats) -> Logits:
     top = (logits.softmax(-1) >= threshold) & logits.isfinite()
     least = logits.where(top, torch.inf).amin(-1, keepdim=True)
     return logits.masked_fill((logits > least) & (noise(state, 1, stream=_XTC_STREAM) < probability), -torch.inf)
@@ -118,9 +101,7 @@ def mirostat(tau: Setting = 5.0, eta: Setting = 0.1) -> Processor:
     return rule(_mirostat, tau=(tau, POSITIVE), eta=(eta, NON_NEGATIVE))
 
 
-def _mirostat(
-    logits: Float[Tensor, "batch vocab"], state: State, tau: Float[Tensor, "batch 1"], eta: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _mirostat(logits: Logits, state: State, tau: RowFloats, eta: RowFloats) -> Logits:
     logprobs = state.record.processed_logprobs
     if logprobs is None:
         raise DecodeError('`mirostat` reads the recorded log-probabilities. Pass `record="logprobs"` to `fd.init`.')
@@ -130,6 +111,6 @@ def _mirostat(
     return _above(logits, logits.logsumexp(-1, keepdim=True) - most_bits * math.log(2))
 
 
-def _above(logits: Float[Tensor, "batch vocab"], threshold: Float[Tensor, "batch 1"]) -> Float[Tensor, "batch vocab"]:
+def _above(logits: Logits, threshold: RowFloats) -> Logits:
     """Ban what scores under the threshold, but never the best."""
     return logits.masked_fill(logits < threshold.minimum(logits.amax(-1, keepdim=True)), -torch.inf)

@@ -1,7 +1,5 @@
 """Structured output: keep only the tokens that can continue a grammar. llguidance does the parsing."""
 
-from __future__ import annotations
-
 import json
 import threading
 from collections import OrderedDict
@@ -10,13 +8,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fdecode.core.public import DecodeError, State
 from fdecode.extend import eos_mask, require_values
 from fdecode.processors.compose import Processor
+from fdecode.processors.rule import Logits
 from fdecode.text.tokenizer import FastTokenizer
 
 MAX_CHARACTERS = 200_000
@@ -82,9 +81,8 @@ def choice(options: Iterable[str], tokenizer: FastTokenizer) -> Processor:
     options = [] if isinstance(options, str) else list(options)
     if not options or not all(isinstance(option, str) for option in options):
         raise DecodeError("`options` must be a list of one or more strings.")
-    return lark(
-        "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in options), tokenizer
-    )
+    alternatives = " | ".join(json.dumps(each, ensure_ascii=False) for each in options)
+    return lark(f"start: CHOICE\nCHOICE: {alternatives}", tokenizer)
 
 
 def lark(grammar: str, tokenizer: FastTokenizer) -> Processor:
@@ -119,7 +117,7 @@ class Grammar:
         self.parsers: OrderedDict[tuple[int, ...], Any] = OrderedDict()
         self.lock = threading.Lock()
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         require_values(state.new_ids, "A grammar")
         eos = eos_mask(state).nonzero().flatten().cpu()
         if not len(eos):
@@ -177,9 +175,7 @@ def _vocabulary(tokenizer: FastTokenizer) -> Any:
         try:
             vocabulary = _llguidance().LLTokenizer(json.dumps(description), eos_token=tokenizer.eos_token_id)
         except ValueError as error:
-            raise DecodeError(
-                f"llguidance cannot read the bytes of this `tokenizer`'s tokens: {error!s:.200}"
-            ) from None
+            raise DecodeError(f"llguidance cannot read this `tokenizer`'s tokens: {error!s:.200}") from None
         _vocabularies[tokenizer] = len(tokenizer), vocabulary
     return vocabulary
 

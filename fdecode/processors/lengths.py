@@ -1,18 +1,15 @@
 """Processors that steer how long a completion is."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
 from fdecode.extend import Setting, eos_mask
 from fdecode.processors.compose import Processor
+from fdecode.processors.matching import IdsLike, TokenIds, token_ids
 from fdecode.processors.ranking import ban
-from fdecode.processors.rule import COUNT, POSITIVE, IdsLike, TokenIds, rule, token_ids
+from fdecode.processors.rule import COUNT, POSITIVE, Logits, RowFloats, RowInts, rule
 
 
 def min_new_tokens(n: Setting) -> Processor:
@@ -25,9 +22,7 @@ def min_new_tokens(n: Setting) -> Processor:
     return rule(_min_new_tokens, min_new_tokens=(n, COUNT))
 
 
-def _min_new_tokens(
-    logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _min_new_tokens(logits: Logits, state: State, n: RowInts) -> Logits:
     return ban(logits, state.new_length < n[:, 0], eos_mask(state))
 
 
@@ -41,9 +36,7 @@ def min_length(n: Setting) -> Processor:
     return rule(_min_length, min_length=(n, COUNT))
 
 
-def _min_length(
-    logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _min_length(logits: Logits, state: State, n: RowInts) -> Logits:
     return _min_new_tokens(logits, state, n - (state.length - state.new_length)[:, None])
 
 
@@ -57,9 +50,7 @@ def exponential_decay_length_penalty(start: Setting, factor: Setting) -> Process
     return rule(_exponential_decay, start=(start, COUNT), factor=(factor, POSITIVE))
 
 
-def _exponential_decay(
-    logits: Float[Tensor, "batch vocab"], state: State, start: Int[Tensor, "batch 1"], factor: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _exponential_decay(logits: Logits, state: State, start: RowInts, factor: RowFloats) -> Logits:
     largest = torch.finfo(logits.dtype).max  # an infinite score has no softmax
     growth = (factor ** (state.new_length[:, None] - start).clamp(min=0) - 1).clamp(max=largest)
     raised = (logits + logits.abs() * growth).clamp(max=largest)
@@ -71,7 +62,7 @@ class Forced:
     tokens: TokenIds
     last: bool
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         now = state.new_length == state.max_new_tokens - 1 if self.last else state.length == 1
         only = logits.new_full(logits.shape[1:], -torch.inf).index_fill(0, self.tokens.within(logits), 0)
         return only.where(now[:, None], logits)

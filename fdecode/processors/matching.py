@@ -1,17 +1,39 @@
-"""Find sequences of tokens in rows. -1 is no token, and matches nothing."""
-
-from __future__ import annotations
+"""Token ids that processors are given, and finding them in rows. -1 is no token, and matches nothing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, last_tokens
-from fdecode.extend import on_host
-from fdecode.processors.rule import TokenIds, token_ids
+from fdecode.extend import TensorLike, as_integers, on_host
+from fdecode.processors.rule import Logits
+
+IdsLike: TypeAlias = TensorLike | set[int] | frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenIds:
+    """Ids that a processor was built with. Only the logits can tell whether they are in the vocabulary."""
+
+    name: str
+    ids: Int[Tensor, "..."]
+    highest: int
+
+    def within(self, logits: Logits) -> Int[Tensor, "..."]:
+        if self.highest >= logits.shape[1]:
+            raise DecodeError(f"`{self.name}` holds id {self.highest}, outside the vocabulary of {logits.shape[1]}.")
+        return self.ids.to(logits.device)
+
+
+def token_ids(name: str, ids: object) -> TokenIds:
+    ids = as_integers(sorted(ids) if isinstance(ids, set | frozenset) else ids, name).flatten().clone()
+    if (ids < 0).any():
+        raise DecodeError(f"`{name}` must hold token ids, got {int(ids.min())}.")
+    return TokenIds(name, ids, max(ids.tolist(), default=-1))
 
 
 def history(state: State) -> Int[Tensor, "batch length"]:
@@ -36,7 +58,7 @@ def suffix_matches(text: Int[Tensor, "batch length"], tail: Int[Tensor, "batch n
 
 def by_token(
     tokens: Int[Tensor, "batch length"], values: Float[Tensor, "batch length"], vocab: int, reduce: str
-) -> Float[Tensor, "batch vocab"]:
+) -> Logits:
     """Reduce each row's values (by "sum" or "amax") for each token id, starting from 0."""
     slots = _slots(tokens, vocab)
     return values.new_zeros(tokens.shape[0], vocab + 1).scatter_reduce(1, slots, values, reduce)[:, :vocab]
@@ -53,10 +75,8 @@ def _slots(tokens: Int[Tensor, "batch length"], vocab: int) -> Int[Tensor, "batc
 
 
 def change_tokens(
-    logits: Float[Tensor, "batch vocab"],
-    tokens: Int[Tensor, "batch length"],
-    change: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]],
-) -> Float[Tensor, "batch vocab"]:
+    logits: Logits, tokens: Int[Tensor, "batch length"], change: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]]
+) -> Logits:
     """Apply `change`, which works entry by entry, once to the score of each token that a row lists."""
     if not on_host(logits) or (torch.is_grad_enabled() and logits.requires_grad):
         return change(logits).where(occurs(tokens, logits.shape[1]), logits)

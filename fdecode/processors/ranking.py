@@ -3,8 +3,6 @@
 A pass over the vocabulary is slow on a CPU, so each helper has a short cut there. `bench/shortcuts.py` times them.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
@@ -12,15 +10,13 @@ from torch import Tensor
 
 from fdecode.core.public import State
 from fdecode.extend import host_array, on_host
-from fdecode.processors.rule import upper_bound
+from fdecode.processors.rule import Logits, RowFloats, RowInts, upper_bound
 
 _BLOCK, _FEW, _SHORT = 32, 128, 2**16
 _BANDS, _BANDS_PER_NAT = 2048, 64
 
 
-def largest(
-    scores: Float[Tensor, "batch vocab"], count: int
-) -> tuple[Float[Tensor, "batch count"], Int[Tensor, "batch count"]]:
+def largest(scores: Logits, count: int) -> tuple[Float[Tensor, "batch count"], Int[Tensor, "batch count"]]:
     """`topk`. The best few lie within the few blocks with the highest maxima, which a CPU finds much faster."""
     batch, vocab = scores.shape
     if not on_host(scores) or 4 * count * _BLOCK > vocab:
@@ -33,9 +29,7 @@ def largest(
     return best, ids.gather(1, order)
 
 
-def ban(
-    logits: Float[Tensor, "batch vocab"], rows: Bool[Tensor, "batch"], tokens: Bool[Tensor, "vocab"]
-) -> Float[Tensor, "batch vocab"]:
+def ban(logits: Logits, rows: Bool[Tensor, "batch"], tokens: Bool[Tensor, "vocab"]) -> Logits:
     """Ban a few tokens in the given rows."""
     if (scores := host_array(logits)) is None:
         return logits.masked_fill(rows[:, None] & tokens, -torch.inf)
@@ -44,7 +38,7 @@ def ban(
     return torch.from_numpy(scores)
 
 
-def keep_argmax(logits: Float[Tensor, "batch vocab"], rows: Bool[Tensor, "batch 1"]) -> Float[Tensor, "batch vocab"]:
+def keep_argmax(logits: Logits, rows: Bool[Tensor, "batch 1"]) -> Logits:
     """In the given rows, ban all but the best token."""
     if on_host(logits) and not rows.any():
         return logits
@@ -52,9 +46,7 @@ def keep_argmax(logits: Float[Tensor, "batch vocab"], rows: Bool[Tensor, "batch 
     return logits.masked_fill(rows & others, -torch.inf)
 
 
-def keep_largest(
-    logits: Float[Tensor, "batch vocab"], state: State, k: Int[Tensor, "batch 1"], *, most: int | None
-) -> Float[Tensor, "batch vocab"]:
+def keep_largest(logits: Logits, state: State, k: RowInts, *, most: int | None) -> Logits:
     """Ban what scores under each row's `k`th best. A `k` of 0 bans nothing."""
     batch, vocab = logits.shape
     if batch == 1 and vocab <= _SHORT and (scores := host_array(logits)) is not None:
@@ -65,9 +57,7 @@ def keep_largest(
     return _ban_below(logits, best.gather(1, (k - 1).clamp(min=0)).where(k > 0, -torch.inf), best, ids)
 
 
-def keep_nucleus(
-    logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def keep_nucleus(logits: Logits, state: State, p: RowFloats) -> Logits:
     """Ban what scores under the token at which the probabilities, from the best down, add up to `p`."""
     if on_host(logits) and logits[:, :_FEW].isneginf().any():
         best, ids = largest(logits, min(_FEW, logits.shape[1]))
@@ -77,20 +67,15 @@ def keep_nucleus(
 
 
 def _ban_below(
-    logits: Float[Tensor, "batch vocab"],
-    threshold: Float[Tensor, "batch 1"],
-    best: Float[Tensor, "batch count"],
-    ids: Int[Tensor, "batch count"],
-) -> Float[Tensor, "batch vocab"]:
+    logits: Logits, threshold: RowFloats, best: Float[Tensor, "batch count"], ids: Int[Tensor, "batch count"]
+) -> Logits:
     """Ban what scores under the threshold. If only some of the `best` are left, the others need not be read."""
     if on_host(logits) and (best[:, -1:] < threshold).all():
         return torch.full_like(logits, -torch.inf).scatter_(1, ids, best.masked_fill(best < threshold, -torch.inf))
     return logits.masked_fill(logits < threshold, -torch.inf)
 
 
-def nucleus_threshold(
-    scores: Float[Tensor, "batch vocab"], probs: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch 1"]:
+def nucleus_threshold(scores: Logits, probs: Logits, p: RowFloats) -> RowFloats:
     """The score of the token at which `probs`, added up from the best score down, reach `p`."""
     scores, probs, count = scores.detach(), probs.detach(), scores.shape[1]
     wanted, last = p, count - 1

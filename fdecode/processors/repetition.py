@@ -1,26 +1,24 @@
 """Processors that discourage repetition. Padding, and the filler under embeddings, are not history."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, last_tokens
 from fdecode.extend import Range, Setting, encoder_tokens
 from fdecode.processors.compose import Processor
-from fdecode.processors.matching import by_token, change_tokens, history, suffix_matches
+from fdecode.processors.matching import IdsLike, TokenIds, by_token, change_tokens, history, suffix_matches, token_ids
 from fdecode.processors.rule import (
     ANY,
     NON_NEGATIVE,
     POSITIVE,
-    IdsLike,
-    TokenIds,
+    Logits,
+    RowFloats,
+    RowInts,
     rule,
     sized_rule,
-    token_ids,
     upper_bound,
 )
 
@@ -37,9 +35,7 @@ def repetition_penalty(penalty: Setting) -> Processor:
     return rule(_repetition_penalty, repetition_penalty=(penalty, POSITIVE))
 
 
-def _repetition_penalty(
-    logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _repetition_penalty(logits: Logits, state: State, penalty: RowFloats) -> Logits:
     return _scaled_down(logits, history(state), penalty)
 
 
@@ -53,9 +49,7 @@ def encoder_repetition_penalty(penalty: Setting) -> Processor:
     return rule(_encoder_repetition_penalty, encoder_repetition_penalty=(penalty, POSITIVE))
 
 
-def _encoder_repetition_penalty(
-    logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _encoder_repetition_penalty(logits: Logits, state: State, penalty: RowFloats) -> Logits:
     return _scaled_down(logits, _source_tokens(state), 1 / penalty)
 
 
@@ -69,9 +63,7 @@ def _source_tokens(state: State) -> Int[Tensor, "batch source"]:
     return tokens
 
 
-def _scaled_down(
-    logits: Float[Tensor, "batch vocab"], tokens: Int[Tensor, "batch length"], penalty: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _scaled_down(logits: Logits, tokens: Int[Tensor, "batch length"], penalty: RowFloats) -> Logits:
     return change_tokens(logits, tokens, lambda scores: (scores * penalty).where(scores < 0, scores / penalty))
 
 
@@ -95,9 +87,7 @@ def frequency_penalty(penalty: Setting) -> Processor:
     return rule(partial(_count_penalty, reduce="sum"), frequency_penalty=(penalty, ANY))
 
 
-def _count_penalty(
-    logits: Float[Tensor, "batch vocab"], state: State, penalty: Float[Tensor, "batch 1"], *, reduce: str
-) -> Float[Tensor, "batch vocab"]:
+def _count_penalty(logits: Logits, state: State, penalty: RowFloats, *, reduce: str) -> Logits:
     return logits - penalty * by_token(state.new_ids, state.new_mask.to(logits.dtype), logits.shape[1], reduce)
 
 
@@ -120,9 +110,7 @@ def encoder_no_repeat_ngram_size(n: Setting) -> Processor:
     return sized_rule(partial(_ngram_ban, of_source=True), "encoder_no_repeat_ngram_size", n)
 
 
-def _ngram_ban(
-    logits: Float[Tensor, "batch vocab"], state: State, n: Int[Tensor, "batch 1"], *, of_source: bool, most: int | None
-) -> Float[Tensor, "batch vocab"]:
+def _ngram_ban(logits: Logits, state: State, n: RowInts, *, of_source: bool, most: int | None) -> Logits:
     text = _source_tokens(state) if of_source else history(state)
     tail = last_tokens(state, max(upper_bound(n, most, text.shape[1] + 1) - 1, 0))
     repeats = (suffix_matches(text, tail) >= n - 1) & (n > 0)
@@ -150,14 +138,8 @@ def dry(
 
 
 def _dry(
-    logits: Float[Tensor, "batch vocab"],
-    state: State,
-    multiplier: Float[Tensor, "batch 1"],
-    base: Float[Tensor, "batch 1"],
-    allowed_length: Int[Tensor, "batch 1"],
-    *,
-    breakers: TokenIds,
-) -> Float[Tensor, "batch vocab"]:
+    logits: Logits, state: State, multiplier: RowFloats, base: RowFloats, allowed_length: RowInts, *, breakers: TokenIds
+) -> Logits:
     text = history(state)
     text = text.masked_fill((text[..., None] == breakers.within(logits)).any(-1), -1)
     beyond = suffix_matches(text, text[:, -_LONGEST_DRY_MATCH:]) - allowed_length

@@ -1,7 +1,5 @@
 """Build a processor from a plain function and its checked settings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,16 +10,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
-from fdecode.extend import Range, RowSetting, Setting, TensorLike, as_integers, on_host
+from fdecode.extend import Range, RowSetting, Setting, on_host
 
-RuleFn: TypeAlias = Callable[..., Float[Tensor, "batch vocab"]]
-"""`apply(logits, state, *values)`, where each value is a setting as a `[batch, 1]` tensor."""
+Logits: TypeAlias = Float[Tensor, "batch vocab"]
+RowFloats: TypeAlias = Float[Tensor, "batch 1"]
+RowInts: TypeAlias = Int[Tensor, "batch 1"]
+RuleFn: TypeAlias = Callable[..., Logits]
+"""`apply(logits, state, *values)`, where each value is a setting as `RowFloats` or `RowInts`."""
 
 
 PROBABILITY, COUNT = Range(0, 1), Range(0, integer=True)
 ANY, NON_NEGATIVE, POSITIVE = Range(), Range(0), Range(0, above_low=True)
-
-IdsLike: TypeAlias = TensorLike | set[int] | frozenset[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +30,7 @@ class Rule:
     apply: RuleFn
     settings: tuple[RowSetting, ...]
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         if logits.shape[0] != state.batch_size:
             raise DecodeError(f"`logits` has {logits.shape[0]} rows, but the state has {state.batch_size}.")
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -64,28 +63,7 @@ def sized_rule(apply: RuleFn, name: str, setting: Setting) -> Rule:
     return Rule(partial(apply, most=None if checked.highest is None else int(checked.highest)), (checked,))
 
 
-def upper_bound(values: Int[Tensor, "batch 1"], most: int | None, limit: int) -> int:
+def upper_bound(values: RowInts, most: int | None, limit: int) -> int:
     """A size of at most `limit` that serves all of a sized rule's values: their maximum, if that is free to read."""
     most = max(values.flatten().tolist(), default=0) if on_host(values) else most
     return limit if most is None else min(most, limit)
-
-
-@dataclass(frozen=True, eq=False)
-class TokenIds:
-    """Ids that a processor was built with. Only the logits can tell whether they are in the vocabulary."""
-
-    name: str
-    ids: Int[Tensor, "..."]
-    highest: int
-
-    def within(self, logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, "..."]:
-        if self.highest >= logits.shape[1]:
-            raise DecodeError(f"`{self.name}` holds id {self.highest}, outside the vocabulary of {logits.shape[1]}.")
-        return self.ids.to(logits.device)
-
-
-def token_ids(name: str, ids: object) -> TokenIds:
-    ids = as_integers(sorted(ids) if isinstance(ids, set | frozenset) else ids, name).flatten().clone()
-    if (ids < 0).any():
-        raise DecodeError(f"`{name}` must hold token ids, got {int(ids.min())}.")
-    return TokenIds(name, ids, max(ids.tolist(), default=-1))

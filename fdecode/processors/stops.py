@@ -1,7 +1,5 @@
 """Stops: functions that say which rows should end with the token that they have just been given."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

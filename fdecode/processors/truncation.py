@@ -3,17 +3,13 @@
 Each cut is a threshold on the score, so tokens that tie at it all stay, in any batch and on any device.
 """
 
-from __future__ import annotations
-
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from fdecode.core.public import State
 from fdecode.extend import Setting
 from fdecode.processors.compose import Processor
 from fdecode.processors.ranking import keep_argmax, keep_largest, keep_nucleus, nucleus_threshold
-from fdecode.processors.rule import NON_NEGATIVE, PROBABILITY, rule, sized_rule
+from fdecode.processors.rule import NON_NEGATIVE, PROBABILITY, Logits, RowFloats, rule, sized_rule
 
 
 def temperature(value: Setting) -> Processor:
@@ -26,9 +22,7 @@ def temperature(value: Setting) -> Processor:
     return rule(_temperature, temperature=(value, NON_NEGATIVE))
 
 
-def _temperature(
-    logits: Float[Tensor, "batch vocab"], state: State, value: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _temperature(logits: Logits, state: State, value: RowFloats) -> Logits:
     greedy = value < 1e-30  # dividing by less would overflow
     return keep_argmax(logits / value.masked_fill(greedy, 1), greedy)
 
@@ -63,14 +57,12 @@ def typical_p(p: Setting) -> Processor:
     return rule(_typical_p, typical_p=(p, PROBABILITY))
 
 
-def _typical_p(
-    logits: Float[Tensor, "batch vocab"], state: State, p: Float[Tensor, "batch 1"]
-) -> Float[Tensor, "batch vocab"]:
+def _typical_p(logits: Logits, state: State, p: RowFloats) -> Logits:
     logprobs = logits.log_softmax(-1)
     probs = logprobs.exp()
     typicality = -(logprobs + entropy(probs)).abs()
     return logits.masked_fill(typicality < nucleus_threshold(typicality, probs, p), -torch.inf)
 
 
-def entropy(probs: Float[Tensor, "batch vocab"]) -> Float[Tensor, "batch 1"]:
+def entropy(probs: Logits) -> RowFloats:
     return torch.special.entr(probs).sum(-1, keepdim=True)

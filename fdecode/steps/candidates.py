@@ -1,18 +1,16 @@
 """What searches share: several candidate rows for each row of a state, and comparing them."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.public import Model, State, concat_rows, forward, select_rows
+from fdecode.core import public as fd
 
 
-def repeated(state: State, copies: int, *, keep_keys: bool = False) -> State:
+def repeated(state: fd.State, copies: int, *, keep_keys: bool = False) -> fd.State:
     """Each row `copies` times, side by side."""
     rows = torch.arange(state.batch_size * copies, device=state.device) // copies
-    return select_rows(state, rows, keep_keys=keep_keys)
+    return fd.select_rows(state, rows, keep_keys=keep_keys)
 
 
 def rows_of(picks: Int[Tensor, "batch n"], copies: int) -> Int[Tensor, "rows"]:
@@ -20,15 +18,17 @@ def rows_of(picks: Int[Tensor, "batch n"], copies: int) -> Int[Tensor, "rows"]:
     return (picks + copies * torch.arange(picks.shape[0], device=picks.device)[:, None]).flatten()
 
 
-def forward_in_turns(model: Model, state: State, copies: int) -> State:
+def forward_in_turns(model: fd.Model, state: fd.State, copies: int) -> fd.State:
     """`forward`, with one model call for the first copy of every row, one for the second, and so on."""
     if state.logits is not None:
-        return forward(model, state)
+        return fd.forward(model, state)
     rows = torch.arange(state.batch_size, device=state.device).reshape(-1, copies).T
-    return select_rows(concat_rows(forward(model, select_rows(state, turn)) for turn in rows), rows.flatten().argsort())
+    return fd.select_rows(
+        fd.concat_rows(fd.forward(model, fd.select_rows(state, turn)) for turn in rows), rows.flatten().argsort()
+    )
 
 
-def completions_agree(first: State, second: State) -> bool:
+def completions_agree(first: fd.State, second: fd.State) -> bool:
     """Whether each row's completions are the same for as far as both go."""
     width = min(first.new_ids.shape[1], second.new_ids.shape[1])
     both = first.new_mask[:, :width] & second.new_mask[:, :width]

@@ -1,55 +1,34 @@
 """Contrastive search (Su et al. 2022): among the likeliest tokens, prefer one unlike the text so far."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from fdecode.core.public import (
-    DecodeError,
-    Model,
-    State,
-    append,
-    forward,
-    greedy,
-    select_rows,
-    with_logits,
-    without_cache,
-)
-from fdecode.extend import (
-    RowSetting,
-    Setting,
-    check_count,
-    check_model,
-    check_state,
-    state_dataclass,
-    static,
-    with_record,
-)
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.processors.compose import Processor, apply_processor
 from fdecode.processors.rule import PROBABILITY
 from fdecode.steps.candidates import forward_in_turns, repeated, rows_of
 
 
-@state_dataclass
+@extend.state_dataclass
 class ContrastiveState:
     """A contrastive search under way: the `state` so far, and the direction of each token's last hidden state."""
 
-    state: State
+    state: fd.State
     context: Float[Tensor, "batch length hidden"] | None  # None until the first step
     context_mask: Bool[Tensor, "batch length"] | None
-    penalty_alpha: RowSetting = static()
-    top_k: int = static()
+    penalty_alpha: extend.RowSetting = extend.static()
+    top_k: int = extend.static()
 
     @property
     def finished(self) -> Bool[Tensor, "batch"]:
         return self.state.finished
 
 
-def contrastive_init(state: State, *, penalty_alpha: Setting = 0.6, top_k: int = 4) -> ContrastiveState:
+def contrastive_init(state: fd.State, *, penalty_alpha: extend.Setting = 0.6, top_k: int = 4) -> ContrastiveState:
     """Begin a contrastive search. Its first step runs the whole of `state` again, for the hidden states.
 
     Of the `top_k` likeliest tokens it takes the one with the highest
@@ -61,13 +40,13 @@ def contrastive_init(state: State, *, penalty_alpha: Setting = 0.6, top_k: int =
     >>> fd.run(partial(fd.contrastive_step, model), search).state.new_length.tolist()
     [3]
     """
-    check_state(state)
-    check_count("top_k", top_k)
-    return ContrastiveState(state, None, None, RowSetting("penalty_alpha", penalty_alpha, PROBABILITY), top_k)
+    extend.check_state(state)
+    extend.check_count("top_k", top_k)
+    return ContrastiveState(state, None, None, extend.RowSetting("penalty_alpha", penalty_alpha, PROBABILITY), top_k)
 
 
 def contrastive_step(
-    model: Model, search: ContrastiveState, *, process: Processor | None = None, low_memory: bool = False
+    model: fd.Model, search: ContrastiveState, *, process: Processor | None = None, low_memory: bool = False
 ) -> ContrastiveState:
     """Run each row's candidates through the model, and keep the best. With `low_memory`, they run one at a time.
 
@@ -78,7 +57,7 @@ def contrastive_step(
     [1]
     """
     if not isinstance(search, ContrastiveState):
-        raise DecodeError(f"`search` must come from `fd.contrastive_init`, got a {type(search).__name__}.")
+        raise fd.DecodeError(f"`search` must come from `fd.contrastive_init`, got a {type(search).__name__}.")
     state, context, mask = _with_context(model, search)
     kinds, rows = state.record.kinds, torch.arange(state.batch_size, device=state.device)[:, None]
     logits = apply_processor(process, state.logits, state)
@@ -87,46 +66,45 @@ def contrastive_step(
     tokens = tokens.where(best > -torch.inf, -1)
 
     recorded = None if state.record.raw_logprobs is None else logits.repeat_interleave(count, dim=0)
-    candidates = repeated(with_record(model, state, kinds | {"hidden_states"}), count, keep_keys=True)
-    candidates = append(candidates, tokens.flatten(), logits=recorded)
-    candidates = forward_in_turns(model, candidates, count) if low_memory else forward(model, candidates)
+    candidates = repeated(extend.with_record(model, state, kinds | {"hidden_states"}), count, keep_keys=True)
+    candidates = fd.append(candidates, tokens.flatten(), logits=recorded)
+    candidates = forward_in_turns(model, candidates, count) if low_memory else fd.forward(model, candidates)
     hidden = _last_direction(candidates).unflatten(0, (-1, count))
 
     similarity = (hidden @ context.mT).masked_fill(~mask[:, None], -1).amax(2)
     alpha = search.penalty_alpha.per_row(state).to(logits)
     scores = (1 - alpha) * (best - logits.logsumexp(-1, keepdim=True)).exp() - alpha * similarity
     # A row with nothing to choose has only failed candidates, and takes the first.
-    choice = greedy(scores.where(tokens >= 0, -torch.inf)).clamp(min=0)[:, None]
-    chosen = with_record(model, select_rows(candidates, rows_of(choice, count)), kinds)
+    choice = fd.greedy(scores.where(tokens >= 0, -torch.inf)).clamp(min=0)[:, None]
+    chosen = extend.with_record(model, fd.select_rows(candidates, rows_of(choice, count)), kinds)
     context, mask = torch.cat([context, hidden[rows, choice]], 1), torch.cat([mask, ~state.finished[:, None]], 1)
     return replace(search, state=chosen, context=context, context_mask=mask)
 
 
 def _with_context(
-    model: Model, search: ContrastiveState
-) -> tuple[State, Float[Tensor, "batch length hidden"], Bool[Tensor, "batch length"]]:
+    model: fd.Model, search: ContrastiveState
+) -> tuple[fd.State, Float[Tensor, "batch length hidden"], Bool[Tensor, "batch length"]]:
     if search.context is not None and search.context_mask is not None:
-        return forward(model, search.state), search.context, search.context_mask
-    check_model(model)
+        return fd.forward(model, search.state), search.context, search.context_mask
+    extend.check_model(model)
     if "output_hidden_states" not in model.signature:
-        raise DecodeError("Contrastive search compares hidden states, and this model gives none.")
+        raise fd.DecodeError("Contrastive search compares hidden states, and this model gives none.")
     if search.state.logits is not None:
-        forward(model, search.state)  # calls nothing, but refuses another model's state
-    state, kinds = with_logits(without_cache(search.state), None), search.state.record.kinds
-    state = forward(model, with_record(model, state, kinds | {"hidden_states"}))
-    return with_record(model, state, kinds), *_directions(state)
+        fd.forward(model, search.state)  # calls nothing, but refuses another model's state
+    state, kinds = fd.with_logits(fd.without_cache(search.state), None), search.state.record.kinds
+    state = fd.forward(model, extend.with_record(model, state, kinds | {"hidden_states"}))
+    return extend.with_record(model, state, kinds), *_directions(state)
 
 
-def _directions(state: State) -> tuple[Float[Tensor, "batch query hidden"], Bool[Tensor, "batch query"]]:
+def _directions(state: fd.State) -> tuple[Float[Tensor, "batch query hidden"], Bool[Tensor, "batch query"]]:
     """The last layer's unit vectors for the positions that just ran, and which of those are not padding."""
     layers, positions = state.record.hidden_states, state.record.positions
     assert layers is not None and positions is not None
-    hidden = layers[-1][:, -positions.shape[1] :].to(
-        positions.device, torch.promote_types(layers[-1].dtype, torch.float32)
-    )
+    hidden = layers[-1][:, -positions.shape[1] :]
+    hidden = hidden.to(positions.device, torch.promote_types(hidden.dtype, torch.float32))
     return torch.nn.functional.normalize(hidden, dim=-1).where((positions >= 0)[..., None], 0), positions >= 0
 
 
-def _last_direction(state: State) -> Float[Tensor, "batch hidden"]:
+def _last_direction(state: fd.State) -> Float[Tensor, "batch hidden"]:
     assert state.record.positions is not None
     return _directions(state)[0][torch.arange(state.batch_size, device=state.device), state.record.positions.argmax(1)]

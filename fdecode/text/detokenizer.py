@@ -1,7 +1,5 @@
 """Turn tokens into text a few at a time, at a cost that does not grow with the text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from fdecode.text.tokenizer import Tokenizer

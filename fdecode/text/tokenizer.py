@@ -1,7 +1,5 @@
 """What fdecode asks of a tokenizer. transformers' fast tokenizers have all of it."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol, runtime_checkable
 
 from fdecode.core.public import DecodeError
@@ -32,6 +30,4 @@ class FastTokenizer(TwoWayTokenizer, Protocol):
 
 def check_tokenizer(tokenizer: object) -> None:
     if not callable(getattr(tokenizer, "decode", None)):
-        raise DecodeError(
-            f"`tokenizer` must have `decode(ids, skip_special_tokens=...)`, got {type(tokenizer).__name__}."
-        )
+        raise DecodeError(f"`tokenizer` needs `decode(ids, skip_special_tokens=...)`, got {type(tokenizer).__name__}.")

@@ -1,7 +1,5 @@
 """While a decode step is traced, replace its attention calls with faster equivalents."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """All that decides what a module computes, but for the values of its weights."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import inspect

@@ -3,8 +3,6 @@
 The module's weights are inputs of the program, so they are held once, and the file serves any weights of their shapes.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterable, Mapping

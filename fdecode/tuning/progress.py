@@ -1,7 +1,5 @@
 """Show that a long, silent job is alive."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator

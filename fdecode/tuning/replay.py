@@ -1,7 +1,5 @@
 """Run a program on a GPU by replaying CUDA graphs, which launch all its kernels in one call."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable

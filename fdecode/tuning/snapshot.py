@@ -1,7 +1,5 @@
 """Copy a module for inference, putting faster layers in place of those that a rule knows."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """The drop-in for transformers' `generate`. It only translates options into the public steps."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 
@@ -15,13 +13,13 @@ from fdecode.api.generate.request import first_state
 from fdecode.api.generate.searches import choose_search
 from fdecode.api.generate.streaming import run_with_streamer
 from fdecode.api.wrap import LogitsFn, pretrained_in, wrap
-from fdecode.core.base.convert import TensorLike
-from fdecode.core.base.errors import DecodeError, check_names
+from fdecode.core.base.errors import check_names
 from fdecode.core.base.torch_internals import is_sharded
-from fdecode.core.forward.synced import is_synced, synced
+from fdecode.core.forward.synced import is_synced
 from fdecode.core.inputs.init import accepted_inputs
-from fdecode.core.model.model import Model, ModelInputs, amend
-from fdecode.core.ops.fields import with_stop
+from fdecode.core.model.model import ModelInputs, amend
+from fdecode.core.public import DecodeError, Model, synced, with_stop
+from fdecode.extend import TensorLike
 from fdecode.loops.run import run
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -53,9 +51,8 @@ def generate(
     model = wrap(model)
     stored = getattr(pretrained_in(model.parts.module), "generation_config", None)
     model_inputs = _model_inputs(model, inputs, arguments)
-    options = resolve(
-        _configured(stored, generation_config), {name: arguments[name] for name in KNOWN & arguments.keys()}
-    )
+    given = {name: arguments[name] for name in KNOWN & arguments.keys()}
+    options = resolve(_configured(stored, generation_config), given)
     starts = {"bos": options.bos_token_id, "decoder_start": options.decoder_start_token_id}
     model = amend(model, special_tokens=model.special_tokens.override(model.device, **starts))
     if not _must_sync(model, options):

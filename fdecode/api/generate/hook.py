@@ -1,7 +1,5 @@
 """`generate` as transformers' `custom_generate` function."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
 from jaxtyping import Bool, Float, Int
@@ -9,8 +7,8 @@ from torch import Tensor, nn
 
 from fdecode.api.generate.generate import generate
 from fdecode.api.generate.options import APPLIED_BY_TRANSFORMERS, GenerationConfig
-from fdecode.core.base.convert import TensorLike
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.extend import TensorLike
 
 
 def custom_generate(

@@ -1,11 +1,10 @@
 """The options of transformers' `generate`: which are honoured, which cannot matter, and which are refused."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Protocol, runtime_checkable
 
-from fdecode.core.base.errors import DecodeError, check_count
+from fdecode.core.public import DecodeError
+from fdecode.extend import check_count
 
 # The honoured options, with transformers' defaults. Each is checked by the function that it is passed to.
 _PROCESSORS: dict[str, object] = {

@@ -1,16 +1,15 @@
 """What `generate` returns."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.api.generate.options import Options
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.state.state import State
+from fdecode.core.public import State
 from fdecode.loops.run import Decoding
 from fdecode.processors.compose import Processor, apply_processor
+from fdecode.processors.rule import Logits
 from fdecode.steps.beams.state import BeamState
 
 _FIELDS = (
@@ -37,7 +36,7 @@ class OutputCollector:
         self.drafts = options.assistant_model is not None or options.prompt_lookup_num_tokens is not None
         self.steps: dict[str, list[PyTree]] = {}
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         scores, record = apply_processor(self.process, logits, state), state.record
         side = "" if state.prompt.encoder is None else "decoder_"
         values = {
@@ -62,20 +61,13 @@ class OutputCollector:
         once = {name: getattr(state.record, name) for name in ("encoder_attentions", "encoder_hidden_states")}
         if isinstance(search, BeamState):
             once |= {"sequences_scores": search.scores, "beam_indices": search.beam_indices}
-        return GenerateOutput(
-            sequences=sequences_of(prompts, state),
-            **{
-                name: tuple(steps[: state.new_ids.shape[1]] if self.drafts else steps)
-                for name, steps in self.steps.items()
-            },
-            **{name: value for name, value in once.items() if value is not None},
-            state=state,
-        )
+        count = state.new_ids.shape[1] if self.drafts else None
+        by_step = {name: tuple(steps[:count]) for name, steps in self.steps.items()}
+        once = {name: value for name, value in once.items() if value is not None}
+        return GenerateOutput(sequences=sequences_of(prompts, state), **by_step, **once, state=state)
 
 
-def _write_by_position(
-    steps: list[Float[Tensor, "batch vocab"]], scores: Float[Tensor, "batch vocab"], state: State
-) -> None:
+def _write_by_position(steps: list[Logits], scores: Logits, state: State) -> None:
     """With drafts, rows are at different steps, and a step is tried several times. The last try is the true one."""
     for row, (step, finished) in enumerate(zip(state.new_length.tolist(), state.finished.tolist(), strict=True)):
         if not finished:

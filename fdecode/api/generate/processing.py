@@ -1,26 +1,21 @@
 """Translate the options of `generate` into a processor and a stop."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeAlias
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from fdecode.api.generate.options import Options, is_set
-from fdecode.core.base.convert import TensorLike, as_integers
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.ops.read import eos_mask
-from fdecode.core.state.state import State, Stop
+from fdecode.core.public import DecodeError, State, Stop
+from fdecode.extend import TensorLike, as_integers, eos_mask
 from fdecode.processors import bans, cutoffs, lengths, repetition, truncation
 from fdecode.processors.bans import AllowedFn
 from fdecode.processors.compose import Processor, chain
+from fdecode.processors.rule import Logits
 from fdecode.processors.stops import any_of, stop_strings
 
 # Each option's builder, and the value at which it does nothing. In transformers' order.
@@ -87,7 +82,7 @@ def _bad_words(state: State, words: TensorLike) -> Processor:
 def _allowed_by_prompt(prompts: int, allowed: AllowedFn) -> Processor:
     """transformers passes the index of the prompt, not that of its beam or sample."""
 
-    def process(logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def process(logits: Logits, state: State) -> Logits:
         copies = state.batch_size // prompts
         return bans.prefix_allowed_tokens_fn(lambda row, tokens: allowed(row // copies, tokens))(logits, state)
 

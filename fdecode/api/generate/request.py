@@ -1,20 +1,15 @@
 """Translate the inputs of `generate` into a first state."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.api.generate.options import GenerationConfig, Options
 from fdecode.core.base.convert import as_counts, as_mask, as_token_rows
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import align_right, last_columns
-from fdecode.core.inputs.init import init
-from fdecode.core.model.model import Model, ModelInputs
-from fdecode.core.ops.turns import next_turn
-from fdecode.core.state.state import State
+from fdecode.core.model.model import ModelInputs
+from fdecode.core.public import DecodeError, Model, State, init, next_turn
 
 _DEFAULT_BUDGET = 20
 

@@ -1,17 +1,12 @@
 """Translate the options of `generate` into a step and the state that it starts from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from fdecode.api.generate.options import Options, is_set, positive_integer
 from fdecode.api.wrap import wrap
-from fdecode.core.base.errors import DecodeError
-from fdecode.core.forward.forward import forward
-from fdecode.core.model.model import Model
-from fdecode.core.state.state import State
+from fdecode.core.public import DecodeError, Model, State, forward
 from fdecode.loops.run import Decoding
 from fdecode.steps.assisted.lookup import prompt_lookup
 from fdecode.steps.assisted.models import draft_model
@@ -45,9 +40,7 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
     if asked in (["num_beam_groups"], ["force_words_ids"]):
         raise DecodeError(f"`{asked[0]}` needs `num_beams` above 1.")
     if copies > 1 and not options.do_sample:
-        raise DecodeError(
-            "`num_return_sequences` above 1 needs `do_sample` or `num_beams`: the rows would be the same."
-        )
+        raise DecodeError("`num_return_sequences` above 1 needs `do_sample` or `num_beams`, or all rows are equal.")
     if asked == ["penalty_alpha"]:
         search = contrastive_init(state, penalty_alpha=options.penalty_alpha, top_k=options.top_k)
         return partial(contrastive_step, low_memory=low_memory), search

@@ -1,7 +1,5 @@
 """Feed one of transformers' streamers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 

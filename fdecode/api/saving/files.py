@@ -1,7 +1,5 @@
 """Write a file so that a crash leaves either the old one or the new one."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import uuid

@@ -1,7 +1,5 @@
 """Save a state to one safetensors file, and load it in any process."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -15,14 +13,12 @@ from torch import Tensor
 
 from fdecode.api.saving.files import write_atomically
 from fdecode.api.saving.state_format import Header, from_format, to_format
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import Tensors
 from fdecode.core.forward.encoder import encode
-from fdecode.core.forward.forward import forward, grad_mode
-from fdecode.core.inputs.init import init
+from fdecode.core.forward.forward import grad_mode
 from fdecode.core.model.fingerprint import fingerprint_of
-from fdecode.core.model.model import Model, check_model
-from fdecode.core.state.state import State, Stop, check_state
+from fdecode.core.public import DecodeError, Model, State, Stop, forward, init
+from fdecode.extend import check_model, check_state
 
 _FORMAT, _VERSION = "fdecode.state", "1"
 

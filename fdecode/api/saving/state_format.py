@@ -3,22 +3,20 @@
 The names belong to the format. When the classes in `core` change, change the translation here, never the names.
 """
 
-from __future__ import annotations
-
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import Tensors, tensors_in
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.model.model import Model, ModelInputs
-from fdecode.core.ops.read import eos_mask
+from fdecode.core.model.model import ModelInputs
+from fdecode.core.public import DecodeError, Model, State, Stop
 from fdecode.core.state.media import Media
 from fdecode.core.state.prompt import EncoderState, Prompt
 from fdecode.core.state.record import Record, record_kinds
-from fdecode.core.state.state import State, Stop, finish_reasons_by_id, limits_of
+from fdecode.core.state.state import finish_reasons_by_id, limits_of
+from fdecode.extend import eos_mask
 
 Header: TypeAlias = dict[str, Any]  # as JSON has it
 
@@ -66,9 +64,7 @@ def _split(inputs: ModelInputs) -> tuple[Tensors, Header]:
     """The tensors, and the plain values."""
     for name, value in inputs.items():
         if not isinstance(value, Tensor | int | float | str):
-            raise DecodeError(
-                f"The input `{name}` is a {type(value).__name__}, which cannot be saved. Give it to `init` as a tensor."
-            )
+            raise DecodeError(f"The input `{name}` is a {type(value).__name__}. To save it, give `init` a tensor.")
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     return tensors, {name: value for name, value in inputs.items() if name not in tensors}
 

@@ -8,15 +8,8 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
-from fdecode.core.base import shape_checks
-from fdecode.core.base.torch_internals import (
-    AttributeKey,
-    PyTree,
-    mark_dynamic_axes,
-    register_pytree_node,
-    tree_leaves,
-    tree_map_only,
-)
+from fdecode.core.base import shape_checks, torch_internals
+from fdecode.core.base.torch_internals import PyTree, tree_leaves, tree_map_only
 
 T = TypeVar("T")
 Tensors: TypeAlias = dict[str, Shaped[Tensor, "..."]]
@@ -56,7 +49,7 @@ def state_dataclass(cls: type[T]) -> type[T]:
 
     def flatten_with_keys(node: object) -> tuple[list[PyTree], PyTree]:
         children, context = flatten(node)
-        return list(zip(map(AttributeKey, context[0]), children, strict=True)), context
+        return list(zip(map(torch_internals.AttributeKey, context[0]), children, strict=True)), context
 
     def unflatten(children: Iterable[PyTree], context: PyTree) -> object:
         node = object.__new__(cls)  # skip `__init__`: a transform may put anything in place of the tensors
@@ -65,7 +58,7 @@ def state_dataclass(cls: type[T]) -> type[T]:
         return node
 
     cls._tensor_fields = tuple(field.name for field in fields if not field.metadata.get("static"))  # pyright: ignore
-    register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+    torch_internals.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
     return cls
 
 
@@ -80,9 +73,7 @@ def evolve(node: T, /, **changes: object) -> T:
 
 def take_rows(tree: T, rows: Int[Tensor, "rows"]) -> T:
     """The given rows of every tensor in a tree."""
-    return _map_tensors(
-        lambda leaf: leaf.index_select(0, rows if leaf.device == rows.device else rows.to(leaf.device)), tree
-    )
+    return _map_tensors(lambda x: x.index_select(0, rows if x.device == rows.device else rows.to(x.device)), tree)
 
 
 def _map_tensors(change: TensorMap, tree: PyTree) -> PyTree:
@@ -106,7 +97,8 @@ def mark_dynamic(tree: object, length_axis: int = 1) -> None:
     >>> fd.extend.mark_dynamic({"scores": torch.zeros(2, 5)})
     """
     for tensor in tensors_in(tree):
-        mark_dynamic_axes(tensor, {0, 2 if tensor.ndim == 4 else length_axis})  # keys and values have heads first
+        length = 2 if tensor.ndim == 4 else length_axis  # keys and values have their heads first
+        torch_internals.mark_dynamic_axes(tensor, {0, length})
 
 
 def tensors_in(tree: PyTree) -> list[Shaped[Tensor, "..."]]:

@@ -3,8 +3,6 @@
 Each group says what happens if torch takes it away.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -34,11 +32,8 @@ update_count = operator.attrgetter("_version")  # of a tensor's in-place updates
 registries = operator.attrgetter("_parameters", "_buffers", "_modules")  # a module's own three dicts
 
 # Tensor subclasses. These are what torch's guide to extending it prescribes, and have no fallback.
-without_torch_function, no_torch_function = (
-    torch._C.DisableTorchFunctionSubclass,
-    torch._C._disabled_torch_function_impl,
-)
-make_wrapper_subclass = Tensor._make_wrapper_subclass
+without_torch_function, make_wrapper_subclass = torch._C.DisableTorchFunctionSubclass, Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
 
 # Operators, which are looked up when called. Without oneDNN's, `optimize` keeps plain linear layers. Without the
 # unfused attention, transformers models fail under `torch.func` alone.

@@ -1,7 +1,5 @@
 """Whether Python may look at a tensor's values, and what it costs."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from jaxtyping import Shaped

@@ -1,7 +1,5 @@
 """The logits after each of several tokens, from one model call."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Float
 from torch import Tensor

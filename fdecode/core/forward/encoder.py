@@ -1,7 +1,5 @@
 """Run the encoder of an encoder-decoder."""
 
-from __future__ import annotations
-
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.model.model import Model

@@ -1,7 +1,5 @@
 """Run the model: plan the call, build its inputs, call `fn`, and keep the cache that comes back."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 
 import torch

@@ -1,7 +1,5 @@
 """Build any model's inputs for one call, from its `Signature`."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor

@@ -8,8 +8,6 @@ positions and recurrent layers all need that. A row with fewer tokens to run is 
     f g h i  j *      `*` is right padding: no token attends to it, and the next call crops it.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """Score completions under any model, for gradients."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor

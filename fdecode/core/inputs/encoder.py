@@ -1,7 +1,5 @@
 """Check the inputs of an encoder-decoder's encoder."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from fdecode.core.base.convert import as_mask, as_tensor, check_vocabulary
@@ -40,10 +38,8 @@ def _text(encoder: Encoder, reader: SequenceReader, ids: object, inputs: ModelIn
     """Text is padded on the right, since encoders count positions from the first column."""
     sequence = reader.read(ids, inputs.get("attention_mask"), inputs.get("inputs_embeds"))
     mask = align_left(sequence.mask, sequence.mask)
-    if encoder.max_positions is not None and mask.shape[1] > encoder.max_positions:
-        raise DecodeError(
-            f"`input_ids` has {mask.shape[1]} tokens, but the encoder has {encoder.max_positions} positions. Cut it."
-        )
+    if (limit := encoder.max_positions) is not None and mask.shape[1] > limit:
+        raise DecodeError(f"`input_ids` has {mask.shape[1]} tokens, but the encoder has {limit} positions. Cut it.")
     if sequence.embeds is not None:
         return {"inputs_embeds": sequence.aligned_embeds(), "attention_mask": mask}
     if encoder.vocab_size is not None:

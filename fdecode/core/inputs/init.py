@@ -1,10 +1,9 @@
 """Check a user's input and build the first state."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -119,9 +118,7 @@ def _read_encoder_decoder(model: Model, encoder: Encoder, reader: SequenceReader
     encoded = read_encoder_inputs(encoder, reader, inputs)
     batch = batch_size_of(encoded)
     # The start token may be the pad id, so the decoder's mask is never inferred.
-    reader = SequenceReader(
-        "decoder_", model.device, model.special_tokens.decoder_start, reader.filler, infer_mask=False
-    )
+    reader = replace(reader, prefix="decoder_", start=model.special_tokens.decoder_start, infer_mask=False)
     sequence = reader.read(*(decoder.pop(name, None) for name in _SEQUENCE), batch=batch)
     prompt = build_prompt(model, sequence, reader.filler, decoder, "decoder_")
     if len(prompt.ids) != batch:

@@ -1,7 +1,5 @@
 """Give a second model, such as a draft, its own state for the rows of another model's state."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Build a `Prompt` from a checked sequence and the model's other inputs."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -33,9 +31,8 @@ def build_prompt(
         embeds = fitted_embeds(sequence, None if embed is None else embed(ids[:1, :1] * 0), f"{prefix}inputs_embeds")
         prompt = evolve(prompt, embeds=embeds, embeds_length=length)
     for name in [name for name in inputs if name.endswith("token_type_ids")]:
-        prompt = _with_types(
-            model, prompt, name, align_right(_per_column(inputs.pop(name), name, sequence), sequence.mask)
-        )
+        types = _per_column(inputs.pop(name), name, sequence)
+        prompt = _with_types(model, prompt, name, align_right(types, sequence.mask))
     positions = inputs.pop("position_ids", None)
     prompt = _with_other_inputs(model, prompt, inputs)
     if positions is not None:
@@ -54,9 +51,7 @@ def _is_placeholder(model: Model, ids: Int[Tensor, "batch width"]) -> Bool[Tenso
 def _per_column(value: object, name: str, sequence: TokenSequence) -> Int[Tensor, "batch width"]:
     values, _ = as_token_rows(value, name, sequence.ids.device)
     if values.shape != sequence.ids.shape:
-        raise DecodeError(
-            f"`{name}` has shape {list(values.shape)}, but must be {list(sequence.ids.shape)} like the ids."
-        )
+        raise DecodeError(f"`{name}` has shape {list(values.shape)}, but the ids have {list(sequence.ids.shape)}.")
     if (values[sequence.mask] < 0).any():
         raise DecodeError(f"`{name}` cannot be negative.")
     return values.where(sequence.mask, 0)

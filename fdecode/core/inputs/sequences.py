@@ -1,7 +1,5 @@
 """Check a sequence that the user gives as ids, embeddings or both, with or without a mask."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.base.convert import as_mask, as_tensor, as_token_rows
-from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.shapes import align_left
 from fdecode.core.base.tracing import is_readable
 
@@ -55,20 +53,15 @@ class SequenceReader:
         empty = ~present.any(1)
         if (masked := ~real.any(1) & ~empty).any():
             cause = "masks all of" if mask is not None else "is missing, and there is only the pad id in"
-            raise DecodeError(
-                f"`{self.prefix}attention_mask` {cause} row {int(masked.nonzero()[0])}. A row needs a token."
-            )
-        return (
-            self._started(TokenSequence(ids, real, embeds), empty) if empty.any() else TokenSequence(ids, real, embeds)
-        )
+            raise DecodeError(f"`{self.prefix}attention_mask` {cause} row {masked.tolist().index(True)}.")
+        sequence = TokenSequence(ids, real, embeds)
+        return self._started(sequence, empty) if empty.any() else sequence
 
     def _embeds(self, value: object) -> Float[Tensor, "batch width hidden"]:
         name = f"{self.prefix}inputs_embeds"
         embeds = as_tensor(value, name, self.device)
         if embeds.ndim not in (2, 3) or not embeds.is_floating_point() or not embeds.numel():
-            raise DecodeError(
-                f"`{name}` must be floats, [batch, length, hidden]; got {embeds.dtype} {list(embeds.shape)}."
-            )
+            raise DecodeError(f"`{name}` must be floats of shape [batch, length, hidden], got {describe(embeds)}.")
         return embeds[None] if embeds.ndim == 2 else embeds
 
     def _ids(

@@ -3,8 +3,6 @@
 Saved states and results files hold this value, so it must never change for the same weights.
 """
 
-from __future__ import annotations
-
 import hashlib
 
 import torch

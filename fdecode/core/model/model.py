@@ -1,7 +1,5 @@
 """A model, as the steps know it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -39,31 +37,18 @@ class Encoder:
 
 @dataclass(frozen=True, eq=False)
 class ModelParts:
-    """What `wrap` learns of a module, beyond its signature.
-
-    Attributes:
-        module: The module itself, for its training mode and for `optimize`.
-        embed: Maps ids to input embeddings, so that tokens can follow an embedded prompt in one call.
-        encoder: The encoder, if there is one.
-        locate: Maps a prompt with media to its positions, `[batch, length, axes]`, where those have several axes.
-        prompt_vocab_size: The ids that a prompt may hold, if they are more than those that the model predicts.
-        stable_positions: The length past which the model rescales its positions.
-        attentions_refusal: Says why attentions cannot be recorded, if they cannot.
-        optimized: Whether the module is a snapshot made by `optimize`.
-        compiled: Whether it was made with `compile=True`.
-        fingerprint: For a snapshot, that of the module that it was made from.
-    """
+    """What `wrap` learns of a module, beyond its signature."""
 
     module: nn.Module | None = None
-    embed: Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n hidden"]] | None = None
+    embed: Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n hidden"]] | None = None  # its input embeddings
     encoder: Encoder | None = None
-    locate: Callable[..., Int[Tensor, "batch length axes"]] | None = None
-    prompt_vocab_size: int | None = None
-    stable_positions: int | None = None
-    attentions_refusal: Callable[[], str | None] | None = None
-    optimized: bool = False
-    compiled: bool = False
-    fingerprint: str | None = None
+    locate: Callable[..., Int[Tensor, "batch length axes"]] | None = None  # the positions of a prompt with media
+    prompt_vocab_size: int | None = None  # the ids that a prompt may hold, if more than those that it predicts
+    stable_positions: int | None = None  # the length past which it rescales its positions
+    attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
+    optimized: bool = False  # the module is a snapshot made by `optimize`
+    compiled: bool = False  # and that with `compile=True`
+    fingerprint: str | None = None  # for a snapshot, that of the module that it was made from
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)

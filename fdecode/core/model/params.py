@@ -4,8 +4,6 @@
 them into a shallow copy of the module tree instead.
 """
 
-from __future__ import annotations
-
 import copy
 import types
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """What a model accepts, found out once."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass

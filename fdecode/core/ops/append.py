@@ -49,9 +49,7 @@ def as_columns(
     if not isinstance(tokens, Tensor) or tokens.dtype is not torch.int64 or tokens.device != state.device:
         tokens = as_integers(tokens, "tokens", state.device)
     if tokens.ndim not in (1, 2) or tokens.shape[0] != state.batch_size:
-        raise DecodeError(
-            f"`tokens` must be [batch] or [batch, n] for {state.batch_size} rows, got {list(tokens.shape)}."
-        )
+        raise DecodeError(f"`tokens` must be [batch] or [batch, n] for {state.batch_size} rows, not {[*tokens.shape]}.")
     if tokens.ndim == 1:
         return [(tokens, None if mask is None else as_mask(mask, "mask", tokens[None])[0])]
     masks = [None] * tokens.shape[1] if mask is None else as_mask(mask, "mask", tokens).unbind(1)
@@ -65,9 +63,7 @@ def _score_columns(state: State, logits: TensorLike | None, count: int) -> Seque
     if count == 1 and logits.shape == (state.batch_size, state.vocab_size):
         return [logits]
     if logits.shape != (expected := (state.batch_size, count, state.vocab_size)):
-        raise DecodeError(
-            f"`logits` must have a row of scores for each token, {list(expected)}; got {list(logits.shape)}."
-        )
+        raise DecodeError(f"`logits` must have scores for each token, {list(expected)}; got {list(logits.shape)}.")
     return logits.unbind(1)
 
 

@@ -1,7 +1,5 @@
 """Choose a token from scores."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from jaxtyping import Float, Int

@@ -1,7 +1,5 @@
 """Take the completions out of a state and put them back, for searches that set results aside."""
 
-from __future__ import annotations
-
 from typing import TypeAlias
 
 from jaxtyping import Shaped

@@ -1,7 +1,5 @@
 """Replace one part of a state, and keep its tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch
@@ -73,9 +71,7 @@ def with_extras(state: State, /, **tensors: TensorLike | None) -> State:
             continue
         extras[name] = tensor = as_tensor(value, name, state.device).clone()
         if tensor.ndim == 0 or tensor.shape[0] != state.batch_size:
-            raise DecodeError(
-                f"`{name}` must have one entry for each of {state.batch_size} rows, got {list(tensor.shape)}."
-            )
+            raise DecodeError(f"`{name}` needs an entry for each of {state.batch_size} rows, got {list(tensor.shape)}.")
     return evolve(state, extras=extras)
 
 

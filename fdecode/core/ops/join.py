@@ -1,7 +1,5 @@
 """Join states into one batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -138,9 +136,7 @@ def _joined_media(prompts: Sequence[Prompt], name: str) -> Media:
 def _joined_encoder(encoders: Sequence[EncoderState]) -> EncoderState:
     lengths = {tensors_in(encoder.outputs)[0].shape[1] for encoder in encoders}
     if len(lengths) > 1 and "attention_mask" not in encoders[0].inputs:
-        raise DecodeError(
-            "`states` have encoder outputs of different lengths. Give each an `attention_mask` in `init`."
-        )
+        raise DecodeError("`states` have encoder outputs of different lengths. Give `init` their `attention_mask`.")
     if len({encoder.version for encoder in encoders}) > 1:
         raise DecodeError("`states` were encoded by different weights, so they cannot share a batch.")
     return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), encoders[0].version)

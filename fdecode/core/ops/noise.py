@@ -4,8 +4,6 @@ Words are 32 bits held in int64, and multipliers are below 2**31, so nothing ove
 arithmetic is the same on tensors and on NumPy's arrays, which are the faster for a few numbers on the host.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Read tokens out of a state."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Take tokens back, without calling the model."""
 
-from __future__ import annotations
-
 from fdecode.core.base.convert import TensorLike, as_counts
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve

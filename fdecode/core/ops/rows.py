@@ -1,7 +1,5 @@
 """Reorder, drop and repeat rows."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Int
 from torch import Tensor

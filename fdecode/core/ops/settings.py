@@ -1,7 +1,5 @@
 """Numeric settings, each of which is one number, one for each row, or the name of an entry in `extras`."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Start a new turn: the completion so far becomes part of the prompt."""
 
-from __future__ import annotations
-
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -9,14 +7,7 @@ from torch import Tensor
 from fdecode.core.base.convert import TensorLike, as_counts, as_mask, as_token_rows, check_vocabulary
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.shapes import (
-    align_left,
-    align_right,
-    common_prefix,
-    last_columns,
-    resize_mask,
-    resize_token_type_ids,
-)
+from fdecode.core.base.shapes import align_left, align_right, common_prefix, last_columns, resize_token_type_ids
 from fdecode.core.ops.noise import next_turn_keys
 from fdecode.core.state.record import map_logprobs
 from fdecode.core.state.state import State, check_state
@@ -78,20 +69,15 @@ def with_prompt(
     state: State, kept: Int[Tensor, "batch"], tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"]
 ) -> State:
     """A state with no completion, whose prompt is each row's first `kept` tokens and then `tokens`."""
-    counts = torch.cat([state.mask & (state.mask.cumsum(1) <= kept[:, None]), mask], dim=1)
-    length = counts.sum(1)
-    ids = align_right(torch.cat([state.ids, tokens], dim=1), counts)
-    typed = resize_mask(counts, counts.shape[1] + 1)  # the last column has the type of new tokens
+    real = torch.cat([state.mask & (state.mask.cumsum(1) <= kept[:, None]), mask], dim=1)
+    length = real.sum(1)
+    ids = align_right(torch.cat([state.ids, tokens], dim=1), real)
+    typed = torch.constant_pad_nd(real, (0, 1), True)  # the last column has the type of new tokens
     types = {
         name: align_right(resize_token_type_ids(old, typed.shape[1]), typed) for name, old in state.prompt.types.items()
     }
-    prompt = evolve(
-        state.prompt,
-        ids=ids.where(last_columns(length, ids.shape[1]), state.pad),
-        length=length,
-        origin=torch.arange(len(ids), device=ids.device),
-        types=types,
-    )
+    ids = ids.where(last_columns(length, ids.shape[1]), state.pad)
+    prompt = evolve(state.prompt, ids=ids, length=length, origin=torch.arange(len(ids), device=ids.device), types=types)
     return evolve(
         state,
         prompt=prompt,

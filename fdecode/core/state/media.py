@@ -19,9 +19,7 @@ class Media:
 
     def select(self, rows: Int[Tensor, "rows"], name: str) -> Media:
         if self.counts is None:
-            raise DecodeError(
-                f"Cannot tell which entries of `{name}` belong to which row. Give each row its own state."
-            )
+            raise DecodeError(f"Cannot tell which entries of `{name}` belong to which row. Give each row a state.")
         pieces = self.values.split(self.counts.tolist())
         return Media(torch.cat([pieces[row] for row in rows.tolist()]), self.counts[rows])
 

@@ -1,7 +1,5 @@
 """What a state remembers on request."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from jaxtyping import Float, Int

@@ -1,7 +1,5 @@
 """Build a transformers cache around our immutable one for a single call, and take the result back."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +9,9 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DummyLayer, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.cache.keyvalues import Extension
 from fdecode.core.cache.shared_prefix import with_sharing
+from fdecode.core.public import DecodeError
 from fdecode.hf.cache.layer_cache import Cross, LayerCache
 from fdecode.hf.cache.layers import AttentionLayer, HybridLayer, filled_layer
 from fdecode.hf.cache.recurrent import LONGEST_HISTORY, collect

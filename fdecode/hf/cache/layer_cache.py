@@ -10,11 +10,12 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
+from fdecode.core.base.pytrees import evolve, take_rows
 from fdecode.core.base.shapes import leaves_in_place, stack_padded
 from fdecode.core.cache.cache import UNLIMITED, KVCache, join_rows
 from fdecode.core.cache.keyvalues import KeyValues, Slots, may_write_in_place
 from fdecode.core.cache.shared_prefix import Sharing, find_sharing
+from fdecode.extend import state_dataclass, static
 from fdecode.hf.cache.recurrent import LONGEST_HISTORY, Recurrent
 
 

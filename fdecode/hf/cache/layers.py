@@ -1,7 +1,5 @@
 """The cache layers that a transformers model sees during one call. They write through to an `Extension`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -9,8 +9,8 @@ from jaxtyping import Shaped
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from fdecode.core.base.pytrees import state_dataclass, static
 from fdecode.core.base.shapes import take_columns
+from fdecode.extend import state_dataclass, static
 
 LONGEST_HISTORY = 64  # recording keeps a whole state for each token, so a longer query is a prefill
 

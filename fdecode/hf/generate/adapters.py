@@ -1,7 +1,5 @@
 """Use transformers' logits processors and stopping criteria as ours."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,13 +8,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.base.tracing import require_values
-from fdecode.core.state.state import State, Stop
+from fdecode.core.public import DecodeError, State, Stop
+from fdecode.extend import require_values
 from fdecode.processors.compose import Processor
 from fdecode.processors.matching import history
+from fdecode.processors.rule import Logits
 
 LogitsProcessor: TypeAlias = Callable[[Int[Tensor, "_ _"], Float[Tensor, "_ _"]], Float[Tensor, "_ _"]]
 StoppingCriterion: TypeAlias = Callable[[Int[Tensor, "_ _"], PyTree], Bool[Tensor, "_"] | bool]
@@ -63,7 +61,7 @@ def _rows(state: State) -> list[Int[Tensor, "1 _"]]:
 class RowProcessor:
     processors: tuple[LogitsProcessor, ...]
 
-    def __call__(self, logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    def __call__(self, logits: Logits, state: State) -> Logits:
         rows = zip(_rows(state), logits.clone().split(1), state.finished.tolist(), strict=True)
         return torch.cat([scores if done else _applied(self.processors, ids, scores) for ids, scores, done in rows])
 
@@ -98,9 +96,7 @@ def _padded(state: State, prompt_width: int) -> Int[Tensor, "batch length"]:
     return take_columns(state.ids, columns).where(columns >= 0, state.pad)
 
 
-def _applied(
-    processors: tuple[LogitsProcessor, ...], ids: Int[Tensor, "batch length"], scores: Float[Tensor, "batch vocab"]
-) -> Float[Tensor, "batch vocab"]:
+def _applied(processors: tuple[LogitsProcessor, ...], ids: Int[Tensor, "batch length"], scores: Logits) -> Logits:
     for process in processors:
         scores = process(ids, scores)
     return scores

@@ -1,10 +1,8 @@
 """Read transformers' generation configs, without changing them."""
 
-from __future__ import annotations
-
 from transformers import GenerationConfig
 
-from fdecode.core.base.errors import DecodeError
+from fdecode.core.public import DecodeError
 
 
 def set_fields(config: object) -> dict[str, object]:

@@ -1,7 +1,5 @@
 """Undo what transformers' `generate` has prepared before it calls a `custom_generate` function."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -12,10 +10,10 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria
 from transformers.generation import utils
 
-from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import take_rows
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.model.model import ModelInputs
+from fdecode.core.public import DecodeError
 
 _MADE_FOR_ITS_OWN_LOOP = ("position_ids", "logits_to_keep", "use_cache", "output_attentions", "output_hidden_states")
 
@@ -25,9 +23,7 @@ def model_inputs(model: Any, ids: Int[Tensor, "rows length"], given: ModelInputs
     inputs = {name: value for name, value in given.items() if value is not None and name not in _MADE_FOR_ITS_OWN_LOOP}
     cache = inputs.pop("cache", None)
     if getattr(cache, "_is_user_defined", False):
-        raise DecodeError(
-            "`custom_generate` cannot take a transformers `cache`. Keep an `fd.State` and use `fd.next_turn`."
-        )
+        raise DecodeError("`custom_generate` takes no transformers `cache`. Keep an `fd.State` and use `fd.next_turn`.")
     if inputs.pop("mm_encoder_outputs", None):
         raise DecodeError("`custom_generate` cannot carry images, which transformers has encoded. Call `fd.generate`.")
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
@@ -56,7 +52,6 @@ def as_transformers_output(model: Any, output: PyTree) -> PyTree:
     if isinstance(output, Tensor):
         return output
     search = "Beam" if "beam_indices" in output else ""
-    kind = getattr(
-        utils, f"Generate{search}{'EncoderDecoder' if model.config.is_encoder_decoder else 'DecoderOnly'}Output"
-    )
+    stack = "EncoderDecoder" if model.config.is_encoder_decoder else "DecoderOnly"
+    kind = getattr(utils, f"Generate{search}{stack}Output")
     return kind(**{field.name: output[field.name] for field in dataclasses.fields(kind) if field.name in output})

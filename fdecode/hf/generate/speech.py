@@ -1,7 +1,5 @@
 """The prompt of a speech model whose generation config has tokens for languages and tasks, as Whisper's does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,11 +8,7 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from fdecode.core.base.errors import DecodeError
-from fdecode.core.forward.forward import forward
-from fdecode.core.model.model import Model
-from fdecode.core.ops.choose import greedy
-from fdecode.core.state.state import State
+from fdecode.core.public import DecodeError, Model, State, forward, greedy
 
 
 def speech_prompt(
@@ -49,8 +43,6 @@ def _named(state: State, languages: dict[str, int], language: str | Iterable[str
     for name in names:
         code = str(name).lower().strip("<|>")
         if (token := f"<|{TO_LANGUAGE_CODE.get(code, code)}|>") not in languages:
-            raise DecodeError(
-                f"`language` {name!r} is not one that this model knows. Give a name or a code, like 'en'."
-            )
+            raise DecodeError(f"`language` {name!r} is unknown to this model. Give a name or a code, like 'en'.")
         ids.append(languages[token])
     return state.new_length.new_tensor(ids)

@@ -1,7 +1,5 @@
 """A decoder whose decode step runs as a compiled program."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -12,7 +10,8 @@ from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree, forward_hooks
 from fdecode.core.cache import keyvalues
-from fdecode.core.model.model import Model, ModelInputs, Recorded
+from fdecode.core.model.model import ModelInputs, Recorded
+from fdecode.core.public import Model
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.tuning import decode_step

@@ -14,7 +14,8 @@ from fdecode.core.base.pytrees import Tensors, evolve, tensors_in
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.cache import keyvalues
 from fdecode.core.cache.shared_prefix import Sharing
-from fdecode.core.model.model import Model, ModelInputs
+from fdecode.core.model.model import ModelInputs
+from fdecode.core.public import Model
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.cache.layers import BufferLayer, filled_layer
 from fdecode.hf.calls import DecoderCall

@@ -1,7 +1,5 @@
 """Tuning rules for transformers' own layers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from functools import partial

@@ -1,15 +1,13 @@
 """Draft without a model: guess that the text goes on as it did the last time that it looked like this."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.public import last_tokens
-from fdecode.extend import check_count, encoder_tokens
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.processors.matching import history, suffix_matches
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
 
@@ -21,10 +19,10 @@ class PromptLookup:
 
     def __call__(self, request: DraftRequest, memo: object) -> tuple[Int[Tensor, "batch n"], None]:
         state, text = request.state, history(request.state)
-        if (source := encoder_tokens(state)) is not None:
+        if (source := extend.encoder_tokens(state)) is not None:
             text = torch.cat([torch.constant_pad_nd(source, (0, 1), -1), text], dim=1)
         width, places = text.shape[1], torch.arange(text.shape[1], device=text.device)
-        matched = suffix_matches(text, last_tokens(state, self.max_ngram)).where(text >= 0, 0)
+        matched = suffix_matches(text, fd.last_tokens(state, self.max_ngram)).where(text >= 0, 0)
         start = (matched * width + places).argmax(1, keepdim=True)  # the latest of the longest
         # A copy that runs into the end of the text goes on with what it has just drafted.
         steps = torch.arange(request.count, device=text.device)
@@ -44,6 +42,6 @@ def prompt_lookup(max_ngram: int = 6, min_ngram: int = 1) -> Drafter:
     >>> fd.assisted_step(counter, start).accepted.tolist()
     [2]
     """
-    check_count("min_ngram", min_ngram)
-    check_count("max_ngram", max_ngram, min_ngram)
+    extend.check_count("min_ngram", min_ngram)
+    extend.check_count("max_ngram", max_ngram, min_ngram)
     return PromptLookup(max_ngram, min_ngram)

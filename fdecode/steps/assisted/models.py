@@ -1,27 +1,15 @@
 """Draft with a smaller model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.public import (
-    DecodeError,
-    Model,
-    State,
-    append,
-    forward,
-    init,
-    last_tokens,
-    next_turn,
-    with_stop,
-    without_cache,
-)
-from fdecode.extend import check_model, init_like
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.processors.matching import history
+from fdecode.processors.rule import Logits
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
 from fdecode.steps.candidates import completions_agree
 from fdecode.steps.simple import greedy_step
@@ -32,7 +20,7 @@ _CONTEXT = 8  # how many earlier tokens decide how a draft's text is tokenized
 
 
 def draft_model(
-    model: Model, *, tokenizer: TwoWayTokenizer | None = None, draft_tokenizer: TwoWayTokenizer | None = None
+    model: fd.Model, *, tokenizer: TwoWayTokenizer | None = None, draft_tokenizer: TwoWayTokenizer | None = None
 ) -> Drafter:
     """Draft with another model, which sees the same prompt. Give both tokenizers if its vocabulary is not the target's.
 
@@ -43,17 +31,17 @@ def draft_model(
     >>> fd.assisted_step(counter, start).drafted.tolist()
     [3]
     """
-    check_model(model)
+    extend.check_model(model)
     if tokenizer is None and draft_tokenizer is None:
         return ModelDrafter(model)
     if tokenizer is None or draft_tokenizer is None:
-        raise DecodeError("To draft through text, give the target's `tokenizer` as well as the draft model's.")
+        raise fd.DecodeError("To draft through text, give the target's `tokenizer` as well as the draft model's.")
     check_tokenizer(tokenizer)
     check_tokenizer(draft_tokenizer)
     if tokenizer.get_vocab() == draft_tokenizer.get_vocab():
         return ModelDrafter(model, same_vocabulary=True)
     if model.is_encoder_decoder:
-        raise DecodeError("A draft model with another tokenizer must be decoder-only.")
+        raise fd.DecodeError("A draft model with another tokenizer must be decoder-only.")
     return TranslatingDrafter(model, tokenizer, draft_tokenizer)
 
 
@@ -61,15 +49,15 @@ def draft_model(
 class _Memo:
     """The draft's state from before it drafted. Going on from there never rewinds, which suits every kind of cache."""
 
-    state: State
-    guessed: State | None = None  # the target's rows with the last draft, until a draft has been wrong
+    state: fd.State
+    guessed: fd.State | None = None  # the target's rows with the last draft, until a draft has been wrong
 
 
 @dataclass(frozen=True, eq=False)
 class _UsesModel:
-    model: Model
+    model: fd.Model
 
-    def cost(self, target: Model) -> float:
+    def cost(self, target: fd.Model) -> float:
         """Small models are slower than their size suggests. However large it is, a draft gets a try."""
         ours, theirs = self.model.weight_bytes, target.weight_bytes
         return min(0.5, (ours / theirs) ** 0.75) if ours and theirs else 0.2
@@ -87,43 +75,43 @@ class ModelDrafter(_UsesModel):
         if not fits.any():
             return state.new_ids[:, :0], memo
         count = request.count if limit is None else min(request.count, limit - int(state.length[fits].max()))
-        draft = init_like(self.model, state, max_new_tokens=fits * count, reuse=None if memo is None else memo.state)
-        draft = forward(self.model, draft)
+        draft = extend.init_like(self.model, state, max_new_tokens=fits * count, reuse=memo.state if memo else None)
+        draft = fd.forward(self.model, draft)
         trusted = memo is None or (memo.guessed is not None and completions_agree(memo.guessed, state))
         drafts, guessed = self._guess(request, draft, count, trusted)
         return drafts.where(fits[:, None], -1), _Memo(draft, guessed if trusted else None)
 
     def _guess(
-        self, request: DraftRequest, draft: State, count: int, trusted: bool
-    ) -> tuple[Int[Tensor, "batch n"], State]:
+        self, request: DraftRequest, draft: fd.State, count: int, trusted: bool
+    ) -> tuple[Int[Tensor, "batch n"], fd.State]:
         """Choose as the target would, from the draft's logits. A draft that has been wrong stops when it is unsure."""
-        ahead, drafts = with_stop(without_cache(request.state), None), []
+        ahead, drafts = fd.with_stop(fd.without_cache(request.state), None), []
         chance = torch.ones(ahead.batch_size, device=ahead.device)
         for _ in range(count):
-            draft = forward(self.model, draft)
+            draft = fd.forward(self.model, draft)
             logits, before = _resized(draft.logits, ahead), ahead.new_length
             ahead = request.choose(logits, ahead)
-            drafts.append(last_tokens(ahead, 1)[:, 0].where(ahead.new_length > before, -1))
+            drafts.append(fd.last_tokens(ahead, 1)[:, 0].where(ahead.new_length > before, -1))
             chance = (chance * logits.softmax(-1).amax(-1)).masked_fill(ahead.finished, 0)
             if ahead.finished.all() or (not trusted and chance.max() < _UNSURE):
                 break
-            draft = append(draft, drafts[-1])
+            draft = fd.append(draft, drafts[-1])
         return torch.stack(drafts, dim=1), ahead
 
 
-def _check_same_vocabulary(target: Model, draft: Model) -> None:
+def _check_same_vocabulary(target: fd.Model, draft: fd.Model) -> None:
     """Embedding tables are often padded, so sizes alone do not tell vocabularies apart."""
     ours, theirs = set(target.special_tokens.eos.tolist()), set(draft.special_tokens.eos.tolist())
     other_eos = ours and theirs and not ours & theirs
     if draft.vocab_size != target.vocab_size and (other_eos or draft.vocab_size < 0.75 * target.vocab_size):
-        raise DecodeError(
+        raise fd.DecodeError(
             f"The draft model has another vocabulary ({draft.vocab_size} tokens, against {target.vocab_size}). "
             "Give both tokenizers: `tokenizer` and `draft_tokenizer` to `fd.draft_model`, or `tokenizer` and "
             "`assistant_tokenizer` to `fd.generate`."
         )
 
 
-def _resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: State) -> Float[Tensor, "batch vocab"]:
+def _resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: fd.State) -> Logits:
     """The draft's logits over the target's vocabulary: cropped, or with the tokens that it lacks banned."""
     assert logits is not None
     return torch.constant_pad_nd(logits, (0, state.vocab_size - logits.shape[1]), -torch.inf).to(state.device)
@@ -136,14 +124,14 @@ class TranslatingDrafter(_UsesModel):
     tokenizer: TwoWayTokenizer
     draft_tokenizer: TwoWayTokenizer
 
-    def __call__(self, request: DraftRequest, memo: State | None) -> tuple[Int[Tensor, "batch n"], State]:
+    def __call__(self, request: DraftRequest, memo: fd.State | None) -> tuple[Int[Tensor, "batch n"], fd.State]:
         rows = [[token for token in row if token >= 0] for row in history(request.state).tolist()]
         texts = [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
         count, limit = request.count, self.model.max_positions
         count = count if limit is None else min(count, limit // 2)
         prompts = [self._encoded(text, count) for text in texts]
-        draft = memo or init(self.model, [[0]] * len(rows), [[1]] * len(rows), max_new_tokens=0, seed=0)
-        ahead = draft = forward(self.model, next_turn(draft, prompts, whole=True, max_new_tokens=count))
+        draft = memo or fd.init(self.model, [[0]] * len(rows), [[1]] * len(rows), max_new_tokens=0, seed=0)
+        ahead = draft = fd.forward(self.model, fd.next_turn(draft, prompts, whole=True, max_new_tokens=count))
         for _ in range(count):
             ahead = greedy_step(self.model, ahead)
         guesses = [new[:length] for new, length in zip(ahead.new_ids.tolist(), ahead.new_length.tolist(), strict=True)]

@@ -1,7 +1,5 @@
 """What a drafter is."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -9,12 +7,12 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.public import Model, State
+from fdecode.core import public as fd
 
 Memo: TypeAlias = Any
 """Whatever a drafter keeps from one call to the next."""
 
-Choose: TypeAlias = Callable[..., State]
+Choose: TypeAlias = Callable[..., fd.State]
 """`choose(logits, state)`, as in `DraftRequest`."""
 
 
@@ -30,8 +28,8 @@ class DraftRequest:
             has the same processors and the same noise, so a draft with the right logits is always accepted.
     """
 
-    target: Model
-    state: State
+    target: fd.Model
+    state: fd.State
     count: int
     choose: Choose
 

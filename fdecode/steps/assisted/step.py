@@ -1,39 +1,17 @@
 """Draft, verify, rewind."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
-from fdecode.core.public import (
-    DecodeError,
-    Model,
-    State,
-    append,
-    forward,
-    forward_each,
-    greedy,
-    last_tokens,
-    sample,
-    with_logits,
-    with_stop,
-)
-from fdecode.extend import (
-    as_integers,
-    check_count,
-    check_state,
-    completion_of,
-    require_values,
-    rewind_limit,
-    trim,
-    with_completion,
-)
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.processors.compose import Processor, apply_processor
+from fdecode.processors.rule import Logits
 from fdecode.steps.assisted.protocol import Choose, Drafter, DraftRequest, Memo
 from fdecode.steps.assisted.schedule import Schedule
 
@@ -51,7 +29,7 @@ class AssistedState:
         accepted: How many of those were kept.
     """
 
-    state: State
+    state: fd.State
     drafted: Int[Tensor, "batch"]
     accepted: Int[Tensor, "batch"]
     drafter: Drafter
@@ -64,7 +42,7 @@ class AssistedState:
 
 
 def assisted_init(
-    state: State, drafter: Drafter, *, draft_tokens: int = 3, max_draft_tokens: int = 24, adaptive: bool = True
+    state: fd.State, drafter: Drafter, *, draft_tokens: int = 3, max_draft_tokens: int = 24, adaptive: bool = True
 ) -> AssistedState:
     """Begin assisted decoding with `fd.draft_model(...)`, `fd.prompt_lookup()` or a `Drafter` of your own.
 
@@ -76,17 +54,17 @@ def assisted_init(
     ([[1, 2, 3, 4]], [3])
     """
     if isinstance(drafter, torch.nn.Module) or not callable(drafter):
-        raise DecodeError(f"`drafter` cannot be a {type(drafter).__name__}. Use `fd.draft_model(fd.wrap(module))`.")
-    check_state(state)
-    check_count("draft_tokens", draft_tokens)
-    check_count("max_draft_tokens", max_draft_tokens)
+        raise fd.DecodeError(f"`drafter` cannot be a {type(drafter).__name__}. Use `fd.draft_model(fd.wrap(module))`.")
+    extend.check_state(state)
+    extend.check_count("draft_tokens", draft_tokens)
+    extend.check_count("max_draft_tokens", max_draft_tokens)
     longest = max_draft_tokens if adaptive else draft_tokens
     none = torch.zeros_like(state.new_length)
     return AssistedState(state, none, none, drafter, None, Schedule(min(draft_tokens, longest), longest, adaptive))
 
 
 def assisted_step(
-    model: Model, assisted: AssistedState, *, process: Processor | None = None, do_sample: bool = False
+    model: fd.Model, assisted: AssistedState, *, process: Processor | None = None, do_sample: bool = False
 ) -> AssistedState:
     """Give each live row the drafted tokens that the model agrees with, and one of its own, from one model call.
 
@@ -97,40 +75,40 @@ def assisted_step(
     [[1, 2, 3, 4]]
     """
     if not isinstance(assisted, AssistedState):
-        raise DecodeError(f"`assisted` must come from `fd.assisted_init`, got a {type(assisted).__name__}.")
+        raise fd.DecodeError(f"`assisted` must come from `fd.assisted_init`, got a {type(assisted).__name__}.")
     state, choose = assisted.state, partial(_choose, process=process, do_sample=do_sample)
-    require_values(state.new_length, "Assisted decoding")
+    extend.require_values(state.new_length, "Assisted decoding")
     drafts, memo = _draft(model, assisted, choose)
     if not drafts.shape[1]:
-        state = forward(model, state)
-        state = trim(choose(state.logits, state))
+        state = fd.forward(model, state)
+        state = extend.trim(choose(state.logits, state))
         return replace(assisted, state=state, memo=memo, schedule=assisted.schedule.after_plain_step())
 
     # The stop is asked only about the tokens that are kept.
-    ahead = forward_each(model, with_stop(state, None), drafts, mask=drafts >= 0)
-    verified, accepted = _verify(with_stop(ahead[0], state.stop), ahead, drafts, choose)
+    ahead = fd.forward_each(model, fd.with_stop(state, None), drafts, mask=drafts >= 0)
+    verified, accepted = _verify(fd.with_stop(ahead[0], state.stop), ahead, drafts, choose)
     drafted = ahead[-1].new_length - state.new_length
     # This rewinds the cache of the whole draft to the tokens that were accepted.
-    state = with_completion(with_stop(ahead[-1], state.stop), completion_of(verified))
+    state = extend.with_completion(fd.with_stop(ahead[-1], state.stop), extend.completion_of(verified))
     schedule = _rescheduled(model, assisted, state, drafted, accepted)
     drafted, accepted = assisted.drafted + drafted, assisted.accepted + accepted
     return AssistedState(state, drafted, accepted, assisted.drafter, memo, schedule)
 
 
 def _choose(
-    logits: Float[Tensor, "batch vocab"] | None,
-    state: State,
+    logits: Logits | None,
+    state: fd.State,
     mask: Bool[Tensor, "batch"] | None = None,
     *,
     process: Processor | None,
     do_sample: bool,
-) -> State:
-    state = state if logits is state.logits else with_logits(state, logits)
+) -> fd.State:
+    state = state if logits is state.logits else fd.with_logits(state, logits)
     scores = apply_processor(process, logits, state)
-    return append(state, sample(scores, state) if do_sample else greedy(scores), mask=mask, logits=scores)
+    return fd.append(state, fd.sample(scores, state) if do_sample else fd.greedy(scores), mask=mask, logits=scores)
 
 
-def _draft(model: Model, assisted: AssistedState, choose: Choose) -> tuple[Int[Tensor, "batch n"], Memo]:
+def _draft(model: fd.Model, assisted: AssistedState, choose: Choose) -> tuple[Int[Tensor, "batch n"], Memo]:
     """The drafter's guesses, cut to those that could be kept, and then -1."""
     state = assisted.state
     room = (state.max_new_tokens - state.new_length - 1).masked_fill(state.finished, 0)  # the last token is the model's
@@ -138,23 +116,27 @@ def _draft(model: Model, assisted: AssistedState, choose: Choose) -> tuple[Int[T
     if count == 0:
         return state.new_ids[:, :0], assisted.memo
     result = assisted.drafter(DraftRequest(model, state, count, choose), assisted.memo)
-    drafts = as_integers(result[0], "drafter", room.device) if isinstance(result, tuple) and len(result) == 2 else None
+    drafts = (
+        extend.as_integers(result[0], "drafter", room.device)
+        if isinstance(result, tuple) and len(result) == 2
+        else None
+    )
     if drafts is None or drafts.ndim != 2 or len(drafts) != state.batch_size:
-        raise DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
+        raise fd.DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
     lengths = ((drafts >= 0) & (drafts < state.vocab_size)).cumprod(1).sum(1).minimum(room).clamp(max=count)
     width = int(lengths.max())
     return drafts[:, :width].where(torch.arange(width, device=state.device) < lengths[:, None], -1), result[1]
 
 
 def _verify(
-    state: State, ahead: tuple[State, ...], drafts: Int[Tensor, "batch n"], choose: Choose
-) -> tuple[State, Int[Tensor, "batch"]]:
+    state: fd.State, ahead: tuple[fd.State, ...], drafts: Int[Tensor, "batch n"], choose: Choose
+) -> tuple[fd.State, Int[Tensor, "batch"]]:
     """Decode from the logits in `ahead` until each row departs from its draft. Also returns how many it accepted."""
     agrees, accepted = ~state.finished, torch.zeros_like(state.new_length)
     for each, drafted in zip(ahead, (*drafts.unbind(1), None), strict=True):
         before, state = state.new_length, choose(each.logits, state, agrees)
         if drafted is not None:
-            agrees = (state.new_length > before) & (last_tokens(state, 1)[:, 0] == drafted)
+            agrees = (state.new_length > before) & (fd.last_tokens(state, 1)[:, 0] == drafted)
             accepted = accepted + agrees
         if not (agrees & ~state.finished).any():
             break
@@ -162,11 +144,15 @@ def _verify(
 
 
 def _rescheduled(
-    model: Model, assisted: AssistedState, state: State, drafted: Int[Tensor, "batch"], accepted: Int[Tensor, "batch"]
+    model: fd.Model,
+    assisted: AssistedState,
+    state: fd.State,
+    drafted: Int[Tensor, "batch"],
+    accepted: Int[Tensor, "batch"],
 ) -> Schedule:
-    cost: float | Callable[[Model], float] = getattr(assisted.drafter, "cost", 0.0)
+    cost: float | Callable[[fd.Model], float] = getattr(assisted.drafter, "cost", 0.0)
     cost = cost if isinstance(cost, int | float) else cost(model)
     cost += state.batch_size * (_CPU_CHECK_COST if drafted.is_cpu else _GPU_CHECK_COST)
-    rows, recomputes = int((drafted > 0).sum()), int((drafted - accepted).max()) > rewind_limit(state)
+    rows, recomputes = int((drafted > 0).sum()), int((drafted - accepted).max()) > extend.rewind_limit(state)
     hits, misses = int(accepted.sum()) / rows, int((accepted < drafted).sum()) / rows
     return assisted.schedule.after_round(hits, misses, cost, recomputes=recomputes)

@@ -1,15 +1,13 @@
 """Begin a beam search. Each variant checks its settings, and all are moved by `beam_step`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 
-from fdecode.core.public import DecodeError, State, with_logits, without_cache
-from fdecode.extend import check_count, check_state, eos_mask
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.steps.beams.constrained import Constrained, read_constraints
 from fdecode.steps.beams.search import Search
 from fdecode.steps.beams.state import BeamState, hypotheses_of, mark_beam_sizes
@@ -18,7 +16,7 @@ from fdecode.steps.candidates import repeated
 
 
 def beam_init(
-    state: State,
+    state: fd.State,
     num_beams: int,
     *,
     num_return_sequences: int = 1,
@@ -44,13 +42,13 @@ def beam_init(
     """
     settings = _settings(state, num_beams, length_penalty, early_stopping)
     if num_candidates is not None:
-        check_count("num_candidates", num_candidates, num_beams)
+        extend.check_count("num_candidates", num_candidates, num_beams)
         settings["num_candidates"] = num_candidates
     return _begin(state, Search(**settings), num_return_sequences)
 
 
 def beam_sample_init(
-    state: State, num_beams: int, *, num_return_sequences: int = 1, length_penalty: float = 1.0
+    state: fd.State, num_beams: int, *, num_return_sequences: int = 1, length_penalty: float = 1.0
 ) -> BeamState:
     """Sample `num_beams` distinct completions of each row, exactly as if drawn one by one without replacement.
 
@@ -64,7 +62,7 @@ def beam_sample_init(
 
 
 def group_beam_init(
-    state: State,
+    state: fd.State,
     num_beams: int,
     num_beam_groups: int,
     diversity_penalty: float,
@@ -83,22 +81,19 @@ def group_beam_init(
     >>> best, other[0] == best[0]
     ([1, 2], False)
     """
-    check_count("num_beams", num_beams)
-    check_count("num_beam_groups", num_beam_groups)
+    extend.check_count("num_beams", num_beams)
+    extend.check_count("num_beam_groups", num_beam_groups)
     if num_beams % num_beam_groups:
-        raise DecodeError(f"`num_beam_groups` ({num_beam_groups}) must divide `num_beams` ({num_beams}).")
+        raise fd.DecodeError(f"`num_beam_groups` ({num_beam_groups}) must divide `num_beams` ({num_beams}).")
     if not isinstance(diversity_penalty, int | float) or not 0 < diversity_penalty < math.inf:
-        raise DecodeError(
-            f"`diversity_penalty` must be above 0, or all groups are the same; got {diversity_penalty!r}."
-        )
+        raise fd.DecodeError(f"`diversity_penalty` must be above 0 for groups to differ, got {diversity_penalty!r}.")
     settings = _settings(state, num_beams // num_beam_groups, length_penalty, early_stopping)
-    return _begin(
-        state, Search(**settings, groups=num_beam_groups, diversity_penalty=diversity_penalty), num_return_sequences
-    )
+    search = Search(**settings, groups=num_beam_groups, diversity_penalty=diversity_penalty)
+    return _begin(state, search, num_return_sequences)
 
 
 def constrained_beam_init(
-    state: State,
+    state: fd.State,
     num_beams: int,
     force_words_ids: Sequence[Sequence[int] | Sequence[Sequence[int]]],
     *,
@@ -118,33 +113,30 @@ def constrained_beam_init(
     settings = _settings(state, num_beams, length_penalty, early_stopping)
     search = Constrained(**settings, constraints=read_constraints(force_words_ids, state))
     if (state.finished & (search.constraints.progress(state)[0] > 0)).any():
-        raise DecodeError("`state` has a finished row that does not contain `force_words_ids`. Drop it or rewind it.")
+        raise fd.DecodeError(
+            "`state` has a finished row that does not contain `force_words_ids`. Drop it or rewind it."
+        )
     return _begin(state, search, num_return_sequences)
 
 
-def _settings(state: State, width: int, length_penalty: object, early_stopping: object) -> dict[str, Any]:
-    check_state(state)
-    check_count("num_beams", width)
+def _settings(state: fd.State, width: int, length_penalty: object, early_stopping: object) -> dict[str, Any]:
+    extend.check_state(state)
+    extend.check_count("num_beams", width)
     if not isinstance(length_penalty, int | float) or not math.isfinite(length_penalty):
-        raise DecodeError(f"`length_penalty` must be a finite number, got {length_penalty!r}.")
+        raise fd.DecodeError(f"`length_penalty` must be a finite number, got {length_penalty!r}.")
     if not isinstance(early_stopping, bool) and early_stopping != "never":
-        raise DecodeError(f'`early_stopping` must be True, False or "never", got {early_stopping!r}.')
+        raise fd.DecodeError(f'`early_stopping` must be True, False or "never", got {early_stopping!r}.')
     # Enough that the beam stays full even if every beam's best tokens are all the eos ids.
-    num_candidates = width * max(2, 1 + int(eos_mask(state).sum()))
-    return {
-        "width": width,
-        "num_candidates": num_candidates,
-        "length_penalty": length_penalty,
-        "early_stopping": early_stopping,
-    }
+    sizes = {"width": width, "num_candidates": width * max(2, 1 + int(extend.eos_mask(state).sum()))}
+    return sizes | {"length_penalty": length_penalty, "early_stopping": early_stopping}
 
 
-def _begin(state: State, search: Search, returned: int) -> BeamState:
+def _begin(state: fd.State, search: Search, returned: int) -> BeamState:
     batch, beams, device = state.batch_size, search.width * search.groups, state.device
-    check_count("num_return_sequences", returned)
+    extend.check_count("num_return_sequences", returned)
     if returned > beams:
-        raise DecodeError(f"`num_return_sequences` ({returned}) cannot be more than `num_beams` ({beams}).")
-    start = with_logits(without_cache(state), None)
+        raise fd.DecodeError(f"`num_return_sequences` ({returned}) cannot be more than `num_beams` ({beams}).")
+    start = fd.with_logits(fd.without_cache(state), None)
     place = torch.arange(beams, device=device).expand(batch, -1)
     nothing = torch.full((batch, beams), -torch.inf, device=device)
     # All beams of a group begin the same, so only the first counts. A row that has finished is its own result.

@@ -1,7 +1,5 @@
 """How a beam search scores and picks. The variants override parts of the plain one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from fdecode.core.public import State
+from fdecode.core import public as fd
 from fdecode.processors.ranking import largest
 
 
@@ -41,12 +39,12 @@ class Search:
         return logprobs
 
     def propose(
-        self, beams: State, cum_logprobs: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
+        self, beams: fd.State, cum_logprobs: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
     ) -> Extensions:
         return best_of(cum_logprobs, self.num_candidates)
 
     def prioritize(
-        self, candidates: State, ranks: Float[Tensor, "batch n"]
+        self, candidates: fd.State, ranks: Float[Tensor, "batch n"]
     ) -> tuple[Float[Tensor, "batch n"], Bool[Tensor, "batch n"]]:
         """Each candidate's priority for a place in the beam, and whether it may count as a result if it has ended."""
         place = ranks.argsort(dim=1, descending=True, stable=True).argsort(dim=1)

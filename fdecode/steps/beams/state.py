@@ -9,13 +9,13 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from fdecode.core.public import Finish, State
-from fdecode.extend import completion_of, mark_dynamic, on_host, state_dataclass, static, with_completion
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.steps.beams.search import Search
 from fdecode.steps.candidates import repeated
 
 
-@state_dataclass
+@extend.state_dataclass
 class Hypotheses:
     """`n` completions for each search (a prompt, or one of its groups). A rank of -inf marks an empty place."""
 
@@ -44,19 +44,22 @@ class Hypotheses:
             return (torch.constant_pad_nd(old, (0, 1), -1) if old.ndim == 3 else old).to(new.dtype)
 
         earlier = self.map(widened, later)
-        if on_host(later.rank) and later.rank.isneginf().all():
+        if extend.on_host(later.rank) and later.rank.isneginf().all():
             return earlier
         return earlier.map(lambda *both: torch.cat(both, dim=1), later).best(self.rank.shape[1])
 
 
 def hypotheses_of(
-    rows: State, rank: Float[Tensor, "batch n"], logprob: Float[Tensor, "batch n"], path: Int[Tensor, "batch n steps"]
+    rows: fd.State,
+    rank: Float[Tensor, "batch n"],
+    logprob: Float[Tensor, "batch n"],
+    path: Int[Tensor, "batch n steps"],
 ) -> Hypotheses:
-    completion = {name: tensor.unflatten(0, rank.shape) for name, tensor in completion_of(rows).items()}
+    completion = {name: tensor.unflatten(0, rank.shape) for name, tensor in extend.completion_of(rows).items()}
     return Hypotheses(rank, logprob, path, completion)
 
 
-@state_dataclass
+@extend.state_dataclass
 class BeamState:
     """A beam search under way. `beam_init` or one of its variants makes it, and `beam_step` moves it.
 
@@ -65,16 +68,16 @@ class BeamState:
         ranks: What the live beams compete by. A dead one has -inf.
     """
 
-    start: State
-    live: State
+    start: fd.State
+    live: fd.State
     ranks: Float[Tensor, "batch beams"]
     cum_logprobs: Float[Tensor, "batch beams"]
     paths: Int[Tensor, "batch beams steps"]
     ended: Hypotheses
     done: Bool[Tensor, "batch groups"]
     failed: Bool[Tensor, "batch"]
-    search: Search = static()
-    returned: int = static()
+    search: Search = extend.static()
+    returned: int = extend.static()
 
     @property
     def finished(self) -> Bool[Tensor, "batch"]:
@@ -82,19 +85,21 @@ class BeamState:
         return self.done.all(1)
 
     @property
-    def state(self) -> State:
+    def state(self) -> fd.State:
         """The results: `num_return_sequences` rows for each prompt, best first. They are empty until it has finished.
 
         Where there are fewer possible sequences, the rest stay empty and score -inf. A prompt with none has failed.
         """
         best = self._results()
         found, completion = best.rank.isfinite(), best.completion
-        reason = completion["finish_reason"].where(found, int(Finish.STOP)).where(found[:, :1], int(Finish.FAILED))
+        reason = (
+            completion["finish_reason"].where(found, int(fd.Finish.STOP)).where(found[:, :1], int(fd.Finish.FAILED))
+        )
         # Where nothing was found, the place still holds the completion that the search began with.
         length = completion["new_length"].where(found, self.start.new_length[:, None])
         completion = completion | {"new_length": length, "finish_reason": reason * self.finished[:, None]}
         flat = {name: tensor.flatten(0, 1) for name, tensor in completion.items()}
-        return with_completion(repeated(self.start, self.returned), flat)
+        return extend.with_completion(repeated(self.start, self.returned), flat)
 
     @property
     def scores(self) -> Float[Tensor, "rows"]:
@@ -121,4 +126,6 @@ class BeamState:
 
 
 def mark_beam_sizes(beams: BeamState) -> None:
-    mark_dynamic((beams.ranks, beams.cum_logprobs, beams.paths, beams.ended, beams.done, beams.failed), length_axis=2)
+    extend.mark_dynamic(
+        (beams.ranks, beams.cum_logprobs, beams.paths, beams.ended, beams.done, beams.failed), length_axis=2
+    )

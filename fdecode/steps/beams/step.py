@@ -1,7 +1,5 @@
 """The step that all beam searches share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -10,15 +8,15 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from fdecode.core.public import DecodeError, Model, State, append, forward, select_rows, with_logits, with_stop
-from fdecode.extend import check_result, on_host, tokens_only
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.processors.compose import Processor, apply_processor
 from fdecode.processors.matching import by_token
 from fdecode.steps.beams.search import Extensions
 from fdecode.steps.beams.state import BeamState, Hypotheses, hypotheses_of, mark_beam_sizes
 from fdecode.steps.candidates import forward_in_turns, repeated, rows_of
 
-Scorer: TypeAlias = Callable[[State, Float[Tensor, "candidates"]], Float[Tensor, "candidates"]]
+Scorer: TypeAlias = Callable[[fd.State, Float[Tensor, "candidates"]], Float[Tensor, "candidates"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +33,7 @@ class _Choice:
 
 
 def beam_step(
-    model: Model,
+    model: fd.Model,
     beams: BeamState,
     *,
     process: Processor | None = None,
@@ -57,50 +55,50 @@ def beam_step(
         low_memory: Run one beam of each prompt at a time.
     """
     if not isinstance(beams, BeamState):
-        raise DecodeError(f"`beams` must come from `fd.beam_init` or a variant of it, got a {type(beams).__name__}.")
+        raise fd.DecodeError(f"`beams` must come from `fd.beam_init` or a variant of it, got a {type(beams).__name__}.")
     live = _forward_beams(model, beams, low_memory)
     assert live.logits is not None
     step_logprobs = beams.search.step_logprobs(apply_processor(process, live.logits.log_softmax(-1), live))
     choices: list[_Choice] = []
     for _ in range(beams.search.groups):
-        choices.append(_choose(beams, tokens_only(live), step_logprobs, choices, score))
+        choices.append(_choose(beams, extend.tokens_only(live), step_logprobs, choices, score))
     beams = _advance(beams, choices, live)
     beam, token = _joined(choices, "beam"), _joined(choices, "token").where(beams.ranks.isfinite(), -1)
     # The stop has been asked about these already.
-    live = _extended(with_stop(live, None), step_logprobs, beam, token)
+    live = _extended(fd.with_stop(live, None), step_logprobs, beam, token)
     if torch.compiler.is_compiling():
         mark_beam_sizes(beams)
-    return replace(beams, live=with_stop(live, beams.start.stop))
+    return replace(beams, live=fd.with_stop(live, beams.start.stop))
 
 
 def _joined(choices: list[_Choice], name: str) -> Shaped[Tensor, "batch beams ..."]:
     return torch.cat([getattr(choice, name) for choice in choices], dim=1)
 
 
-def _forward_beams(model: Model, beams: BeamState, low_memory: bool) -> State:
+def _forward_beams(model: fd.Model, beams: BeamState, low_memory: bool) -> fd.State:
     batch, count = beams.ranks.shape
     if beams.live.batch_size != batch * count:  # the prompt runs once, not once for each beam
-        return repeated(forward(model, beams.live), count)
-    return forward_in_turns(model, beams.live, count) if low_memory else forward(model, beams.live)
+        return repeated(fd.forward(model, beams.live), count)
+    return forward_in_turns(model, beams.live, count) if low_memory else fd.forward(model, beams.live)
 
 
 def _extended(
-    live: State,
+    live: fd.State,
     step_logprobs: Float[Tensor, "rows vocab"],
     beam: Int[Tensor, "batch n"],
     token: Int[Tensor, "batch n"],
     keep_keys: bool = False,
-) -> State:
+) -> fd.State:
     """A row for each extension: a copy of its beam, with its token appended."""
     rows = rows_of(beam, live.batch_size // beam.shape[0])
     if live.record.raw_logprobs is None:  # only the record needs a copy of the scores for each row
-        return append(select_rows(with_logits(live, None), rows, keep_keys=keep_keys), token.flatten())
-    return append(select_rows(live, rows, keep_keys=keep_keys), token.flatten(), logits=step_logprobs[rows])
+        return fd.append(fd.select_rows(fd.with_logits(live, None), rows, keep_keys=keep_keys), token.flatten())
+    return fd.append(fd.select_rows(live, rows, keep_keys=keep_keys), token.flatten(), logits=step_logprobs[rows])
 
 
 def _choose(
     beams: BeamState,
-    live: State,
+    live: fd.State,
     step_logprobs: Float[Tensor, "rows vocab"],
     earlier: list[_Choice],
     score: Scorer | None,
@@ -111,7 +109,7 @@ def _choose(
     own = slice(first, first + search.width)
     cum_logprobs, failed = _accumulate(beams, step_logprobs.reshape(batch, count, -1)[:, own], own, earlier)
     members = torch.arange(count, device=cum_logprobs.device)[own].expand(batch, -1)
-    group = live if search.groups == 1 else select_rows(live, rows_of(members, count))
+    group = live if search.groups == 1 else fd.select_rows(live, rows_of(members, count))
     extensions = search.propose(group, cum_logprobs, beams.ranks[:, own])
 
     beam, token = extensions.beam + first, extensions.token.where(extensions.rank > -torch.inf, -1)
@@ -141,19 +139,21 @@ def _accumulate(
         counts = by_token(taken, torch.ones_like(taken, dtype=cum_logprobs.dtype), cum_logprobs.shape[2], "sum")
         cum_logprobs = cum_logprobs - beams.search.diversity_penalty * counts[:, None]
     alive, broken = beams.ranks[:, own].isfinite(), ~(cum_logprobs.amax(2) < torch.inf)
-    if not on_host(cum_logprobs) or (broken | ~alive).any():  # on the host, spare the pass if it would ban nothing
+    if (
+        not extend.on_host(cum_logprobs) or (broken | ~alive).any()
+    ):  # on the host, spare the pass if it would ban nothing
         cum_logprobs = cum_logprobs.masked_fill((broken | ~alive)[..., None], -torch.inf)
     return cum_logprobs, (broken & alive).any(1)
 
 
 def _scored(
-    score: Scorer, candidates: State, cum_logprob: Float[Tensor, "batch n"], extensions: Extensions
+    score: Scorer, candidates: fd.State, cum_logprob: Float[Tensor, "batch n"], extensions: Extensions
 ) -> Float[Tensor, "batch n"]:
-    scores = check_result("`score`", score(candidates, cum_logprob.flatten().clone()), [candidates.batch_size])
+    scores = extend.check_result("`score`", score(candidates, cum_logprob.flatten().clone()), [candidates.batch_size])
     return scores.to(cum_logprob).reshape(cum_logprob.shape).where(extensions.rank > -torch.inf, -torch.inf)
 
 
-def _advance(beams: BeamState, choices: list[_Choice], live: State) -> BeamState:
+def _advance(beams: BeamState, choices: list[_Choice], live: fd.State) -> BeamState:
     """Merge the new results with the old, and close the searches that cannot improve on theirs."""
     search, batch = beams.search, beams.ranks.shape[0]
     ranks, logprobs, paths = (_joined(choices, name) for name in ("rank", "cum_logprob", "path"))

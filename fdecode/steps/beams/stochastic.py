@@ -1,15 +1,13 @@
 """Stochastic beam search (Kool, van Hoof and Welling 2019): a sample of sequences without replacement."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.public import State
-from fdecode.extend import add_gumbel_noise
+from fdecode import extend
+from fdecode.core import public as fd
 from fdecode.steps.beams.search import Extensions, Search, best_of
 
 
@@ -22,9 +20,9 @@ class Stochastic(Search):
         return logprobs.log_softmax(-1).masked_fill(logprobs.isneginf(), -torch.inf)
 
     def propose(
-        self, beams: State, cum_logprobs: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
+        self, beams: fd.State, cum_logprobs: Float[Tensor, "batch width vocab"], ranks: Float[Tensor, "batch width"]
     ) -> Extensions:
-        noisy = add_gumbel_noise(cum_logprobs.flatten(0, 1), beams).reshape(cum_logprobs.shape)
+        noisy = extend.add_gumbel_noise(cum_logprobs.flatten(0, 1), beams).reshape(cum_logprobs.shape)
         noisy, tokens = noisy.topk(min(self.num_candidates, cum_logprobs.shape[2]))  # conditioning keeps this order
         best = best_of(_with_maximum(noisy, ranks[..., None]), self.num_candidates)
         return Extensions(best.beam, tokens.flatten(1).gather(1, best.beam * tokens.shape[2] + best.token), best.rank)

@@ -1,7 +1,5 @@
 """Linear layers for the kernel in `native/matmul.cpp`."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from collections.abc import Callable

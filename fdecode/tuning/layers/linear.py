@@ -21,10 +21,7 @@ class LaidOutLinear(nn.Module):
     """`nn.Linear` for inference, with its weight in the order in which one kernel reads it."""
 
     def __init__(
-        self,
-        weight: Float[Tensor, "outputs inputs"],
-        bias: Float[Tensor, "outputs"] | None,
-        restore: Restore,
+        self, weight: Float[Tensor, "outputs inputs"], bias: Float[Tensor, "outputs"] | None, restore: Restore
     ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape

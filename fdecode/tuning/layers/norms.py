@@ -1,7 +1,5 @@
 """Root-mean-square norms in half the operations. Every model has its own class for them, so they are found by trial."""
 
-from __future__ import annotations
-
 import inspect
 
 import torch

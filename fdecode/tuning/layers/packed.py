@@ -1,7 +1,5 @@
 """Linear layers whose weights are laid out once for oneDNN's kernels, where those are the faster ones."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 
@@ -54,9 +52,8 @@ def _lines_of(packed: object, weight: Float[Tensor, "outputs inputs"]) -> Float[
     memory = (ctypes.c_char * size).from_address(address)
     memory.owner = packed  # pyright: ignore[reportAttributeAccessIssue]
     blocks = torch.frombuffer(memory, dtype=torch.float32).view(-1, inputs, _BLOCK)
-    fits = all(
-        torch.equal(block.T[: len(rows)], rows) for block, rows in zip(blocks, weight.split(_BLOCK), strict=True)
-    )
+    pairs = zip(blocks, weight.split(_BLOCK), strict=True)
+    fits = all(torch.equal(block.T[: len(rows)], rows) for block, rows in pairs)
     return blocks.view(-1, _BLOCK) if fits else None
 
 

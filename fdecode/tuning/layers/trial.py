@@ -1,7 +1,5 @@
 """Choose a kernel by timing it on this processor, since the best one differs between makers and generations."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -22,9 +20,8 @@ Kind = TypeVar("Kind", bound=Callable[..., nn.Module])
 def faster_kind(kinds: tuple[Kind, ...], weight: Float[Tensor, "outputs inputs"]) -> Kind | None:
     """The fastest kind of layer for such a weight, if it beats the default at one row or eight and loses at neither."""
     outputs, inputs = weight.shape
-    return _trial(
-        kinds, min(outputs, _WEIGHTS // inputs // 64 * 64 or 64), inputs, weight.dtype, weight.is_contiguous()
-    )
+    outputs = min(outputs, _WEIGHTS // inputs // 64 * 64 or 64)
+    return _trial(kinds, outputs, inputs, weight.dtype, weight.is_contiguous())
 
 
 @functools.cache

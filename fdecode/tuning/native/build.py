@@ -1,7 +1,5 @@
 """Build the C++ in this folder for the processor that it runs on, and let compiled programs call it."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """Compiled files, kept on disk under a digest of all that went into them."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
