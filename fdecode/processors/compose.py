@@ -25,10 +25,12 @@ class Chain:
     def __call__(self, logits: Logits, state: State) -> Logits:
         given = logits
         for process in self.processors:
-            if logits is given and not isinstance(process, Rule | Chain):  # a user's may write into its argument
-                logits = logits.clone()
-            name = getattr(process, "__name__", type(process).__name__)
-            logits = check_result(f"The processor `{name}`", process(logits, state), logits.shape, "float")
+            if isinstance(process, Rule | Chain):
+                logits = process(logits, state)
+            else:  # a user's own may write into its argument, or return anything
+                name = f"The processor `{getattr(process, '__name__', type(process).__name__)}`"
+                result = process(logits.clone() if logits is given else logits, state)
+                logits = check_result(name, result, logits.shape, "float")
         return logits
 
 

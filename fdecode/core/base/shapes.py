@@ -33,10 +33,8 @@ def resize_token_type_ids(types: Int[Tensor, "batch old"], length: int) -> Int[T
 
 
 def _check_resize(name: str, shape: torch.Size, length: int) -> None:
-    if len(shape) != 2:
-        raise DecodeError(f"`{name}` must be [batch, length], got shape {list(shape)}.")
-    if length < 0:
-        raise DecodeError(f"`length` must be at least 0, got {length}.")
+    if len(shape) != 2 or length < 0:
+        raise DecodeError(f"`{name}` must be [batch, length] and `length` at least 0, got {list(shape)} and {length}.")
 
 
 def first_columns(counts: Int[Tensor, "batch"], width: int) -> Bool[Tensor, "batch width"]:

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.forward.forward import check_pair, forward, grad_mode, run_with_cache, zero_finished
+from fdecode.core.forward.forward import check_pair, forward, grad_mode, run_with_cache
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.append import append, as_columns
 from fdecode.core.state.record import Record
-from fdecode.core.state.state import State
+from fdecode.core.state.state import State, zero_finished
 
 
 def forward_each(

@@ -1,6 +1,6 @@
 """Run the model: plan the call, build its inputs, call `fn`, and keep the cache that comes back."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -10,7 +10,7 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, mark_dynamic
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.base.tracing import is_traced, on_host, transforms
+from fdecode.core.base.tracing import is_traced, transforms
 from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.model_inputs import build_inputs
@@ -18,7 +18,7 @@ from fdecode.core.forward.plan import CallPlan, plan_call
 from fdecode.core.model.model import Model, Recorded, check_model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import with_prompt
-from fdecode.core.state.state import State, check_state
+from fdecode.core.state.state import State, check_state, zero_finished
 
 
 def forward(model: Model, state: State) -> State:
@@ -61,7 +61,7 @@ def grad_mode(model: Model) -> AbstractContextManager[object]:
                 "`forward` builds no graph for this model, so its gradient would be zero. Wrap it with "
                 "`differentiable=True`, or decode under `torch.no_grad()` and score with `fd.token_logprobs`."
             )
-    return nullcontext() if model.differentiable else torch.no_grad()
+    return torch.set_grad_enabled(model.differentiable and torch.is_grad_enabled())
 
 
 def check_traceable(model: Model) -> None:
@@ -135,12 +135,6 @@ def _check_outputs(outputs: object, batch: int, needed: int, vocab_size: int) ->
             f"The model must return logits of shape [batch={batch}, length, vocab_size={vocab_size}], with a column "
             f"for each token that it is given; got {list(shape)}."
         )
-
-
-def zero_finished(logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
-    if on_host(logits) and not any(state.finish_reason.tolist()):  # spares a pass over the vocabulary
-        return logits
-    return logits.masked_fill(state.finished[:, None], 0)
 
 
 def media_block(model: Model, state: State) -> State | None:

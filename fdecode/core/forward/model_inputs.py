@@ -19,7 +19,9 @@ def build_inputs(
     """The four positional arguments of `model.fn`, its other inputs, and the mask, even if the model takes none."""
     prompt, signature, is_prefill = state.prompt, model.signature, plan.kv is None
     mask = resize_mask(plan.mask, plan.width)
-    inputs = {**dict(prompt.options), **prompt.inputs, **output_flags(state.record.kinds)}
+    inputs = dict(prompt.options, **prompt.inputs)
+    if state.record.kinds:
+        inputs |= output_flags(state.record.kinds)
     ids = _input_ids(model, state, plan) if plan.ids is None else plan.ids
     if prompt.embeds is not None and (embeds := _inputs_embeds(model, state, plan, ids)) is not None:
         ids, inputs["inputs_embeds"] = None, embeds

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -67,7 +66,7 @@ def init(
     if eos_token_id is not None:
         check_vocabulary(tokens.eos, "eos_token_id", model.vocab_size)
     _warn_of_dropout(model.parts.module)
-    with nullcontext() if model.differentiable else torch.no_grad():
+    with torch.set_grad_enabled(model.differentiable and torch.is_grad_enabled()):
         reader = _reader(model, tokens)
         prompt = _read_prompt(model, reader, {"input_ids": input_ids, "attention_mask": attention_mask, **inputs})
         batch, limits = len(prompt.ids), limits_of(model)

@@ -10,7 +10,7 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.model.model import Model, check_model
 from fdecode.core.state.prompt import EncoderState
 from fdecode.core.state.record import RECORD_FIELDS, Record, record_kinds
-from fdecode.core.state.state import State, Stop, check_state, check_stop
+from fdecode.core.state.state import State, Stop, check_state, check_stop, zero_finished
 
 
 def with_stop(state: State, stop: Stop | None) -> State:
@@ -40,8 +40,8 @@ def with_logits(state: State, logits: TensorLike | None) -> State:
     logits = as_tensor(logits, "logits", state.device)
     if logits.shape != (shape := (state.batch_size, state.vocab_size)) or logits.is_complex():
         raise DecodeError(f"`logits` must be scores of shape [batch, vocab], {list(shape)}; got {describe(logits)}.")
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return evolve(state, logits=logits.masked_fill(state.finished[:, None], 0))
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+    return evolve(state, logits=zero_finished(logits, state))
 
 
 def without_cache(state: State) -> State:

@@ -5,7 +5,6 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.shapes import last_columns, take_columns
 from fdecode.core.base.tracing import host_array, require_values
 from fdecode.core.state.state import Finish, State, check_state
 
@@ -39,10 +38,10 @@ def last_tokens(state: State, n: int) -> Int[Tensor, "batch n"]:
     check_state(state)
     if n < 0:
         raise DecodeError(f"`n` must be at least 0, got {n}.")
-    end = state.prompt.ids.shape[1] + state.new_length
-    tokens = take_columns(state.ids, end[:, None] + torch.arange(-n, 0, device=end.device))
+    back, ids = torch.arange(-n, 0, device=state.device), state.ids
+    tokens = ids.gather(1, (back + state.prompt.ids.shape[1] + state.new_length[:, None]).clamp(min=0))
     real = state.length if state.prompt.embeds_length is None else state.length - state.prompt.embeds_length
-    return tokens.where(last_columns(real, n), -1)
+    return tokens.where(back >= -real[:, None], -1)
 
 
 def encoder_tokens(state: State) -> Int[Tensor, "batch source"] | None:

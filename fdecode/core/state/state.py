@@ -15,7 +15,7 @@ from torch import Tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
 from fdecode.core.base.shapes import first_columns, resize_token_type_ids
-from fdecode.core.base.tracing import is_readable
+from fdecode.core.base.tracing import is_readable, on_host
 from fdecode.core.cache.cache import Cache
 from fdecode.core.model.model import Model
 from fdecode.core.state.prompt import Prompt
@@ -174,6 +174,13 @@ class State:
 
 def _brief(values: Sequence[object]) -> str:
     return f"[{', '.join(map(str, values[:8]))}{', ...' if len(values) > 8 else ''}]"
+
+
+def zero_finished(logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
+    """The logits as a state holds them. On the host, only finished rows are touched."""
+    if not on_host(logits):
+        return logits.masked_fill(state.finished[:, None], 0)
+    return logits.index_fill(0, state.finish_reason.nonzero()[:, 0], 0) if any(state.finish_reason.tolist()) else logits
 
 
 def mark_sizes(state: State) -> None:
