@@ -5,7 +5,7 @@ import warnings
 
 from torch import nn
 
-from fdecode.api.wrap import pretrained_in, rebound, wrap
+from fdecode.api.wrap import bound_to_copy, pretrained_in, wrap
 from fdecode.core.model.fingerprint import fingerprint_of
 from fdecode.core.model.model import ModelParts, amend
 from fdecode.core.public import DecodeError, Model
@@ -40,7 +40,7 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
     if parts.optimized and not compile:
         return model
     tuned = _tuned(model, parts.module, block if compile else pack)
-    fingerprint = parts.fingerprint if parts.optimized else fingerprint_of(parts.module)
+    fingerprint = parts.fingerprint if parts.optimized else fingerprint_of(parts.module)  # before training moves on
     parts = dataclasses.replace(tuned.parts, optimized=True, compiled=compile, fingerprint=fingerprint)
     weights, tokens = model.weights.frozen(), model.special_tokens
     tuned = amend(tuned, parts=parts, special_tokens=tokens, weights=weights, differentiable=False)
@@ -50,7 +50,7 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
 def _tuned(model: Model, module: nn.Module, layout: Layout) -> Model:
     if pretrained_in(module) is None:
         copy = snapshot(module, layout)
-        return amend(model, fn=rebound(model.fn, module, copy), parts=ModelParts(module=copy))
+        return amend(model, fn=bound_to_copy(model.fn, module, copy), parts=ModelParts(module=copy))
     from fdecode.hf.tuning.rules import tuned_copy
 
     return wrap(tuned_copy(module, layout))

@@ -91,8 +91,8 @@ def _wrap_plain(module: LogitsFn) -> Model:
     return amend(model, parts=parts, weights=weights_of(module))
 
 
-def rebound(fn: Any, module: nn.Module, tuned: nn.Module) -> ModelFn:
-    """`fn`, which is `module` or calls one of its methods, for the tuned copy."""
+def bound_to_copy(fn: Any, module: nn.Module, tuned: nn.Module) -> ModelFn:
+    """A function like `fn` (which is `module`, or one of its methods) that runs the `tuned` copy instead."""
     if isinstance(fn, _Uncached):
-        return _Uncached(rebound(fn.module, module, tuned))
+        return _Uncached(bound_to_copy(fn.module, module, tuned))
     return tuned if fn is module else fn.__func__.__get__(tuned)

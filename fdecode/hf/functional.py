@@ -33,7 +33,7 @@ def _attention(
     *args: object,
     **kwargs: object,
 ) -> Float[Tensor, "..."]:
-    """The fused kernel has no batching rule, and no gradient for a mask that holds a learned bias."""
+    """Unfused SDPA. The fused kernel has no batching rule, and no gradient for a mask that holds a learned bias."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
     return unfused_attention(query, key, value, attn_mask, *args, **kwargs)

@@ -69,7 +69,7 @@ def check_predicts_next_token(module: PreTrainedModel) -> None:
 
 
 def keeps_state_in_its_layers(module: nn.Module) -> bool:
-    """Such a recurrence cannot be copied or rewound with a state, so the model must run without its cache."""
+    """Whether layers store a recurrent state on themselves. It cannot be forked, so the model runs uncached."""
     return any("recurrent_states" in vars(layer) for layer in module.modules())
 
 
@@ -132,7 +132,7 @@ def _decoder_inputs(module: PreTrainedModel) -> frozenset[str]:
 
 
 def _new_token_type(module: Any) -> int | None:
-    """Ask the model's own bookkeeping what type follows an unlikely one."""
+    """The token type that the model's own `generate` gives new tokens, or None if it repeats the last one."""
     if type(module)._update_model_kwargs_for_generation is GenerationMixin._update_model_kwargs_for_generation:
         return None
     probe = torch.tensor([[99]])

@@ -29,7 +29,7 @@ def inner_model(module: object) -> PreTrainedModel | None:
 
 
 def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
-    """Calls go to `module`; what they may hold is read from `inner`."""
+    """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps."""
     structure.check_predicts_next_token(inner)
     config, decoder = inner.config.get_text_config(decoder=True), structure.decoder_of(inner)
     kinds, positions = layer_kinds(inner), structure.positions_of(decoder, config)
@@ -60,7 +60,7 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
 
 
 def special_tokens_of(module: PreTrainedModel) -> SpecialTokens:
-    """As transformers' `generate` reads them: from the generation config."""
+    """The special tokens of the generation config, which is where transformers' `generate` reads them."""
     names = ("bos", "eos", "pad", "decoder_start")
     return SpecialTokens(**{name: getattr(module.generation_config, f"{name}_token_id", None) for name in names})
 
@@ -82,7 +82,7 @@ def _virtual_tokens(module: nn.Module) -> int:
 
 
 def _without_cache(signature: Signature) -> Signature:
-    """For a model that must be given whole rows. PEFT's prompt learning puts its virtual tokens before every input."""
+    """The signature for running whole rows, as PEFT's prompt learning needs: it prepends tokens to every input."""
     inputs = signature.inputs - {"position_ids", "token_type_ids", "logits_to_keep"}
     return dataclasses.replace(signature, inputs=inputs, cache_keyword=None, left_padding=False)
 
@@ -102,7 +102,7 @@ def _encoder(module: PreTrainedModel) -> Encoder:
 
 
 def _locator(module: PreTrainedModel) -> Callable[..., Int[Tensor, "batch width axes"]] | None:
-    """Models with a multimodal RoPE compute the positions of their images themselves."""
+    """A function from a prompt with media to its position ids, if the model has a multimodal RoPE."""
     rope_index = getattr(module.base_model, "get_rope_index", None)
     if rope_index is None:
         return None

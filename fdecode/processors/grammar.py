@@ -189,7 +189,7 @@ def _within_size(name: str, text: object) -> str:
 
 
 def _check_nesting(schema: object) -> None:
-    """Level by level, so that neither a deep nor a circular schema can overflow the stack."""
+    """Raise if the schema is nested too deeply or is circular. It goes level by level, to spare the stack."""
     level = [schema]
     for _ in range(MAX_NESTING + 1):
         nested = [node for node in level if isinstance(node, Mapping | list | tuple)]

@@ -75,7 +75,7 @@ def forced_bos_token_id(token: IdsLike) -> Processor:
     >>> fd.completions(fd.run(partial(fd.greedy_step, counter, process=fd.forced_bos_token_id(7)), state))
     [[7, 8, 9]]
     """
-    return Forced(_some("forced_bos_token_id", token), last=False)
+    return Forced(_nonempty_ids("forced_bos_token_id", token), last=False)
 
 
 def forced_eos_token_id(tokens: IdsLike) -> Processor:
@@ -85,10 +85,10 @@ def forced_eos_token_id(tokens: IdsLike) -> Processor:
     >>> fd.completions(fd.run(partial(fd.greedy_step, counter, process=fd.forced_eos_token_id(7)), state))
     [[1, 2, 7]]
     """
-    return Forced(_some("forced_eos_token_id", tokens), last=True)
+    return Forced(_nonempty_ids("forced_eos_token_id", tokens), last=True)
 
 
-def _some(name: str, ids: IdsLike) -> TokenIds:
+def _nonempty_ids(name: str, ids: IdsLike) -> TokenIds:
     tokens = token_ids(name, ids)
     if not len(tokens.ids):
         raise DecodeError(f"`{name}` needs at least one id.")

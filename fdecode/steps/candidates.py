@@ -23,9 +23,8 @@ def forward_in_turns(model: fd.Model, state: fd.State, copies: int) -> fd.State:
     if state.logits is not None:
         return fd.forward(model, state)
     rows = torch.arange(state.batch_size, device=state.device).reshape(-1, copies).T
-    return fd.select_rows(
-        fd.concat_rows(fd.forward(model, fd.select_rows(state, turn)) for turn in rows), rows.flatten().argsort()
-    )
+    turns = fd.concat_rows(fd.forward(model, fd.select_rows(state, turn)) for turn in rows)
+    return fd.select_rows(turns, rows.flatten().argsort())
 
 
 def completions_agree(first: fd.State, second: fd.State) -> bool:

@@ -74,10 +74,8 @@ class OneQueryAttention(TorchFunctionMode):
     def _sharing(self, tensor: Float[Tensor, "batch heads width dim"]) -> Int[Tensor, "2"] | None:
         """That of the cached tensor whose first positions these are."""
         for whole, sharing in self.cached:
-            if (
-                tensor.untyped_storage() is whole.untyped_storage()
-                and tensor.storage_offset() == whole.storage_offset()
-            ):
+            same_storage = tensor.untyped_storage() is whole.untyped_storage()
+            if same_storage and tensor.storage_offset() == whole.storage_offset():
                 same = all(tensor.stride(axis) == whole.stride(axis) for axis in range(4) if axis != 1)
                 return sharing if same else None
         return None

@@ -91,7 +91,7 @@ def load_state(model: Model, path: str | os.PathLike[str], *, stop: Stop | None 
 
 
 def fingerprint(model: Model) -> str | None:
-    """That of the model's module, or for a snapshot, of the module that it was made from."""
+    """The fingerprint of the model's weights. A snapshot has that of the module that it was made from."""
     return model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
 
 
@@ -137,7 +137,7 @@ def _is_same_model(model: Model, tensors: Tensors, header: Header) -> bool:
 
 
 def _probe(model: Model) -> Float[Tensor, "1 vocab"]:
-    """Where the weights cannot be read, the model is known by what it says."""
+    """The logits after a fixed prompt, which identify a model whose weights cannot be read."""
     ids = [token % model.vocab_size for token in (0, 1, 2)]
     logits = forward(model, init(model, [ids], [[1] * len(ids)], max_new_tokens=1, seed=0)).logits
     assert logits is not None

@@ -95,7 +95,7 @@ def stack_padded(
     return torch.cat(padded)
 
 
-def leaves_in_place(origin: Int[Tensor, "batch"], rows: Int[Tensor, "rows"]) -> bool:
+def only_swaps_copies(origin: Int[Tensor, "batch"], rows: Int[Tensor, "rows"]) -> bool:
     """Whether selecting `rows` only swaps copies of one row, as beams do. `origin` is equal among copies."""
     same_size = origin.shape[0] == rows.shape[0]
     return same_size and not is_traced() and torch.equal(origin[rows], origin)

@@ -153,7 +153,7 @@ def media_block(model: Model, state: State) -> State | None:
 
 
 def _pad_for_compile(state: State) -> State:
-    """`torch.compile` builds a separate graph for a size of 1, so a one-token prompt gets a column of padding."""
+    """The state with a column of padding if its prompt has one token, since size 1 would compile a second graph."""
     prompt = state.prompt
     if not torch.compiler.is_compiling() or prompt.encoder is not None or prompt.ids.shape[1] != 1:
         return state

@@ -35,7 +35,7 @@ def _tensor_if_array(value: object, name: str, reader: SequenceReader) -> object
 
 
 def _text(encoder: Encoder, reader: SequenceReader, ids: object, inputs: ModelInputs) -> ModelInputs:
-    """Text is padded on the right, since encoders count positions from the first column."""
+    """The encoder's ids or embeddings and its mask, right-padded, since encoders count positions from column 0."""
     sequence = reader.read(ids, inputs.get("attention_mask"), inputs.get("inputs_embeds"))
     mask = align_left(sequence.mask, sequence.mask)
     if (limit := encoder.max_positions) is not None and mask.shape[1] > limit:

@@ -38,10 +38,8 @@ def init_like(model: Model, state: State, *, max_new_tokens: TensorLike, reuse: 
 
 def _first_state(draft: Model, prompt: Prompt, ids: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"]) -> State:
     mask = mask[:, : prompt.ids.shape[1]]
-    inputs: ModelInputs = {
-        "input_ids": align_left(ids[:, : mask.shape[1]], mask),
-        "attention_mask": align_left(mask, mask),
-    }
+    ids = align_left(ids[:, : mask.shape[1]], mask)
+    inputs: ModelInputs = {"input_ids": ids, "attention_mask": align_left(mask, mask)}
     if _reads_embeddings(draft, prompt):
         inputs["inputs_embeds"] = prompt.embeds
     inputs |= {name: align_left(types[:, :-1], mask) for name, types in prompt.types.items() if name in draft.signature}

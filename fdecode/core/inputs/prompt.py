@@ -41,7 +41,7 @@ def build_prompt(
         media = {name: each.values for name, each in prompt.media.items()}
         types = {name: each[:, :-1] for name, each in prompt.types.items()}
         positions = align_left(model.parts.locate(ids, prompt.mask, **types, **media), prompt.mask)
-    return evolve(prompt, positions=_continued(positions, length), block_length=_block_length(model, prompt))
+    return evolve(prompt, positions=_with_later_positions(positions, length), block_length=_block_length(model, prompt))
 
 
 def _is_placeholder(model: Model, ids: Int[Tensor, "batch width"]) -> Bool[Tensor, "batch width"]:
@@ -82,10 +82,10 @@ def _with_other_inputs(model: Model, prompt: Prompt, inputs: ModelInputs) -> Pro
     return evolve(prompt, media=media, inputs=per_row, options=tuple(options.items()))
 
 
-def _continued(
+def _with_later_positions(
     positions: Int[Tensor, "batch width axes"] | None, length: Int[Tensor, "batch"]
 ) -> Int[Tensor, "batch width+1 axes"] | None:
-    """After a row's last token, positions count on from its highest."""
+    """The position table, filled in past each row's last token by counting on from its highest position."""
     if positions is None:
         return None
     positions = torch.nn.functional.pad(positions, (0, 0, 0, 1))

@@ -55,7 +55,7 @@ class SequenceReader:
             cause = "masks all of" if mask is not None else "is missing, and there is only the pad id in"
             raise DecodeError(f"`{self.prefix}attention_mask` {cause} row {masked.tolist().index(True)}.")
         sequence = TokenSequence(ids, real, embeds)
-        return self._started(sequence, empty) if empty.any() else sequence
+        return self._with_start_token(sequence, empty) if empty.any() else sequence
 
     def _embeds(self, value: object) -> Float[Tensor, "batch width hidden"]:
         name = f"{self.prefix}inputs_embeds"
@@ -86,7 +86,7 @@ class SequenceReader:
             value, _ = as_token_rows(value, name, self.device)
         return as_mask(value, name, ids) & present
 
-    def _started(self, sequence: TokenSequence, empty: Bool[Tensor, "batch"]) -> TokenSequence:
+    def _with_start_token(self, sequence: TokenSequence, empty: Bool[Tensor, "batch"]) -> TokenSequence:
         if self.start is None:
             token = "decoder start" if self.prefix else "bos"
             raise DecodeError(f"`{self.prefix}input_ids` is empty, and the model has no {token} token to start from.")

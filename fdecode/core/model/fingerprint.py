@@ -13,7 +13,7 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint_of(module: nn.Module | None) -> str | None:
-    """None if there are no weights to read: a bare function's are hidden, and a sharded module's are elsewhere."""
+    """A hash of the module's weights, or None if they cannot be read, as in a bare function or a sharded module."""
     tensors = [] if module is None else list(module.parameters()) or list(module.buffers())
     if not tensors or not all(_is_readable(tensor) for tensor in tensors):
         return None

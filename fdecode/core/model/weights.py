@@ -44,7 +44,7 @@ class Weights:
         return WeightsVersion(self.identity, self.earlier_updates + sum(map(update_count, self.watched)))
 
     def frozen(self) -> Weights:
-        """For a snapshot: the same weights as now, whatever happens to the originals."""
+        """The identity for a snapshot: it keeps today's version when the original tensors are updated."""
         return Weights(self.identity, earlier_updates=self.version().updates or 0, size=self.size)
 
 
@@ -59,14 +59,14 @@ def weights_of(owner: object) -> Weights:
 
 
 def _outside_vmap(part: object) -> object:
-    """Each call of `vmap` wraps the same stacked weights anew."""
+    """The tensor inside `vmap`'s wrappers, which are new in each call although the weights are the same."""
     while isinstance(part, Tensor) and is_vmapped(part):
         part = unwrap(part)
     return part
 
 
 def _identity(part: object) -> object:
-    """Views of the same memory are the same weights."""
+    """A key that is equal for two views of the same memory, and differs for all else."""
     if isinstance(part, Tensor) and type(part) in (Tensor, nn.Parameter) and not is_transformed(part):
         return _serial(part.untyped_storage()), part.storage_offset(), part.shape, part.stride()
     return _serial(part)

@@ -57,11 +57,8 @@ def _check_alike(states: Sequence[State]) -> None:
         "`record`": lambda state: state.record.kinds,
         "`extras`": lambda state: {name: tensor.shape[1:] for name, tensor in state.extras.items()},
         "token types": lambda state: state.prompt.types.keys(),
-        "other inputs": lambda state: (
-            state.prompt.options,
-            state.prompt.inputs.keys(),
-            state.prompt.positions is None,
-        ),
+        "other inputs": lambda state: (state.prompt.options, state.prompt.inputs.keys()),
+        "use of `position_ids`": lambda state: state.prompt.positions is None,
         "kind of encoder input": lambda state: state.prompt.encoder and state.prompt.encoder.inputs.keys(),
     }
     for name, aspect in aspects.items():
@@ -94,7 +91,7 @@ def _joined_record(records: Sequence[Record]) -> Record:
 
 def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
     length = _joined(prompts, "length")
-    prompts = [_with_parts_of(prompts, prompt) for prompt in prompts]
+    prompts = [_with_optional_parts(prompts, prompt) for prompt in prompts]
     names = {name for prompt in prompts for name in prompt.media}
     return evolve(
         prompts[0],
@@ -108,8 +105,8 @@ def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
     )
 
 
-def _with_parts_of(others: Sequence[Prompt], prompt: Prompt) -> Prompt:
-    """The prompt with an empty form of each optional part that another has."""
+def _with_optional_parts(others: Sequence[Prompt], prompt: Prompt) -> Prompt:
+    """The prompt, given empty embeddings, block length or longer positions if one of the `others` has those."""
     nothing = torch.zeros_like(prompt.length)
     for other in others:
         if prompt.embeds is None and other.embeds is not None:
@@ -148,13 +145,15 @@ def _joined_cache(caches: Sequence[Cache]) -> Cache | None:
         lengths = lengths.clamp(max=lengths.min())
     width, parts = int(lengths.max()), lengths.split([len(cache.cached_length) for cache in caches])
     with torch.set_grad_enabled(torch.is_grad_enabled() and any(cache.differentiable for cache in caches)):
-        kvs = [kv for cache, kept in zip(caches, parts, strict=True) if (kv := _fitted(cache, kept.tolist(), width))]
+        kvs = [
+            kv for cache, kept in zip(caches, parts, strict=True) if (kv := _cropped_to(cache, kept.tolist(), width))
+        ]
         if not width or len(kvs) < len(caches) or (kv := kvs[0].join(kvs[1:])) is None:
             return None
     return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
 
 
-def _fitted(cache: Cache, kept: list[int], new_width: int) -> KVCache | None:
+def _cropped(cache: Cache, kept: list[int], new_width: int) -> KVCache | None:
     width = cache.mask.shape[1]
     back = [filled - count for filled, count in zip(cache.mask.sum(1).tolist(), kept, strict=True)]
     if max(back) > cache.kv.max_rewind(width) or (kv := cache.selected_kv()) is None:

@@ -47,7 +47,7 @@ def _feistel(key: Int[Array, "batch 2"], counter: Any, purpose: int) -> tuple[An
 
 
 def seed_keys(seed: TensorLike | None, batch: int, device: torch.device) -> Int[Tensor, "batch 2"]:
-    """One key for each row. Row 0 of one seed for all is the key of a row with that seed to itself."""
+    """One random key for each row. Row 0 gets the same key from `seed=3` as from `seed=[3, ...]`."""
     seeds = torch.randint(2**62, ()) if seed is None else _signed(seed)
     seeds = as_integers(seeds, "seed", device)
     if seeds.ndim > 1 or (seeds.ndim == 1 and seeds.shape[0] != batch):
@@ -57,14 +57,14 @@ def seed_keys(seed: TensorLike | None, batch: int, device: torch.device) -> Int[
 
 
 def _signed(seed: object) -> object:
-    """Python's integers, such as a hash, count by their last 64 bits."""
+    """The seeds wrapped into int64, so that any Python integer (a hash, say) is a valid seed."""
     if isinstance(seed, list | tuple):
         return [_signed(each) for each in seed]
     return (seed + 2**63) % 2**64 - 2**63 if type(seed) is int else seed
 
 
 def selected_keys(key: Int[Tensor, "batch 2"], rows: Int[Tensor, "rows"]) -> Int[Tensor, "rows 2"]:
-    """A row selected once keeps its key. Copies get fresh ones, from that key and their rank among the copies."""
+    """The keys of the selected rows. A row selected once keeps its key; each copy of a row derives a fresh one."""
     ordered, order = rows.sort(stable=True)
     first = torch.searchsorted(ordered, rows)
     repeated = torch.searchsorted(ordered, rows, right=True) - first > 1

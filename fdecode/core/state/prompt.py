@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
-from fdecode.core.base.shapes import last_columns, leaves_in_place
+from fdecode.core.base.shapes import last_columns, only_swaps_copies
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.model.model import ModelInputs
@@ -50,7 +50,7 @@ class Prompt:
         return last_columns(self.length, self.ids.shape[1])
 
     def select(self, rows: Int[Tensor, "rows"]) -> Prompt:
-        if leaves_in_place(self.origin, rows):
+        if only_swaps_copies(self.origin, rows):
             return self
         taken = take_rows(evolve(self, media={}), rows)
         unused = 0 if is_traced() or not len(rows) else taken.ids.shape[1] - int(taken.length.max())

@@ -63,8 +63,6 @@ def output_flags(kinds: frozenset[str]) -> dict[str, bool]:
 
 
 def map_logprobs(record: Record, change: TensorMap) -> Record:
-    if record.raw_logprobs is None or record.processed_logprobs is None:
+    if (raw := record.raw_logprobs) is None or (processed := record.processed_logprobs) is None:
         return record
-    return evolve(
-        record, raw_logprobs=change(record.raw_logprobs), processed_logprobs=change(record.processed_logprobs)
-    )
+    return evolve(record, raw_logprobs=change(raw), processed_logprobs=change(processed))

@@ -39,7 +39,7 @@ class Finish(IntEnum):
 
 @runtime_checkable
 class Stop(Protocol):
-    """Any function from a state to a bool for each row. Give it to `init`, which asks it after every token."""
+    """Any function from a state to a bool for each row, given to `init` or `with_stop`. It is asked at every token."""
 
     def __call__(self, state: State, /) -> Bool[Tensor, "batch"]: ...
 

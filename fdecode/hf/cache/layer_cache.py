@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve, take_rows
-from fdecode.core.base.shapes import leaves_in_place, stack_padded
+from fdecode.core.base.shapes import only_swaps_copies, stack_padded
 from fdecode.core.cache.cache import UNLIMITED, KVCache, join_rows
 from fdecode.core.cache.keyvalues import KeyValues, Slots, may_write_in_place
 from fdecode.core.cache.shared_prefix import Sharing, find_sharing
@@ -27,7 +27,7 @@ class Cross:
     origin: Int[Tensor, "batch"]  # equal among the copies of one row
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cross:
-        return self if leaves_in_place(self.origin, rows) else take_rows(self, rows)
+        return self if only_swaps_copies(self.origin, rows) else take_rows(self, rows)
 
     def sharing(self) -> Sharing | None:
         width = self.slots[0].shape[2] if self.slots else 0

@@ -75,7 +75,7 @@ class RowStop:
 
 
 def batch_processor(processors: LogitsProcessor | Sequence[LogitsProcessor], prompt_width: int) -> Processor:
-    """As transformers' `generate` calls them: on the padded batch, whose prompts take `prompt_width` columns."""
+    """A processor that calls these as `generate` does: on the padded batch, with `prompt_width` prompt columns."""
     processors = _as_list(processors, "logits_processor")
     return lambda logits, state: _applied(processors, _padded(state, prompt_width), logits)
 
@@ -83,7 +83,7 @@ def batch_processor(processors: LogitsProcessor | Sequence[LogitsProcessor], pro
 def batch_stop(
     criteria: StoppingCriterion | Sequence[StoppingCriterion], prompt_width: int, scores: Callable[[], PyTree]
 ) -> Stop:
-    """Likewise. `scores` gives the scores so far, if they are kept."""
+    """A stop that calls these on the padded batch. `scores` gives the scores so far, if they are kept."""
     criteria = _as_list(criteria, "stopping_criteria")
     return lambda state: _met(criteria, _padded(state, prompt_width), scores())
 

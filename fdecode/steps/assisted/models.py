@@ -47,7 +47,7 @@ def draft_model(
 
 @dataclass(frozen=True, eq=False)
 class _Memo:
-    """The draft's state from before it drafted. Going on from there never rewinds, which suits every kind of cache."""
+    """What a draft model keeps between rounds: its state from before it drafted, so that it never has to rewind."""
 
     state: fd.State
     guessed: fd.State | None = None  # the target's rows with the last draft, until a draft has been wrong
@@ -58,7 +58,7 @@ class _UsesModel:
     model: fd.Model
 
     def cost(self, target: fd.Model) -> float:
-        """Small models are slower than their size suggests. However large it is, a draft gets a try."""
+        """A drafted token's time as a share of the target's step. Small models are slower than their size suggests."""
         ours, theirs = self.model.weight_bytes, target.weight_bytes
         return min(0.5, (ours / theirs) ** 0.75) if ours and theirs else 0.2
 
@@ -100,7 +100,7 @@ class ModelDrafter(_UsesModel):
 
 
 def _check_same_vocabulary(target: fd.Model, draft: fd.Model) -> None:
-    """Embedding tables are often padded, so sizes alone do not tell vocabularies apart."""
+    """Raise if the vocabularies clearly differ. Sizes alone do not tell, since embedding tables are often padded."""
     ours, theirs = set(target.special_tokens.eos.tolist()), set(draft.special_tokens.eos.tolist())
     other_eos = ours and theirs and not ours & theirs
     if draft.vocab_size != target.vocab_size and (other_eos or draft.vocab_size < 0.75 * target.vocab_size):
@@ -119,7 +119,7 @@ def _resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: fd.State)
 
 @dataclass(frozen=True, eq=False)
 class TranslatingDrafter(_UsesModel):
-    """Goes through text. The two models' noise cannot be shared, so it drafts greedily."""
+    """Drafts for another tokenizer, by way of text. It is greedy, since two vocabularies cannot share noise."""
 
     tokenizer: TwoWayTokenizer
     draft_tokenizer: TwoWayTokenizer

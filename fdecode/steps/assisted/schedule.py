@@ -10,7 +10,7 @@ _LONGEST_PAUSE = 32
 
 @dataclass(frozen=True)
 class Schedule:
-    """Drafts as many tokens as pay best at the recent acceptance rate. While none pays, it tries ever more rarely."""
+    """The draft length that is fastest at the recent acceptance rate. While drafts do not pay, it backs off."""
 
     length: int
     longest: int

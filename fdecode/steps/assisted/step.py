@@ -116,11 +116,8 @@ def _draft(model: fd.Model, assisted: AssistedState, choose: Choose) -> tuple[In
     if count == 0:
         return state.new_ids[:, :0], assisted.memo
     result = assisted.drafter(DraftRequest(model, state, count, choose), assisted.memo)
-    drafts = (
-        extend.as_integers(result[0], "drafter", room.device)
-        if isinstance(result, tuple) and len(result) == 2
-        else None
-    )
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    drafts = extend.as_integers(result[0], "drafter", room.device) if is_pair else None
     if drafts is None or drafts.ndim != 2 or len(drafts) != state.batch_size:
         raise fd.DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
     lengths = ((drafts >= 0) & (drafts < state.vocab_size)).cumprod(1).sum(1).minimum(room).clamp(max=count)

@@ -28,7 +28,7 @@ class Constraints:
     shortest: Int[Tensor, "constraints"]
 
     def progress(self, state: fd.State) -> tuple[Int[Tensor, "rows"], Bool[Tensor, "rows steps"]]:
-        """How many more tokens are sure to meet all constraints, and the steps that are open to each row."""
+        """How many tokens each row still needs to meet all constraints, and which `steps` it could take next."""
         count = len(self.shortest)
         met = occurs(self.phrase_owner.where(self.phrases.found(state), -1), count)
         prefix_length = (self.steps.tokens.ids >= 0).sum(1).to(met.device) - 1
@@ -37,15 +37,14 @@ class Constraints:
         return (self.shortest * ~met).sum(1) - saved.amax(1), open_
 
 
+def _is_any_of(entry: object) -> bool:
+    return isinstance(entry, list | tuple) and bool(entry) and isinstance(entry[0], list | tuple)
+
+
 def read_constraints(force_words_ids: object, state: fd.State) -> Constraints:
     if not isinstance(force_words_ids, list | tuple) or not force_words_ids:
-        raise fd.DecodeError(
-            "`force_words_ids` must be a list of phrases (lists of ids) and of any-of lists of phrases."
-        )
-    is_any_of = [
-        isinstance(each, list | tuple) and each and isinstance(each[0], list | tuple) for each in force_words_ids
-    ]
-    choices = [each if any_of else [each] for each, any_of in zip(force_words_ids, is_any_of, strict=True)]
+        raise fd.DecodeError("`force_words_ids` must be a list of phrases (lists of ids) or any-of lists of phrases.")
+    choices = [each if _is_any_of(each) else [each] for each in force_words_ids]
     owned = [(owner, phrase) for owner, options in enumerate(choices) for phrase in options]
     phrases = sequences("force_words_ids", [phrase for _, phrase in owned])
     ids = phrases.tokens.within(extend.eos_mask(state)[None].float())

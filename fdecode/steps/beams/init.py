@@ -113,9 +113,7 @@ def constrained_beam_init(
     settings = _settings(state, num_beams, length_penalty, early_stopping)
     search = Constrained(**settings, constraints=read_constraints(force_words_ids, state))
     if (state.finished & (search.constraints.progress(state)[0] > 0)).any():
-        raise fd.DecodeError(
-            "`state` has a finished row that does not contain `force_words_ids`. Drop it or rewind it."
-        )
+        raise fd.DecodeError("`state` has a finished row that does not contain `force_words_ids`. Drop or rewind it.")
     return _begin(state, search, num_return_sequences)
 
 

@@ -32,7 +32,7 @@ class Hypotheses:
         return Hypotheses(*fields, completion=completion)
 
     def best(self, count: int) -> Hypotheses:
-        """Among equals, the earlier one wins."""
+        """The `count` best of each search. Among equals, the earlier one wins."""
         order = self.rank.argsort(dim=1, descending=True, stable=True)[:, :count]
         searches = torch.arange(order.shape[0], device=order.device)[:, None]
         return self.map(lambda field: field[searches, order])
@@ -92,9 +92,8 @@ class BeamState:
         """
         best = self._results()
         found, completion = best.rank.isfinite(), best.completion
-        reason = (
-            completion["finish_reason"].where(found, int(fd.Finish.STOP)).where(found[:, :1], int(fd.Finish.FAILED))
-        )
+        reason = completion["finish_reason"].where(found, int(fd.Finish.STOP))
+        reason = reason.where(found[:, :1], int(fd.Finish.FAILED))
         # Where nothing was found, the place still holds the completion that the search began with.
         length = completion["new_length"].where(found, self.start.new_length[:, None])
         completion = completion | {"new_length": length, "finish_reason": reason * self.finished[:, None]}
@@ -126,6 +125,5 @@ class BeamState:
 
 
 def mark_beam_sizes(beams: BeamState) -> None:
-    extend.mark_dynamic(
-        (beams.ranks, beams.cum_logprobs, beams.paths, beams.ended, beams.done, beams.failed), length_axis=2
-    )
+    tensors = (beams.ranks, beams.cum_logprobs, beams.paths, beams.ended, beams.done, beams.failed)
+    extend.mark_dynamic(tensors, length_axis=2)

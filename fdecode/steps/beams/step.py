@@ -139,9 +139,7 @@ def _accumulate(
         counts = by_token(taken, torch.ones_like(taken, dtype=cum_logprobs.dtype), cum_logprobs.shape[2], "sum")
         cum_logprobs = cum_logprobs - beams.search.diversity_penalty * counts[:, None]
     alive, broken = beams.ranks[:, own].isfinite(), ~(cum_logprobs.amax(2) < torch.inf)
-    if (
-        not extend.on_host(cum_logprobs) or (broken | ~alive).any()
-    ):  # on the host, spare the pass if it would ban nothing
+    if not extend.on_host(cum_logprobs) or (broken | ~alive).any():  # on the host, skip a pass that bans nothing
         cum_logprobs = cum_logprobs.masked_fill((broken | ~alive)[..., None], -torch.inf)
     return cum_logprobs, (broken & alive).any(1)
 
