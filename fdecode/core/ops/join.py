@@ -145,9 +145,7 @@ def _joined_cache(caches: Sequence[Cache]) -> Cache | None:
         lengths = lengths.clamp(max=lengths.min())
     width, parts = int(lengths.max()), lengths.split([len(cache.cached_length) for cache in caches])
     with torch.set_grad_enabled(torch.is_grad_enabled() and any(cache.differentiable for cache in caches)):
-        kvs = [
-            kv for cache, kept in zip(caches, parts, strict=True) if (kv := _cropped_to(cache, kept.tolist(), width))
-        ]
+        kvs = [kv for cache, kept in zip(caches, parts, strict=True) if (kv := _cropped(cache, kept.tolist(), width))]
         if not width or len(kvs) < len(caches) or (kv := kvs[0].join(kvs[1:])) is None:
             return None
     return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
