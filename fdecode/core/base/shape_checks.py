@@ -54,6 +54,8 @@ def _check_members(owner: ModuleType | type, module: str) -> None:
             setattr(owner, name, member.getter(_checked(member.fget)))
         elif getattr(member, "__module__", None) != module:
             continue
+        elif inspect.isgeneratorfunction(getattr(member, "__wrapped__", None)):
+            continue  # a `contextmanager`, whose annotation is that of the generator inside it
         elif inspect.isfunction(member) and member.__annotations__:
             setattr(owner, name, _checked(member))
         elif inspect.isclass(member) and not getattr(member, "_is_protocol", False):

@@ -1,5 +1,6 @@
 """What each of two ranks runs for test_synced.py. Every case must give the tokens of an unsharded model."""
 
+import os
 from datetime import timedelta
 from functools import partial
 
@@ -75,4 +76,5 @@ if __name__ == "__main__":
     for check in (through_generate, in_own_loops, after_mistakes):
         for case in check(distributed.get_rank()):
             print(f"<{distributed.get_rank()} {case}>", flush=True)
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # FSDP keeps gloo's threads alive, and they sometimes abort the interpreter as it shuts down
