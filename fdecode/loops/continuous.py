@@ -1,7 +1,7 @@
 """Continuous batching: a finished row makes room for the next prompt."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from fdecode.core.public import DecodeError, State, concat_rows, select_rows, without_cache
@@ -43,7 +43,9 @@ def _results(step: Callable[[State], State], waiting: Iterator[_Rows], batch_siz
     while True:
         # New prompts are prefilled on their own. Then they have a cache to join, and one token to run like the rest.
         while newcomers := list(islice(waiting, batch_size - sum(len(rows.indices) for rows in running))):
-            running += yield from _advance(step, newcomers)
+            for _, alike in groupby(newcomers, lambda rows: rows.state.logits is None):  # a mixed join drops logits
+                running += yield from _advance(step, list(alike))
+            newcomers.clear()  # lets go of their caches
         if not running:
             return
         running = yield from _advance(step, running)

@@ -15,7 +15,7 @@ from fdecode.processors.compose import Processor, chain
 from fdecode.processors.matching import IdsLike, Sequences, TokenIds, history, sequences, token_ids
 from fdecode.processors.rule import Logits, rule
 
-_BIAS = Range(or_ban=True)
+_BIAS = Range(allow_neg_inf=True)
 
 AllowedFn: TypeAlias = Callable[[int, Int[Tensor, "length"]], IdsLike]
 
@@ -93,7 +93,7 @@ def _biased(name: str, biases: Any) -> Processor:
     pairs = [([ids] if isinstance(ids, int) else ids, bias) for ids, bias in pairs]
     # Plain numbers, of which there may be thousands, are added in one go.
     numbers = [(ids, bias) for ids, bias in pairs if isinstance(bias, int | float)]
-    values = RowSetting(name, [bias for _, bias in numbers], _BIAS).source
+    values = RowSetting(name, [bias for _, bias in numbers], _BIAS).given
     assert isinstance(values, Tensor)
     fixed = partial(Bias(sequences(name, [ids for ids, _ in numbers])), bias=values)
     others = [(ids, bias) for ids, bias in pairs if not isinstance(bias, int | float)]

@@ -20,7 +20,7 @@ RuleFn: TypeAlias = Callable[..., Logits]
 
 
 PROBABILITY, COUNT = Range(0, 1), Range(0, integer=True)
-ANY, NON_NEGATIVE, POSITIVE = Range(), Range(0), Range(0, above_low=True)
+ANY, NON_NEGATIVE, POSITIVE = Range(), Range(0), Range(0, exclude_low=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Rule:
         values, invalid = [], []
         for each in self.settings:
             value = each.per_row(state)
-            if isinstance(each.source, str):  # it could not be checked when the processor was built
+            if isinstance(each.given, str):  # it could not be checked when the processor was built
                 invalid.append(~each.allowed.holds(value.double()))
                 value = value.masked_fill(invalid[-1], min(max(1.0, each.allowed.low + 1), each.allowed.high))
             value = value.clamp(max=2**53).long() if each.allowed.integer else value.to(logits.dtype)
@@ -48,7 +48,7 @@ class Rule:
         return logits
 
     def __repr__(self) -> str:
-        shown = (each.source if isinstance(each.source, str) else each.source.tolist() for each in self.settings)
+        shown = (each.given if isinstance(each.given, str) else each.given.tolist() for each in self.settings)
         return ", ".join(f"{each.name}={value!r}" for each, value in zip(self.settings, shown, strict=True))
 
 

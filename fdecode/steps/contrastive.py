@@ -66,8 +66,10 @@ def contrastive_step(
     tokens = tokens.where(best > -torch.inf, -1)
 
     recorded = None if state.record.raw_logprobs is None else logits.repeat_interleave(count, dim=0)
-    candidates = repeated(extend.with_record(model, state, kinds | {"hidden_states"}), count, keep_keys=True)
-    candidates = fd.append(candidates, tokens.flatten(), logits=recorded)
+    recording = extend.with_record(model, state, kinds | {"hidden_states"})
+    # A random stop draws apart for each candidate, but the winner goes on with its row's key.
+    tried = fd.append(repeated(fd.without_cache(recording), count), tokens.flatten(), logits=recorded)
+    candidates = extend.with_completion(repeated(recording, count, keep_keys=True), extend.completion_of(tried))
     candidates = forward_in_turns(model, candidates, count) if low_memory else fd.forward(model, candidates)
     hidden = _last_direction(candidates).unflatten(0, (-1, count))
 
@@ -93,7 +95,8 @@ def _with_context(
         fd.forward(model, search.state)  # calls nothing, but refuses another model's state
     state, kinds = fd.with_logits(fd.without_cache(search.state), None), search.state.record.kinds
     state = fd.forward(model, extend.with_record(model, state, kinds | {"hidden_states"}))
-    return extend.with_record(model, state, kinds), *_directions(state)
+    logits = state.logits if search.state.logits is None else search.state.logits
+    return fd.with_logits(extend.with_record(model, state, kinds), logits), *_directions(state)
 
 
 def _directions(state: fd.State) -> tuple[Float[Tensor, "batch query hidden"], Bool[Tensor, "batch query"]]:

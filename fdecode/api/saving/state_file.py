@@ -18,7 +18,8 @@ from fdecode.core.forward.encoder import encode
 from fdecode.core.forward.forward import grad_mode
 from fdecode.core.model.fingerprint import fingerprint_of
 from fdecode.core.public import DecodeError, Model, State, Stop, forward, init
-from fdecode.extend import check_model, check_state
+from fdecode.core.state.state import check_runnable
+from fdecode.extend import check_model
 
 _FORMAT, _VERSION = "fdecode.state", "1"
 
@@ -39,7 +40,7 @@ def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None
         path: The file, which is replaced if it exists.
     """
     check_model(model)
-    check_state(state)
+    check_runnable(state)
     stale = state.cache is not None and not state.cache.version.matches(model.weights.version())
     if stale or state.vocab_size != model.vocab_size:
         raise DecodeError("`state` was computed with other weights than `model` has now. Give the model that made it.")

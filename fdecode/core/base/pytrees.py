@@ -92,12 +92,13 @@ def _map_tensors(change: TensorMap, tree: PyTree) -> PyTree:
 def mark_dynamic(tree: object, length_axis: int = 1) -> None:
     """Tell `torch.compile` that the batch and the lengths of a tree's tensors vary, before it has seen them do so.
 
-    Otherwise it builds graphs for the first sizes too, and a few new shapes use up its limit of eight.
+    Otherwise it builds graphs for the first sizes too, and a few new shapes use up its limit of eight. A tensor
+    with four axes is taken for keys or values, whose length is axis 2 whatever `length_axis` says.
 
     >>> fd.extend.mark_dynamic({"scores": torch.zeros(2, 5)})
     """
     for tensor in tensors_in(tree):
-        length = 2 if tensor.ndim == 4 else length_axis  # keys and values have their heads first
+        length = 2 if tensor.ndim == 4 else length_axis
         torch_internals.mark_dynamic_axes(tensor, {0, length})
 
 

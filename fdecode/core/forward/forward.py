@@ -18,7 +18,7 @@ from fdecode.core.forward.plan import CallPlan, plan_call
 from fdecode.core.model.model import Model, Recorded, check_model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import with_prompt
-from fdecode.core.state.state import State, check_state, zero_finished
+from fdecode.core.state.state import State, check_runnable, zero_finished
 
 
 def forward(model: Model, state: State) -> State:
@@ -40,7 +40,7 @@ def forward(model: Model, state: State) -> State:
 def check_pair(model: Model, state: State) -> WeightsVersion:
     """Raise unless the state belongs to the model. Returns the version of its weights."""
     check_model(model)
-    check_state(state)
+    check_runnable(state)
     version = model.weights.version()
     if state.cache is not None and not state.cache.version.matches(version):
         raise DecodeError(

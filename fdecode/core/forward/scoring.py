@@ -14,7 +14,7 @@ from fdecode.core.model.model import Model, check_model
 from fdecode.core.ops.read import last_tokens
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.state.record import Record
-from fdecode.core.state.state import State, check_state, limits_of
+from fdecode.core.state.state import State, check_runnable, limits_of
 
 
 def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) -> Float[Tensor, "batch new"]:
@@ -28,10 +28,10 @@ def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) ->
     tensor([[0.9400, 0.0100]])
     """
     check_model(model)
-    check_state(state)
+    check_runnable(state)
     if is_traced() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(state.prompt))):
         check_traceable(model)
-    divisor, mask = RowSetting("temperature", temperature, Range(0, above_low=True)).per_row(state), state.new_mask
+    divisor, mask = RowSetting("temperature", temperature, Range(0, exclude_low=True)).per_row(state), state.new_mask
     if not state.new_ids.numel():
         return torch.zeros_like(state.new_ids, dtype=torch.float32)
     tokens = state.new_ids.where(mask, 0)

@@ -28,6 +28,8 @@ def init_like(model: Model, state: State, *, max_new_tokens: TensorLike, reuse: 
     """
     check_model(model)
     check_state(state)
+    if reuse is not None and getattr(reuse, "batch_size", None) != state.batch_size:
+        raise DecodeError(f"`reuse` must be an earlier result for the same {state.batch_size} rows, got {reuse!r:.60}.")
     ids, mask = state.ids, state.mask
     ids = ids.where((ids >= 0) & (ids < limits_of(model).prompt_vocab_size), 0)
     if model.max_positions is not None:

@@ -36,9 +36,7 @@ def sample(logits: Float[Tensor, "batch vocab"], state: State) -> Int[Tensor, "b
     >>> fd.sample(torch.tensor([[-torch.inf, 0.0, -torch.inf]]), state).tolist()
     [1]
     """
-    check_state(state)
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[0] != state.batch_size:
-        raise DecodeError(f"`logits` must be [batch, vocab] for {state.batch_size} rows, got {_describe(logits)}.")
+    _check_rows(logits, state)
     logits = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
     return greedy(add_gumbel_noise(logits, state))
 
@@ -50,6 +48,7 @@ def add_gumbel_noise(logits: Float[Tensor, "batch vocab"], state: State) -> Floa
     >>> fd.extend.add_gumbel_noise(logits, state).argmax(-1) == fd.sample(logits, state)
     tensor([True])
     """
+    _check_rows(logits, state)
     keys = draw_keys(state)
     scores, words = host_array(logits), host_array(keys)
     if scores is not None and words is not None and np.count_nonzero(allowed := scores != -np.inf) * 4 < scores.size:
@@ -59,6 +58,12 @@ def add_gumbel_noise(logits: Float[Tensor, "batch vocab"], state: State) -> Floa
         noise = _gumbel(torch.from_numpy(uniforms(words[rows], ids)))
         return logits.put(torch.from_numpy(places), noise.to(logits.dtype), accumulate=True)
     return logits + _gumbel(uniforms(keys[:, None], torch.arange(logits.shape[1], device=logits.device)[None]))
+
+
+def _check_rows(logits: object, state: State) -> None:
+    check_state(state)
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[0] != state.batch_size:
+        raise DecodeError(f"`logits` must be [batch, vocab] for {state.batch_size} rows, got {_describe(logits)}.")
 
 
 def _gumbel(uniform: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -29,6 +29,7 @@ def with_logits(state: State, logits: TensorLike | None) -> State:
     """The state with a copy of these `[batch, vocab]` as its next token's raw logits, so `forward` calls nothing.
 
     As always they are at least float32, and 0 in finished rows. None drops them, and `forward` computes them again.
+    So do `save_state`, and `concat_rows` with a state that has none: choose a token from them first.
 
     >>> state = fd.with_logits(fd.init(counter, [[0]], max_new_tokens=1), torch.eye(10)[[7]])
     >>> fd.completions(fd.greedy_step(counter, state))
@@ -96,15 +97,19 @@ def with_record(model: Model, state: State, record: str | Iterable[str]) -> Stat
 def tokens_only(state: State) -> State:
     """The state without its cache and all else that only the model reads, so that it is cheap to copy many times.
 
-    Processors, stops and `append` work on it as before. Do not give it to `forward`: it lacks embeddings and media.
+    Processors, stops and `append` work on it as before. No model will run it if it lost anything but the cache.
 
     >>> fd.extend.tokens_only(fd.init(counter, [[1, 2]], max_new_tokens=1)).ids.tolist()
     [[1, 2]]
     """
-    encoder, record = state.prompt.encoder, state.record
+    check_state(state)
+    prompt, encoder, record = state.prompt, state.prompt.encoder, state.record
+    stripped = (
+        prompt.stripped or prompt.embeds is not None or encoder is not None or bool(prompt.media or prompt.inputs)
+    )
     if encoder is not None:
         text = {name: value for name, value in encoder.inputs.items() if name in ("input_ids", "attention_mask")}
         encoder = EncoderState(text, None, None)
-    prompt = evolve(state.prompt, embeds=None, media={}, inputs={}, encoder=encoder)
+    prompt = evolve(prompt, embeds=None, media={}, inputs={}, encoder=encoder, stripped=stripped)
     record = Record(record.kinds, record.raw_logprobs, record.processed_logprobs)
     return evolve(state, prompt=prompt, record=record, cache=None)

@@ -56,6 +56,7 @@ def _check_alike(states: Sequence[State]) -> None:
         "`stop`": lambda state: state.stop,
         "`record`": lambda state: state.record.kinds,
         "`extras`": lambda state: {name: tensor.shape[1:] for name, tensor in state.extras.items()},
+        "use of `tokens_only`": lambda state: state.prompt.stripped,
         "token types": lambda state: state.prompt.types.keys(),
         "other inputs": lambda state: (state.prompt.options, state.prompt.inputs.keys()),
         "use of `position_ids`": lambda state: state.prompt.positions is None,

@@ -50,6 +50,7 @@ def encoder_tokens(state: State) -> Int[Tensor, "batch source"] | None:
     >>> fd.extend.encoder_tokens(fd.init(counter, [[0]], max_new_tokens=1)) is None  # a decoder-only model
     True
     """
+    check_state(state)
     if state.prompt.encoder is None:
         return None
     inputs = state.prompt.encoder.inputs
@@ -62,5 +63,6 @@ def eos_mask(state: State) -> Bool[Tensor, "vocab"]:
     >>> fd.extend.eos_mask(fd.init(counter, [[0]], max_new_tokens=1, eos_token_id=[2, 5])).nonzero().tolist()
     [[2], [5]]
     """
+    check_state(state)
     endings, eos = host_array(state.endings), int(Finish.EOS)
     return state.endings[:-1] == eos if endings is None else torch.from_numpy(endings[:-1] == eos)

@@ -49,6 +49,7 @@ def trim(state: State) -> State:
     >>> fd.extend.trim(fd.select_rows(state, [0])).new_ids.tolist()
     [[1]]
     """
+    check_state(state)
     if not is_readable(state.new_length) or not state.batch_size:
         return state
     width = int(state.new_length.max())
@@ -64,4 +65,5 @@ def rewind_limit(state: State) -> int:
     >>> fd.extend.rewind_limit(fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))) > 10**9
     True
     """
+    check_state(state)
     return UNLIMITED if state.cache is None else state.cache.kv.max_rewind(state.cache.mask.shape[1])

@@ -23,6 +23,8 @@ def select_rows(state: State, rows: TensorLike, *, keep_keys: bool = False) -> S
     [[2], [2], [1]]
     """
     check_state(state)
+    if not isinstance(keep_keys, bool):
+        raise DecodeError(f"`keep_keys` must be True or False, for all rows; got {keep_keys!r}.")
     rows = _as_indices(rows, state.batch_size, state.device)
     return evolve(
         state,

@@ -20,7 +20,7 @@ Setting: TypeAlias = TensorLike | str
 
 @dataclass(frozen=True)
 class Range:
-    """The finite values from `low` to `high`. `above_low` leaves out `low` itself, and `or_ban` allows -inf as well.
+    """The finite values from `low` to `high`. `exclude_low` leaves out `low`, and `allow_neg_inf` adds -inf.
 
     >>> print(fd.extend.Range(1, integer=True))
     an integer at least 1
@@ -29,18 +29,18 @@ class Range:
     low: float = -math.inf
     high: float = math.inf
     _: dataclasses.KW_ONLY
-    above_low: bool = False
+    exclude_low: bool = False
     integer: bool = False
-    or_ban: bool = False
+    allow_neg_inf: bool = False
 
     def holds(self, values: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
         """Which of the values are in the range."""
-        inside = (values > self.low if self.above_low else values >= self.low) & (values <= self.high)
-        inside = inside & (values.isfinite() | values.isneginf() if self.or_ban else values.isfinite())
+        inside = (values > self.low if self.exclude_low else values >= self.low) & (values <= self.high)
+        inside = inside & (values.isfinite() | values.isneginf() if self.allow_neg_inf else values.isfinite())
         return inside & (values == values.floor()) if self.integer else inside
 
     def __str__(self) -> str:
-        low = f"{'above' if self.above_low else 'at least'} {self.low:g}" if self.low > -math.inf else ""
+        low = f"{'above' if self.exclude_low else 'at least'} {self.low:g}" if self.low > -math.inf else ""
         high = f"at most {self.high:g}" if self.high < math.inf else ""
         kind = "an integer" if self.integer else "a finite number"
         return f"{kind} {' and '.join(filter(None, (low, high)))}".strip()
@@ -56,33 +56,35 @@ class RowSetting:
     Attributes:
         name: What errors call it.
         allowed: Its range. An entry of `extras` is not checked against it, since that would wait for the device.
-        source: The name of that entry, or its values. As a float64 tensor, they let one compiled step serve any values.
+        given: The name of that entry, or its values. As a float64 tensor, they let one compiled step serve any values.
         highest: The greatest of its values, if they are known.
     """
 
     def __init__(self, name: str, setting: Setting, allowed: Range) -> None:
+        if not isinstance(allowed, Range):
+            raise DecodeError(f"`allowed` must be an `fd.extend.Range`, got {allowed!r}.")
         self.name, self.allowed = name, allowed
-        self.source: Float[Tensor, "..."] | str = setting if isinstance(setting, str) else _as_values(name, setting)
+        self.given: Float[Tensor, "..."] | str = setting if isinstance(setting, str) else _as_values(name, setting)
         self.highest: float | None = None
-        if isinstance(values := self.source, Tensor) and values.numel() and is_readable(values):
+        if isinstance(values := self.given, Tensor) and values.numel() and is_readable(values):
             if not (valid := allowed.holds(values)).all():
                 raise DecodeError(f"`{name}` must be {allowed}, got {values[~valid].flatten()[0].item():g}.")
             self.highest = values.max().item()
 
     def per_row(self, state: State) -> Shaped[Tensor, "_rows 1"]:
         """Its values as `[batch, 1]`, or as `[1, 1]` if there is one for all rows."""
-        if isinstance(self.source, Tensor):
-            if self.source.ndim and self.source.shape[0] != state.batch_size:
+        if isinstance(self.given, Tensor):
+            if self.given.ndim and self.given.shape[0] != state.batch_size:
                 raise DecodeError(
-                    f"`{self.name}` has {self.source.shape[0]} values, but the state has {state.batch_size} rows. To "
+                    f"`{self.name}` has {self.given.shape[0]} values, but the state has {state.batch_size} rows. To "
                     "make values follow their rows, put them in `fd.with_extras` and give their name."
                 )
-            return self.source.reshape(-1, 1)
-        values = state.extras.get(self.source)
+            return self.given.reshape(-1, 1)
+        values = state.extras.get(self.given)
         if values is None or values.ndim != 1:
             raise DecodeError(
-                f"`{self.name}` names the entry {self.source!r}, which must be one number for each row. "
-                f"Set it with `fd.with_extras(state, {self.source}=...)`."
+                f"`{self.name}` names the entry {self.given!r}, which must be one number for each row. "
+                f"Set it with `fd.with_extras(state, {self.given}=...)`."
             )
         return values[:, None]
 

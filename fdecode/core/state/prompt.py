@@ -44,6 +44,7 @@ class Prompt:
     inputs: ModelInputs = field(default_factory=dict)  # batch-first, for every call
     encoder: EncoderState | None = None
     options: tuple[tuple[str, object], ...] = static(())  # the inputs that are not tensors
+    stripped: bool = static(False)  # `tokens_only` has dropped inputs that a model would need
 
     @property
     def mask(self) -> Bool[Tensor, "batch width"]:

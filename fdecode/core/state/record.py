@@ -45,6 +45,8 @@ class Record:
 
 def record_kinds(model: Model, record: str | Iterable[str]) -> frozenset[str]:
     """Check what the user asks to record against what the model can give."""
+    if not isinstance(record, Iterable):
+        raise DecodeError(f"`record` must be a name or a list of names, got {record!r}. For none, give `()`.")
     kinds = frozenset([record] if isinstance(record, str) else record)
     if unknown := kinds.difference(RECORD_FIELDS):
         raise DecodeError(f"`record` has no {sorted(unknown)}. Choose from {list(RECORD_FIELDS)}.")

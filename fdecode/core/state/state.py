@@ -201,6 +201,15 @@ def check_state(state: object) -> None:
         raise DecodeError(f"`state` must be an `fd.State`, got {type(state).__name__}. {advice}")
 
 
+def check_runnable(state: State) -> None:
+    check_state(state)
+    if state.prompt.stripped:
+        raise DecodeError(
+            "This `state` holds only tokens, as from `fd.extend.tokens_only` or in a beam search's scorer. It lacks "
+            "the embeddings, media or encoder outputs that the model needs. Use the state that it was made from."
+        )
+
+
 def check_stop(stop: object) -> None:
     if stop is not None and not callable(stop):
         raise DecodeError(f"`stop` must be a function from a state to a bool for each row, got {stop!r}.")

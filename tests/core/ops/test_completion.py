@@ -29,3 +29,10 @@ def test_a_completion_of_other_rows_or_records_is_refused(other):
     completion = fd.extend.completion_of(fd.init(counter(), **other, max_new_tokens=1))
     with pytest.raises(fd.DecodeError, match="`completion` must have"):
         fd.extend.with_completion(fd.init(counter(), [[1]], max_new_tokens=1), completion)
+
+
+def test_a_completion_meets_the_budget_of_the_state_that_takes_it():
+    completion = fd.extend.completion_of(fd.append(fd.init(counter(), [[1]], max_new_tokens=5), [[2, 3, 4]]))
+    assert fd.extend.with_completion(fd.init(counter(), [[1]], max_new_tokens=3), completion).finished.all()
+    with pytest.raises(fd.DecodeError, match="max_new_tokens"):
+        fd.extend.with_completion(fd.init(counter(), [[1]], max_new_tokens=2), completion)

@@ -1,5 +1,7 @@
 """Replacing a state's stop, logits, cache or record."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -67,3 +69,27 @@ def test_a_record_is_switched_on_and_off():
     assert record.raw_logprobs is state.record.raw_logprobs
     with pytest.raises(fd.DecodeError, match="takes no `output_hidden_states`"):
         fd.extend.with_record(counter(), state, "hidden_states")
+
+
+def test_given_logits_count_in_any_batch_and_under_contrastive_search():
+    model = family("gpt2").model
+    fresh = fd.init(model, [[3, 4]], max_new_tokens=1)
+    forced = fd.with_logits(fresh, 99 * torch.eye(model.vocab_size)[[7]])
+    results = dict(fd.run_continuous(partial(fd.greedy_step, model), [fresh, forced], batch_size=2))
+    assert fd.completions(results[0]) != fd.completions(results[1]) == [[7]]
+    assert fd.completions(fd.contrastive_step(model, fd.contrastive_init(forced, penalty_alpha=0.1)).state) == [[7]]
+
+
+@pytest.mark.parametrize("name", ["t5", "llava"])
+@pytest.mark.parametrize("run", [fd.forward, fd.token_logprobs])
+def test_no_model_runs_a_state_that_has_lost_its_other_inputs(name, run):
+    tiny = family(name)
+    state = fd.init(tiny.model, **tiny.batch(tiny.rows([3])), max_new_tokens=2)
+    with pytest.raises(fd.DecodeError, match="tokens_only"):
+        run(tiny.model, fd.extend.tokens_only(state))
+
+
+@pytest.mark.parametrize("name", ["trim", "tokens_only", "completion_of", "eos_mask", "encoder_tokens", "rewind_limit"])
+def test_a_search_in_place_of_its_state_is_named(name):
+    with pytest.raises(fd.DecodeError, match=r"Pass its `\.state`"):
+        getattr(fd.extend, name)(fd.contrastive_init(fd.init(counter(), [[1]], max_new_tokens=1)))
