@@ -13,6 +13,7 @@ nav:
   - models.md
   - optimize.md
   - state.md
+  - sharing.md
   - processors.md
   - searches.md
   - assisted.md

@@ -8,7 +8,18 @@ from pathlib import Path
 
 from bench.harness import machine, table
 
-SUITES = ("versus", "memory", "overhead", "shortcuts", "decoding", "control", "assisted", "transforms", "batching")
+SUITES = (
+    "versus",
+    "sharing",
+    "memory",
+    "overhead",
+    "shortcuts",
+    "decoding",
+    "control",
+    "assisted",
+    "transforms",
+    "batching",
+)
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import re
 import time
 from collections.abc import Callable
@@ -38,6 +39,14 @@ def with_peak_memory(run: Callable[[], Any]) -> tuple[Any, float | None]:
 
 def _peak() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0])
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most that tensors take during the call, counted from torch's allocations."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def weight_bytes_per_step(module: Any) -> int:

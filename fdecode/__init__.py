@@ -49,8 +49,9 @@ __all__ = [  # noqa: RUF022
     # Models
     "Model", "Signature", "SpecialTokens", "wrap", "optimize", "synced",
     # States, and the functions over them
-    "State", "Finish", "init", "forward", "forward_each", "append", "rewind", "select_rows", "concat_rows", "next_turn",
-    "with_extras", "with_stop", "with_logits", "without_cache", "completions", "last_tokens", "token_logprobs",
+    "State", "Finish", "init", "forward", "forward_each", "forward_all", "append", "rewind", "select_rows",
+    "concat_rows", "next_turn", "with_extras", "with_stop", "with_logits", "with_cache", "without_cache", "completions",
+    "last_tokens", "token_logprobs",
     "greedy", "sample", "noise", "reseed", "resize_mask", "resize_token_type_ids", "save_state", "load_state",
     # Processors
     "Processor", "chain", "temperature", "top_k", "top_p", "typical_p", "min_p", "epsilon_cutoff", "eta_cutoff",

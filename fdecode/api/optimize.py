@@ -29,8 +29,8 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
 
     Args:
         model: From `wrap`, or a `Model` of a module.
-        compile: Also compile the matmuls and the one-token step for this machine. That takes minutes the
-            first time, and is then kept on disk. What cannot be compiled runs uncompiled, after a warning.
+        compile: Also compile a kernel for the matmuls, for this CPU. That takes seconds the first time, and is then
+            kept on disk. Without a compiler it warns, and optimizes without.
     """
     check_model(model)
     parts = model.parts
@@ -43,8 +43,7 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
     fingerprint = parts.fingerprint if parts.optimized else fingerprint_of(parts.module)  # before training moves on
     parts = dataclasses.replace(tuned.parts, optimized=True, compiled=compile, fingerprint=fingerprint)
     weights, tokens = model.weights.frozen(), model.special_tokens
-    tuned = amend(tuned, parts=parts, special_tokens=tokens, weights=weights, differentiable=False)
-    return _with_compiled_step(tuned) if compile else tuned
+    return amend(tuned, parts=parts, special_tokens=tokens, weights=weights, differentiable=False)
 
 
 def _tuned(model: Model, module: nn.Module, layout: Layout) -> Model:
@@ -64,17 +63,3 @@ def _has_compiler(model: Model) -> bool:
         warnings.warn(f"The model is optimized but not compiled: {error}.", stacklevel=3)
         return False
     return True
-
-
-def _with_compiled_step(model: Model) -> Model:
-    try:
-        if pretrained_in(model.parts.module) is None:
-            raise NotImplementedError("it is not a transformers model")
-        from fdecode.hf.tuning.compiled import compiled_call
-
-        return amend(model, fn=compiled_call(model))
-    except Exception as error:  # tracing runs the model's own code, which may raise anything
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        kept = " Its matmuls are." if model.device.type == "cpu" else ""
-        warnings.warn(f"This model's step is not compiled: {reason.rstrip('.')}.{kept}", stacklevel=3)
-        return model

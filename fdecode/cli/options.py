@@ -27,7 +27,7 @@ SETTINGS = (*_SAMPLING, "stop", "json_schema", "regex")
 def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="default: %(default)s")
-    about = "go faster by compiling the model: minutes the first time, and then kept on disk"
+    about = "go faster with a kernel compiled for this CPU: seconds the first time, and then kept on disk"
     parser.add_argument("--compile", action="store_true", help=about)
     search = parser.add_mutually_exclusive_group()
     search.add_argument("--draft", metavar="MODEL", help="go faster with a smaller model's guesses; same output")

@@ -6,12 +6,14 @@ from fdecode.core.forward.each import forward_each
 from fdecode.core.forward.forward import forward
 from fdecode.core.forward.scoring import token_logprobs
 from fdecode.core.forward.synced import synced
+from fdecode.core.forward.together import forward_all
 from fdecode.core.inputs.init import init
 from fdecode.core.model.model import Model
 from fdecode.core.model.signature import Signature
 from fdecode.core.model.special_tokens import SpecialTokens
 from fdecode.core.ops.append import append
 from fdecode.core.ops.choose import greedy, sample
+from fdecode.core.ops.donors import with_cache
 from fdecode.core.ops.fields import with_extras, with_logits, with_stop, without_cache
 from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.noise import noise, reseed

@@ -6,16 +6,21 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.generic import ModelOutput
 
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import transforms
-from fdecode.core.model.model import ModelInputs, Recorded
+from fdecode.core.cache.attention import PackedAttention
+from fdecode.core.model.model import Head, ModelInputs, Recorded
 from fdecode.core.public import DecodeError, Signature
 from fdecode.hf.cache.bridge import LayerKind, OpenCache
 from fdecode.hf.cache.layer_cache import OpaqueCache
 from fdecode.hf.functional import UnderTransforms
+from fdecode.hf.head import deferred_head
+from fdecode.hf.packed import packed_twin, prepare_to_record
+from fdecode.hf.twin import Surveyor
 
 _SEQUENCE = ("input_ids", "position_ids", "attention_mask", "inputs_embeds")
 
@@ -29,6 +34,9 @@ class DecoderCall:
     kinds: tuple[LayerKind, ...] | None
     is_encoder_decoder: bool
     takes_use_cache: bool
+    survey: Surveyor
+    config: PreTrainedConfig  # the decoder's
+    decoder_path: str | None  # where the layers before the output layer are, if they are one module
 
     def __call__(
         self,
@@ -39,31 +47,53 @@ class DecoderCall:
         *,
         rewindable: int = 0,
         use_cache: bool = True,
+        defer_head: bool = False,
         **inputs: PyTree,
-    ) -> tuple[Shaped[Tensor, "batch _ _"], PyTree, Recorded]:
-        query = (inputs["inputs_embeds"] if input_ids is None else input_ids).shape[1]
-        opened, keyword, mask = None, self.signature.cache_keyword, attention_mask
-        if keyword and use_cache and self.kinds and attention_mask is not None:
-            has_encoder = "encoder_outputs" in inputs or "encoder_hidden_states" in inputs
-            opened = OpenCache(self.kinds, cache, attention_mask, query, rewindable, has_encoder)
+    ) -> tuple[Shaped[Tensor, "batch _ _"] | Head, PyTree, Recorded]:
+        """With `defer_head` it gives a `Head` in place of the logits, if the model's output layer can be run apart."""
+        tokens = inputs["inputs_embeds"] if input_ids is None else input_ids
+        module, opened, keyword, mask = self.module, None, self.signature.cache_keyword, attention_mask
+        if isinstance(cache, PackedAttention):
+            if inputs.get("output_hidden_states"):
+                prepare_to_record(self.survey())
+            # Without a mask, transformers would look for packed rows itself.
+            mask = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+            module, cache, use_cache = packed_twin(self.survey(), cache), None, False
+        elif keyword and use_cache and self.kinds and attention_mask is not None:
+            opened = self._open(cache, attention_mask, tokens.shape[1], rewindable, inputs)
             if cache is not None and not any(kind.attends for kind in self.kinds):
                 mask = None  # a purely recurrent model takes the mask of the new tokens, where nothing is masked
-        sequence = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask}
-        outputs = self.run(sequence | inputs, cache if opened is None else opened.cache, use_cache)
+        inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask} | inputs
+        if defer_head and self.decoder_path is not None:
+            head = deferred_head(module, self.decoder_path, self._logits, inputs, self.signature.media)
+            if head is not None:
+                return head, None, {}
+        outputs = self.run(module, inputs, cache if opened is None else opened.cache, use_cache)
         if opened is not None:
             cache = opened.close()
         elif keyword and outputs.get(keyword) is not None:
             cache = OpaqueCache(outputs[keyword])
         return outputs.logits, cache, self._recorded(outputs, inputs)
 
-    def run(self, inputs: ModelInputs, cache: object, use_cache: bool = True) -> Any:
+    def _open(
+        self, cache: PyTree, mask: Bool[Tensor, "batch width"], query: int, rewindable: int, inputs: ModelInputs
+    ) -> OpenCache:
+        assert self.kinds is not None
+        has_encoder = "encoder_outputs" in inputs or "encoder_hidden_states" in inputs
+        uses_sdpa = self.config._attn_implementation == "sdpa"
+        return OpenCache(self.kinds, cache, mask, query, rewindable, has_encoder=has_encoder, uses_sdpa=uses_sdpa)
+
+    def _logits(self, module: nn.Module, inputs: ModelInputs) -> Shaped[Tensor, "_ _ _"]:
+        return self.run(module, inputs, None, use_cache=False).logits
+
+    def run(self, module: nn.Module, inputs: ModelInputs, cache: object, use_cache: bool = True) -> Any:
         """The module's outputs, given a cache of transformers' own kind."""
         arguments = self._named({name: value for name, value in inputs.items() if value is not None})
         if keyword := self.signature.cache_keyword:
             arguments |= {keyword: cache, "use_cache": use_cache}
         elif self.takes_use_cache:
             arguments["use_cache"] = False
-        return _call(self.module, arguments, suspects=self._external(inputs))
+        return _call(module, arguments, suspects=self._external(inputs))
 
     def _external(self, inputs: ModelInputs) -> ModelInputs:
         """The inputs that came from elsewhere: media, and another model's encoder output."""

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from fdecode.core.base.torch_internals import PyTree, uncompiled
+from fdecode.core.base.tracing import is_traced
 from fdecode.core.model.model import Encoder, ModelParts, amend
 from fdecode.core.model.weights import weights_of
 from fdecode.core.public import Model, Signature, SpecialTokens
 from fdecode.hf import structure
 from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
+from fdecode.hf.freedom import FreedomOf
+from fdecode.hf.twin import Surveyor
 
 
 def inner_model(module: object) -> PreTrainedModel | None:
@@ -39,8 +42,15 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
         signature, limit = _without_cache(signature), limit and limit - virtual
     embeddings = _embeddings(decoder) or inner.get_input_embeddings()
     takes_use_cache = "use_cache" in structure.parameter_names(inner.forward)
+    path = next((path for path, layer in module.named_modules() if layer is decoder and layer is not inner), None)
+    call = DecoderCall(
+        module, signature, kinds, inner.config.is_encoder_decoder, takes_use_cache, Surveyor(module), config, path
+    )
+    freedom = FreedomOf(call, inner)
+    if not is_traced():
+        freedom(False)  # its trial belongs here, and not in the first step
     model = Model(
-        DecoderCall(module, signature, kinds, inner.config.is_encoder_decoder, takes_use_cache),
+        call,
         vocab_size=_vocab_size(inner, config),
         special_tokens=special_tokens_of(inner),
         max_positions=limit,
@@ -55,8 +65,16 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
         prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
         stable_positions=structure.stable_positions(config),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
+        freedom=freedom,
     )
-    return amend(model, parts=parts, weights=weights_of(module))
+    adapted = next((layer for layer in module.modules() if hasattr(type(layer), "merged_adapters")), None)
+    weights = dataclasses.replace(weights_of(module), adapters=partial(_adapters_in, adapted))
+    return amend(model, parts=parts, weights=weights)
+
+
+def _adapters_in(layer: Any) -> str:
+    """PEFT switches all its layers together, so one of them tells."""
+    return "" if layer is None else repr((layer.disable_adapters, layer.active_adapters, layer.merged_adapters))
 
 
 def special_tokens_of(module: PreTrainedModel) -> SpecialTokens:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, last_tokens
-from fdecode.extend import TensorLike, as_integers, on_host
+from fdecode.extend import TensorLike, as_integers, host_array, on_host
 from fdecode.processors.rule import Logits
 
 IdsLike: TypeAlias = TensorLike | set[int] | frozenset[int]
@@ -50,9 +51,17 @@ def suffix_matches(text: Int[Tensor, "batch length"], tail: Int[Tensor, "batch n
     n, length = tail.shape[1], text.shape[1]
     if n == 0:
         return torch.zeros_like(text)
-    before = torch.constant_pad_nd(text, (n, 0), -1).unfold(1, n, 1)[:, :length]
+    padded, tail = torch.constant_pad_nd(text, (n, 0), -1), tail.where(tail >= 0, -2)
+    if (tokens := host_array(padded)) is not None:  # one step back at a time, for as long as anything matches
+        matching, counts, wanted = np.ones(text.shape, bool), np.zeros(text.shape, np.int32), tail.numpy()
+        for back in range(1, n + 1):
+            matching &= tokens[:, n - back : n - back + length] == wanted[:, n - back, None]
+            if not matching.any():
+                break
+            counts += matching
+        return torch.from_numpy(counts).long()
     # With the short axis in the middle, each operation runs along whole rows.
-    same = before.mT.flip(1) == tail.where(tail >= 0, -2).flip(1)[..., None]
+    same = padded.unfold(1, n, 1)[:, :length].mT.flip(1) == tail.flip(1)[..., None]
     return same.cumprod(1).sum(1)
 
 

@@ -9,7 +9,16 @@ from torch import Tensor
 from fdecode.core.public import DecodeError, State, last_tokens
 from fdecode.extend import Range, Setting, encoder_tokens
 from fdecode.processors.compose import Processor
-from fdecode.processors.matching import IdsLike, TokenIds, by_token, change_tokens, history, suffix_matches, token_ids
+from fdecode.processors.matching import (
+    IdsLike,
+    TokenIds,
+    by_token,
+    change_tokens,
+    history,
+    occurs,
+    suffix_matches,
+    token_ids,
+)
 from fdecode.processors.rule import (
     ANY,
     NON_NEGATIVE,
@@ -141,7 +150,9 @@ def _dry(
     logits: Logits, state: State, multiplier: RowFloats, base: RowFloats, allowed_length: RowInts, *, breakers: TokenIds
 ) -> Logits:
     text = history(state)
-    text = text.masked_fill((text[..., None] == breakers.within(logits)).any(-1), -1)
+    vocab = logits.shape[1]
+    breaks = occurs(breakers.within(logits)[None], vocab + 1)[0]
+    text = text.masked_fill(breaks[text.clamp(max=vocab)], -1)
     beyond = suffix_matches(text, text[:, -_LONGEST_DRY_MATCH:]) - allowed_length
     penalties = (multiplier * base**beyond).where((beyond >= 0) & (multiplier > 0), 0)
     return logits - by_token(text, penalties, logits.shape[1], "amax")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, Stop
@@ -12,6 +12,8 @@ from fdecode.extend import TensorLike, check_result, require_values
 from fdecode.processors.matching import Sequences, sequences
 from fdecode.text.detokenizer import decode_suffix
 from fdecode.text.tokenizer import Tokenizer, check_tokenizer
+
+_END = 64  # characters
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,13 +23,21 @@ class StopStrings:
 
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         require_values(state.new_ids, "`stop_strings`")
+        rows = zip(state.new_ids, state.new_length.tolist(), strict=True)
+        return torch.tensor([self._is_met(row[:length]) for row, length in rows], dtype=torch.bool, device=state.device)
+
+    def _is_met(self, tokens: Int[Tensor, "length"]) -> bool:
+        # A long string is looked for only where its end has just appeared.
+        text = self._recent_text(tokens, ends := [string[-_END:] for string in self.strings])
+        near = [string for string, end in zip(self.strings, ends, strict=True) if end in text]
+        if any(len(string) > _END for string in near):
+            text = self._recent_text(tokens, near)
+        return any(string in text for string in near)
+
+    def _recent_text(self, tokens: Int[Tensor, "length"], strings: list[str]) -> str:
         # A token has at least a byte, so a new match lies within this many; the one more decides a leading space.
-        span = max(len(string.encode()) for string in self.strings) + 1
-        met = []
-        for row, length in zip(state.new_ids, state.new_length.tolist(), strict=True):
-            text = decode_suffix(self.tokenizer, row[max(0, length - span - 3) : length].tolist(), span)
-            met.append(any(string in text for string in self.strings))
-        return torch.tensor(met, dtype=torch.bool, device=state.device)
+        span = max(len(string.encode()) for string in strings) + 1
+        return decode_suffix(self.tokenizer, tokens[-span - 3 :].tolist(), span)
 
 
 def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:

@@ -6,6 +6,18 @@ from torch import Tensor
 
 from fdecode.core import public as fd
 
+_MOST_COPIES, _MOST_LOGITS = 2**17, 2**32
+
+
+def check_copies(name: str, copies: int, state: fd.State) -> None:
+    """Refuse so many rows that their logits could not be held."""
+    most = min(_MOST_COPIES, _MOST_LOGITS // max(1, state.batch_size * state.vocab_size))
+    if copies > max(most, 1):
+        raise fd.DecodeError(
+            f"`{name}` is {copies:,}, but can be at most {most:,} here. The limits are {_MOST_COPIES:,} for each "
+            f"prompt, and {_MOST_LOGITS:,} logits in all."
+        )
+
 
 def repeated(state: fd.State, copies: int, *, keep_keys: bool = False) -> fd.State:
     """Each row `copies` times, side by side."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fdecode.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"  # what a tokenizer writes for the first bytes of a character
+_LONGEST_WAIT = 24  # tokens that end inside a character
 # A tokenizer that "cleans up spaces" rewrites these once it sees the text after them.
 _CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
@@ -25,12 +26,23 @@ class Detokenizer:
     def feed(self, tokens: Sequence[int], *, last: bool) -> str:
         self.waiting += tokens
         text = self._decode(self.context + self.waiting)
-        end = len(text) if last else len(text.rstrip(_INCOMPLETE)) - partial_match_length(text, self.unstable)
+        whole = len(text.rstrip(_INCOMPLETE))
+        if overdue := len(self.waiting) > _LONGEST_WAIT:  # a character has four bytes, so the earlier ones are invalid
+            whole = max(whole, len(text) - 3)
+        end = len(text) if last else whole - partial_match_length(text, self.unstable)
         piece = text[self.emitted : end]
         self.emitted += len(piece)
         if end == len(text):
             self._settle()
+        elif overdue:
+            self._forget_all_but(text[self.emitted :])
         return piece
+
+    def _forget_all_but(self, held: str) -> None:
+        """Go on from the last few tokens. Their text may start differently, but ends the same."""
+        recent = self.waiting[-_LONGEST_WAIT // 2 :]
+        if (text := self._decode(recent)).endswith(held) and len(text) > len(held):
+            self.context, self.waiting, self.emitted = [], recent, len(text) - len(held)
 
     def _settle(self) -> None:
         if text := self._decode(self.waiting):
@@ -47,8 +59,13 @@ class Detokenizer:
 
 def partial_match_length(text: str, strings: Sequence[str]) -> int:
     """The length of the longest end of `text` that could grow into one of `strings`."""
-    sizes = (size for string in strings for size in range(1, len(string)) if text.endswith(string[:size]))
-    return max(sizes, default=0)
+    longest = 0
+    for string in strings:
+        start = text.find(string[0], max(0, len(text) - len(string) + 1))
+        while start >= 0 and not string.startswith(text[start:]):
+            start = text.find(string[0], start + 1)
+        longest = max(longest, len(text) - start if start >= 0 else 0)
+    return longest
 
 
 def decode_suffix(tokenizer: Tokenizer, tokens: list[int], at_least: int) -> str:

@@ -63,12 +63,15 @@ def test_best_of_n(gpt):
 
 
 def test_tree_search(gpt):
-    words = tree_search.alliterate(*gpt, "On the shore we saw", "s", words=3).split()
-    assert len(set(words)) == 3 and all(word[0] == "s" for word in words)
-    model = toys.counter()
-    state = fd.init(model, [0], max_new_tokens=2)
-    assert tree_search.search(model, state, lambda path: path in ([1], [4], [4, 5]), 10) == [4, 5]
-    assert tree_search.search(model, state, lambda path: path == [1], 10) is None
+    model, tokenizer = gpt
+    prompt, reward = tokenizer.encode("On the shore we saw"), partial(tree_search.alliteration, tokenizer, "s")
+    with spies.tokens_run(model.parts.module) as counts:
+        nodes = tree_search.search(model, prompt, reward, expansions=6, width=3, span=3)
+    assert len(nodes) == 1 + 6 * 3 and max(len(node.tokens) for node in nodes) > 3
+    assert sum(counts) <= len(prompt) + 6 * 3 * 3
+    assert max(node.value for node in nodes) > nodes[0].value
+    deepest = max(nodes, key=lambda node: len(node.tokens))
+    assert deepest.state.ids[deepest.state.mask].tolist() == prompt + deepest.tokens
 
 
 def test_sequential_monte_carlo(gpt):

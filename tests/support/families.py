@@ -82,6 +82,7 @@ ALL = tuple(_BUILDERS)
 TRANSFORMERS = ALL[:-3]
 ENCODER_DECODERS = ("t5", "bart", "whisper")
 WITH_IMAGES = ("llava", "paligemma")
+PACKED = ("gpt2", "gptj", "gpt_neox", "opt", "llama", "qwen3", "mistral", "gemma3", "mixtral")
 TEXT_DECODERS = tuple(name for name in TRANSFORMERS if name not in ENCODER_DECODERS + WITH_IMAGES)
 
 
@@ -181,11 +182,11 @@ def sensitive(module, seed=0):
     return module.double().eval()
 
 
-def build(name, seed=0):
+def build(name, seed=0, builder=None):
     """A family of the test's own, which it may change."""
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        module = sensitive(_BUILDERS[name](), seed)
+        module = sensitive((builder or _BUILDERS[name])(), seed)
     if name.startswith("own_cache"):
         axis, tokens = 1 if name == "own_cache" else None, fd.SpecialTokens(bos=BOS, eos=EOS, pad=PAD)
         model = fd.Model(module, vocab_size=VOCAB, special_tokens=tokens, max_positions=128, cache_length_axis=axis)

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import fdecode as fd
+
 
 @contextlib.contextmanager
 def calls_to(module):
@@ -21,6 +23,24 @@ def calls_to(module):
         handle.remove()
 
 
+@contextlib.contextmanager
+def tokens_run(module):
+    """How many tokens each call embeds, padding included. A hook would change how the model is called."""
+    embedding, counts = module.get_input_embeddings(), []
+    original = type(embedding)
+
+    class Counting(original):
+        def forward(self, ids, *others):
+            counts.append(ids.numel())
+            return super().forward(ids, *others)
+
+    embedding.__class__ = Counting
+    try:
+        yield counts
+    finally:
+        embedding.__class__ = original
+
+
 def query_lengths(calls):
     """How many positions each call ran."""
     names = ("decoder_input_ids", "input_ids", "inputs_embeds", 0)
@@ -30,9 +50,11 @@ def query_lengths(calls):
 class Memory(TorchDispatchMode):
     """Watches torch's operators, so it needs to know nothing of how a cache is kept."""
 
-    def __init__(self):
+    def __init__(self, *, peaks=False):
         super().__init__()
+        self.peaks = peaks
         self.storages = weakref.WeakSet()
+        self.peak_bytes = self.made_bytes = 0  # the most that were live at once, and all that were ever made
         self.attention_reads = 0  # the elements given to batched matmuls and to fused attention
 
     @property
@@ -44,7 +66,18 @@ class Memory(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         made = {leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
-        self.storages |= made - {tensor.untyped_storage() for tensor in given}
-        if "bmm" in func.name() or "attention" in func.name():
+        if made := made - {tensor.untyped_storage() for tensor in given}:
+            self.storages |= made
+            self.made_bytes += sum(storage.nbytes() for storage in made)
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes) if self.peaks else 0
+        if any(name in func.name() for name in ("bmm", "matmul", "attention")):
             self.attention_reads += sum(tensor.numel() for tensor in given)
         return result
+
+
+def cache_bytes(make_states):
+    """What is freed when the states let go of their caches."""
+    with Memory() as memory:
+        states = make_states()
+    before, states = memory.live_bytes, [fd.without_cache(state) for state in states]
+    return before - memory.live_bytes

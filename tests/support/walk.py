@@ -1,12 +1,31 @@
 """A seeded random walk over the state's functions, beside a list of plain rows that says what each should hold."""
 
+import copy
+import pickle
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from torch.utils._pytree import tree_map
 
 import fdecode as fd
-from tests.support.families import EOS, VOCAB, WORDS, Row, assert_close
+from tests.support.families import EOS, PACKED, VOCAB, WORDS, Row, assert_close
+
+MOVES = (
+    "step",
+    "append",
+    "rewind",
+    "select",
+    "reorder",
+    "turn",
+    "each",
+    "join",
+    "borrow",
+    "together",
+    "chunked",
+    "copy",
+)
 
 
 @dataclass(frozen=True)
@@ -42,15 +61,16 @@ class Walk:
         """Without `keep`, old states die, and so the cache's buffers are reused."""
         for _ in range(moves):
             state, rows = self.random.choice(self.visited) if self.random.random() < 0.2 else self.visited[-1]
-            move = self.random.choice(
-                [self.step] * 3 + [self.append, self.rewind, self.select, self.reorder, self.turn, self.each, self.join]
-            )
-            state, rows = move(state, rows)
-            assert fd.completions(state) == [list(row.new) for row in rows]
-            assert state.finished.tolist() == [row.finished for row in rows]
+            state, rows = self.move(self.random.choice(["step", "step", *MOVES]), state, rows)
             if self.random.random() < 0.6:
                 state = self.check(state, rows)
             self.visited = [*self.visited[0 if keep else -1 :], (state, rows)]
+
+    def move(self, name, state, rows):
+        state, rows = getattr(self, name)(state, rows)
+        assert fd.completions(state) == [list(row.new) for row in rows]
+        assert state.finished.tolist() == [row.finished for row in rows]
+        return state, rows
 
     def check(self, state, rows):
         state = fd.forward(self.model, state)
@@ -98,8 +118,39 @@ class Walk:
 
     def join(self, state, rows):
         other, more = self.random.choice(self.visited)
-        state, rows = fd.concat_rows([state, fd.forward(self.model, other)]), rows + more
+        state, rows = (
+            fd.concat_rows([state, self.random.choice([fd.without_cache(other), fd.forward(self.model, other)])]),
+            rows + more,
+        )
         return (state, rows) if len(rows) <= 4 else self.select(state, rows)
+
+    def borrow(self, state, rows):
+        donors = [donor for donor, _ in self.random.choices(self.visited, k=2)]
+        state = fd.without_cache(state) if self.random.random() < 0.5 else state
+        return fd.with_cache(fd.with_logits(state, None), *donors), rows
+
+    def together(self, state, rows):
+        other, more = self.random.choice(self.visited)
+        states, limit = [fd.with_logits(state, None), fd.without_cache(other)], self.limit(4)
+        if self.family.name not in (*PACKED, "bloom", "own_cache") and max(len(rows), len(more)) > 1:
+            limit = None  # such a cache may not hold rows that have come unequally far
+        for _ in range(500):
+            if any(each.logits is None for each in states):
+                states = fd.forward_all(self.model, states, max_tokens=limit)
+        assert all(each.logits is not None for each in states)
+        self.check(states[1], more)
+        return states[0], rows
+
+    def chunked(self, state, rows):
+        state = fd.without_cache(state) if self.random.random() < 0.5 else state
+        return fd.forward(self.model, fd.with_logits(state, None), chunk=self.limit(2)), rows
+
+    def limit(self, least):
+        return self.random.choice([None, least, 9]) if self.model.signature.cache_keyword else None
+
+    def copy(self, state, rows):
+        ways = [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each)), partial(tree_map, lambda leaf: leaf)]
+        return self.random.choice(ways)(state), rows
 
     def reorder(self, state, rows):
         """As beam search does: copies of one row go their own ways, and then swap."""

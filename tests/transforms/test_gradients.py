@@ -1,5 +1,6 @@
 """`token_logprobs` and differentiable loops, against a plain teacher-forced pass."""
 
+import peft
 import pytest
 import torch
 from torch.func import functional_call, grad, vmap
@@ -110,3 +111,38 @@ def test_a_gradient_is_never_silently_zero():
     for function in (logit, logprob):
         with pytest.raises(fd.DecodeError, match="optimized"):
             grad(function, argnums=1)(fd.optimize(fd.wrap(module)), embeds)
+
+
+def test_decoding_under_autocast_costs_a_later_pass_no_gradient():
+    module = build("llama").module.float()
+    with torch.autocast("cpu"):
+        ids = fd.generate(module, [[3, 4]], max_new_tokens=2)
+        loss = module(ids, labels=ids).loss
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in module.parameters())
+
+
+def test_the_backward_pass_uses_the_adapter_that_scored():
+    config = peft.LoraConfig(target_modules=["lm_head", "v_proj"], init_lora_weights=False)
+    module = peft.get_peft_model(build("llama").module, config).eval()
+    module.add_adapter("other", config)
+    module.set_adapter("default")
+    model, weight = fd.wrap(module), module.get_input_embeddings().weight.requires_grad_()
+    state = fd.append(fd.init(model, [[3, 4]], max_new_tokens=2), [[5, 6]])
+    expected, later = (fd.token_logprobs(model, state).sum() for _ in range(2))
+    expected = torch.autograd.grad(expected, weight)[0]
+    module.set_adapter("other")
+    assert_close(torch.autograd.grad(later, weight)[0], expected)
+
+
+def test_eager_attention_has_second_derivatives_and_forward_mode():
+    module = build("gpt2").module
+    module.set_attn_implementation("eager")
+    model = fd.wrap(module, differentiable=True)
+
+    def score(embeds):
+        return fd.token_logprobs(model, fd.append(fd.init(model, inputs_embeds=embeds, max_new_tokens=2), [[3, 4]]))
+
+    embeds = torch.randn(1, 2, WIDTH, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(score, embeds, fast_mode=True)
+    assert torch.autograd.gradcheck(score, embeds, fast_mode=True, check_forward_ad=True)

@@ -14,7 +14,7 @@ from fdecode.steps.assisted.step import AssistedState, assisted_init, assisted_s
 from fdecode.steps.beams.init import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
 from fdecode.steps.beams.state import BeamState
 from fdecode.steps.beams.step import beam_step
-from fdecode.steps.candidates import repeated
+from fdecode.steps.candidates import check_copies, repeated
 from fdecode.steps.contrastive import contrastive_init, contrastive_step
 from fdecode.steps.simple import greedy_step, sample_step
 
@@ -44,6 +44,7 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
     if asked == ["penalty_alpha"]:
         search = contrastive_init(state, penalty_alpha=options.penalty_alpha, top_k=options.top_k)
         return partial(contrastive_step, low_memory=low_memory), search
+    check_copies("num_return_sequences", copies, state)
     state = state if copies == 1 else repeated(forward(model, state), copies)  # a prompt runs once for all its samples
     if assisted:
         return partial(assisted_step, do_sample=bool(options.do_sample)), _assisted(state, options)

@@ -15,7 +15,7 @@ from fdecode.api.saving.files import write_atomically
 from fdecode.api.saving.state_format import Header, from_format, to_format
 from fdecode.core.base.pytrees import Tensors
 from fdecode.core.forward.encoder import encode
-from fdecode.core.forward.forward import grad_mode
+from fdecode.core.forward.forward import in_grad_mode
 from fdecode.core.model.fingerprint import fingerprint_of
 from fdecode.core.public import DecodeError, Model, State, Stop, forward, init
 from fdecode.core.state.state import check_runnable
@@ -87,8 +87,7 @@ def load_state(model: Model, path: str | os.PathLike[str], *, stop: Stop | None 
     state = from_format(model, tensors, header, stop)
     if state.prompt.encoder is None or state.prompt.encoder.outputs is not None:
         return state
-    with grad_mode(model):
-        return encode(model, state)
+    return in_grad_mode(model, lambda: encode(model, state))
 
 
 def fingerprint(model: Model) -> str | None:

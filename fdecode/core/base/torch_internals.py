@@ -4,7 +4,6 @@ Each group says what happens if torch takes it away.
 """
 
 import operator
-from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -30,6 +29,12 @@ unwrap = _functorch.get_unwrapped
 # Attributes that `torch.nn` itself depends on. There is no fallback.
 update_count = operator.attrgetter("_version")  # of a tensor's in-place updates
 registries = operator.attrgetter("_parameters", "_buffers", "_modules")  # a module's own three dicts
+COMPILED = "_compiled_call_impl"  # the attribute that `module.compile()` sets
+hooks_in = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# Contexts with no Python in them, which an interrupt cannot leave half entered. There is no fallback. The second spares
+# each operator autograd's bookkeeping, as inference mode does, but its tensors can still be used in training.
+inference_mode, below_autograd = torch._C._InferenceMode, torch._C._AutoDispatchBelowADInplaceOrView
 
 # Tensor subclasses. These are what torch's guide to extending it prescribes, and have no fallback.
 without_torch_function, make_wrapper_subclass = torch._C.DisableTorchFunctionSubclass, Tensor._make_wrapper_subclass
@@ -46,6 +51,19 @@ onednn = SimpleNamespace(
 
 def unfused_attention(*arguments: object, **options: object) -> Float[Tensor, "..."]:
     return torch.ops.aten._scaled_dot_product_attention_math(*arguments, **options)[0]
+
+
+def cpu_flash_attention(*arguments: object, **options: object) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
+    """SDPA's own kernel, which also gives the log of each softmax's denominator. There is no fallback."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(*arguments, **options)  # pyright: ignore
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def forward_hooks(layer: nn.Module) -> list[object]:
@@ -65,26 +83,3 @@ def is_sharded(module: object) -> bool:
 def mark_dynamic_axes(tensor: Shaped[Tensor, "..."], axes: set[int]) -> None:
     """`maybe_mark_dynamic`, which cannot be called inside a graph. If dynamo ignores this, it builds more graphs."""
     tensor._dynamo_propagated_dynamic_indices = axes  # pyright: ignore[reportAttributeAccessIssue]
-
-
-# Compiling ahead of time. If any of these fails, `optimize` warns, and the step runs uncompiled.
-
-
-def assume(condition: object) -> None:
-    torch._check(condition)
-
-
-def as_python(expression: object) -> str:
-    from torch.utils._sympy.printers import PythonPrinter
-
-    return PythonPrinter().doprint(expression)
-
-
-def compile_package(program: torch.export.ExportedProgram, path: str, options: Mapping[str, object]) -> None:
-    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
-
-
-def load_package(path: str, device: torch.device) -> Any:
-    # On CUDA the runner is single-threaded: a CUDA graph cannot record the events that would keep threads apart.
-    loader = torch._C._aoti.AOTIModelPackageLoader  # pyright: ignore[reportAttributeAccessIssue]
-    return loader(path, "model", device.type == "cuda", 1, -1 if device.index is None else device.index)

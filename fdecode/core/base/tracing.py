@@ -1,5 +1,8 @@
 """Whether Python may look at a tensor's values, and what it costs."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import numpy as np
 import torch
 from jaxtyping import Shaped
@@ -7,6 +10,8 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import innermost_transform, is_transformed, is_vmapped, transform_stack, unwrap
+
+T = TypeVar("T")
 
 _NUMPY_TYPES = frozenset({torch.int64, torch.float32, torch.float64})
 
@@ -19,6 +24,17 @@ def is_traced() -> bool:
 def transforms() -> set[str]:
     """The `torch.func` transforms that are active: "Vmap", "Grad", "Jvp"."""
     return set() if torch.compiler.is_compiling() else {level.key().name for level in transform_stack() or ()}
+
+
+def with_grad(allowed: bool, run: Callable[[], T]) -> T:
+    """Call `run`, with grad mode off unless it is `allowed`."""
+    before = torch.is_grad_enabled()
+    try:
+        with torch.set_grad_enabled(allowed and before):
+            return run()
+    except KeyboardInterrupt:  # it may have come while the context was being entered or left
+        torch.set_grad_enabled(before)
+        raise
 
 
 def is_readable(tensor: Shaped[Tensor, "..."]) -> bool:

@@ -1,6 +1,7 @@
 """A state's KV cache, and the bookkeeping that says how much of it each row may still use.
 
-`rewind` and `select_rows` only update the bookkeeping. Keys and values move in `forward`, once the call is planned.
+A cache that is a table follows `rewind` and `select_rows` at once, and so lets go of tokens that it no longer needs.
+For other caches they only update the bookkeeping, and tensors move in `forward`, once the call is planned.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
+from fdecode.core.base.shapes import last_columns
 from fdecode.core.base.torch_internals import PyTree, tree_flatten, tree_map, tree_map_only, tree_unflatten
+from fdecode.core.base.tracing import is_traced, with_grad
 from fdecode.core.model.weights import WeightsVersion
 
 UNLIMITED = sys.maxsize
@@ -47,6 +50,22 @@ class KVCache(ABC):
         """How many tokens one call may add to it."""
         return UNLIMITED
 
+    def is_table(self) -> bool:
+        """Whether it only names its tokens, so that changing it copies nothing."""
+        return False
+
+    def only(self, kept: Bool[Tensor, "batch width"]) -> KVCache:
+        """Its last `width` positions, of which only the `kept` ones will be read. This is asked only of a table."""
+        return self
+
+    def blank(self, rows: int, width: int) -> KVCache | None:
+        """Rows of nothing but padding, which can join it."""
+        return None
+
+    def is_pooled(self) -> bool:
+        """Whether any of it is a table, which `torch.compile` cannot read."""
+        return False
+
     def open(self) -> PyTree:
         """What the model's `fn` takes as its cache."""
         return self
@@ -61,7 +80,7 @@ class Cache:
     cached_length: Int[Tensor, "batch"]
     # The tokens appended since the last call, as long as every live row ends at the last position and took each one.
     # The next call is then a plain decode step, which is planned without reading a value on the host.
-    pending: tuple[Int[Tensor, "batch 1"], ...] | None
+    pending: tuple[Int[Tensor, "batch _"], ...] | None
     version: WeightsVersion = static()
     left_padding: bool = static()  # whether its model lets rows start at different positions
     differentiable: bool = static()
@@ -70,13 +89,28 @@ class Cache:
     def select(self, rows: Int[Tensor, "rows"]) -> Cache:
         mask, length, pending = take_rows((self.mask, self.cached_length, self.pending), rows)
         rows = rows if self.rows is None else self.rows[rows]
-        return evolve(self, mask=mask, cached_length=length, pending=pending, rows=rows)
+        if is_traced() or not self.kv.is_table() or not len(rows) or (kv := self.kv.select(rows)) is None:
+            return evolve(self, mask=mask, cached_length=length, pending=pending, rows=rows)
+        if not mask[:, 0].any():  # padding that no row needs any more
+            mask = mask[:, -max(1, int(mask.sum(1).max())) :]
+            kv = kv.only(mask)
+        return evolve(self, kv=kv, mask=mask, cached_length=length, pending=pending, rows=None)
 
     def selected_kv(self) -> KVCache | None:
         return self.kv if self.rows is None else self.kv.select(self.rows)
 
     def forget_after(self, length: Int[Tensor, "batch"]) -> Cache:
-        return evolve(self, cached_length=torch.minimum(self.cached_length, length), pending=None)
+        kv, length = self.kv, torch.minimum(self.cached_length, length)
+        if not is_traced() and kv.is_table() and self.rows is None:
+            kv = kv.only(self.mask.cumsum(1) <= length[:, None])
+        return evolve(self, kv=kv, cached_length=length, pending=None)
+
+    def blank(self, rows: int) -> Cache | None:
+        """The cache of rows that have run nothing yet."""
+        if (kv := self.kv.blank(rows, 1)) is None:
+            return None
+        mask, length = self.mask.new_zeros(rows, 1), self.cached_length.new_zeros(rows)
+        return evolve(self, kv=kv, mask=mask, cached_length=length, pending=None, rows=None)
 
     def __repr__(self) -> str:
         return f"Cache(positions={self.mask.shape[-1]})"
@@ -138,15 +172,8 @@ def crop_rows(
         return tensor.narrow(axis, end - new_width, new_width)
     shape = list(tensor.shape)
     shape[axis] = new_width
-    return shift_rows(tensor, back, tensor.new_empty(shape), axis)
-
-
-def shift_rows(
-    tensor: Shaped[Tensor, "batch ..."], back: list[int], into: Shaped[Tensor, "batch ..."], axis: int
-) -> Shaped[Tensor, "batch ..."]:
-    """Write each row, less its last `back[row]` positions, at the right end of `into`. This is faster than `gather`."""
-    new_width = into.shape[axis]
-    for row, dropped in enumerate(back):
+    into = tensor.new_empty(shape)
+    for row, dropped in enumerate(back):  # this is faster than `gather`
         end = tensor.shape[axis] - dropped
         count = min(end, new_width)
         into[row : row + 1].narrow(axis, new_width - count, count).copy_(
@@ -164,3 +191,28 @@ def join_rows(trees: Sequence[PyTree]) -> PyTree:
     if any(layout != layouts[0] for layout in layouts):
         return None
     return tree_map(lambda *leaves: None if leaves[0] is None else torch.cat(leaves), *trees)
+
+
+def join_caches(caches: Sequence[Cache]) -> Cache | None:
+    """The rows of them all, or None if their kind cannot be joined."""
+    lengths = torch.cat([cache.cached_length for cache in caches])
+    if not caches[0].left_padding:  # all rows must start at position 0, and so keep equally many
+        lengths = lengths.clamp(max=lengths.min())
+    width, parts = int(lengths.max()), lengths.split([len(cache.cached_length) for cache in caches])
+    differentiable = any(cache.differentiable for cache in caches)
+
+    def joined() -> KVCache | None:
+        kvs = [kv for cache, kept in zip(caches, parts, strict=True) if (kv := _cropped(cache, kept.tolist(), width))]
+        return kvs[0].join(kvs[1:]) if len(kvs) == len(caches) else None
+
+    if not width or (kv := with_grad(differentiable, joined)) is None:
+        return None
+    return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
+
+
+def _cropped(cache: Cache, kept: list[int], new_width: int) -> KVCache | None:
+    width = cache.mask.shape[1]
+    back = [filled - count for filled, count in zip(cache.mask.sum(1).tolist(), kept, strict=True)]
+    if max(back) > cache.kv.max_rewind(width) or (kv := cache.selected_kv()) is None:
+        return None
+    return kv.crop(back, width, new_width) or (kv if width == new_width and not any(back) else None)

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.forward.forward import check_pair, forward, grad_mode, run_with_cache
+from fdecode.core.forward.forward import check_pair, forward, in_grad_mode, run_with_cache
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
-from fdecode.core.ops.append import append, as_columns
+from fdecode.core.ops.append import append, as_block
 from fdecode.core.state.record import Record
 from fdecode.core.state.state import State, zero_finished
 
@@ -26,7 +26,8 @@ def forward_each(
     [1, 2, 5]
     """
     version = check_pair(model, state)
-    columns = as_columns(state, tokens, mask)
+    tokens, mask = as_block(state, tokens, mask)
+    columns = [(tokens[:, index], None if mask is None else mask[:, index]) for index in range(tokens.shape[1])]
     if not columns or not state.batch_size:
         return (forward(model, state),) * (len(columns) + 1)
     # Append the tokens once with no stop, to find how many each row accepts before an eos or its budget.
@@ -53,8 +54,7 @@ def _logits_after(
     first, lengths = states[0], torch.stack([each.length for each in states], dim=1)
     last = evolve(states[-1], finish_reason=first.finish_reason)  # a row that ends on the way needs logits until then
     wanted = lengths - 1 if first.logits is None else (lengths - 1).maximum(lengths[:, :1])
-    with grad_mode(model):
-        logits, ran = run_with_cache(model, last, version, wanted)
+    logits, ran = in_grad_mode(model, lambda: run_with_cache(model, last, version, wanted))
     if first.logits is not None:
         logits = logits.where((lengths > lengths[:, :1])[..., None], first.logits[:, None])
     return logits, ran

@@ -1,47 +1,59 @@
-"""Run the model: plan the call, build its inputs, call `fn`, and keep the cache that comes back."""
+"""Run the model: choose how its calls are arranged, and make them."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.pytrees import evolve, mark_dynamic
-from fdecode.core.base.shapes import take_columns
-from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.base.tracing import is_traced, transforms
-from fdecode.core.cache.cache import Cache, as_kv_cache
+from fdecode.core.base.errors import DecodeError, check_count
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.torch_internals import below_autograd, in_forward_ad
+from fdecode.core.base.tracing import is_traced, require_values, transforms, with_grad
+from fdecode.core.forward.dense import run_dense
 from fdecode.core.forward.encoder import ensure_encoded
-from fdecode.core.forward.model_inputs import build_inputs
-from fdecode.core.forward.plan import CallPlan, plan_call
-from fdecode.core.model.model import Model, Recorded, check_model
+from fdecode.core.forward.packed import autocast_type, default_chunk, is_packable, open_jobs, run_packed
+from fdecode.core.forward.packed_calls import Chunk
+from fdecode.core.forward.packing import pack
+from fdecode.core.forward.splitting import run_split
+from fdecode.core.model.model import Freedom, Model, check_model
 from fdecode.core.model.weights import WeightsVersion
-from fdecode.core.ops.turns import with_prompt
 from fdecode.core.state.state import State, check_runnable, zero_finished
 
+T = TypeVar("T")
 
-def forward(model: Model, state: State) -> State:
+
+def forward(model: Model, state: State, *, chunk: int | None = None) -> State:
     """Run the tokens that the cache lacks, and set `logits`. If they are set already, nothing is called.
+
+    With `chunk`, no model call takes more than that many tokens, but for those that must run together, such as an
+    image's. By default a transformers model takes a long prompt 512 tokens at a time.
 
     >>> fd.forward(counter, fd.init(counter, [[2]], max_new_tokens=1)).logits.argmax(-1).tolist()
     [3]
     """
     version = check_pair(model, state)
+    if chunk is not None:
+        check_count("chunk", chunk)
+        require_values(state.new_length, "`chunk`", "Leave it out.")
     if state.logits is not None:
         return state
     if not state.batch_size:
         return evolve(state, logits=torch.zeros(0, model.vocab_size, device=model.device))
-    with grad_mode(model):
-        logits, state = run_with_cache(model, state, version)
+    return with_next_logits(*in_grad_mode(model, lambda: run_with_cache(model, state, version, chunk=chunk)))
+
+
+def with_next_logits(logits: Float[Tensor, "batch 1 vocab"], state: State) -> State:
     return evolve(state, logits=zero_finished(logits.select(1, 0), state))
 
 
-def check_pair(model: Model, state: State) -> WeightsVersion:
+def check_pair(model: Model, state: State, version: WeightsVersion | None = None) -> WeightsVersion:
     """Raise unless the state belongs to the model. Returns the version of its weights."""
     check_model(model)
     check_runnable(state)
-    version = model.weights.version()
+    version = version or model.weights.version()
     if state.cache is not None and not state.cache.version.matches(version):
         raise DecodeError(
             "The cache of this `state` was computed with other weights than `model` has now. Keep a state for each "
@@ -52,8 +64,8 @@ def check_pair(model: Model, state: State) -> WeightsVersion:
     return version
 
 
-def grad_mode(model: Model) -> AbstractContextManager[object]:
-    """The context for a model call: it builds a graph only if the model is differentiable."""
+def in_grad_mode(model: Model, run: Callable[[], T]) -> T:
+    """Make model calls, which build a graph only if the model is differentiable."""
     if is_traced():
         check_traceable(model)
         if not model.differentiable and "Grad" in transforms() and torch.is_grad_enabled():
@@ -61,7 +73,7 @@ def grad_mode(model: Model) -> AbstractContextManager[object]:
                 "`forward` builds no graph for this model, so its gradient would be zero. Wrap it with "
                 "`differentiable=True`, or decode under `torch.no_grad()` and score with `fd.token_logprobs`."
             )
-    return torch.set_grad_enabled(model.differentiable and torch.is_grad_enabled())
+    return with_grad(model.differentiable, run)
 
 
 def check_traceable(model: Model) -> None:
@@ -73,91 +85,51 @@ def check_traceable(model: Model) -> None:
 
 
 def run_with_cache(
-    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None = None
+    model: Model,
+    state: State,
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"] | None = None,
+    chunk: int | None = None,
 ) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
     """The logits at each row's `wanted` indices (its last, if None), and the state with its new cache and record."""
-    first_needed = None if wanted is None else wanted[:, 0]
     if state.cache is None:
-        state = ensure_encoded(model, _pad_for_compile(state), version)
-    plan = plan_call(model, state, first_needed)
-    if plan.kv is None and (block := media_block(model, state)) is not None:
-        cache = run_with_cache(model, block, version)[1].cache
-        plan = plan_call(model, evolve(state, cache=cache and evolve(cache, pending=None)), first_needed)
-    length = state.length
-    if wanted is None and not plan.aligned:
-        wanted = length[:, None] - 1
-    logits, cache, recorded, mask = call_model(model, state, plan, wanted)
-    if (kv := as_kv_cache(cache, mask, model.cache_length_axis)) is not None:
-        if plan.kv is None:  # a model may finish setting up its weights in its first call, as RWKV does
-            version = model.weights.version()
-        pending = () if plan.aligned else None
-        cache = Cache(kv, mask, length, pending, version, model.signature.left_padding, model.differentiable)
-    if recorded:
-        positions = plan.index.where((plan.index >= 0) & (plan.index < length[:, None]), -1)
-        state = evolve(state, record=evolve(state.record, **recorded, positions=positions))
-    return logits, evolve(state, cache=cache)
+        state = ensure_encoded(model, state, version)
+    freedom = freedom_of(model)
+    if freedom is Freedom.NONE and chunk is None:
+        return run_dense(model, state, version, wanted)
+    with quick_operators(model, freedom):
+        return _run_freely(model, state, version, wanted, chunk, freedom)
 
 
-def call_model(
-    model: Model, state: State, plan: CallPlan, wanted: Int[Tensor, "batch wanted"] | None, **flags: bool
-) -> tuple[Float[Tensor, "batch wanted vocab"], PyTree, Recorded, Bool[Tensor, "batch width"]]:
-    """Call `model.fn` once. Returns the wanted logits, the cache and record that it gave, and the call's mask."""
-    arguments, inputs, mask = build_inputs(model, state, plan)
-    query = plan.index.shape[1]
-    # Logits are counted back from the last, since a model may return only the last few.
-    back = None if wanted is None else (plan.index[:, -1:] - wanted).clamp(0, query - 1)
-    needed = 1 if back is None else query if is_traced() else int(back.max()) + 1
-    if "rewindable" in model.signature.inputs:
-        inputs["rewindable"] = 0 if back is None else needed
-    if "logits_to_keep" in model.signature.inputs:
-        inputs["logits_to_keep"] = needed
-        if back is not None and not is_traced() and needed - 1 > back.numel():  # a few positions, far apart
-            kept, order = (query - 1 - back).unique(return_inverse=True)
-            inputs["logits_to_keep"], needed, back = kept, len(kept), len(kept) - 1 - order
-    outputs = model.fn(*arguments, **inputs, **flags)
-    _check_outputs(outputs, mask.shape[0], needed, model.vocab_size)
-    logits = outputs[0]
-    if back is not None:
-        logits = take_columns(logits, logits.shape[1] - 1 - back.to(logits.device))
-    elif logits.shape[1] > 1:
-        logits = logits[:, -1:].clone()  # a view would keep the logits of every position alive
-    if logits.dtype is not torch.float32 or logits.device != model.device:
-        logits = logits.to(model.device, torch.promote_types(logits.dtype, torch.float32))
-    return logits, outputs[1], outputs[2] if len(outputs) == 3 else {}, mask
+def _run_freely(
+    model: Model,
+    state: State,
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"] | None,
+    chunk: int | None,
+    freedom: Freedom,
+) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
+    limit = default_chunk(model, [state]) if chunk is None else Chunk(chunk, by_row=False)
+    if freedom is Freedom.PACK and is_packable(state):
+        store, jobs = open_jobs(model, [state], version, wanted)
+        return run_packed(model, store, pack(jobs), version, limit)[0]
+    if chunk is not None:
+        return run_split(model, state, version, limit)
+    # Inputs that are not tensors may have an entry for each row, and media may not be told apart by row.
+    if wanted is None and not state.prompt.options and not state.prompt.media and state.record.kinds <= {"logprobs"}:
+        return run_split(model, state, version, limit if freedom >= Freedom.CHUNKS else Chunk())
+    return run_dense(model, state, version, wanted)
 
 
-def _check_outputs(outputs: object, batch: int, needed: int, vocab_size: int) -> None:
-    if not isinstance(outputs, tuple) or len(outputs) not in (2, 3) or not isinstance(outputs[0], Tensor):
-        raise DecodeError(f"The model's `fn` must return (logits, cache), got {type(outputs).__name__}.")
-    shape = outputs[0].shape
-    if len(shape) != 3 or shape[0] != batch or shape[1] < needed or shape[2] != vocab_size:
-        raise DecodeError(
-            f"The model must return logits of shape [batch={batch}, length, vocab_size={vocab_size}], with a column "
-            f"for each token that it is given; got {list(shape)}."
-        )
+def quick_operators(model: Model, freedom: Freedom) -> AbstractContextManager[object]:
+    """Where nothing is watched and no graph is built, operators can skip autograd."""
+    # Autocast keeps its casts of the weights for later calls, which may need their graph.
+    skips = freedom >= Freedom.CHUNKS and not torch.is_grad_enabled() and autocast_type(model) is None
+    return below_autograd() if skips else nullcontext()
 
 
-def media_block(model: Model, state: State) -> State | None:
-    """The state cut to its media and what precedes them, if that part needs a prefill of its own; otherwise None.
-
-    It does if a later token happens to be a placeholder id, since the model would put media in that token's place.
-    """
-    length = state.prompt.block_length
-    if length is None or not state.prompt.media or is_traced():
-        return None
-    later = state.ids[state.mask & (state.mask.cumsum(1) > length[:, None])]
-    if not torch.isin(later, later.new_tensor(model.signature.placeholder_ids)).any():
-        return None
-    nothing = state.new_ids[:, :0]
-    return with_prompt(evolve(state, cache=None), length.clamp(min=1), nothing, nothing.bool())
-
-
-def _pad_for_compile(state: State) -> State:
-    """The state with a column of padding if its prompt has one token, since size 1 would compile a second graph."""
-    prompt = state.prompt
-    if not torch.compiler.is_compiling() or prompt.encoder is not None or prompt.ids.shape[1] != 1:
-        return state
-    ids = torch.cat([state.pad.expand_as(prompt.ids), prompt.ids], dim=1)
-    types = {name: torch.constant_pad_nd(types, (1, 0)) for name, types in prompt.types.items()}
-    mark_dynamic((ids, types))
-    return evolve(state, prompt=evolve(prompt, ids=ids, types=types))
+def freedom_of(model: Model, *, keeps_cache: bool = True) -> Freedom:
+    ask = model.parts.freedom
+    return (
+        Freedom.NONE if ask is None or is_traced() or in_forward_ad() else ask(keeps_cache and torch.is_grad_enabled())
+    )

@@ -1,7 +1,7 @@
 """Build any model's inputs for one call, from its `Signature`."""
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
@@ -17,66 +17,81 @@ def build_inputs(
     model: Model, state: State, plan: CallPlan
 ) -> tuple[tuple[PyTree, ...], ModelInputs, Bool[Tensor, "batch width"]]:
     """The four positional arguments of `model.fn`, its other inputs, and the mask, even if the model takes none."""
-    prompt, signature, is_prefill = state.prompt, model.signature, plan.kv is None
-    mask = resize_mask(plan.mask, plan.width)
-    inputs = dict(prompt.options, **prompt.inputs)
+    prompt, is_prefill, mask = state.prompt, plan.kv is None, resize_mask(plan.mask, plan.width)
+    inputs = dict(prompt.options, **prompt.inputs) | token_inputs(model, state, plan.index, plan.ids, is_prefill)
     if state.record.kinds:
         inputs |= output_flags(state.record.kinds)
-    ids = _input_ids(model, state, plan) if plan.ids is None else plan.ids
-    if prompt.embeds is not None and (embeds := _inputs_embeds(model, state, plan, ids)) is not None:
-        ids, inputs["inputs_embeds"] = None, embeds
-    for name, types in prompt.types.items():
-        # Types that shape attention describe the prompt alone: later tokens are causal.
-        if name in signature and (is_prefill or not signature.types_shape_attention):
-            types = resize_token_type_ids(types, prompt.ids.shape[1] + state.new_ids.shape[1])
-            inputs[name] = take_columns(types, _state_columns(state, plan))
     if is_prefill:
         inputs |= {name: media.values for name, media in prompt.media.items() if media.values.shape[0]}
     if prompt.encoder is not None:
         inputs["encoder_outputs"] = prompt.encoder.outputs
         inputs["encoder_attention_mask"] = prompt.encoder.inputs.get("attention_mask")
-    positions = _position_ids(model, state, plan) if "position_ids" in signature.inputs else None
-    cache = None if plan.kv is None else plan.kv.open()
-    return (ids, positions, mask if "attention_mask" in signature.inputs else None, cache), inputs, mask
+    sequence, cache = sequence_arguments(inputs), None if plan.kv is None else plan.kv.open()
+    return (*sequence, mask if "attention_mask" in model.signature.inputs else None, cache), inputs, mask
 
 
-def _state_columns(state: State, plan: CallPlan) -> Int[Tensor, "batch query"]:
-    """The column of `state.ids` that holds each query token."""
-    return plan.index + (state.prompt.ids.shape[1] - state.prompt.length)[:, None]
+def token_inputs(
+    model: Model,
+    state: State,
+    index: Int[Tensor, "batch query"],
+    pending: Int[Tensor, "batch query"] | None = None,
+    is_prefill: bool = False,
+) -> dict[str, Shaped[Tensor, "batch query ..."]]:
+    """The inputs that have an entry for each row's tokens at `index`. `pending` are their ids, in a decode step."""
+    prompt, signature = state.prompt, model.signature
+    ids = _input_ids(model, state, index) if pending is None else pending
+    embeds = _inputs_embeds(model, state, index, ids, is_prefill) if pending is None else None
+    inputs = {"input_ids": ids} if embeds is None else {"inputs_embeds": embeds}
+    for name, types in prompt.types.items():
+        # Types that shape attention describe the prompt alone: later tokens are causal.
+        if name in signature and (is_prefill or not signature.types_shape_attention):
+            types = resize_token_type_ids(types, prompt.ids.shape[1] + state.new_ids.shape[1])
+            inputs[name] = take_columns(types, prompt.columns_of(index))
+    if "position_ids" in signature.inputs:
+        inputs["position_ids"] = _position_ids(model, state, index, may_be_padding=pending is None)
+    return inputs
 
 
-def _input_ids(model: Model, state: State, plan: CallPlan) -> Int[Tensor, "batch query"]:
-    real = (plan.index >= 0) & (plan.index < state.length[:, None])
+def sequence_arguments(inputs: ModelInputs) -> tuple[PyTree, PyTree]:
+    """Take the ids and positions out of the inputs. Positions with several axes have those first."""
+    positions = inputs.pop("position_ids", None)
+    return inputs.pop("input_ids", None), positions if positions is None or positions.ndim == 2 else torch.movedim(
+        positions, 2, 0
+    )
+
+
+def _input_ids(model: Model, state: State, index: Int[Tensor, "batch query"]) -> Int[Tensor, "batch query"]:
+    real = (index >= 0) & (index < state.length[:, None])
     # Padding gets the lowest id that is no placeholder, since the pad id may be outside the vocabulary.
     placeholders = model.signature.placeholder_ids
     filler = min(token for token in range(len(placeholders) + 1) if token not in placeholders)
-    return take_columns(state.ids, _state_columns(state, plan)).where(real, filler)
+    return take_columns(state.ids, state.prompt.columns_of(index)).where(real, filler)
 
 
 def _inputs_embeds(
-    model: Model, state: State, plan: CallPlan, ids: Int[Tensor, "batch query"]
+    model: Model, state: State, index: Int[Tensor, "batch query"], ids: Int[Tensor, "batch query"], is_prefill: bool
 ) -> Float[Tensor, "batch query hidden"] | None:
     """The input embeddings, if the query has any token that was given as an embedding."""
     embeds, embeds_length = state.prompt.embeds, state.prompt.embeds_length
-    if embeds is None or embeds_length is None or plan.ids is not None:
+    if embeds is None or embeds_length is None:
         return None
-    is_embedded = plan.index < embeds_length[:, None]
-    if plan.kv is not None and not is_embedded.any():
+    is_embedded = index < embeds_length[:, None]
+    if not is_prefill and not is_embedded.any():
         return None
-    gathered = take_columns(embeds, plan.index)
+    gathered = take_columns(embeds, index)
     if model.parts.embed is not None:
         return gathered.where(is_embedded[..., None], model.parts.embed(ids.where(~is_embedded, 0)))
-    if not (is_embedded | (plan.index >= state.length[:, None])).all():
+    if not (is_embedded | (index >= state.length[:, None])).all():
         raise DecodeError("This model cannot run `inputs_embeds` and tokens in one call. Call `fd.forward` first.")
     return gathered
 
 
-def _position_ids(model: Model, state: State, plan: CallPlan) -> Int[Tensor, "*axes batch query"]:
-    positions, table = plan.index, state.prompt.positions
-    if plan.ids is None or model.max_positions is not None:  # keep padding inside the position table
-        positions = positions.clamp(0, None if model.max_positions is None else model.max_positions - 1)
-    if table is not None:
-        beyond = (positions - (table.shape[1] - 1)).clamp(min=0)
-        located = take_columns(table, positions) + beyond[..., None]
-        return located[..., 0] if table.shape[2] == 1 else torch.movedim(located, 2, 0)
-    return positions + model.signature.position_offset if model.signature.position_offset else positions
+def _position_ids(
+    model: Model, state: State, index: Int[Tensor, "batch query"], *, may_be_padding: bool
+) -> Int[Tensor, "batch query *axes"]:
+    if may_be_padding or model.max_positions is not None:  # keep padding inside the position table
+        index = index.clamp(0, None if model.max_positions is None else model.max_positions - 1)
+    if state.prompt.positions is not None:
+        located = state.prompt.positions_of(index)
+        return located[..., 0] if located.shape[2] == 1 else located
+    return index + model.signature.position_offset if model.signature.position_offset else index

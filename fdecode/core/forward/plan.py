@@ -33,7 +33,7 @@ class CallPlan:
 def plan_call(model: Model, state: State, first_needed: Int[Tensor, "batch"] | None = None) -> CallPlan:
     """The cheapest call that runs each live row's tokens from index `first_needed` (by default its last one) on."""
     cache, plan = state.cache, None
-    if cache is not None:
+    if cache is not None and not (torch.compiler.is_compiling() and cache.kv.is_pooled()):
         # After `select_rows`, the slower path can drop padding that no row needs any more.
         if cache.pending and first_needed is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any()):
             plan = _plan_decode(cache, cache.pending)
@@ -51,11 +51,11 @@ def _fits(model: Model, plan: CallPlan) -> bool:
     return model.max_positions is None or plan.width <= model.max_positions
 
 
-def _plan_decode(cache: Cache, pending: tuple[Int[Tensor, "batch 1"], ...]) -> CallPlan:
-    ids, index = pending[0], cache.cached_length.unsqueeze(1)
-    if len(pending) > 1:
-        ids, index = torch.cat(pending, dim=1), index + torch.arange(len(pending), device=index.device)
-    return CallPlan(cache.selected_kv(), cache.mask, cache.mask.shape[1] + len(pending), index, True, ids)
+def _plan_decode(cache: Cache, pending: tuple[Int[Tensor, "batch _"], ...]) -> CallPlan:
+    ids, index = pending[0] if len(pending) == 1 else torch.cat(pending, dim=1), cache.cached_length.unsqueeze(1)
+    if ids.shape[1] > 1:
+        index = index + torch.arange(ids.shape[1], device=index.device)
+    return CallPlan(cache.selected_kv(), cache.mask, cache.mask.shape[1] + ids.shape[1], index, True, ids)
 
 
 def plan_prefill(model: Model, state: State, left_padding: bool) -> CallPlan:

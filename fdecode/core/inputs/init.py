@@ -10,6 +10,7 @@ from torch import nn
 from fdecode.core.base.convert import TensorLike, as_counts, check_vocabulary
 from fdecode.core.base.errors import DecodeError, check_names
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.tracing import with_grad
 from fdecode.core.forward.encoder import encode
 from fdecode.core.inputs.encoder import batch_size_of, read_encoder_inputs
 from fdecode.core.inputs.prompt import build_prompt
@@ -66,7 +67,8 @@ def init(
     if eos_token_id is not None:
         check_vocabulary(tokens.eos, "eos_token_id", model.vocab_size)
     _warn_of_dropout(model.parts.module)
-    with torch.set_grad_enabled(model.differentiable and torch.is_grad_enabled()):
+
+    def first_state() -> State:
         reader = _reader(model, tokens)
         prompt = _read_prompt(model, reader, {"input_ids": input_ids, "attention_mask": attention_mask, **inputs})
         batch, limits = len(prompt.ids), limits_of(model)
@@ -88,7 +90,9 @@ def init(
             stop=stop,
         )
         must_encode = prompt.encoder is not None and prompt.encoder.outputs is None
-        state = encode(model, state) if must_encode else state
+        return encode(model, state) if must_encode else state
+
+    state = with_grad(model.differentiable, first_state)
     mark_sizes(state)
     return state
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from enum import IntEnum
+from typing import NamedTuple, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -35,6 +36,22 @@ class Encoder:
     max_positions: int | None
 
 
+class Head(NamedTuple):
+    """A call's last hidden states, and the rest of the model: the way from some of them to their logits."""
+
+    hidden: Float[Tensor, "batch n width"]
+    logits_of: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]]
+
+
+class Freedom(IntEnum):
+    """How freely a model's calls may be arranged."""
+
+    NONE = 0  # someone could see them, so each is `[batch, n]`, for one whole state
+    ROWS = 1  # a call may take only some of the rows
+    CHUNKS = 2  # and only some of a row's tokens, at no cost
+    PACK = 3  # `fn` also takes the tokens of many rows as one row, with a `PackedAttention` in place of its cache
+
+
 @dataclass(frozen=True, eq=False)
 class ModelParts:
     """What `wrap` learns of a module, beyond its signature."""
@@ -46,6 +63,7 @@ class ModelParts:
     prompt_vocab_size: int | None = None  # the ids that a prompt may hold, if more than those that it predicts
     stable_positions: int | None = None  # the length past which it rescales its positions
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
+    freedom: Callable[[bool], Freedom] | None = None  # given whether the call is to leave a cache with a graph
     optimized: bool = False  # the module is a snapshot made by `optimize`
     compiled: bool = False  # and that with `compile=True`
     fingerprint: str | None = None  # for a snapshot, that of the module that it was made from

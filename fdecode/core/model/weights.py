@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,15 +22,14 @@ _lock = threading.Lock()
 
 
 class WeightsVersion(NamedTuple):
-    """Which tensors, and how many in-place updates they have had (None while compiling, which cannot tell)."""
+    """Which tensors, how many in-place updates they have had, and which adapters are on."""
 
     identity: str
-    updates: int | None
+    updates: int | None  # None while compiling, which cannot tell
+    adapters: str = ""
 
     def matches(self, other: WeightsVersion) -> bool:
-        if self.identity != other.identity:
-            return False
-        return self.updates is None or other.updates is None or self.updates == other.updates
+        return self.identity == other.identity if self.updates is None or other.updates is None else self == other
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +38,18 @@ class Weights:
     watched: tuple[Shaped[Tensor, "..."], ...] = ()
     earlier_updates: int = 0
     size: int = 0  # in bytes
+    adapters: Callable[[], str] = str
 
     def version(self) -> WeightsVersion:
         if torch.compiler.is_compiling():
             return WeightsVersion(self.identity, None)
-        return WeightsVersion(self.identity, self.earlier_updates + sum(map(update_count, self.watched)))
+        updates = self.earlier_updates + sum(map(update_count, self.watched))
+        return WeightsVersion(self.identity, updates, self.adapters())
 
     def frozen(self) -> Weights:
         """The identity for a snapshot: it keeps today's version when the original tensors are updated."""
-        return Weights(self.identity, earlier_updates=self.version().updates or 0, size=self.size)
+        _, updates, adapters = self.version()
+        return Weights(self.identity, earlier_updates=updates or 0, size=self.size, adapters=partial(str, adapters))
 
 
 def weights_of(owner: object) -> Weights:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -11,9 +11,9 @@ from torch import Tensor
 from fdecode.core.base.convert import TensorLike, as_integers, as_mask, as_tensor
 from fdecode.core.base.errors import DecodeError, check_result
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.tracing import host_array, is_traced
+from fdecode.core.base.tracing import host_array, is_traced, on_host
 from fdecode.core.ops.rewind import trim
-from fdecode.core.state.record import Record
+from fdecode.core.state.record import Record, map_logprobs
 from fdecode.core.state.state import Finish, State, check_state, mark_sizes
 
 _FAILED, _STOP = int(Finish.FAILED), int(Finish.STOP)
@@ -33,117 +33,161 @@ def append(
     [[1, 2], [4, 5, 6]]
     """
     check_state(state)
-    columns = as_columns(state, tokens, mask)
-    scores = _score_columns(state, logits, len(columns))
-    for (column, column_mask), processed in zip(columns, scores, strict=True):
-        state = _append_column(state, column, column_mask, processed)
+    tokens, taken = as_block(state, tokens, mask)
+    block = _Block(tokens, taken, _as_scores(state, logits, tokens.shape[1]))
+    while count := block.tokens.shape[1]:
+        if state.stop is None or count == 1:
+            state = _asked(state, _appended(state, block))
+            break
+        state, done = _up_to_a_stop(state, block)
+        block = block.columns(slice(done, None))
     if torch.compiler.is_compiling():
         mark_sizes(state)
     return state if mask is None else trim(state)
 
 
-def as_columns(
+class _Block(NamedTuple):
+    tokens: Int[Tensor, "batch n"]
+    mask: Bool[Tensor, "batch n"] | None
+    scores: Shaped[Tensor, "batch n vocab"] | None
+
+    def columns(self, which: slice) -> _Block:
+        return _Block(*(None if each is None else each[:, which] for each in self))  # pyright: ignore[reportArgumentType]
+
+
+def as_block(
     state: State, tokens: TensorLike, mask: TensorLike | None
-) -> list[tuple[Int[Tensor, "batch"], Bool[Tensor, "batch"] | None]]:
-    """Check the arguments of `append`, and split them into columns of tokens, each with its mask."""
+) -> tuple[Int[Tensor, "batch n"], Bool[Tensor, "batch n"] | None]:
+    """Check the tokens of `append` and their mask, and give both two axes."""
     if not isinstance(tokens, Tensor) or tokens.dtype is not torch.int64 or tokens.device != state.device:
         tokens = as_integers(tokens, "tokens", state.device)
     if tokens.ndim not in (1, 2) or tokens.shape[0] != state.batch_size:
         raise DecodeError(f"`tokens` must be [batch] or [batch, n] for {state.batch_size} rows, not {[*tokens.shape]}.")
     if tokens.ndim == 1:
-        return [(tokens, None if mask is None else as_mask(mask, "mask", tokens[None])[0])]
-    masks = [None] * tokens.shape[1] if mask is None else as_mask(mask, "mask", tokens).unbind(1)
-    return list(zip(tokens.unbind(1), masks, strict=True))
+        return tokens.unsqueeze(1), None if mask is None else as_mask(mask, "mask", tokens[None]).T
+    return tokens, None if mask is None else as_mask(mask, "mask", tokens)
 
 
-def _score_columns(state: State, logits: TensorLike | None, count: int) -> Sequence[Shaped[Tensor, "_ _"] | None]:
+def _as_scores(state: State, logits: TensorLike | None, count: int) -> Shaped[Tensor, "batch n vocab"] | None:
     if logits is None:
-        return [None] * count
+        return None
     logits = logits if isinstance(logits, Tensor) else as_tensor(logits, "logits", state.device)
-    if count == 1 and logits.shape == (state.batch_size, state.vocab_size):
-        return [logits]
-    if logits.shape != (expected := (state.batch_size, count, state.vocab_size)):
+    expected = (state.batch_size, count, state.vocab_size)
+    if logits.shape != expected and (count != 1 or logits.shape != expected[::2]):
         raise DecodeError(f"`logits` must have scores for each token, {list(expected)}; got {list(logits.shape)}.")
-    return logits.unbind(1)
+    return None if state.record.raw_logprobs is None else logits.reshape(expected)
 
 
-def _append_column(
-    state: State,
-    tokens: Int[Tensor, "batch"],
-    mask: Bool[Tensor, "batch"] | None,
-    processed: Shaped[Tensor, "batch vocab"] | None,
-) -> State:
-    input_ids, new_ids, new_length, reason = _grow(state, tokens, mask)
+def _asked(before: State, state: State) -> State:
+    """The state, after asking its stop about the rows that have grown."""
+    if state.stop is None:
+        return state
+    met = check_result("`stop`", state.stop(state), state.finish_reason.shape, "bool").to(state.device)
+    return evolve(
+        state, finish_reason=state.finish_reason.maximum((met & (state.new_length > before.new_length)) * _STOP)
+    )
+
+
+def _up_to_a_stop(state: State, block: _Block) -> tuple[State, int]:
+    """Append one column or more, asking the stop after each, and say how many.
+
+    While the live rows are equally long and none ends, each state that the stop sees is a view, and not a copy.
+    """
+    width, live = state.new_ids.shape[1], ~state.finished
+    if block.mask is None and on_host(live) and (state.new_length[live] == width).all():
+        ahead, before, count = _appended(state, block), state, 0
+        for count in range(1, min(ahead.new_length[live].tolist(), default=width + block.tokens.shape[1]) - width):
+            record = map_logprobs(ahead.record, lambda logprobs, end=width + count: logprobs[:, :end])
+            grown = evolve(before, new_ids=ahead.new_ids[:, : width + count], new_length=state.new_length + live)
+            cache = before.cache and evolve(before.cache, pending=None)
+            state = _asked(state, evolve(grown, record=record, logits=None, cache=cache))
+            if not torch.equal(state.finish_reason, before.finish_reason):
+                break
+        if count:
+            return state, count
+    return _asked(state, _appended(state, block.columns(slice(1)))), 1
+
+
+def _appended(state: State, block: _Block) -> State:
+    """The state after all the block's tokens, as if it had no stop."""
+    input_ids, takes, new_ids, new_length, reason = _grow(state, block.tokens, block.mask)
     cache, record = state.cache, state.record
     if cache is not None and cache.pending is not None:
-        cache = evolve(cache, pending=(*cache.pending, input_ids) if mask is None else None)
+        cache = evolve(cache, pending=(*cache.pending, input_ids) if block.mask is None else None)
     if record.raw_logprobs is not None:
-        record = _with_logprobs(state, input_ids, new_length > state.new_length, processed)
-    grown = evolve(
+        record = _with_logprobs(state, input_ids, takes, block.scores)
+    return evolve(
         state, new_ids=new_ids, new_length=new_length, finish_reason=reason, record=record, logits=None, cache=cache
     )
-    if state.stop is None:
-        return grown
-    met = check_result("`stop`", state.stop(grown), reason.shape, "bool").to(state.device)
-    return evolve(grown, finish_reason=reason.maximum((met & (new_length > state.new_length)) * _STOP))
 
 
-def _grow(
-    state: State, tokens: Int[Tensor, "batch"], mask: Bool[Tensor, "batch"] | None
-) -> tuple[Int[Tensor, "batch 1"], Int[Tensor, "batch _"], Int[Tensor, "batch"], Int[Tensor, "batch"]]:
-    """The model's next input (0 where a row takes nothing), and the new `new_ids`, `new_length` and `finish_reason`."""
-    if mask is None and (endings := host_array(state.endings)) is not None:
+class _Growth(NamedTuple):
+    input_ids: Int[Tensor, "batch n"]  # for the model: 0 where a row takes nothing
+    takes: Bool[Tensor, "batch n"] | None  # None if every row takes every token
+    new_ids: Int[Tensor, "batch new"]
+    new_length: Int[Tensor, "batch"]
+    finish_reason: Int[Tensor, "batch"]
+
+
+def _grow(state: State, tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"] | None) -> _Growth:
+    if mask is None and (endings := host_array(state.endings)) is not None and tokens.shape[1] == 1:
         # In most steps all rows are equally long and stay live, and the host can tell that cheaply.
         width, vocab_size = state.new_ids.shape[1], len(endings) - 1
         rows = (each.tolist() for each in (tokens, state.new_length, state.max_new_tokens, state.finish_reason))
-        for token, length, budget, reason in zip(*rows, strict=True):
+        for (token,), length, budget, reason in zip(*rows, strict=True):
             if reason or length != width or length + 1 >= budget or not 0 <= token < vocab_size or endings.item(token):
                 break
         else:
-            column = torch.unsqueeze_copy(tokens, 1)
-            return column, torch.cat([state.new_ids, column], 1), state.new_length.add(1), state.finish_reason
-    live = ~state.finished if mask is None else ~state.finished & mask
-    ending = state.endings[tokens.clamp(-1, state.vocab_size)]
+            new_ids = torch.cat([state.new_ids, tokens], 1)
+            return _Growth(tokens.clone(), None, new_ids, state.new_length.add(1), state.finish_reason)
+    live = (~state.finished[:, None]).expand_as(tokens) if mask is None else ~state.finished[:, None] & mask
+    spent = live.cumsum(1) >= (state.max_new_tokens - state.new_length)[:, None]
+    ending = state.endings[tokens.clamp(-1, state.vocab_size)].maximum(spent) * live  # True is Finish.LENGTH
+    live = live & (ending.cumsum(1) == ending)  # up to each row's first ending
     takes = live & (ending != _FAILED)
-    new_ids = _write(state.new_ids, state.new_length, tokens.where(takes, state.pad), state.pad)
-    new_length = state.new_length + takes
-    ending = ending.maximum(new_length >= state.max_new_tokens)  # True is Finish.LENGTH
-    return (tokens * takes)[:, None], new_ids, new_length, ending.where(live, state.finish_reason)
+    new_ids = _write(state.new_ids, state.new_length, tokens, takes, state.pad)
+    reason = state.finish_reason.maximum((ending * live).amax(1))
+    return _Growth(tokens * takes, takes, new_ids, state.new_length + takes.sum(1), reason)
 
 
 def _write(
     rows: Shaped[Tensor, "batch new"],
     length: Int[Tensor, "batch"],
-    values: Shaped[Tensor, "batch"],
+    values: Shaped[Tensor, "batch n"],
+    takes: Bool[Tensor, "batch n"],
     filler: Shaped[Tensor, ""],
-) -> Shaped[Tensor, "batch new+1"]:
-    """Put each value after its row's last."""
-    wider = torch.cat([rows, filler.expand(rows.shape[0], 1)], dim=1)
-    scatter = wider.scatter if is_traced() else wider.scatter_
-    return scatter(1, length[:, None], values[:, None])
+) -> Shaped[Tensor, "batch new+n"]:
+    """Put the values that each row takes after its last. The others become filler, in the last column."""
+    wider = torch.cat([rows, filler.expand(values.shape)], dim=1)
+    places = (takes.cumsum(1) + length[:, None] - 1).where(takes, wider.shape[1] - 1)
+    return (wider.scatter if is_traced() else wider.scatter_)(1, places, values.where(takes, filler))
 
 
 def _with_logprobs(
     state: State,
-    tokens: Int[Tensor, "batch 1"],
-    takes: Bool[Tensor, "batch"],
-    processed: Shaped[Tensor, "batch vocab"] | None,
+    tokens: Int[Tensor, "batch n"],
+    taken: Bool[Tensor, "batch n"] | None,
+    processed: Shaped[Tensor, "batch n vocab"] | None,
 ) -> Record:
-    def extended(
-        past: Float[Tensor, "batch new"] | None, logits: Shaped[Tensor, "batch vocab"] | None
-    ) -> Float[Tensor, "batch new+1"]:
-        assert past is not None
-        if logits is None:
-            values = past.new_full(takes.shape, torch.nan)
-        else:
-            # A row that takes nothing may have no distribution, and its NaN would spoil a gradient.
-            logits = logits.to(torch.promote_types(logits.dtype, past.dtype)).where(takes[:, None], 0)
-            values = logits.log_softmax(-1).gather(1, tokens)[:, 0]
-        return _write(past.to(values.dtype), state.new_length, values.where(takes, 0), values.new_zeros(()))
+    takes = torch.ones_like(tokens, dtype=torch.bool) if taken is None else taken
 
-    record = state.record
+    def extended(
+        past: Float[Tensor, "batch new"] | None, logits: Shaped[Tensor, "batch _ vocab"] | None
+    ) -> Float[Tensor, "batch _"]:
+        """Tokens past those that there are logits for get NaN."""
+        assert past is not None
+        values = past.new_zeros(tokens.shape[0], 0)
+        if logits is not None:
+            # A row that takes nothing may have no distribution, and its NaN would spoil a gradient.
+            count = logits.shape[1]
+            logits = logits.to(torch.promote_types(logits.dtype, past.dtype)).where(takes[:, :count, None], 0)
+            values = logits.log_softmax(-1).gather(2, tokens[:, :count, None])[..., 0]
+        values = torch.constant_pad_nd(values, (0, tokens.shape[1] - values.shape[1]), torch.nan)
+        return _write(past.to(values.dtype), state.new_length, values, takes, values.new_zeros(()))
+
+    record, raw = state.record, None if state.logits is None else state.logits[:, None]
     return evolve(
         record,
-        raw_logprobs=extended(record.raw_logprobs, state.logits),
-        processed_logprobs=extended(record.processed_logprobs, state.logits if processed is None else processed),
+        raw_logprobs=extended(record.raw_logprobs, raw),
+        processed_logprobs=extended(record.processed_logprobs, raw if processed is None else processed),
     )

@@ -1,6 +1,6 @@
 """Join states into one batch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, tensors_in
-from fdecode.core.base.shapes import last_columns, stack_padded
+from fdecode.core.base.shapes import stack_padded
 from fdecode.core.base.torch_internals import PyTree, tree_map
-from fdecode.core.cache.cache import Cache, KVCache
+from fdecode.core.cache.cache import Cache, join_caches
 from fdecode.core.state.media import Media
 from fdecode.core.state.prompt import EncoderState, Prompt
 from fdecode.core.state.record import Record
@@ -20,8 +20,9 @@ from fdecode.core.state.state import State, check_state
 def concat_rows(states: Iterable[State]) -> State:
     """The rows of all the states, whatever their lengths, with their keys and caches.
 
-    The states must come from one model, with the same eos ids, stop, record and kinds of input. The result has a cache
-    only if they all have one, and logits likewise, so run `forward` on a new state before it joins a running one.
+    The states must come from one model, with the same eos ids, stop, record and kinds of input. The result has
+    logits only if they all have. A state with no cache costs the others theirs only if that holds more than the keys
+    and values of self-attention; then run `forward` on it first.
 
     >>> parts = [fd.init(counter, prompt, max_new_tokens=1) for prompt in ([1, 2], [3])]
     >>> fd.concat_rows(parts).mask.tolist()
@@ -37,15 +38,15 @@ def concat_rows(states: Iterable[State]) -> State:
     if len(states) == 1:
         return first
     _check_alike(states)
-    pad, caches = int(first.pad), [state.cache for state in states if state.cache is not None]
+    pad = int(first.pad)
     return evolve(
         first,
         **{name: _joined(states, name) for name in ("new_length", "max_new_tokens", "finish_reason", "key", "extras")},
         new_ids=_joined(states, "new_ids", filler=pad),
         logits=_joined(states, "logits"),
         prompt=_joined_prompt([state.prompt for state in states], pad),
-        record=_joined_record([state.record for state in states]),
-        cache=_joined_cache(caches) if len(caches) == len(states) else None,
+        record=joined_record([state.record for state in states]),
+        cache=_joined_cache(states),
     )
 
 
@@ -63,7 +64,8 @@ def _check_alike(states: Sequence[State]) -> None:
         "kind of encoder input": lambda state: state.prompt.encoder and state.prompt.encoder.inputs.keys(),
     }
     for name, aspect in aspects.items():
-        if any(aspect(state) != aspect(states[0]) for state in states[1:]):
+        expected = aspect(states[0])
+        if any(aspect(state) != expected for state in states[1:]):
             raise DecodeError(f"`states` differ in their {name}, so they cannot share a batch.")
     versions = [state.cache.version for state in states if state.cache is not None]
     if not all(version.matches(versions[0]) for version in versions):
@@ -82,7 +84,7 @@ def _joined(nodes: Sequence[object], name: str, left: bool = False, filler: int 
     return tree_map(join, *values)
 
 
-def _joined_record(records: Sequence[Record]) -> Record:
+def joined_record(records: Sequence[Record]) -> Record:
     # The tokens of the last `forward` are right-aligned; new tokens and an encoder's are left-aligned.
     last = ("hidden_states", "attentions", "cross_attentions")
     first = ("raw_logprobs", "processed_logprobs", "encoder_hidden_states", "encoder_attentions")
@@ -92,7 +94,7 @@ def _joined_record(records: Sequence[Record]) -> Record:
 
 def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
     length = _joined(prompts, "length")
-    prompts = [_with_optional_parts(prompts, prompt) for prompt in prompts]
+    prompts = list(_with_optional_parts(prompts))
     names = {name for prompt in prompts for name in prompt.media}
     return evolve(
         prompts[0],
@@ -106,20 +108,22 @@ def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
     )
 
 
-def _with_optional_parts(others: Sequence[Prompt], prompt: Prompt) -> Prompt:
-    """The prompt, given empty embeddings, block length or longer positions if one of the `others` has those."""
-    nothing = torch.zeros_like(prompt.length)
-    for other in others:
-        if prompt.embeds is None and other.embeds is not None:
-            embeds = other.embeds.new_zeros(len(nothing), 1, other.embeds.shape[2])
-            prompt = evolve(prompt, embeds=embeds, embeds_length=nothing)
-        if prompt.block_length is None and other.block_length is not None:
+def _with_optional_parts(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
+    """The prompts, each given empty embeddings, a block length or longer positions if another has those."""
+    embeds = next((prompt.embeds for prompt in prompts if prompt.embeds is not None), None)
+    has_blocks = any(prompt.block_length is not None for prompt in prompts)
+    located = max(0 if prompt.positions is None else prompt.positions.shape[1] for prompt in prompts)
+    for prompt in prompts:
+        nothing = torch.zeros_like(prompt.length)
+        if prompt.embeds is None and embeds is not None:
+            prompt = evolve(prompt, embeds=embeds.new_zeros(len(nothing), 1, embeds.shape[2]), embeds_length=nothing)
+        if prompt.block_length is None and has_blocks:
             prompt = evolve(prompt, block_length=nothing)
-        if prompt.positions is not None and other.positions is not None:
-            steps = torch.arange(1, max(other.positions.shape[1] - prompt.positions.shape[1], 0) + 1)
-            later = prompt.positions[:, -1:] + steps.to(nothing.device)[:, None]
-            prompt = evolve(prompt, positions=torch.cat([prompt.positions, later], dim=1))
-    return prompt
+        if prompt.positions is not None:
+            steps = torch.arange(1, located - prompt.positions.shape[1] + 1, device=nothing.device)
+            positions = torch.cat([prompt.positions, prompt.positions[:, -1:] + steps[:, None]], dim=1)
+            prompt = evolve(prompt, positions=positions)
+        yield prompt
 
 
 def _joined_media(prompts: Sequence[Prompt], name: str) -> Media:
@@ -140,21 +144,9 @@ def _joined_encoder(encoders: Sequence[EncoderState]) -> EncoderState:
     return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), encoders[0].version)
 
 
-def _joined_cache(caches: Sequence[Cache]) -> Cache | None:
-    lengths = torch.cat([cache.cached_length for cache in caches])
-    if not caches[0].left_padding:  # all rows must start at position 0, and so keep equally many
-        lengths = lengths.clamp(max=lengths.min())
-    width, parts = int(lengths.max()), lengths.split([len(cache.cached_length) for cache in caches])
-    with torch.set_grad_enabled(torch.is_grad_enabled() and any(cache.differentiable for cache in caches)):
-        kvs = [kv for cache, kept in zip(caches, parts, strict=True) if (kv := _cropped(cache, kept.tolist(), width))]
-        if not width or len(kvs) < len(caches) or (kv := kvs[0].join(kvs[1:])) is None:
-            return None
-    return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
-
-
-def _cropped(cache: Cache, kept: list[int], new_width: int) -> KVCache | None:
-    width = cache.mask.shape[1]
-    back = [filled - count for filled, count in zip(cache.mask.sum(1).tolist(), kept, strict=True)]
-    if max(back) > cache.kv.max_rewind(width) or (kv := cache.selected_kv()) is None:
+def _joined_cache(states: Sequence[State]) -> Cache | None:
+    some = next((state.cache for state in states if state.cache is not None), None)
+    if some is None:
         return None
-    return kv.crop(back, width, new_width) or (kv if width == new_width and not any(back) else None)
+    caches = [cache for state in states if (cache := state.cache or some.blank(state.batch_size))]
+    return join_caches(caches) if len(caches) == len(states) else None

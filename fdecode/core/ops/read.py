@@ -5,8 +5,11 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.tracing import host_array, require_values
+from fdecode.core.base.shapes import take_columns
+from fdecode.core.base.tracing import host_array, on_host, require_values
 from fdecode.core.state.state import Finish, State, check_state
+
+_SHORT = 256  # columns: copying fewer costs less than the operations that avoid it
 
 
 def completions(state: State) -> list[list[int]]:
@@ -38,8 +41,12 @@ def last_tokens(state: State, n: int) -> Int[Tensor, "batch n"]:
     check_state(state)
     if n < 0:
         raise DecodeError(f"`n` must be at least 0, got {n}.")
-    back, ids = torch.arange(-n, 0, device=state.device), state.ids
-    tokens = ids.gather(1, (back + state.prompt.ids.shape[1] + state.new_length[:, None]).clamp(min=0))
+    back, prompt, new = torch.arange(-n, 0, device=state.device), state.prompt.ids, state.new_ids
+    columns = back + state.new_length[:, None]
+    if on_host(new) and new.shape[1] > n + _SHORT:  # copy none of the tokens that are not asked for
+        tokens = take_columns(new, columns).where(columns >= 0, take_columns(prompt, columns + prompt.shape[1]))
+    else:
+        tokens = state.ids.gather(1, (columns + prompt.shape[1]).clamp(min=0))
     real = state.length if state.prompt.embeds_length is None else state.length - state.prompt.embeds_length
     return tokens.where(back >= -real[:, None], -1)
 

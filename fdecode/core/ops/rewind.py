@@ -60,7 +60,7 @@ def trim(state: State) -> State:
 def rewind_limit(state: State) -> int:
     """How many tokens can be rewound before the next `forward` has to recompute the cache. Often there is no limit.
 
-    Sliding windows and recurrent layers keep only a short history, and some caches cannot be cropped at all.
+    Recurrent layers keep only a short history, and some caches cannot be cropped at all.
 
     >>> fd.extend.rewind_limit(fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))) > 10**9
     True

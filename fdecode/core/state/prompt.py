@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
-from fdecode.core.base.shapes import last_columns, only_swaps_copies
+from fdecode.core.base.shapes import last_columns, only_swaps_copies, take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.model.model import ModelInputs
@@ -49,6 +49,15 @@ class Prompt:
     @property
     def mask(self) -> Bool[Tensor, "batch width"]:
         return last_columns(self.length, self.ids.shape[1])
+
+    def columns_of(self, index: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"]:
+        """The column of the state's `ids` that holds each row's token at `index`."""
+        return index + (self.ids.shape[1] - self.length)[:, None]
+
+    def positions_of(self, index: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n axes"]:
+        assert self.positions is not None
+        beyond = (index - (self.positions.shape[1] - 1)).clamp(min=0)
+        return take_columns(self.positions, index) + beyond[..., None]
 
     def select(self, rows: Int[Tensor, "rows"]) -> Prompt:
         if only_swaps_copies(self.origin, rows):

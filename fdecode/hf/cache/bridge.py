@@ -9,9 +9,8 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DummyLayer, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
 
-from fdecode.core.cache.keyvalues import Extension
-from fdecode.core.cache.shared_prefix import with_sharing
-from fdecode.core.public import DecodeError
+from fdecode.core.cache.extension import PlainExtension, extend
+from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.hf.cache.layer_cache import Cross, LayerCache
 from fdecode.hf.cache.layers import AttentionLayer, HybridLayer, filled_layer
 from fdecode.hf.cache.recurrent import LONGEST_HISTORY, collect
@@ -59,24 +58,28 @@ class OpenCache:
     def __init__(
         self,
         kinds: tuple[LayerKind, ...],
-        past: LayerCache | None,
+        past: LayerCache | KeyValues | None,
         mask: Bool[Tensor, "batch width"],
         query: int,
         rewindable: int,
+        *,
         has_encoder: bool,
+        uses_sdpa: bool,
     ) -> None:
-        self.kinds, self.past, self.mask, self.has_encoder = kinds, past, mask, has_encoder
-        self.query, width = query, mask.shape[1] - query
-        self.extension = Extension(None if past is None else past.attention, width, mask.shape[1], rewindable)
+        self.past = past = LayerCache(past, None, None) if isinstance(past, KeyValues) else past
+        self.mask, self.has_encoder, self.query = mask, has_encoder, query
+        attention, self.extension = None if past is None else past.attention, PlainExtension(None, mask, query)
+        if any(kind.attends for kind in kinds):
+            self.extension = extend(attention, mask, query, splits=uses_sdpa and mask.is_cpu)
         self.recurrent: dict[int, LinearAttentionLayer] = {}
         self.own = DynamicCache()
-        self.own.layers = [self._layer(index, kind, width) for index, kind in enumerate(kinds)]
+        self.own.layers = [self._layer(index, kind, mask.shape[1] - query) for index, kind in enumerate(kinds)]
         self.own.layer_class_to_replicate = None
         self.history = self._prepare_recurrent(query, rewindable) if self.recurrent else 0
         self.cache = EncoderDecoderCache(self.own, self._cross_cache()) if has_encoder else self.own
 
     def _layer(self, index: int, kind: LayerKind, width: int) -> object:
-        arguments = (self.extension, index, width, kind.window, self.mask if self.past is None else None)
+        arguments = (self.extension, index, width, kind.window)
         if not kind.recurrent_states:
             return AttentionLayer(*arguments) if kind.attends else DummyLayer()
         layer = HybridLayer(*arguments) if kind.attends else LinearAttentionLayer.__new__(LinearAttentionLayer)
@@ -99,25 +102,19 @@ class OpenCache:
     def _cross_cache(self) -> DynamicCache:
         self.cross = DynamicCache()
         if self.past is not None and self.past.cross is not None:
-            slots, sharing = list(self.past.cross.slots.values()), self.past.cross.sharing()
-            keys = slots[::2] if sharing is None else [with_sharing(each, sharing) for each in slots[::2]]
-            self.cross.layers = list(map(filled_layer, keys, slots[1::2]))
+            tensors = self.past.cross.for_reading()
+            self.cross.layers = list(map(filled_layer, tensors[::2], tensors[1::2]))
         return self.cross
 
-    def close(self) -> LayerCache | None:
+    def close(self) -> LayerCache | KeyValues | None:
         """What the model left in the cache, or None if it did not use it."""
-        used = [layer for layer in self.own.layers if isinstance(layer, AttentionLayer) and layer.is_initialized]
-        if any(layer.cumulative_length != self.mask.shape[1] for layer in used):
-            raise DecodeError(
-                "This model caches columns that are not in its input (image queries or prompts of its own), so its "
-                "rows cannot be tracked. Wrap its language model alone, and give that `inputs_embeds`."
-            )
+        used = any(isinstance(layer, AttentionLayer) and layer.is_used for layer in self.own.layers)
         if not used and not self.recurrent:
             return None
         start = self.past.recurrent if self.past is not None and self.history == self.query else None
         recurrent = collect(self.recurrent, self.history, start) if self.recurrent else None
-        windows = tuple(kind.window for kind in self.kinds)
-        return LayerCache(self.extension.finish(), recurrent, self._closed_cross(), windows)
+        attention, cross = self.extension.finish(), self._closed_cross()
+        return attention if recurrent is None and cross is None else LayerCache(attention, recurrent, cross)
 
     def _closed_cross(self) -> Cross | None:
         if self.past is not None or not self.has_encoder:

@@ -13,8 +13,9 @@ from torch import Tensor
 from fdecode.core.base.pytrees import evolve, take_rows
 from fdecode.core.base.shapes import only_swaps_copies, stack_padded
 from fdecode.core.cache.cache import UNLIMITED, KVCache, join_rows
-from fdecode.core.cache.keyvalues import KeyValues, Slots, may_write_in_place
-from fdecode.core.cache.shared_prefix import Sharing, find_sharing
+from fdecode.core.cache.keyvalues import KeyValues, may_write_in_place
+from fdecode.core.cache.pool import Rows
+from fdecode.core.cache.split import SplitRows, find_sharing
 from fdecode.extend import state_dataclass, static
 from fdecode.hf.cache.recurrent import LONGEST_HISTORY, Recurrent
 
@@ -23,45 +24,48 @@ from fdecode.hf.cache.recurrent import LONGEST_HISTORY, Recurrent
 class Cross:
     """The keys and values of an encoder's output. They are computed once, and beams do not move them."""
 
-    slots: Slots
+    slots: dict[int, Rows]
     origin: Int[Tensor, "batch"]  # equal among the copies of one row
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cross:
         return self if only_swaps_copies(self.origin, rows) else take_rows(self, rows)
 
-    def sharing(self) -> Sharing | None:
-        width = self.slots[0].shape[2] if self.slots else 0
-        return find_sharing(self.origin[:, None].expand(-1, width)) if may_write_in_place() else None
+    def for_reading(self) -> list[Rows]:
+        """The tensors in order. The copies of one row read the first copy's."""
+        tensors = list(self.slots.values())
+        if tensors and may_write_in_place() and self.origin.is_cpu:
+            table = (self.origin[:, None] + 1).expand(-1, tensors[0].shape[2]).numpy()
+            if (sharing := find_sharing(table)) and sharing.length == table.shape[1]:
+                return [SplitRows(each[:: sharing.copies], each[:, :, :0], each) for each in tensors]
+        return tensors
 
 
 @state_dataclass
 class LayerCache(KVCache):
-    """For models whose cache layers are all of kinds that we know."""
+    """For models that cache more than self-attention's keys and values, all in layers of kinds that we know."""
 
     attention: KeyValues
     recurrent: Recurrent | None
     cross: Cross | None
-    windows: tuple[int | None, ...] = static()  # by layer
 
     def max_rewind(self, width: int) -> int:
-        reach = UNLIMITED if self.recurrent is None else self.recurrent.history
-        for slot, view in self.attention.views.items():
-            if (window := self.windows[slot // 2]) is not None and view.shape[2] < width:
-                reach = min(reach, view.shape[2] - (window - 1))
-        return reach
+        return UNLIMITED if self.recurrent is None else self.recurrent.history
+
+    def is_pooled(self) -> bool:
+        return self.attention.is_pooled()
 
     def max_query_length(self) -> int:
         return UNLIMITED if self.recurrent is None else LONGEST_HISTORY
 
     def select(self, rows: Int[Tensor, "rows"]) -> KVCache:
         cross = None if self.cross is None else self.cross.select(rows)
-        return LayerCache(self.attention.select(rows), take_rows(self.recurrent, rows), cross, self.windows)
+        return LayerCache(self.attention.select(rows), take_rows(self.recurrent, rows), cross)
 
     def crop(self, back: list[int], width: int, new_width: int) -> KVCache:
         recurrent = None if self.recurrent is None else self.recurrent.crop(back)
         return evolve(self, attention=self.attention.crop(back, width, new_width), recurrent=recurrent)
 
-    def join(self, others: Sequence[Any]) -> KVCache:
+    def join(self, others: Sequence[Any]) -> KVCache | None:
         parts = [self, *others]
         recurrent, cross = None, None
         if self.recurrent is not None:
@@ -70,7 +74,8 @@ class LayerCache(KVCache):
             slots = {slot: stack_padded([part.cross.slots[slot] for part in parts]) for slot in self.cross.slots}
             rows = sum(len(part.cross.origin) for part in parts)
             cross = Cross(slots, torch.arange(rows, device=self.cross.origin.device))
-        return LayerCache(self.attention.join([part.attention for part in others]), recurrent, cross, self.windows)
+        attention = self.attention.join([part.attention for part in others])
+        return None if attention is None else LayerCache(attention, recurrent, cross)
 
 
 @state_dataclass

@@ -1,1 +1,1 @@
-"""What `optimize` knows of transformers' layers and decode step."""
+"""What `optimize` knows of transformers' layers."""

@@ -12,7 +12,7 @@ from fdecode.steps.beams.constrained import Constrained, read_constraints
 from fdecode.steps.beams.search import Search
 from fdecode.steps.beams.state import BeamState, hypotheses_of, mark_beam_sizes
 from fdecode.steps.beams.stochastic import Stochastic
-from fdecode.steps.candidates import repeated
+from fdecode.steps.candidates import check_copies, repeated
 
 
 def beam_init(
@@ -132,6 +132,7 @@ def _settings(state: fd.State, width: int, length_penalty: object, early_stoppin
 def _begin(state: fd.State, search: Search, returned: int) -> BeamState:
     batch, beams, device = state.batch_size, search.width * search.groups, state.device
     extend.check_count("num_return_sequences", returned)
+    check_copies("num_beams", beams, state)
     if returned > beams:
         raise fd.DecodeError(f"`num_return_sequences` ({returned}) cannot be more than `num_beams` ({beams}).")
     start = fd.with_logits(fd.without_cache(state), None)

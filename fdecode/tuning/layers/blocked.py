@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from fdecode.tuning.layers.linear import LaidOutLinear, is_worth_laying_out
-from fdecode.tuning.native.build import define_operator, load_kernels
+from fdecode.tuning.native.build import load_kernels
 
 _BLOCK = 64
 _MANY_ROWS = 128  # with this many, the work is bound by arithmetic, for which torch has bfloat16 instructions
@@ -29,16 +29,13 @@ class BlockedLinear(LaidOutLinear):
         self.register_buffer("blocks", blocks)
         self.register_buffer("start", weight.new_zeros(len(padded), dtype=torch.float32))
         self.start[:outputs] = 0 if bias is None else bias.detach()
-        self.is_bfloat16, self.kernel, self.operator = weight.dtype is torch.bfloat16, _kernel(), _operator()
+        self.is_bfloat16, self.kernel = weight.dtype is torch.bfloat16, _kernel()
 
     def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
         *shape, width = inputs.shape
         if width != self.in_features or not inputs.is_cpu:  # the kernel would read beyond them
             raise RuntimeError(f"A layer of {self.in_features} inputs on the CPU got {width} on {inputs.device}.")
         blocks, start, given = self.blocks, self.start, inputs.float().contiguous()
-        if torch.compiler.is_exporting():
-            sums = self.operator(given.view(-1, width), blocks, start, self.out_features)
-            return sums.view(*shape, self.out_features).to(inputs.dtype)
         rows = inputs.numel() // width
         if self.is_bfloat16 and rows >= _MANY_ROWS and _has_bfloat16_instructions():
             return nn.functional.linear(inputs, self.weight.restore(), self.bias)
@@ -63,9 +60,3 @@ def _kernel() -> Callable[..., int]:
     kernel = load_kernels().fdecode_matmul
     kernel.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, ctypes.c_bool]
     return kernel
-
-
-@functools.cache
-def _operator() -> Callable[..., Float[Tensor, "rows outputs"]]:
-    parameters = "Tensor x, Tensor blocks, Tensor bias, int outputs"
-    return define_operator("blocked_matmul", parameters, lambda x, blocks, bias, n: x.new_empty(x.shape[0], n))

@@ -49,8 +49,6 @@ class LazyWeight(Tensor):
 
     @functools.cached_property
     def dense(self) -> Float[Tensor, "outputs inputs"]:
-        if torch.compiler.is_exporting():  # the copy would become part of a program that serves other weights too
-            raise NotImplementedError("it computes with a linear layer's weight outside that layer")
         return self.restore()
 
     @classmethod

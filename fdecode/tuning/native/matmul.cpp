@@ -4,9 +4,12 @@
 // one. The libraries' kernels read one, and spend tens of microseconds on each call.
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 
-#include "torch_abi.h"
+// From torch's stable C interface, whose headers take far longer to compile.
+extern "C" int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                                      void* context);
 
 namespace {
 
@@ -137,14 +140,4 @@ extern "C" int32_t fdecode_matmul(const float* x, const void* weight, const floa
                                    int64_t inputs, int64_t outputs, bool bfloat16) {
   Job job{x, weight, bias, y, rows, inputs, outputs};
   return torch_parallel_for(0, (outputs + BLOCK - 1) / BLOCK, 1, bfloat16 ? run_blocks<BFloat16> : run_blocks<float>, &job);
-}
-
-// The same, as the operator `fdecode::blocked_matmul`.
-extern "C" int32_t aoti_torch_cpu_blocked_matmul(Handle x, Handle weight, Handle bias, int64_t outputs, Handle* y) {
-  const int64_t* shape = View(x).shape;
-  int32_t dtype;
-  aoti_torch_get_dtype(weight, &dtype);
-  if (int32_t error = new_matrix(shape[0], outputs, y)) return error;
-  return fdecode_matmul(View(x).data, View(weight).data, View(bias).data, View(*y).data, shape[0], shape[1], outputs,
-                         dtype != aoti_torch_dtype_float32());
 }

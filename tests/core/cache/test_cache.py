@@ -11,7 +11,7 @@ import fdecode as fd
 from tests.support import real
 from tests.support.families import ALL, assert_close, family
 from tests.support.loops import greedy
-from tests.support.spies import Memory, calls_to, query_lengths
+from tests.support.spies import Memory, cache_bytes, calls_to, query_lengths
 
 PER_TOKEN = 2 * 8 * 8  # the bytes that a layer of the tiny Llama caches: a key and a value of 8 doubles
 
@@ -20,14 +20,6 @@ def prefilled(name, lengths=(12, 12), budget=60):
     tiny = family(name)
     state = fd.init(tiny.model, **tiny.batch(tiny.rows(lengths)), max_new_tokens=budget, eos_token_id=[])
     return tiny, fd.forward(tiny.model, state)
-
-
-def cache_bytes(make_states):
-    """What is freed when the states let go of their caches."""
-    with Memory() as memory:
-        states = make_states()
-    before, states = memory.live_bytes, [fd.without_cache(state) for state in states]
-    return before - memory.live_bytes
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if name != "plain"])
@@ -70,9 +62,9 @@ def test_a_branch_reuses_the_room_of_one_that_was_dropped():
         del branch
 
 
-@pytest.mark.parametrize(("name", "prompt"), [("llama", 1), ("llama", 30), ("mistral", 30), ("gemma3", 30)])
+@pytest.mark.parametrize(("name", "prompt"), [("llama", 1), ("llama", 30), ("mistral", 30), ("bloom", 30)])
 @pytest.mark.parametrize("steps", [1, 6, 20])
-def test_a_loop_holds_at_most_twice_what_attention_can_read_and_no_graph(name, prompt, steps):
+def test_a_loop_holds_at_most_twice_its_tokens_and_no_graph(name, prompt, steps):
     def decode():
         tiny, state = prefilled(name, [prompt], budget=steps + 1)
         state = fd.run(partial(fd.greedy_step, tiny.model), state)
@@ -80,9 +72,10 @@ def test_a_loop_holds_at_most_twice_what_attention_can_read_and_no_graph(name, p
         return [state]
 
     family(name)
-    windows = {"llama": [10**6] * 2, "mistral": [4, 4], "gemma3": [4, 10**6]}[name]
-    readable = sum(min(prompt + steps, window) for window in windows) * PER_TOKEN
-    assert readable <= cache_bytes(decode) <= 2 * readable + 100  # and the mask
+    token = 2 * PER_TOKEN * (2 if name == "bloom" else 1)
+    assert (
+        (prompt + steps) * token <= cache_bytes(decode) <= 2 * (prompt + steps) * token + 300
+    )  # the mask, and padding
 
 
 def test_dropped_states_are_freed_without_the_garbage_collector():
@@ -125,7 +118,9 @@ def test_copies_of_a_long_prompt_read_it_once(name, lengths):
     tiny, state = prefilled(name, lengths, budget=9)
     picks = torch.arange(4 * len(lengths))
     rows = [tiny.rows(lengths)[pick // 4] for pick in picks]
-    apart = fd.forward(tiny.model, fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=9))
+    apart = fd.concat_rows(
+        fd.forward(tiny.model, fd.init(tiny.model, **tiny.batch([row]), max_new_tokens=9)) for row in rows
+    )
     state, reads = fd.select_rows(state, picks // 4), []
     for each in (state, apart):
         with Memory() as memory:

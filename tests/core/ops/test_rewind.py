@@ -13,7 +13,7 @@ def test_a_rewind_reopens_only_the_rows_that_it_shortens():
     assert fd.rewind(state, [1, 0]).finish_reason.tolist() == [fd.Finish.NONE, fd.Finish.LENGTH]
 
 
-@pytest.mark.parametrize("name", ["mistral", "mamba", "own_cache_no_axis"])
+@pytest.mark.parametrize("name", ["mamba", "own_cache_no_axis"])
 def test_a_rewind_recomputes_only_past_its_limit(name):
     tiny = family(name)
     state = fd.init(tiny.model, **tiny.batch(tiny.rows([20])), max_new_tokens=20, eos_token_id=[])

@@ -1,0 +1,215 @@
+"""The pool: every token's keys and values, written once, and shared by all the tables that name the token.
+
+Nothing counts references. When room runs short, the pool marks the tokens that living tables name and frees the rest.
+Each change leaves it valid, so an interrupted call harms nothing: its tokens are named by no table, and are swept.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor
+
+from fdecode.core.base.torch_internals import PyTree, inference_mode
+from fdecode.core.cache.layout import Layout, Numbers, Piece, Table
+
+Entries: TypeAlias = Shaped[Tensor, "_heads _tokens _dim"]
+"""One layer's keys, or its values. Layer `i` has its keys under the index `2 * i`, and its values under the next."""
+
+Rows: TypeAlias = Shaped[Tensor, "_rows _heads _width _dim"]
+
+_FEW_TABLES = 16  # with no more than these, a sweep is cheap enough to try whenever a slot is taken
+_SMALLEST_PIECE = 256  # tokens: gathering fewer costs less than another call of attention
+_PATIENCE = 8  # repack once gathers have copied this many times what a repack would
+
+_pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+@runtime_checkable
+class Holder(Protocol):
+    table: Table
+
+
+class Block:
+    """Tokens that every layer of one call reads, or writes. It remembers where they were found."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.pieces: dict[Layout, list[Piece]] = {}
+        self.addresses: dict[Hashable, PyTree] = {}  # by layout, and by the form of a buffer
+
+
+class _Buffer(NamedTuple):
+    layout: Layout
+    heads: int
+    rows: Shaped[Tensor, "heads_and_slots dim"]  # selecting along the first axis is the way that uses several threads
+    form: Hashable  # equal among buffers that have their tokens at the same addresses
+
+    def offsets(self, slots: Int[np.ndarray, "..."]) -> Int[Tensor, "_"]:
+        return torch.from_numpy(self.layout.offsets(slots, self.heads).ravel()).to(self.rows.device)
+
+    def view_of(self, piece: Piece, width: int) -> tuple[Sequence[int], Sequence[int], int]:
+        """The arguments of `as_strided`."""
+        (rows, start, stride), page, dim = piece, self.layout.page, self.rows.shape[1]
+        stride *= 1 if page == len(self.layout.token_in) else self.heads
+        offset = start // page * page * self.heads + start % page
+        return (rows.stop - rows.start, self.heads, width, dim), (stride * dim, page * dim, dim, 1), offset * dim
+
+
+def pool_for(weights: Hashable) -> Pool:
+    """The one pool of these weights, which lives as long as a state uses it."""
+    with _lock:
+        return _pools.get(weights) or _pools.setdefault(weights, Pool())
+
+
+class Pool:
+    """Hold `lock` from `new_numbers` until a table that names them is held, and they are placed."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.layout = Layout(1, 1)
+        self.taken = np.ones(1, bool)  # by number
+        self.buffers: dict[int, _Buffer] = {}
+        self.gathered = 0  # tokens copied for reading since the last repack
+
+    def hold(self, holder: Holder) -> None:
+        with self.lock:
+            self.holders.add(holder)
+
+    def indices(self) -> list[int]:
+        with self.lock:
+            return sorted(self.buffers)
+
+    def new_numbers(self, count: int) -> Numbers:
+        numbers = np.flatnonzero(~self.taken)[:count]
+        if len(numbers) < count:
+            size = len(self.taken) + max(count, len(self.taken) // 2)
+            self.layout.slot_of = np.pad(self.layout.slot_of, (0, max(0, size - len(self.layout.slot_of))))
+            self.taken = np.pad(self.taken, (0, size - len(self.taken)))
+            return self.new_numbers(count)
+        self.layout.slot_of[numbers], self.taken[numbers] = 0, True
+        return numbers
+
+    def place(self, tokens: Numbers, blocks: Sequence[Table], budget: int, *, paged: bool = False) -> None:
+        """Find slots for new tokens, so that the `blocks` which they are in can grow by `budget` and be read fast."""
+        layout, work = self.layout, sum(block.size for block in blocks)
+        if self.gathered <= _PATIENCE * (len(layout.token_in) + work):
+            if not (left := [block for block in blocks if not layout.place_after_neighbours(block)]):
+                return
+            if len(self.holders) <= _FEW_TABLES:  # after a rewind, the next slot holds a token that is gone
+                self._sweep()
+                for block in left:
+                    layout.place_after_neighbours(block)
+            scattered, free = tokens[layout.slot_of[tokens] == 0], layout.free_slots()
+            if len(free) < len(scattered):
+                self._sweep()
+                free = layout.free_slots()[len(layout.token_in) // 32 :]  # so little would only bring the next sweep
+            if len(free) >= len(scattered):
+                layout.place(scattered, free[len(free) - len(scattered) :])  # far from the lanes
+                return
+        self._sweep()
+        layout.slot_of[tokens] = 0
+        self.layout, self.gathered = layout.repacked(np.flatnonzero(self.taken)[1:], blocks, budget, paged=paged), 0
+
+    def _sweep(self) -> None:
+        live = np.zeros_like(self.taken)
+        live[0] = True
+        for holder in self.holders:
+            live[holder.table] = True
+        self.layout.token_in *= live[self.layout.token_in]
+        self.taken = live
+
+    def write(self, index: int, block: Block, new: Rows) -> None:
+        """Store one layer's keys or values of the block's tokens, which are one row. Those of padding are left out."""
+        with self.lock:
+            buffer = self._buffer(index, new)
+            if (targets := block.addresses.get(buffer.form)) is None:
+                slots, sources = self._slots(block)
+                chosen = index_unless_all(sources, block.table.size, new.device)
+                targets = block.addresses[buffer.form] = buffer.offsets(slots), chosen
+            (offsets, chosen), rows = targets, buffer.rows
+            if new.dtype is not rows.dtype:  # as after autocast. Nothing is rounded, so no state affects another
+                with inference_mode(False):
+                    rows = rows.to(torch.promote_types(rows.dtype, new.dtype))
+                self.buffers[index], new = buffer._replace(rows=rows), new.to(rows.dtype)
+            rows.index_copy_(0, offsets, (new if chosen is None else new.index_select(2, chosen)).flatten(0, 2))
+
+    def vouch_for(self, block: Block, last_layer: Iterable[Rows]) -> None:
+        """After a call, let the block's slots serve as padding if they are finite. A NaN would reach the last layer."""
+        if all(math.isfinite(entries.sum(dtype=torch.float32)) for entries in last_layer):
+            with self.lock:
+                self.layout.suspect[self._slots(block)[0]] = False
+
+    def _slots(self, block: Block) -> tuple[Numbers, Numbers]:
+        if self.layout not in block.addresses:
+            block.addresses[self.layout] = self.layout.slots_for(block.table[0])
+        return block.addresses[self.layout]
+
+    def read(self, index: int, block: Block, *, whole: bool = False) -> list[Rows]:
+        """The block's rows in order, in one piece if `whole`. A view stays good while a table names its tokens."""
+        with self.lock:
+            buffer = self._buffer(index)
+            if (addresses := block.addresses.get(buffer.form)) is None:
+                addresses = block.addresses[buffer.form] = [
+                    buffer.view_of(piece, block.table.shape[1])
+                    if piece.start
+                    else buffer.offsets(self.layout.slot_of[block.table[piece.rows]])
+                    for piece in self._pieces(block, whole)
+                ]
+        rows = buffer.rows
+        return [
+            rows.as_strided(address[0], address[1], address[2])
+            if isinstance(address, tuple)
+            else rows.index_select(0, address).view(-1, buffer.heads, block.table.shape[1], rows.shape[1])
+            for address in addresses
+        ]
+
+    def _pieces(self, block: Block, whole: bool) -> list[Piece]:
+        if self.layout not in block.pieces:
+            pieces = self.layout.pieces(block.table)
+            if len(pieces) > 1 and (whole or block.table.size < _SMALLEST_PIECE * len(pieces)):
+                pieces = [Piece(slice(0, len(block.table)))]
+            self.gathered += sum(block.table[piece.rows].size for piece in pieces if not piece.start)
+            block.pieces[self.layout] = pieces
+        return block.pieces[self.layout]
+
+    def copy_of(self, index: int, tokens: Numbers) -> Entries:
+        with self.lock:
+            buffer = self._buffer(index)
+            offsets = buffer.offsets(buffer.layout.slot_of[tokens])
+        return buffer.rows.index_select(0, offsets).unflatten(0, (buffer.heads, len(tokens)))
+
+    def _buffer(self, index: int, like: Rows | None = None) -> _Buffer:
+        """A buffer in today's layout. Each one moves when it is next used, so that the pool is never held twice."""
+        old, layout = self.buffers.get(index), self.layout
+        if old is not None and old.layout is layout:
+            return old
+        # torch would forbid later writes into a tensor that was made in inference mode.
+        with inference_mode(False):
+            if old is None:
+                assert like is not None
+                heads = like.shape[1]
+                rows = like.new_zeros(heads * len(layout.token_in), like.shape[3])
+            else:
+                slots = old.layout.slot_of.take(layout.token_in, mode="clip").reshape(-1, layout.page)
+                heads, rows = old.heads, old.rows.index_select(0, old.offsets(slots))
+        self.buffers[index] = buffer = _Buffer(layout, heads, rows, (layout, heads, rows.shape[1], rows.device))
+        return buffer
+
+
+def index_unless_all(index: Numbers, size: int, device: torch.device) -> Int[Tensor, "_"] | None:
+    """The index as a tensor, or None if it would select all of `size` things in their order."""
+    return (
+        None
+        if len(index) == size and (size == 1 or (index == np.arange(size)).all())
+        else torch.from_numpy(index).to(device)
+    )

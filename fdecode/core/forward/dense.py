@@ -1,0 +1,118 @@
+"""One `[batch, n]` call: plan it, build its inputs, call `fn`, and keep the cache that comes back."""
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import evolve, mark_dynamic
+from fdecode.core.base.shapes import take_columns
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.tracing import is_traced
+from fdecode.core.cache.cache import Cache, as_kv_cache
+from fdecode.core.forward.model_inputs import build_inputs
+from fdecode.core.forward.plan import CallPlan, plan_call
+from fdecode.core.model.model import Model, Recorded
+from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.ops.turns import with_prompt
+from fdecode.core.state.state import State
+
+
+def run_dense(
+    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None = None
+) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
+    """The logits at each row's `wanted` indices (its last, if None), and the state with its new cache and record."""
+    first_needed = None if wanted is None else wanted[:, 0]
+    if state.cache is None:
+        state = _pad_for_compile(state)
+    plan = plan_call(model, state, first_needed)
+    if plan.kv is None and (block := media_block(model, state)) is not None:
+        cache = run_dense(model, block, version)[1].cache
+        plan = plan_call(model, evolve(state, cache=cache and evolve(cache, pending=None)), first_needed)
+    length = state.length
+    if wanted is None and not plan.aligned:
+        wanted = length[:, None] - 1
+    logits, cache, recorded, mask = call_model(model, state, plan, wanted)
+    if (kv := as_kv_cache(cache, mask, model.cache_length_axis)) is not None:
+        if plan.kv is None:  # a model may finish setting up its weights in its first call, as RWKV does
+            version = model.weights.version()
+        pending = () if plan.aligned else None
+        cache = Cache(kv, mask, length, pending, version, model.signature.left_padding, model.differentiable)
+    if recorded:
+        positions = plan.index.where((plan.index >= 0) & (plan.index < length[:, None]), -1)
+        state = evolve(state, record=evolve(state.record, **recorded, positions=positions))
+    return logits, evolve(state, cache=cache)
+
+
+def call_model(
+    model: Model, state: State, plan: CallPlan, wanted: Int[Tensor, "batch wanted"] | None, **flags: bool
+) -> tuple[Float[Tensor, "batch wanted vocab"], PyTree, Recorded, Bool[Tensor, "batch width"]]:
+    """Call `model.fn` once. Returns the wanted logits, the cache and record that it gave, and the call's mask."""
+    arguments, inputs, mask = build_inputs(model, state, plan)
+    query = plan.index.shape[1]
+    # Logits are counted back from the last, since a model may return only the last few.
+    back = None if wanted is None else (plan.index[:, -1:] - wanted).clamp(0, query - 1)
+    needed = 1 if back is None else query if is_traced() else int(back.max()) + 1
+    if "rewindable" in model.signature.inputs:
+        inputs["rewindable"] = 0 if back is None else needed
+    if "logits_to_keep" in model.signature.inputs:
+        inputs["logits_to_keep"] = needed
+        if back is not None and not is_traced() and needed - 1 > back.numel():  # a few positions, far apart
+            kept, order = (query - 1 - back).unique(return_inverse=True)
+            inputs["logits_to_keep"], needed, back = kept, len(kept), len(kept) - 1 - order
+    outputs = model.fn(*arguments, **inputs, **flags)
+    _check_outputs(outputs, mask.shape[0], needed, model.vocab_size)
+    logits = outputs[0]
+    if back is not None:
+        logits = take_columns(logits, logits.shape[1] - 1 - back.to(logits.device))
+    elif logits.shape[1] > 1:
+        logits = logits[:, -1:].clone()  # a view would keep the logits of every position alive
+    return as_logits(model, logits), outputs[1], outputs[2] if len(outputs) == 3 else {}, mask
+
+
+def as_logits(model: Model, scores: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """On the model's device, and at least float32."""
+    if scores.dtype is torch.float32 and scores.device == model.device:
+        return scores
+    return scores.to(model.device, torch.promote_types(scores.dtype, torch.float32))
+
+
+def _check_outputs(outputs: object, batch: int, needed: int, vocab_size: int) -> None:
+    if not isinstance(outputs, tuple) or len(outputs) not in (2, 3) or not isinstance(outputs[0], Tensor):
+        raise DecodeError(f"The model's `fn` must return (logits, cache), got {type(outputs).__name__}.")
+    shape = outputs[0].shape
+    if len(shape) != 3 or shape[0] != batch or shape[1] < needed or shape[2] != vocab_size:
+        raise DecodeError(
+            f"The model must return logits of shape [batch={batch}, length, vocab_size={vocab_size}], with a column "
+            f"for each token that it is given; got {list(shape)}."
+        )
+
+
+def media_block(model: Model, state: State) -> State | None:
+    """The state cut to its media and what precedes them, if that part needs a prefill of its own; otherwise None.
+
+    It does if a later token happens to be a placeholder id, since the model would put media in that token's place.
+    """
+    length = state.prompt.block_length
+    if length is None or not state.prompt.media or is_traced():
+        return None
+    later = state.ids[state.mask & (state.mask.cumsum(1) > length[:, None])]
+    if not torch.isin(later, later.new_tensor(model.signature.placeholder_ids)).any():
+        return None
+    return first_tokens(evolve(state, cache=None), length.clamp(min=1))
+
+
+def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
+    nothing = state.new_ids[:, :0]
+    return with_prompt(state, length, nothing, nothing.bool())
+
+
+def _pad_for_compile(state: State) -> State:
+    """The state with a column of padding if its prompt has one token, since size 1 would compile a second graph."""
+    prompt = state.prompt
+    if not torch.compiler.is_compiling() or prompt.encoder is not None or prompt.ids.shape[1] != 1:
+        return state
+    ids = torch.cat([state.pad.expand_as(prompt.ids), prompt.ids], dim=1)
+    types = {name: torch.constant_pad_nd(types, (1, 0)) for name, types in prompt.types.items()}
+    mark_dynamic((ids, types))
+    return evolve(state, prompt=evolve(prompt, ids=ids, types=types))

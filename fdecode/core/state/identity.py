@@ -1,0 +1,63 @@
+"""What makes a token the same as another: all that the model is given for it."""
+
+import hashlib
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor
+
+from fdecode.core.base.pytrees import tensors_in
+from fdecode.core.base.shapes import take_columns
+from fdecode.core.state.state import State
+
+
+def kinds_of_input(state: State) -> Hashable:
+    """Tokens can be compared only between states that agree in this."""
+    positions = state.prompt.positions
+    return tuple(sorted(state.prompt.types)), None if positions is None else positions.shape[2]
+
+
+def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndarray, "batch n features"]:
+    """For each row's tokens at these indices: the id, the types, the given positions and a hash of the embedding."""
+    prompt, columns = state.prompt, state.prompt.columns_of(index)
+    features = [take_columns(state.ids, columns), torch.zeros_like(index)]
+    features += [take_columns(prompt.types[name], columns) for name in sorted(prompt.types)]
+    features += () if prompt.positions is None else prompt.positions_of(index).unbind(2)
+    identities = torch.stack(features, dim=2).cpu().numpy()
+    if prompt.embeds is not None and prompt.embeds_length is not None:
+        embeds, origins = prompt.embeds.detach().cpu(), prompt.origin.tolist()
+        places = index.tolist()
+        for row, column in (index < prompt.embeds_length[:, None]).nonzero().tolist():
+            # Equal values are not enough for autograd: each must get its own gradient.
+            source = repr((id(prompt.embeds), origins[row])).encode() if prompt.embeds.requires_grad else b""
+            identities[row, column, :2] = np.frombuffer(_digest(embeds[row, places[row][column]], source), np.int64)
+    return identities
+
+
+def row_contexts(state: State) -> list[Hashable]:
+    """For each row, all that the model is given for the row as a whole."""
+    prompt, encoder, rows = state.prompt, state.prompt.encoder, range(state.batch_size)
+    inputs = dict(prompt.inputs)
+    if encoder is not None:  # outputs have no version if the user gave them
+        inputs |= {"encoder": encoder.inputs, "encoder_outputs": None if encoder.version else encoder.outputs}
+    entries = [(name, tensor.split(1)) for name in sorted(inputs) for tensor in tensors_in(inputs[name])]
+    # A list among the options, or media that cannot be told apart, may mean something else for each place in the batch.
+    by_place = any(isinstance(value, list | tuple) for _, value in prompt.options)
+    for name, media in sorted(prompt.media.items()):
+        by_place |= media.counts is None
+        entries.append(
+            (name, [media.values for _ in rows] if media.counts is None else media.values.split(media.counts.tolist()))
+        )
+    common = kinds_of_input(state), repr(sorted(map(repr, prompt.options)))
+    blocks = [0] * len(rows) if prompt.block_length is None else prompt.block_length.tolist()
+    digests = [[(name, _digest(each[row])) for name, each in entries if len(each[row])] for row in rows]
+    return [(common, by_place and row + 1, blocks[row], *digests[row]) for row in rows]
+
+
+def _digest(tensor: Shaped[Tensor, "..."], salt: bytes = b"") -> bytes:
+    values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return hashlib.blake2b(
+        repr((tensor.dtype, tensor.shape)).encode() + salt + values.tobytes(), digest_size=16
+    ).digest()

@@ -1,0 +1,108 @@
+"""Decide how freely a transformers model's calls may be arranged. When in doubt, they are not packed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicCache
+
+from fdecode.core.cache.attention import PackedAttention
+from fdecode.core.cache.reads import Segment
+from fdecode.core.cache.tape import Tape
+from fdecode.core.model.model import Freedom
+from fdecode.core.model.params import with_params
+from fdecode.hf.calls import DecoderCall
+from fdecode.hf.packed import names_in_forward, reads_attention_setting
+from fdecode.hf.twin import Surveyor
+
+_LENGTH = 4  # of each row in the trial
+
+# By config, which the copies that `wrap(params=...)` makes have in common, and then by the layers' classes.
+_verdicts: dict[object, dict[tuple[type, ...], bool]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
+
+
+@dataclass(frozen=True, eq=False)
+class FreedomOf:
+    """Asked before every call, since hooks and settings come and go."""
+
+    call: DecoderCall
+    inner: PreTrainedModel
+
+    def adapter(self) -> object:
+        return self.call.module.active_peft_config if hasattr(type(self.call.module), "active_peft_config") else None
+
+    def __call__(self, caches_graph: bool) -> Freedom:
+        call, kinds = self.call, self.call.kinds
+        # This adapter looks through each call's rows for the tokens that switch it on.
+        reads_rows = getattr(self.adapter(), "alora_invocation_tokens", None)
+        if reads_rows or (survey := call.survey()).is_watched():
+            return Freedom.NONE
+        if not call.signature.cache_keyword or not kinds or any(kind.recurrent_states for kind in kinds):
+            return Freedom.ROWS
+        if caches_graph and self.inner.training and self.inner.is_gradient_checkpointing:
+            return Freedom.ROWS  # its layers run again in the backward pass, and so can keep nothing
+        if call.config._attn_implementation not in ("sdpa", "eager"):  # the user has chosen another attention
+            return Freedom.CHUNKS
+        verdicts, kind = _verdicts.setdefault(self.inner.config, {}), survey.kinds
+        if kind not in verdicts:
+            verdicts[kind] = _looks_packable(call) and _passes_trial(call, self.inner)
+        return Freedom.PACK if verdicts[kind] else Freedom.CHUNKS
+
+
+def _looks_packable(call: DecoderCall) -> bool:
+    signature = call.signature
+    if call.is_encoder_decoder or signature.types_shape_attention:
+        return False
+    attention = [layer for layer in call.module.modules() if not isinstance(layer, PreTrainedModel)]
+    # A layer that asks the cache for its length counts columns, and would take the packed tokens for one row.
+    counts = any(
+        "get_seq_length" in names_in_forward(type(each)) for each in filter(reads_attention_setting, attention)
+    )
+    return not counts and signature.inputs >= {"position_ids", "attention_mask", "inputs_embeds"}
+
+
+def _passes_trial(call: DecoderCall, inner: PreTrainedModel) -> bool:
+    """Pack a row between two rows of NaN, which would show the least leak, and compare it with that row alone."""
+    try:
+        with torch.no_grad():
+            module = with_params(call.module, {}).eval()
+            return _agree(replace(call, module=module, survey=Surveyor(module)), inner.get_input_embeddings())
+    except Exception:  # this runs the model's own code, which may raise anything
+        return False
+
+
+def _agree(call: DecoderCall, embed: nn.Module) -> bool:
+    weight = embed.weight
+    assert call.kinds is not None and isinstance(weight, Tensor)
+    row = weight[torch.arange(_LENGTH) * (len(weight) // _LENGTH) + 1][None]
+    positions = torch.arange(_LENGTH, device=row.device)[None] + call.signature.position_offset
+    cache = DynamicCache()
+    expected = call.run(call.module, {"inputs_embeds": row, "position_ids": positions}, cache).logits
+
+    tape = Tape({})
+    tokens, own = tape.new_numbers(3 * _LENGTH), slice(_LENGTH, 2 * _LENGTH)
+    segments = [Segment(each, _LENGTH, int(each[0]) - 1, _LENGTH) for each in np.split(tokens, 3)]
+    embeds = torch.cat([row * torch.nan, row, row * torch.nan], dim=1)
+    logits = call(None, positions.repeat(1, 3), None, PackedAttention(tape, segments, tokens), inputs_embeds=embeds)[0]
+
+    assert isinstance(logits, Tensor)
+
+    # Both kinds of call use one cache, so they must store the same things, once for each layer.
+    cached = [tensor[0] for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    if tape.indices() != list(range(2 * len(call.kinds))) or any(
+        len(each[0]) != tape.size for each in tape.entries.values()
+    ):
+        return False
+    stored = [tape.copy_of(index, tokens[own]) for index in tape.indices()]
+    return all(_close(*pair) for pair in zip([logits[:, own], *stored], [expected, *cached], strict=True))
+
+
+def _close(ours: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> bool:
+    tolerance = max(1e-3, 16 * torch.finfo(expected.dtype).eps) * expected.abs().max()
+    return ours.shape == expected.shape and bool((ours - expected).abs().max() <= tolerance)

@@ -1,0 +1,108 @@
+"""Run a transformers model on packed tokens, through its attention interface."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import causal_mask_function
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+from fdecode.core.cache.attention import PackedAttention, Scoring
+from fdecode.core.cache.pool import Rows
+from fdecode.hf.twin import Survey, shallow
+
+_NAME = "fdecode_packed"
+
+
+class _Mask(NamedTuple):
+    """What a layer is given in place of its mask. Some models name their window nowhere else."""
+
+    window: int | None
+
+
+def packed_twin(survey: Survey, attention: PackedAttention) -> nn.Module:
+    """The module, with `attention` in place of its own."""
+    by_config: dict[int, dict[str, object]] = {}
+
+    def changes(layer: Any) -> dict[str, object]:
+        if id(config := layer.config) not in by_config:
+            by_config[id(config)] = {
+                "config": shallow(config, {"_attn_implementation_internal": _NAME}),
+                _NAME: (attention, config._attn_implementation == "eager"),
+            }
+        return by_config[id(config)]
+
+    return survey.twin(reads_attention_setting, changes)
+
+
+def prepare_to_record(survey: Survey) -> None:
+    """Have transformers add its idle hooks to the module. It would add them anew for every twin."""
+    for layer in survey.layers:
+        if isinstance(layer, PreTrainedModel) and layer._can_record_outputs and "capture_outputs" in _decorators(layer):
+            maybe_install_capturing_hooks(layer)
+
+
+def _decorators(layer: nn.Module) -> str:
+    forward, names = type(layer).forward, []
+    while forward is not None:
+        names.append(forward.__code__.co_qualname)
+        forward = getattr(forward, "__wrapped__", None)
+    return " ".join(names)
+
+
+@functools.cache
+def names_in_forward(kind: type) -> frozenset[str]:
+    """The globals and attributes that a class's `forward` names, and those of its base classes."""
+    forwards = [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
+    return frozenset(name for forward in forwards if inspect.isfunction(forward) for name in forward.__code__.co_names)
+
+
+def reads_attention_setting(layer: nn.Module) -> bool:
+    return isinstance(layer, PreTrainedModel) or "ALL_ATTENTION_FUNCTIONS" in names_in_forward(type(layer))
+
+
+def _mask(
+    mask_function: Callable[..., Bool[Tensor, "..."]],
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: object,
+) -> _Mask:
+    if mask_function is causal_mask_function:
+        return _Mask(None)
+    if local_size is not None and not use_vmap:
+        # A window and a chunk have the same size here, but differ in what the token just past it sees.
+        seen = mask_function(0, 0, torch.tensor(local_size), torch.tensor([0, 1, local_size, local_size + 1]))
+        if seen.tolist() == [False, True, True, False]:
+            return _Mask(local_size)
+    raise NotImplementedError("its mask is neither causal nor a sliding window")
+
+
+def _attention(
+    layer: Any,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Float[Tensor, "_heads"] | None = None,
+    is_causal: bool | None = None,
+    position_ids: object = None,
+    **others: object,
+) -> tuple[Float[Tensor, "1 tokens heads dim"], None]:
+    if not isinstance(attention_mask, _Mask) or Tensor in map(type, others.values()):
+        raise NotImplementedError("its attention takes a mask or a bias of its own making")
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    attention, is_eager = vars(layer)[_NAME]
+    scoring = Scoring(scale, attention_mask.window, softcap, s_aux, dropout, not (is_eager and torch.is_grad_enabled()))
+    return attention.attend(layer.layer_idx, query.transpose(1, 2), key, value, scoring), None
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _mask)

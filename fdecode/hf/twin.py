@@ -1,0 +1,98 @@
+"""Look over a module's layers before a call, and call it with other settings, without changing it.
+
+A twin is a shallow copy of some layers and of those that hold them. It is made for one call, so it is never stale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, compress, repeat
+from operator import contains
+from typing import TypeVar
+
+from torch import nn
+
+from fdecode.core.base.torch_internals import COMPILED, global_hooks, hooks_in, registries, uncompiled
+
+T = TypeVar("T")
+
+
+def shallow(original: T, changes: Mapping[str, object]) -> T:
+    copy = object.__new__(type(original))
+    object.__setattr__(copy, "__dict__", {**vars(original), **changes})
+    return copy
+
+
+class Survey:
+    """A module's layers as they were. It is consulted at every step, so its loops are those of the standard library."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.layers = list(module.modules())
+        self.attributes = list(map(vars, self.layers))
+        self.registries = [registries(layer)[2] for layer in self.layers]
+        self.children, self.kinds = self._children(), tuple(map(type, self.layers))
+        self.has_compiled = any(uncompiled(layer) is not layer for layer in self.layers)
+        self.ways: dict[object, list[tuple[nn.Module, bool, dict[str, nn.Module]]]] = {}
+
+    def _children(self) -> list[nn.Module | None]:
+        return list(chain.from_iterable(map(dict.values, self.registries)))
+
+    def is_current(self) -> bool:
+        return self._children() == self.children
+
+    def is_watched(self) -> bool:
+        """Whether anyone could see how the module is called: by a hook, a replaced `forward` or `torch.compile`."""
+        if global_hooks() or self.has_compiled:
+            return True
+        if any(any(map(contains, self.attributes, repeat(name))) for name in ("forward", COMPILED)):
+            return True
+        kinds = list(chain.from_iterable(map(hooks_in, self.attributes)))
+        return not all(_is_idle(hook) for hooks in compress(kinds, kinds) for hook in hooks.values())
+
+    def twin(
+        self, chosen: Callable[[nn.Module], bool], changes: Callable[[nn.Module], Mapping[str, object]]
+    ) -> nn.Module:
+        """The module, with `changes` to the attributes of the `chosen` layers. The choice is made once."""
+        if chosen not in self.ways:
+            self.ways[chosen] = list(_ways_to(self.layers[0], chosen))
+        twins: dict[nn.Module, nn.Module] = {}
+        for layer, is_chosen, children in self.ways[chosen]:
+            own = dict(changes(layer)) if is_chosen else {}
+            if children:
+                own["_modules"] = registries(layer)[2] | {name: twins[child] for name, child in children.items()}
+            twins[layer] = shallow(layer, own)
+        return twins.get(self.layers[0], self.layers[0])
+
+
+class Surveyor:
+    """Gives a module's survey, and makes it anew when a layer has been replaced."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.survey = module, Survey(module)
+
+    def __call__(self) -> Survey:
+        if not self.survey.is_current():
+            self.survey = Survey(self.module)
+        return self.survey
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Surveyor, (self.module,)
+
+
+def _ways_to(
+    layer: nn.Module, chosen: Callable[[nn.Module], bool]
+) -> Iterable[tuple[nn.Module, bool, dict[str, nn.Module]]]:
+    """Each layer that is chosen or holds one that is, after those that it holds."""
+    children = {}
+    for name, child in registries(layer)[2].items():
+        if child is not None and (ways := list(_ways_to(child, chosen))):
+            children[name] = child
+            yield from ways
+    if children or chosen(layer):
+        yield layer, chosen(layer), children
+
+
+def _is_idle(hook: object) -> bool:
+    """transformers' own hooks only collect outputs, or let gradient checkpointing reach an adapter."""
+    name = f"{getattr(hook, '__module__', '')} {getattr(hook, '__name__', '')}"
+    return name.startswith(("transformers.utils.output_capturing ", "transformers.modeling_utils make_inputs_require"))

@@ -1,0 +1,158 @@
+"""What else uses the pool, and what happens to it, never reaches a state."""
+
+import copy
+import itertools
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+import fdecode as fd
+from fdecode.core.base import shape_checks
+from fdecode.core.forward import together
+from tests.support.families import WIDTH, Row, assert_close, build
+from tests.support.loops import sampled
+from tests.support.spies import Memory
+
+
+def start(tiny, lengths, seed=0, budget=30):
+    rows = tiny.rows(lengths, seed)
+    return fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=budget, eos_token_id=[], seed=seed)
+
+
+def assert_goes_on(tiny, state):
+    state = fd.forward(tiny.model, fd.next_turn(state, [[3]] * state.batch_size, max_new_tokens=1))
+    for logits, ids, mask in zip(state.logits, state.ids, state.mask, strict=True):
+        assert_close(logits, tiny.oracle(Row(ids[mask].tolist())))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_logits_have_the_same_bits_whatever_else_is_alive(name):
+    tiny = build(name)
+    tiny.module.float()
+
+    def decode(disturb):
+        state = fd.select_rows(fd.forward(tiny.model, start(tiny, [70, 90, 30])), [0, 1, 2, 1])
+        others, logits = [], []
+        for step in range(25):
+            if disturb:
+                others = [*others[-3:], fd.forward(tiny.model, start(tiny, [step + 1, 9], step + 1))]
+            state = fd.forward(tiny.model, fd.sample_step(tiny.model, state))
+            logits.append(state.logits)
+        return torch.stack(logits)
+
+    assert torch.equal(decode(False), decode(True))
+
+
+def test_a_row_of_nan_spoils_neither_its_batch_nor_those_who_get_its_room():
+    tiny = build("llama")
+    embeds = torch.randn(3, 40, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    embeds[1] = torch.nan
+    mask = torch.arange(40) < torch.tensor([[30], [40], [25]])
+    state = fd.forward(tiny.model, fd.init(tiny.model, inputs_embeds=embeds, attention_mask=mask, max_new_tokens=9))
+    assert state.logits.isnan().any(1).tolist() == [False, True, False]
+    healthy = fd.forward(
+        tiny.model, fd.append(fd.init(tiny.model, [[3] * 40, [4] * 40], max_new_tokens=30), [[3] * 9] * 2)
+    )
+    # Each row's next slots are taken by NaN, and then lie under its padding.
+    tiny.module.get_input_embeddings().weight.data[9] = torch.nan
+    broken = fd.forward(tiny.model, fd.append(fd.rewind(healthy, [8, 0]), [[9] * 8] * 2, mask=[[1] * 8, [0] * 8]))
+    assert broken.logits.isnan().any(1).tolist() == [True, False]
+    assert_goes_on(tiny, fd.rewind(broken, [8, 0]))
+
+
+def test_a_plain_loop_copies_its_cache_a_bounded_number_of_times():
+    tiny = build("llama")
+    state = fd.forward(tiny.model, start(tiny, [60, 50, 40, 55], budget=60))
+    with Memory() as first:
+        state = fd.forward(tiny.model, fd.greedy_step(tiny.model, state))
+    with Memory() as rest:
+        fd.run(partial(fd.greedy_step, tiny.model), state)
+    cache = 4 * 120 * 256
+    assert first.made_bytes < cache / 2
+    assert rest.made_bytes < 59 * first.made_bytes + 12 * cache
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_threads_that_grow_and_repack_one_pool_do_not_disturb_each_other(name, monkeypatch):
+    monkeypatch.setattr(shape_checks, "ENABLED", False)
+    tiny = build(name)
+    root = fd.forward(tiny.model, start(tiny, [20], budget=12))
+
+    def decode(seed):
+        forks = fd.concat_rows([fd.reseed(fd.select_rows(root, [0, 0]), seed), start(tiny, [1 + 7 * seed], seed, 12)])
+        return fd.completions(sampled(tiny.model, forks))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            threaded = list(threads.map(decode, range(12)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert threaded == list(map(decode, range(12)))
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_an_interrupt_anywhere_leaves_states_good_and_grad_mode_on(name, monkeypatch):
+    monkeypatch.setattr(shape_checks, "ENABLED", False)
+    tiny = build(name)
+    tiny.module.float()
+    model, generator = fd.optimize(tiny.model), random.Random(0)
+
+    def interrupted(run, after):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            # Python checks for an interrupt when it calls a function, and never while it leaves a `with` block.
+            if (
+                frame.f_globals["__name__"].startswith(("fdecode.", "torch.autograd.grad_mode"))
+                and next(lines) == after
+            ):
+                raise KeyboardInterrupt
+
+        sys.settrace(trace)
+        try:
+            run()
+        except KeyboardInterrupt:
+            return None
+        finally:
+            sys.settrace(None)
+        return next(lines)
+
+    def step():
+        fd.forward(model, fd.append(fd.select_rows(state, [1, 0, 0]), [[3] * 25, [4] * 25, [5] * 25]))
+
+    state = fd.forward(model, start(tiny, [9, 4]))
+    calls = interrupted(step, -1)
+    for after in [*generator.sample(range(calls), 40), *range(calls - 25, calls)]:
+        state = fd.forward(model, start(tiny, [9, 4]))
+        interrupted(step, after)
+        assert torch.is_grad_enabled() and (torch.ones(1, requires_grad=True) * 2).requires_grad
+        assert_goes_on(tiny, state)
+
+
+def test_tokens_copied_in_for_a_call_survive_a_sweep_while_it_is_planned(monkeypatch):
+    tiny = build("llama")
+    state = fd.append(fd.forward(tiny.model, start(tiny, [9])), [3])
+    pack = together.pack
+
+    def interrupted_by_another_thread(*arguments):
+        fd.forward(tiny.model, start(tiny, [40], seed=1))
+        return pack(*arguments)
+
+    monkeypatch.setattr(together, "pack", interrupted_by_another_thread)
+    original, copied = fd.forward_all(tiny.model, [state, copy.deepcopy(state)])
+    assert_close(copied.logits, original.logits)
+
+
+def test_a_state_from_autocast_rounds_no_other():
+    tiny = build("llama")
+    tiny.module.float()
+    exact = fd.append(fd.forward(tiny.model, start(tiny, [9])), [3])
+    with torch.autocast("cpu"):
+        rough = fd.append(fd.forward(tiny.model, start(tiny, [90], seed=1)), [3])
+    assert_close(fd.forward_all(tiny.model, [exact, rough])[0].logits, fd.forward(tiny.model, exact).logits)

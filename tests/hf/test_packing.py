@@ -1,0 +1,118 @@
+"""Which models are packed. Those with a trap must be right, whether or not they are."""
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import fdecode as fd
+from tests.support.families import LLAMA, SMALL, assert_close, build, causal
+from tests.support.spies import tokens_run
+from tests.support.walk import Walk
+
+EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
+WINDOW = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+QWEN = {"num_experts": 3, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "use_sliding_window": True}
+LLAMA4 = {"num_local_experts": 2, "intermediate_size_mlp": 8, "experts_implementation": "eager"}
+LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+
+TRAPS = {
+    "a soft cap": (True, causal("gemma2", **LLAMA, **WINDOW, attn_logit_softcapping=0.5, final_logit_softcapping=2.0)),
+    "sinks": (True, causal("gpt_oss", **LLAMA, **WINDOW, **EXPERTS, num_local_experts=3)),
+    "a window in the mask alone": (True, causal("qwen2_moe", **LLAMA, **WINDOW, **EXPERTS, **QWEN)),
+    "no keywords reach attention": (True, causal("stablelm", **LLAMA, partial_rotary_factor=0.5)),
+    "a convolution": (False, causal("lfm2", **LLAMA, layer_types=["conv", "full_attention"], block_multiple_of=8)),
+    "chunked attention": (False, causal("llama4_text", **LLAMA, **LLAMA4, attention_chunk_size=6)),
+    "a bias": (False, causal("falcon", **SMALL, alibi=True)),
+    "a mask of its own": (False, causal("doge", **LLAMA)),
+    "attention twice": (False, causal("diffllama", **LLAMA | {"num_key_value_heads": 2})),
+    "a latent cache": (False, causal("deepseek_v3", **SMALL, **LATENT, num_key_value_heads=2, intermediate_size=8)),
+    "a view of the keys": (False, causal("gpt_neox_japanese", **SMALL)),
+}
+
+
+def is_packed(tiny, model=None):
+    model = model or tiny.model
+    with tokens_run(tiny.module) as counts:
+        fd.forward(model, fd.init(model, [[3, 4, 5], [6]], max_new_tokens=1))
+    return counts == [4]
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_a_model_is_packed_only_if_that_is_right(trap):
+    packs, builder = TRAPS[trap]
+    tiny = build(trap, builder=builder)
+    assert is_packed(tiny) == packs
+    Walk(tiny, 0).go(10)
+    rows = tiny.rows([80, 40])
+    forks = fd.select_rows(fd.forward(tiny.model, fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=2)), [0, 0, 1])
+    state = fd.forward(tiny.model, fd.append(forks, [3, 4, 5]))
+    expected = torch.stack([tiny.oracle(rows[row], [token]) for row, token in ((0, 3), (0, 4), (1, 5))])
+    assert_close(state.logits, expected)
+    assert_close(fd.token_logprobs(tiny.model, fd.append(state, [6] * 3))[:, 1], expected.log_softmax(-1)[:, 6])
+
+
+def test_tokens_that_meet_outside_attention_are_found_however_faintly():
+    class Leaky(nn.Identity):
+        def forward(self, hidden):
+            return hidden + 1e-9 * hidden.cumsum(1)
+
+    tiny = build("llama")
+    assert is_packed(tiny)
+    tiny.module.model.layers[1].mlp = Leaky()
+    assert not is_packed(tiny)
+
+
+@pytest.mark.parametrize("way", ["hook", "backward hook", "global hook", "forward", "new layer"])
+def test_a_module_is_called_as_it_is_for_as_long_as_it_is_watched(way):
+    tiny = build("llama")
+    layer = tiny.module.model.layers[1]
+    assert is_packed(tiny)
+    if way == "forward":
+        layer.mlp.forward = layer.mlp.forward
+    elif way == "new layer":
+        layer.mlp = nn.Sequential(layer.mlp)
+    register = {
+        "backward hook": layer.register_full_backward_hook,
+        "global hook": nn.modules.module.register_module_forward_hook,
+    }
+    with register.get(way, layer.mlp.register_forward_hook)(lambda *_: None) if way != "forward" else torch.no_grad():
+        assert not is_packed(tiny)
+    vars(layer.mlp).pop("forward", None)
+    assert is_packed(tiny)
+
+
+def test_recording_leaves_one_set_of_idle_hooks():
+    tiny = build("llama")
+    state = fd.init(tiny.model, [[3, 4]], max_new_tokens=1, record="hidden_states")
+    assert [len(fd.forward(tiny.model, state).record.hidden_states) for _ in range(3)] == [3] * 3
+    assert len(tiny.module(torch.tensor([[3]]), output_hidden_states=True).hidden_states) == 3
+    assert is_packed(tiny)
+
+
+def test_a_packed_call_follows_train_mode():
+    tiny = build("dropout", builder=causal("llama", **LLAMA, attention_dropout=0.5))
+    state = fd.init(tiny.model, [[3, 4, 5, 6]], max_new_tokens=1)
+    before = fd.forward(tiny.model, state).logits
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        tiny.module.train()
+        assert not torch.equal(fd.forward(tiny.model, state).logits, before)
+    tiny.module.eval()
+    assert torch.equal(fd.forward(tiny.model, state).logits, before)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_with_gradient_checkpointing_is_packed_and_gets_its_gradients(reentrant):
+    tiny = build("llama")
+    module = peft.get_peft_model(tiny.module, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
+    model, weights = fd.wrap(module.train()), [each for each in module.parameters() if each.requires_grad]
+    state, gradients = fd.append(fd.init(model, [[3, 4, 5]] * 2, max_new_tokens=2), [[6, 7], [8, 9]]), []
+    for _ in range(2):
+        module.zero_grad()
+        with tokens_run(tiny.module) as counts:
+            fd.token_logprobs(model, state).sum().backward()
+        assert counts == [5]
+        gradients.append(torch.cat([each.grad.flatten() for each in weights]))
+        module.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_close(*gradients)
