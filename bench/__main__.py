@@ -35,7 +35,7 @@ def run(name: str, arguments: argparse.Namespace) -> None:
     """A suite yields its `rows`. One whose rows are raw numbers also has `render` for text and `draw` for a chart."""
     suite = importlib.import_module(f"bench.{name}")
     rows = list(suite.rows(arguments.repeats))
-    rounds = f" {arguments.repeats} rounds," if getattr(suite, "TIMED", True) else ""
+    rounds = f" {arguments.repeats} round{'s' * (arguments.repeats > 1)}," if getattr(suite, "TIMED", True) else ""
     method = f"`python -m bench {name}`,{rounds} on {machine(*getattr(suite, 'LIBRARIES', ()))}."
     arguments.json.mkdir(parents=True, exist_ok=True)
     (arguments.json / f"{name}.json").write_text(json.dumps({"method": method, "rows": rows}, indent=1) + "\n")
