@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
-# Bytecode is left to the first import, since most of what is installed is never imported.
+# Bytecode is left to the first import, since most of what is installed is never imported. Many container images
+# tell Python not to keep it, and every process would then compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test test-all lint docs bench

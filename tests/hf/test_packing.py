@@ -114,5 +114,5 @@ def test_lora_with_gradient_checkpointing_is_packed_and_gets_its_gradients(reent
             fd.token_logprobs(model, state).sum().backward()
         assert counts == [5]
         gradients.append(torch.cat([each.grad.flatten() for each in weights]))
-        module.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        module.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": reentrant})
     assert_close(*gradients)

@@ -42,7 +42,8 @@ def test_embeddings_samples_and_a_seed_come_through():
 
 
 def test_contrastive_search_comes_through():
-    module, arguments = family("gpt2").module, {"input_ids": torch.tensor([[3, 4]]), "penalty_alpha": 0.6, "top_k": 3}
+    module = family("gpt2").module
+    arguments = {"input_ids": torch.tensor([[3, 4]]), "penalty_alpha": 0.6, "top_k": 3, "max_new_tokens": 20}
     assert torch.equal(module.generate(**arguments, **HOOK), fd.generate(module, **arguments))
 
 
