@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fdecode as fd
-from tests.support.families import ALL, VOCAB, assert_close, build, family, sensitive
+from tests.support.families import ALL, KINDS, VOCAB, assert_close, build, family, sensitive
+from tests.support.marks import slow_but
 from tests.support.spies import calls_to, query_lengths
 from tests.support.toys import oracle_drafter
 
@@ -37,7 +38,7 @@ def assist(model, state, drafter, do_sample, plain, **schedule):
     return done
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
 @pytest.mark.parametrize("do_sample", [False, True])
 @few
 @given(seed=st.integers(0, 2**16))
@@ -52,7 +53,7 @@ def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sa
         assert done.drafted[0] == (8 if len(lengths) == 1 else 6)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
 @pytest.mark.parametrize("do_sample", [False, True])
 @few
 @given(seed=st.integers(0, 2**16))

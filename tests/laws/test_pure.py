@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch.utils import _pytree
 
 import fdecode as fd
-from tests.support.families import ALL, TRANSFORMERS, assert_close, family
+from tests.support.families import ALL, KINDS, TRANSFORMERS, assert_close, family
 from tests.support.loops import LOOPS, sampled, serves
+from tests.support.marks import slow_but
 from tests.support.toys import counter
 
 few = settings(max_examples=settings().max_examples // 2)
@@ -30,7 +31,7 @@ def visible(state):
     return [field.tolist() for field in fields]
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
 @few
 @given(seed=st.integers(0, 2**16))
 def test_no_loop_changes_its_arguments_the_module_or_the_generator(name, seed):

@@ -83,6 +83,8 @@ TRANSFORMERS = ALL[:-3]
 ENCODER_DECODERS = ("t5", "bart", "whisper")
 WITH_IMAGES = ("llava", "paligemma")
 PACKED = ("gpt2", "gptj", "gpt_neox", "opt", "llama", "qwen3", "mistral", "gemma3", "mixtral")
+# One family for each way of keeping a cache or taking inputs.
+KINDS = ("gpt2", "bloom", "llama", "gemma3", "mamba", "jamba", "t5", "whisper", "llava", *ALL[-3:])
 TEXT_DECODERS = tuple(name for name in TRANSFORMERS if name not in ENCODER_DECODERS + WITH_IMAGES)
 
 
