@@ -5,7 +5,7 @@ import warnings
 
 from torch import nn
 
-from fdecode.api.wrap import bound_to_copy, pretrained_in, wrap
+from fdecode.api.wrap import bound_to_copy, pretrained_in
 from fdecode.core.model.fingerprint import fingerprint_of
 from fdecode.core.model.model import ModelParts, amend
 from fdecode.core.public import DecodeError, Model
@@ -51,8 +51,10 @@ def _tuned(model: Model, module: nn.Module, layout: Layout) -> Model:
         copy = snapshot(module, layout)
         return amend(model, fn=bound_to_copy(model.fn, module, copy), parts=ModelParts(module=copy))
     from fdecode.hf.tuning.rules import tuned_copy
+    from fdecode.hf.wrap import wrap_pretrained
 
-    return wrap(tuned_copy(module, layout))
+    copy = tuned_copy(module, layout)
+    return wrap_pretrained(copy, pretrained_in(copy), is_snapshot=True)
 
 
 def _has_compiler(model: Model) -> bool:

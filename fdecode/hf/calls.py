@@ -34,7 +34,7 @@ class DecoderCall:
     kinds: tuple[LayerKind, ...] | None
     is_encoder_decoder: bool
     takes_use_cache: bool
-    survey: Surveyor
+    surveyor: Surveyor
     config: PreTrainedConfig  # the decoder's
     decoder_path: str | None  # where the layers before the output layer are, if they are one module
 
@@ -55,10 +55,10 @@ class DecoderCall:
         module, opened, keyword, mask = self.module, None, self.signature.cache_keyword, attention_mask
         if isinstance(cache, PackedAttention):
             if inputs.get("output_hidden_states"):
-                prepare_to_record(self.survey())
+                prepare_to_record(self.surveyor.latest)
             # Without a mask, transformers would look for packed rows itself.
             mask = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-            module, cache, use_cache = packed_twin(self.survey(), cache), None, False
+            module, cache, use_cache = packed_twin(self.surveyor.latest, cache), None, False
         elif keyword and use_cache and self.kinds and attention_mask is not None:
             opened = self._open(cache, attention_mask, tokens.shape[1], rewindable, inputs)
             if cache is not None and not any(kind.attends for kind in self.kinds):

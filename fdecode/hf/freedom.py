@@ -41,7 +41,7 @@ class FreedomOf:
         call, kinds = self.call, self.call.kinds
         # This adapter looks through each call's rows for the tokens that switch it on.
         reads_rows = getattr(self.adapter(), "alora_invocation_tokens", None)
-        if reads_rows or (survey := call.survey()).is_watched():
+        if reads_rows or call.surveyor.is_watched():
             return Freedom.NONE
         if not call.signature.cache_keyword or not kinds or any(kind.recurrent_states for kind in kinds):
             return Freedom.ROWS
@@ -49,7 +49,7 @@ class FreedomOf:
             return Freedom.ROWS  # its layers run again in the backward pass, and so can keep nothing
         if call.config._attn_implementation not in ("sdpa", "eager"):  # the user has chosen another attention
             return Freedom.CHUNKS
-        verdicts, kind = _verdicts.setdefault(self.inner.config, {}), survey.kinds
+        verdicts, kind = _verdicts.setdefault(self.inner.config, {}), call.surveyor.latest.kinds
         if kind not in verdicts:
             verdicts[kind] = _looks_packable(call) and _passes_trial(call, self.inner)
         return Freedom.PACK if verdicts[kind] else Freedom.CHUNKS
@@ -72,7 +72,7 @@ def _passes_trial(call: DecoderCall, inner: PreTrainedModel) -> bool:
     try:
         with torch.no_grad():
             module = with_params(call.module, {}).eval()
-            return _agree(replace(call, module=module, survey=Surveyor(module)), inner.get_input_embeddings())
+            return _agree(replace(call, module=module, surveyor=Surveyor(module)), inner.get_input_embeddings())
     except Exception:  # this runs the model's own code, which may raise anything
         return False
 

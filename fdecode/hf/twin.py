@@ -41,8 +41,8 @@ class Survey:
         return self._children() == self.children
 
     def is_watched(self) -> bool:
-        """Whether anyone could see how the module is called: by a hook, a replaced `forward` or `torch.compile`."""
-        if global_hooks() or self.has_compiled:
+        """Whether a layer has a hook, a replaced `forward` or `torch.compile`."""
+        if self.has_compiled:
             return True
         if any(any(map(contains, self.attributes, repeat(name))) for name in ("forward", COMPILED)):
             return True
@@ -65,18 +65,25 @@ class Survey:
 
 
 class Surveyor:
-    """Gives a module's survey, and makes it anew when a layer has been replaced."""
+    """Keeps a module's survey, and makes it anew when a layer has been replaced.
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.survey = module, Survey(module)
+    A snapshot is in nobody else's hands, so it is looked over only once.
+    """
 
-    def __call__(self) -> Survey:
-        if not self.survey.is_current():
-            self.survey = Survey(self.module)
-        return self.survey
+    def __init__(self, module: nn.Module, is_snapshot: bool = False) -> None:
+        self.module, self.is_snapshot, self.latest = module, is_snapshot, Survey(module)
+        self.was_watched = is_snapshot and self.latest.is_watched()
+
+    def is_watched(self) -> bool:
+        """Whether anyone could see how the module is called. This is asked before each call, and renews `latest`."""
+        if self.is_snapshot:
+            return self.was_watched or global_hooks()
+        if not self.latest.is_current():
+            self.latest = Survey(self.module)
+        return self.latest.is_watched() or global_hooks()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Surveyor, (self.module,)
+        return Surveyor, (self.module, self.is_snapshot)
 
 
 def _ways_to(

@@ -31,7 +31,7 @@ def inner_model(module: object) -> PreTrainedModel | None:
     return module if isinstance(module, PreTrainedModel) else None
 
 
-def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
+def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, *, is_snapshot: bool = False) -> Model:
     """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps."""
     structure.check_predicts_next_token(inner)
     config, decoder = inner.config.get_text_config(decoder=True), structure.decoder_of(inner)
@@ -43,9 +43,8 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
     embeddings = _embeddings(decoder) or inner.get_input_embeddings()
     takes_use_cache = "use_cache" in structure.parameter_names(inner.forward)
     path = next((path for path, layer in module.named_modules() if layer is decoder and layer is not inner), None)
-    call = DecoderCall(
-        module, signature, kinds, inner.config.is_encoder_decoder, takes_use_cache, Surveyor(module), config, path
-    )
+    surveyor, has_encoder = Surveyor(module, is_snapshot), inner.config.is_encoder_decoder
+    call = DecoderCall(module, signature, kinds, has_encoder, takes_use_cache, surveyor, config, path)
     freedom = FreedomOf(call, inner)
     if not is_traced():
         freedom(False)  # its trial belongs here, and not in the first step
@@ -60,7 +59,7 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel) -> Model:
     parts = ModelParts(
         module=module,
         embed=embeddings,
-        encoder=_encoder(inner) if inner.config.is_encoder_decoder else None,
+        encoder=_encoder(inner) if has_encoder else None,
         locate=_locator(inner),
         prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
         stable_positions=structure.stable_positions(config),

@@ -55,9 +55,9 @@ def test_custom_loop(gpt):
 
 def test_best_of_n(gpt):
     model, tokenizer = gpt
-    with spies.calls_to(model.parts.module) as calls:
+    with spies.tokens_run(model.parts.module) as counts:
         state, scores = best_of_n.ranked_samples(model, tokenizer.encode("The old man"), 4, 4)
-    assert [tuple(call["input_ids"].shape) for call in calls] == [(1, 3), *[(4, 1)] * 3]
+    assert counts == [3, 4, 4, 4]
     assert len(set(map(tuple, fd.completions(state)))) == 4
     torch.testing.assert_close(scores, fd.token_logprobs(model, state).mean(1), atol=1e-3, rtol=0)
 
@@ -105,9 +105,9 @@ def test_dola(gpt):
 def test_chat(smol):
     answers = chat.chat(*smol, ["What is the capital of France?", "And of Italy?"], 8)
     assert "Paris" in next(answers)
-    with spies.calls_to(smol[0].parts.module) as calls:
+    with spies.tokens_run(smol[0].parts.module) as counts:
         assert "Rome" in next(answers)
-    assert spies.query_lengths(calls)[0] < 20  # the first turn alone has more
+    assert counts[0] < 20  # the first turn alone has more
 
 
 def test_tools(smol):

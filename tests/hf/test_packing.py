@@ -1,5 +1,7 @@
 """Which models are packed. Those with a trap must be right, whether or not they are."""
 
+from contextlib import nullcontext
+
 import peft
 import pytest
 import torch
@@ -76,10 +78,26 @@ def test_a_module_is_called_as_it_is_for_as_long_as_it_is_watched(way):
         "backward hook": layer.register_full_backward_hook,
         "global hook": nn.modules.module.register_module_forward_hook,
     }
-    with register.get(way, layer.mlp.register_forward_hook)(lambda *_: None) if way != "forward" else torch.no_grad():
+    with register.get(way, layer.mlp.register_forward_hook)(lambda *_: None) if way != "forward" else nullcontext():
         assert not is_packed(tiny)
     vars(layer.mlp).pop("forward", None)
     assert is_packed(tiny)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_snapshot_is_watched_by_the_hooks_that_it_copied_and_by_global_ones(is_global):
+    module, shapes = build("llama").module, set()
+
+    def hook(layer, inputs, outputs):
+        if isinstance(layer, nn.Embedding):
+            shapes.add(inputs[0].shape)
+
+    register = nn.modules.module.register_module_forward_hook
+    with nullcontext() if is_global else module.get_input_embeddings().register_forward_hook(hook):
+        snapshot = fd.optimize(fd.wrap(module))
+    with register(hook) if is_global else nullcontext():
+        fd.forward(snapshot, fd.init(snapshot, [[3, 4, 5], [6, 7, 8]], max_new_tokens=1))
+    assert shapes == {(2, 3)}
 
 
 def test_recording_leaves_one_set_of_idle_hooks():

@@ -1,6 +1,5 @@
 """Build any model's inputs for one call, from its `Signature`."""
 
-import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
@@ -55,9 +54,9 @@ def token_inputs(
 def sequence_arguments(inputs: ModelInputs) -> tuple[PyTree, PyTree]:
     """Take the ids and positions out of the inputs. Positions with several axes have those first."""
     positions = inputs.pop("position_ids", None)
-    return inputs.pop("input_ids", None), positions if positions is None or positions.ndim == 2 else torch.movedim(
-        positions, 2, 0
-    )
+    if positions is not None and positions.ndim > 2:
+        positions = positions.movedim(2, 0)
+    return inputs.pop("input_ids", None), positions
 
 
 def _input_ids(model: Model, state: State, index: Int[Tensor, "batch query"]) -> Int[Tensor, "batch query"]:
