@@ -16,6 +16,7 @@ from tests.support.toys import counter
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores
+    os.environ["OMP_NUM_THREADS"] = "1"  # and so for the processes that a test starts
 
 settings.register_profile(
     "quick",
