@@ -84,18 +84,28 @@ def test_a_module_is_called_as_it_is_for_as_long_as_it_is_watched(way):
     assert is_packed(tiny)
 
 
-@pytest.mark.parametrize("is_global", [False, True])
-def test_a_snapshot_is_watched_by_the_hooks_that_it_copied_and_by_global_ones(is_global):
-    module, shapes = build("llama").module, set()
+def embedded_shapes():
+    """A forward hook, and the shapes of the ids that it has seen embedded."""
+    shapes = set()
 
     def hook(layer, inputs, outputs):
         if isinstance(layer, nn.Embedding):
             shapes.add(inputs[0].shape)
 
-    register = nn.modules.module.register_module_forward_hook
-    with nullcontext() if is_global else module.get_input_embeddings().register_forward_hook(hook):
+    return hook, shapes
+
+
+def test_a_snapshot_is_watched_by_the_hooks_that_it_copied():
+    module, (hook, shapes) = build("llama").module, embedded_shapes()
+    with module.get_input_embeddings().register_forward_hook(hook):
         snapshot = fd.optimize(fd.wrap(module))
-    with register(hook) if is_global else nullcontext():
+    fd.forward(snapshot, fd.init(snapshot, [[3, 4, 5], [6, 7, 8]], max_new_tokens=1))
+    assert shapes == {(2, 3)}
+
+
+def test_a_snapshot_is_watched_by_a_global_hook_that_comes_later():
+    snapshot, (hook, shapes) = fd.optimize(build("llama").model), embedded_shapes()
+    with nn.modules.module.register_module_forward_hook(hook):
         fd.forward(snapshot, fd.init(snapshot, [[3, 4, 5], [6, 7, 8]], max_new_tokens=1))
     assert shapes == {(2, 3)}
 

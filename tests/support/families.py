@@ -79,12 +79,13 @@ _BUILDERS = {
     "own_cache_no_axis": lambda: toys.Transformer(VOCAB),
 }
 ALL = tuple(_BUILDERS)
-TRANSFORMERS = ALL[:-3]
+_PLAIN_TORCH = ("plain", "own_cache", "own_cache_no_axis")
+TRANSFORMERS = tuple(name for name in ALL if name not in _PLAIN_TORCH)
 ENCODER_DECODERS = ("t5", "bart", "whisper")
 WITH_IMAGES = ("llava", "paligemma")
 PACKED = ("gpt2", "gptj", "gpt_neox", "opt", "llama", "qwen3", "mistral", "gemma3", "mixtral")
 # One family for each way of keeping a cache or taking inputs.
-KINDS = ("gpt2", "bloom", "llama", "gemma3", "mamba", "jamba", "t5", "whisper", "llava", *ALL[-3:])
+KINDS = ("gpt2", "bloom", "llama", "gemma3", "mamba", "jamba", "t5", "whisper", "llava", *_PLAIN_TORCH)
 TEXT_DECODERS = tuple(name for name in TRANSFORMERS if name not in ENCODER_DECODERS + WITH_IMAGES)
 
 
