@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, Phase, settings
 
 import fdecode as fd
 from fdecode.tuning.layers import packed
-from fdecode.tuning.native.build import load_kernels
 from tests.support.toys import counter
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -54,4 +53,3 @@ def _no_timed_choices_and_no_files_at_home(tmp_path_factory):
 def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setenv("FDECODE_CACHE", str(tmp_path))
-    load_kernels.cache_clear()

@@ -6,7 +6,7 @@ from fdecode.core.base import shape_checks as _shape_checks  # noqa: F401 (first
 from fdecode import extend
 from fdecode.api.generate.generate import generate
 from fdecode.api.generate.hook import custom_generate
-from fdecode.api.optimize import optimize
+from fdecode.api.optimize import optimize, quantize, refresh
 from fdecode.api.saving.state_file import load_state, save_state
 from fdecode.api.wrap import wrap
 from fdecode.core.public import *
@@ -47,7 +47,7 @@ from fdecode.steps.simple import greedy_step, sample_step
 
 __all__ = [  # noqa: RUF022
     # Models
-    "Model", "Signature", "SpecialTokens", "wrap", "optimize", "synced",
+    "Model", "Signature", "SpecialTokens", "wrap", "optimize", "quantize", "refresh", "synced",
     # States, and the functions over them
     "State", "Finish", "init", "forward", "forward_each", "forward_all", "append", "rewind", "select_rows",
     "concat_rows", "next_turn", "with_extras", "with_stop", "with_logits", "with_cache", "without_cache", "completions",

@@ -1,24 +1,15 @@
-"""Tune a `Model` for inference."""
+"""Snapshots of a `Model`, for inference."""
 
-import dataclasses
 import warnings
+from typing import cast
 
-from torch import nn
-
-from fdecode.api.wrap import bound_to_copy, pretrained_in
-from fdecode.core.model.fingerprint import fingerprint_of
-from fdecode.core.model.model import ModelParts, amend
+from fdecode.api.snapshots import Method, build_snapshot
 from fdecode.core.public import DecodeError, Model
 from fdecode.extend import check_model
-from fdecode.tuning.layers.blocked import block
-from fdecode.tuning.layers.linear import Layout
-from fdecode.tuning.layers.packed import pack
-from fdecode.tuning.native.build import load_kernels
-from fdecode.tuning.snapshot import snapshot
 
 
-def optimize(model: Model, *, compile: bool = False) -> Model:
-    """A snapshot of the model for inference, with its weights laid out for the device's fastest kernels.
+def optimize(model: Model, *, compile: bool | None = None) -> Model:
+    """A snapshot of the model for inference, on the fastest kernels that are ready in seconds.
 
     It does not see later changes to the module. Its logits differ from the original's by float rounding.
 
@@ -29,39 +20,68 @@ def optimize(model: Model, *, compile: bool = False) -> Model:
 
     Args:
         model: From `wrap`, or a `Model` of a module.
-        compile: Also compile a kernel for the matmuls, for this CPU. That takes seconds the first time, and is then
-            kept on disk. Without a compiler it warns, and optimizes without.
+        compile: By default, our kernels are compiled for this CPU if they can be, and the model takes the fast step if
+            it can. True also warns with the reason if either fails. False never calls a compiler.
     """
+    _check_module(model, "optimize")
+    method = _method_of(model)
+    # A quantized snapshot's weights are rounded for its kernels.
+    if method is None or (compile is not False and not method.compiles and method.bits is None):
+        model = build_snapshot(model, Method(compiles=compile is None or bool(compile)))
+    if compile and (reason := cast(Method, _method_of(model)).shortfall) is not None:
+        warnings.warn(reason, stacklevel=2)
+    return model
+
+
+def quantize(model: Model, bits: int = 8) -> Model:
+    """A snapshot whose linear layers have 8-bit or 4-bit weights, as fast as `optimize` can make it.
+
+    It is another model: it gives other logits than the original, and takes none of its caches or saved states.
+
+    >>> model = fd.wrap(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)))
+    >>> draft = fd.quantize(model, bits=4)
+    >>> fd.generate(model, [[1]], max_new_tokens=4, assistant_model=draft).equal(fd.generate(model, [[1]], max_new_tokens=4))
+    True
+
+    Args:
+        model: From `wrap` or `optimize`, or a `Model` of a module.
+        bits: 8 or 4. The output layer keeps 8 either way.
+    """
+    _check_module(model, "quantize")
+    if isinstance(bits, bool) or not hasattr(bits, "__index__") or bits not in (8, 4):
+        raise DecodeError(f"`bits` must be 8 or 4, got {bits!r}.")
+    if (method := _method_of(model)) is None or method.bits is None:
+        return build_snapshot(model, Method(compiles=method is None or method.compiles, bits=int(bits)))
+    if method.bits != bits:
+        raise DecodeError(f"This model has {method.bits}-bit weights already. Quantize the original instead.")
+    return model
+
+
+def refresh(snapshot: Model, model: Model) -> Model:
+    """A snapshot of the model's weights as they are now, made as `snapshot` was, without compiling or recording again.
+
+    `snapshot` stays good, for the weights that it copied.
+
+    >>> module = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
+    >>> old = fd.optimize(fd.wrap(module))
+    >>> _ = torch.nn.init.constant_(module[1].bias[5], 100)
+    >>> fd.generate(fd.refresh(old, fd.wrap(module)), [[1]], max_new_tokens=2).tolist()
+    [[1, 5, 5]]
+    """
+    check_model(snapshot)
+    _check_module(model, "refresh")
+    if (method := _method_of(snapshot)) is None:
+        raise DecodeError("`snapshot` must come from `fd.optimize` or `fd.quantize`. The order is (snapshot, model).")
+    if model.parts.optimized:
+        raise DecodeError("`model` is a snapshot, whose weights never change. Give `refresh` the model that you train.")
+    return build_snapshot(model, method, snapshot)
+
+
+def _check_module(model: Model, function: str) -> None:
     check_model(model)
-    parts = model.parts
-    if parts.module is None:
-        raise DecodeError("`optimize` cannot find the weights of a bare function. Give it a module, or its method.")
-    compile = bool(compile) and not parts.compiled and _has_compiler(model)
-    if parts.optimized and not compile:
-        return model
-    tuned = _tuned(model, parts.module, block if compile else pack)
-    fingerprint = parts.fingerprint if parts.optimized else fingerprint_of(parts.module)  # before training moves on
-    parts = dataclasses.replace(tuned.parts, optimized=True, compiled=compile, fingerprint=fingerprint)
-    weights, tokens = model.weights.frozen(), model.special_tokens
-    return amend(tuned, parts=parts, special_tokens=tokens, weights=weights, differentiable=False)
+    if model.parts.module is None:
+        raise DecodeError(f"`{function}` cannot find the weights of a bare function. Give it a module, or its method.")
 
 
-def _tuned(model: Model, module: nn.Module, layout: Layout) -> Model:
-    if pretrained_in(module) is None:
-        copy = snapshot(module, layout)
-        return amend(model, fn=bound_to_copy(model.fn, module, copy), parts=ModelParts(module=copy))
-    from fdecode.hf.tuning.rules import tuned_copy
-    from fdecode.hf.wrap import wrap_pretrained
-
-    copy = tuned_copy(module, layout)
-    return wrap_pretrained(copy, pretrained_in(copy), is_snapshot=True)
-
-
-def _has_compiler(model: Model) -> bool:
-    try:
-        if model.device.type == "cpu":
-            load_kernels()
-    except (OSError, AttributeError) as error:  # the latter from a torch that lacks something
-        warnings.warn(f"The model is optimized but not compiled: {error}.", stacklevel=3)
-        return False
-    return True
+def _method_of(model: Model) -> Method | None:
+    return cast(Method | None, model.parts.method)

@@ -27,8 +27,8 @@ SETTINGS = (*_SAMPLING, "stop", "json_schema", "regex")
 def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="default: %(default)s")
-    about = "go faster with a kernel compiled for this CPU: seconds the first time, and then kept on disk"
-    parser.add_argument("--compile", action="store_true", help=about)
+    about = "say why, if the model cannot take the fast step; with --no-compile, never call a compiler"
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help=about)
     search = parser.add_mutually_exclusive_group()
     search.add_argument("--draft", metavar="MODEL", help="go faster with a smaller model's guesses; same output")
     search.add_argument("--lookup", action="store_true", help="go faster by guessing from the prompt; same output")
@@ -90,7 +90,7 @@ def begin_search(
     return fd.sample_step if sampled else fd.greedy_step, state
 
 
-def load_model(name: str, compile: bool) -> tuple[fd.Model, FastTokenizer]:
+def load_model(name: str, compile: bool | None) -> tuple[fd.Model, FastTokenizer]:
     """The optimized model, and its tokenizer."""
     if importlib.util.find_spec("transformers") is None:
         raise fd.DecodeError("The command line needs transformers. Install fdecode with its `hf` extra.")

@@ -37,6 +37,10 @@ class FreedomOf:
     def adapter(self) -> object:
         return self.call.module.active_peft_config if hasattr(type(self.call.module), "active_peft_config") else None
 
+    def adopt_verdict(self, other: FreedomOf) -> None:
+        """Spare the trial, for a module that has the other's classes and settings."""
+        _verdicts[self.inner.config] = _verdicts.get(other.inner.config, {})
+
     def __call__(self, caches_graph: bool) -> Freedom:
         call, kinds = self.call, self.call.kinds
         # This adapter looks through each call's rows for the tokens that switch it on.
@@ -100,9 +104,9 @@ def _agree(call: DecoderCall, embed: nn.Module) -> bool:
     ):
         return False
     stored = [tape.copy_of(index, tokens[own]) for index in tape.indices()]
-    return all(_close(*pair) for pair in zip([logits[:, own], *stored], [expected, *cached], strict=True))
+    return all(is_close(*pair) for pair in zip([logits[:, own], *stored], [expected, *cached], strict=True))
 
 
-def _close(ours: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> bool:
+def is_close(ours: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> bool:
     tolerance = max(1e-3, 16 * torch.finfo(expected.dtype).eps) * expected.abs().max()
     return ours.shape == expected.shape and bool((ours - expected).abs().max() <= tolerance)

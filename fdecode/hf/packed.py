@@ -19,7 +19,7 @@ from fdecode.hf.twin import Survey, shallow
 _NAME = "fdecode_packed"
 
 
-class _Mask(NamedTuple):
+class CausalMask(NamedTuple):
     """What a layer is given in place of its mask. Some models name their window nowhere else."""
 
     window: int | None
@@ -66,28 +66,25 @@ def reads_attention_setting(layer: nn.Module) -> bool:
     return isinstance(layer, PreTrainedModel) or "ALL_ATTENTION_FUNCTIONS" in names_in_forward(type(layer))
 
 
-def _mask(
+def causal_mask(
     mask_function: Callable[..., Bool[Tensor, "..."]],
     local_size: int | None = None,
     use_vmap: bool = False,
     **_: object,
-) -> _Mask:
+) -> CausalMask:
     if mask_function is causal_mask_function:
-        return _Mask(None)
+        return CausalMask(None)
     if local_size is not None and not use_vmap:
         # A window and a chunk have the same size here, but differ in what the token just past it sees.
         seen = mask_function(0, 0, torch.tensor(local_size), torch.tensor([0, 1, local_size, local_size + 1]))
         if seen.tolist() == [False, True, True, False]:
-            return _Mask(local_size)
+            return CausalMask(local_size)
     raise NotImplementedError("its mask is neither causal nor a sliding window")
 
 
-def _attention(
-    layer: Any,
-    query: Rows,
-    key: Rows,
-    value: Rows,
-    attention_mask: object,
+def scoring_of(
+    queries: Rows,
+    mask: object,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -95,14 +92,20 @@ def _attention(
     is_causal: bool | None = None,
     position_ids: object = None,
     **others: object,
-) -> tuple[Float[Tensor, "1 tokens heads dim"], None]:
-    if not isinstance(attention_mask, _Mask) or Tensor in map(type, others.values()):
+) -> Scoring:
+    """What the arguments of an attention function say."""
+    if not isinstance(mask, CausalMask) or Tensor in map(type, others.values()):
         raise NotImplementedError("its attention takes a mask or a bias of its own making")
-    scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    attention, is_eager = vars(layer)[_NAME]
-    scoring = Scoring(scale, attention_mask.window, softcap, s_aux, dropout, not (is_eager and torch.is_grad_enabled()))
+    return Scoring(queries.shape[3] ** -0.5 if scaling is None else scaling, mask.window, softcap, s_aux, dropout)
+
+
+def _attention(
+    layer: Any, query: Rows, key: Rows, value: Rows, attention_mask: object, **options: Any
+) -> tuple[Float[Tensor, "1 tokens heads dim"], None]:
+    (attention, is_eager), scoring = vars(layer)[_NAME], scoring_of(query, attention_mask, **options)
+    scoring = scoring._replace(fused=False) if is_eager and torch.is_grad_enabled() else scoring
     return attention.attend(layer.layer_idx, query.transpose(1, 2), key, value, scoring), None
 
 
 AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, _mask)
+AttentionMaskInterface.register(_NAME, causal_mask)

@@ -31,8 +31,13 @@ def inner_model(module: object) -> PreTrainedModel | None:
     return module if isinstance(module, PreTrainedModel) else None
 
 
-def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, *, is_snapshot: bool = False) -> Model:
-    """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps."""
+def wrap_pretrained(
+    module: nn.Module, inner: PreTrainedModel, *, is_snapshot: bool = False, like: Model | None = None
+) -> Model:
+    """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps.
+
+    It is packed, with no trial, if the model that it is `like` in all but its weights is.
+    """
     structure.check_predicts_next_token(inner)
     config, decoder = inner.config.get_text_config(decoder=True), structure.decoder_of(inner)
     kinds, positions = layer_kinds(inner), structure.positions_of(decoder, config)
@@ -46,6 +51,8 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, *, is_snapshot: b
     surveyor, has_encoder = Surveyor(module, is_snapshot), inner.config.is_encoder_decoder
     call = DecoderCall(module, signature, kinds, has_encoder, takes_use_cache, surveyor, config, path)
     freedom = FreedomOf(call, inner)
+    if like is not None and isinstance(like.parts.freedom, FreedomOf):
+        freedom.adopt_verdict(like.parts.freedom)
     if not is_traced():
         freedom(False)  # its trial belongs here, and not in the first step
     model = Model(

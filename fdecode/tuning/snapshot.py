@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fdecode.core.base.torch_internals import forward_hooks
+from fdecode.tuning.layers.adapters import merged_lora, only_calls_its_layers
 from fdecode.tuning.layers.linear import Layout, lay_out_linear
 from fdecode.tuning.layers.merged import merge
 
@@ -27,22 +28,30 @@ def snapshot(
     replacements: dict[int, nn.Module] = {}
     with torch.no_grad():
         for layers in siblings:
-            if all(map(_is_plain, layers)) and (parts := merge(layers, layout)):
+            if all(map(_is_plain, layers)) and (parts := merge([_without_lora(each) for each in layers], layout)):
                 replacements |= dict(zip(map(id, layers), parts, strict=True))
         _find_replacements(module, [partial(lay_out_linear, layout), *rules], replacements)
     return copy.deepcopy(module, replacements).eval().requires_grad_(False)
 
 
 def _find_replacements(layer: nn.Module, rules: Sequence[TuningRule], found: dict[int, nn.Module]) -> None:
-    if id(layer) in found or hasattr(layer, "base_layer"):  # an adapter reads and edits the layers inside it
+    if id(layer) in found:
         return
     if _is_plain(layer):
-        for rule in rules:
-            if (replacement := rule(layer)) is not None:
-                found[id(layer)] = replacement
-                return
-    for child in layer.children():
-        _find_replacements(child, rules, found)
+        plain = _without_lora(layer)
+        replacement = next((each for rule in rules if _is_plain(plain) and (each := rule(plain)) is not None), None)
+        if replacement is not None or plain is not layer:
+            found[id(layer)] = copy.deepcopy(plain) if replacement is None else replacement
+            return
+    # Other adapters read and edit the layers inside them.
+    if not hasattr(layer, "base_layer") or only_calls_its_layers(layer):
+        for child in layer.children():
+            _find_replacements(child, rules, found)
+
+
+def _without_lora(layer: nn.Module) -> nn.Module:
+    merged = merged_lora(layer) if all(map(_is_plain, layer.children())) else None
+    return layer if merged is None else merged
 
 
 def _is_plain(layer: nn.Module) -> bool:

@@ -11,10 +11,12 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 from torch._C import _functorch  # pyright: ignore[reportAttributeAccessIssue]
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 PyTree: TypeAlias = Any
 """Tensors in any nesting of tuples, lists, dicts and registered classes."""
+
+TorchOperator: TypeAlias = torch._ops.OpOverload
 
 # Pytrees. There is no fallback: `torch.func` and `torch.compile` read this registry and no other.
 tree_flatten, tree_unflatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_leaves
@@ -47,6 +49,38 @@ onednn = SimpleNamespace(
     linear=lambda: torch.ops.mkldnn._linear_pointwise.default,
     memory=lambda packed: (torch.ops.mkldnn.data_ptr(packed), torch.ops.mkldnn._nbytes(packed)),
 )
+
+# Without these, `quantize` needs a compiler.
+packed_integers = SimpleNamespace(
+    int8_matmul=lambda *arguments: torch.ops.aten._weight_int8pack_mm(*arguments),
+    int4_matmul=lambda *arguments: torch.ops.aten._weight_int4pack_mm_for_cpu(*arguments),
+    pack_int4=lambda codes: torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1),
+)
+
+
+class OperatorWatcher(_python_dispatch.TorchDispatchMode):
+    """Sees the operators that this thread runs. torch's own way in also sets flags that every thread reads.
+
+    If this breaks, recording raises, and the model runs its own code.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it
+
+    def __enter__(self) -> "OperatorWatcher":
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+to_copy, to_scalar = torch.ops.aten._to_copy, torch.ops.aten._local_scalar_dense  # what `.to` and `.item` run
+
+
+def is_in_place(operator: TorchOperator) -> bool:
+    return operator._schema.is_mutable
 
 
 def unfused_attention(*arguments: object, **options: object) -> Float[Tensor, "..."]:

@@ -93,13 +93,13 @@ class Layout:
                 pieces.append(Piece(slice(row, row + 1), start, width))
         return pieces
 
-    def repacked(self, live: Numbers, blocks: Sequence[Table], budget: int, *, paged: bool) -> Layout:
+    def repacked(self, live: Numbers, blocks: Sequence[Table], budget: int, *, paged: bool, room: int) -> Layout:
         """The blocks as lanes that may grow by `budget`, then the other live tokens side by side, then free room."""
         in_blocks = np.zeros(len(self.slot_of), bool)
         for block in blocks:
             in_blocks[block] = True
         others = live[~in_blocks[live]]
-        others = others[self.slot_of[others].argsort()]  # what was a run stays one
+        others = others[self.slot_of[others].argsort(kind="stable")]  # what was a run stays one
         tokens, slots, end, stride = [], [], 1, 0
         for block in blocks:
             rows, columns = np.nonzero(block)
@@ -111,7 +111,7 @@ class Layout:
         tokens.append(others)
         slots.append(end + np.arange(len(others)))
         # Free room in proportion keeps the cost of repacking constant for each token.
-        room = (len(others) + int(np.count_nonzero(self.slot_of[live]))) // 16
+        room = max(room, (len(others) + int(np.count_nonzero(self.slot_of[live]))) // 16)
         if paged and len(blocks) == 1 and len(blocks[0]) > 1:
             layout = Layout(end - 1 if not len(others) else end + len(others) + room, len(self.slot_of), stride)
         else:

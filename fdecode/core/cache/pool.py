@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -64,6 +64,23 @@ class _Buffer(NamedTuple):
         return (rows.stop - rows.start, self.heads, width, dim), (stride * dim, page * dim, dim, 1), offset * dim
 
 
+class EntryForm(NamedTuple):
+    """What a token has in one buffer."""
+
+    heads: int
+    dim: int
+    dtype: torch.dtype
+
+
+class OpenPool:
+    """The buffers, for a kernel that reads and writes them itself. Each comes with its heads, page and dim."""
+
+    def __init__(self, layout: Layout, buffers: Sequence[_Buffer]) -> None:
+        self.layout = layout
+        self.buffers = [(each.rows, (each.heads, layout.page, each.rows.shape[1])) for each in buffers]
+        self.described: PyTree = None  # the kernel's own account of them
+
+
 def pool_for(weights: Hashable) -> Pool:
     """The one pool of these weights, which lives as long as a state uses it."""
     with _lock:
@@ -80,6 +97,7 @@ class Pool:
         self.taken = np.ones(1, bool)  # by number
         self.buffers: dict[int, _Buffer] = {}
         self.gathered = 0  # tokens copied for reading since the last repack
+        self.opened: OpenPool | None = None  # until a buffer moves
 
     def hold(self, holder: Holder) -> None:
         with self.lock:
@@ -118,7 +136,34 @@ class Pool:
                 return
         self._sweep()
         layout.slot_of[tokens] = 0
-        self.layout, self.gathered = layout.repacked(np.flatnonzero(self.taken)[1:], blocks, budget, paged=paged), 0
+        self._repack(blocks, budget, paged=paged)
+
+    def place_anywhere(self, tokens: Numbers, room: Callable[[], int]) -> None:
+        """The same for a kernel that follows the tables. If the pool must grow, it leaves so much `room` free."""
+        layout, count = self.layout, len(tokens)
+        if len(free := layout.free_slots()) < count:
+            self._sweep()
+            if len(free := layout.free_slots()) < count + len(layout.token_in) // 32:
+                return self._repack([], 0, room=room())
+        layout.place(tokens, free[:count])
+
+    def _repack(self, blocks: Sequence[Table], budget: int, *, paged: bool = False, room: int = 0) -> None:
+        self.gathered, self.opened = 0, None
+        self.layout = self.layout.repacked(np.flatnonzero(self.taken)[1:], blocks, budget, paged=paged, room=room)
+
+    def lend(self, forms: Mapping[int, EntryForm], run: Callable[[OpenPool], bool]) -> bool:
+        """Let a kernel `run` on the buffers, without the lock. If another thread moved them meanwhile, it runs again."""
+        opened = self.opened or self._open(forms)
+        result = run(opened)
+        with self.lock:
+            return result if self.opened is opened else run(self._open(forms))
+
+    def _open(self, forms: Mapping[int, EntryForm]) -> OpenPool:
+        with self.lock:
+            likes = (torch.empty(0, heads, 0, dim, dtype=dtype, device="cpu") for heads, dim, dtype in forms.values())
+            buffers = dict(zip(forms, map(self._buffer, forms, likes), strict=True))
+            self.opened = opened = self.opened or OpenPool(self.layout, [buffers[index] for index in range(len(forms))])
+        return opened
 
     def _sweep(self) -> None:
         live = np.zeros_like(self.taken)
@@ -139,7 +184,7 @@ class Pool:
             (offsets, chosen), rows = targets, buffer.rows
             if new.dtype is not rows.dtype:  # as after autocast. Nothing is rounded, so no state affects another
                 with inference_mode(False):
-                    rows = rows.to(torch.promote_types(rows.dtype, new.dtype))
+                    rows, self.opened = rows.to(torch.promote_types(rows.dtype, new.dtype)), None
                 self.buffers[index], new = buffer._replace(rows=rows), new.to(rows.dtype)
             rows.index_copy_(0, offsets, (new if chosen is None else new.index_select(2, chosen)).flatten(0, 2))
 

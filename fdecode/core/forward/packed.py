@@ -17,6 +17,7 @@ from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
 from fdecode.core.cache.layout import Numbers
 from fdecode.core.cache.pool import index_unless_all
 from fdecode.core.forward.dense import as_logits
+from fdecode.core.forward.fast_step import FastStep
 from fdecode.core.forward.packed_calls import Chunk, PackedCall, PackedCalls
 from fdecode.core.forward.packing import Job, PackedRow, job_for
 from fdecode.core.model.model import Model, Recorded
@@ -85,7 +86,7 @@ def run_packed(
     logits, hidden, count, row_of = [], [], 0, np.zeros(len(is_wanted), np.int64)
     for call in packed.calls(chunk):
         kept = is_wanted[call.places].nonzero()[0]
-        scores, recorded = _run(model, call, kept, records=records)
+        scores, recorded = _run(model, call, kept, packed.fast_step, records=records)
         row_of[call.places[kept]] = np.arange(count, count := count + len(kept))
         logits.append(scores)
         hidden.append((call.places, recorded.get("hidden_states", ())))
@@ -100,8 +101,10 @@ def run_packed(
 
 
 def _run(
-    model: Model, call: PackedCall, kept: Numbers, *, records: bool
+    model: Model, call: PackedCall, kept: Numbers, step: FastStep | None, *, records: bool
 ) -> tuple[Float[Tensor, "kept vocab"], Recorded]:
+    if step is not None and (given := call.for_step()) and (logits := step(*given, kept)) is not None:
+        return logits, {}
     flags: dict[str, object] = {"output_hidden_states": True} if records else {}
     if "logits_to_keep" in model.signature:
         are_last = not len(kept) or kept[0] == len(call.places) - len(kept)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree
@@ -13,8 +13,9 @@ from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.keyvalues import KeyValues, Store, right_aligned
 from fdecode.core.cache.layout import Numbers, Table
-from fdecode.core.cache.pool import index_unless_all
+from fdecode.core.cache.pool import Pool, index_unless_all
 from fdecode.core.cache.reads import Segment, blocks_of, plan_reads
+from fdecode.core.forward.fast_step import Attended, FastStep, StepTokens, fast_step_for, room_for
 from fdecode.core.forward.model_inputs import sequence_arguments, token_inputs
 from fdecode.core.forward.packing import Job, PackedRow
 from fdecode.core.model.model import Model, ModelInputs
@@ -38,6 +39,25 @@ class PackedCall(NamedTuple):
         self.attention.finish()
         return outputs
 
+    def for_step(self) -> tuple[StepTokens, Pool] | None:
+        """Its tokens and their pool as a fast step takes them, unless some are given as embeddings."""
+        ids, pool = self.inputs.get("input_ids"), self.attention.store
+        if ids is None or not isinstance(pool, Pool):
+            return None
+        return step_tokens(ids, self.inputs["position_ids"], self.attention), pool
+
+
+def step_tokens(ids: Int[Tensor, "1 n"], positions: Int[Tensor, "1 n"], attention: PackedAttention) -> StepTokens:
+    starts, lengths, start = [], [], 0
+    for tokens, count, *_ in attention.segments:
+        starts += [start] * count
+        lengths += range(len(tokens) - count + 1, len(tokens) + 1)
+        start += len(tokens)
+    table = np.concatenate([segment.tokens for segment in attention.segments])
+    return StepTokens(
+        ids.numpy()[0], positions.numpy()[0], attention.written.table[0], Attended(table, starts, lengths)
+    )
+
 
 class PackedCalls:
     """It holds each job's new table, which names tokens that are only written when the calls run."""
@@ -47,6 +67,8 @@ class PackedCalls:
         self.rows: dict[Job, list[PackedRow]] = {}
         for row in rows:
             self.rows.setdefault(row.job, []).append(row)
+        states, self.decode_reads = [job.state for job in self.rows], None
+        self.fast_step: FastStep | None = fast_step_for(model, states)
         # A cached token runs again if its logits are wanted. Only autograd needs it stored again.
         numbers = np.zeros(sum(row.own for row in self.owners), np.int64)
         for row in self.owners:
@@ -57,10 +79,13 @@ class PackedCalls:
             numbers[is_new] = self.written[is_new] = new = store.new_numbers(int(np.count_nonzero(is_new)))
             self.tokens = {row: row.tokens_after(numbers) for row in rows}
             self.tables = {job: self._table([self.tokens[row] for row in own]) for job, own in self.rows.items()}
+            if self.fast_step is not None and isinstance(store, Pool):
+                store.place_anywhere(new, lambda: room_for(states))
+                return
             # Tokens are placed for the decode steps that follow.
             last = [self._segment(row, len(row.places), 1, offset) for offset, row in enumerate(self.owners)]
-            self.step = plan_reads(last, None, share=True)
-            store.place(new, blocks_of(self.step), max(job.budget for job in self.rows))
+            self.decode_reads = plan_reads(last, None, share=True)
+            store.place(new, blocks_of(self.decode_reads), max(job.budget for job in self.rows))
 
     def _table(self, rows: Sequence[Numbers]) -> KeyValues:
         return KeyValues(self.store, right_aligned(rows, max(1, *map(len, rows))))
@@ -77,8 +102,8 @@ class PackedCalls:
                 offset += end - first
             places = np.concatenate([row.places[first:end] for row, first, end in parts])
             attention = PackedAttention(self.store, segments, self.written[places])
-            if attention.share and offset == len(self.written) == len(self.owners):
-                attention.plans[None] = self.step
+            if self.decode_reads and attention.share and offset == len(self.written) == len(self.owners):
+                attention.plans[None] = self.decode_reads
             index = index_unless_all(places, len(self.written), self.model.device)
             own = {name: (each if index is None else each[index]).unsqueeze(0) for name, each in inputs.items()}
             yield PackedCall(places, attention, own)

@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from fdecode.core.base.convert import check_vocabulary
 from fdecode.core.base.pytrees import evolve, tensors_in
 from fdecode.core.base.tracing import is_traced
+from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.dense import as_logits, call_model, media_block, run_dense
 from fdecode.core.forward.encoder import encode, ensure_encoded
+from fdecode.core.forward.fast_step import fast_step_for
 from fdecode.core.forward.forward import check_traceable, freedom_of
 from fdecode.core.forward.model_inputs import build_inputs
 from fdecode.core.forward.packed import is_packable
@@ -99,9 +101,17 @@ def _packed_pass(
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     # Nothing follows a row's last token, so that one need not run.
     job = replace(job_for(state, None, wanted), end=((state.length - 1) * (state.new_length > 0)).tolist())
-    packed = PackedCalls(model, Tape({}, keeps=False), pack([job]))
-    (call,) = packed.calls(Chunk())
-    head = _as_head(call.run(model, defer_head=True)[0])
+    rows, step, hidden = pack([job]), fast_step_for(model, [state]), None
+    if step is not None:
+        packed = PackedCalls(model, Pool(), rows)
+        (call,) = packed.calls(Chunk())
+        hidden = (given := call.for_step()) and step.body(*given)
+    if step is not None and hidden is not None:
+        head = Head(hidden[None], step.tail)
+    else:
+        packed = PackedCalls(model, Tape({}, keeps=False), rows)
+        (call,) = packed.calls(Chunk())
+        head = _as_head(call.run(model, defer_head=True)[0])
     return head, torch.from_numpy(packed.places_of(job, job.wanted)).to(wanted.device)
 
 

@@ -64,9 +64,13 @@ class ModelParts:
     stable_positions: int | None = None  # the length past which it rescales its positions
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
     freedom: Callable[[bool], Freedom] | None = None  # given whether the call is to leave a cache with a graph
-    optimized: bool = False  # the module is a snapshot made by `optimize`
-    compiled: bool = False  # and that with `compile=True`
-    fingerprint: str | None = None  # for a snapshot, that of the module that it was made from
+    method: object = None  # for a snapshot, how it was made
+    fingerprint: str | None = None  # and that of the weights that it stands for
+    fast_step: object = None  # and its `FastStep` for packed calls, if it has one
+
+    @property
+    def optimized(self) -> bool:
+        return self.method is not None
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)

@@ -32,7 +32,7 @@ class LaidOutLinear(nn.Module):
         return self  # it never changes, and oneDNN's tensors cannot be copied
 
 
-Layout: TypeAlias = Callable[[Float[Tensor, "outputs inputs"], Float[Tensor, "outputs"] | None], LaidOutLinear | None]
+Layout: TypeAlias = Callable[[Float[Tensor, "outputs inputs"], Float[Tensor, "outputs"] | None], nn.Module | None]
 """Makes a layer of a weight and a bias, or gives None where the default kernel should stay."""
 
 
@@ -59,9 +59,13 @@ class LazyWeight(Tensor):
         return func(*args, **kwargs)
 
 
+def is_plain_weight(weight: Float[Tensor, "outputs inputs"]) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+    return plain and weight.is_cpu and weight.is_floating_point() and weight.numel() > 0
+
+
 def is_worth_laying_out(weight: Float[Tensor, "outputs inputs"]) -> bool:
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype in (torch.float32, torch.bfloat16)
-    return plain and weight.is_cpu and weight.numel() >= SMALLEST
+    return is_plain_weight(weight) and weight.numel() >= SMALLEST
 
 
 def lay_out_linear(layout: Layout, layer: nn.Module) -> nn.Module | None:

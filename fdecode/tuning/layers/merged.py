@@ -60,4 +60,6 @@ def merge(layers: Sequence[nn.Module], layout: Layout) -> list[MergedPart] | Non
     bias = None if linear[0].bias is None else torch.cat([layer.bias for layer in linear])
     whole = layout(torch.cat([layer.weight for layer in linear]), bias)
     sizes, pending = [layer.out_features for layer in linear], _Pending()
-    return whole and [MergedPart(whole, sizes, index, pending) for index in range(len(linear))]
+    if not isinstance(whole, LaidOutLinear):
+        return None
+    return [MergedPart(whole, sizes, index, pending) for index in range(len(linear))]

@@ -64,7 +64,8 @@ def _bags(blocks: int, inputs: int) -> tuple[Int[Tensor, "lines"], Int[Tensor, "
 
 def pack(weight: Float[Tensor, "outputs inputs"], bias: Float[Tensor, "outputs"] | None) -> PackedLinear | None:
     """The `Layout` that needs no compiler."""
-    kinds = _working_kinds(weight.dtype) if is_worth_laying_out(weight) else ()
+    fits = is_worth_laying_out(weight) and weight.dtype in (torch.float32, torch.bfloat16)
+    kinds = _working_kinds(weight.dtype) if fits else ()
     kind = faster_kind(kinds, weight) if kinds else None
     return None if kind is None else kind(weight, bias)
 

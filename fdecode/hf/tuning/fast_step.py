@@ -1,0 +1,122 @@
+"""Give a snapshot of a transformers model its fast step, once that has been checked against the model's own code."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fdecode.core.cache.attention import PackedAttention
+from fdecode.core.cache.keyvalues import KeyValues
+from fdecode.core.cache.pool import Pool
+from fdecode.core.cache.reads import Segment
+from fdecode.core.forward.packed_calls import step_tokens
+from fdecode.core.model.model import Freedom, Model, amend
+from fdecode.hf.cache.layer_cache import LayerCache
+from fdecode.hf.calls import DecoderCall
+from fdecode.hf.freedom import is_close
+from fdecode.hf.tuning.crossed import CrossedCall
+from fdecode.hf.tuning.record import Encoded, record_step
+from fdecode.tuning.native.kernels import Kernels
+from fdecode.tuning.step.constants import Parts
+from fdecode.tuning.step.program import Program
+from fdecode.tuning.step.recorder import Recording
+from fdecode.tuning.step.tracer import Unsupported
+
+_LENGTHS = (7, 3)  # of the rows in the check
+
+
+class Step(NamedTuple):
+    recording: Recording
+    masks_encoder: bool
+
+
+def find_step(model: Model, parts: Parts, kernels: Kernels) -> Step | str:
+    """The snapshot's step, or why it has none."""
+    call, freedom = model.fn, model.parts.freedom
+    assert isinstance(call, DecoderCall) and freedom is not None
+    if freedom(False) is Freedom.NONE:
+        return "it has hooks, a replaced `forward` or an adapter that reads whole rows"
+    if freedom(False) is Freedom.ROWS:
+        return "it keeps a recurrent state, or a cache of its own"
+    if freedom(False) is not Freedom.PACK and not call.is_encoder_decoder:
+        return "its tokens meet outside transformers' attention interface, or it has a mask of its own"
+    reasons = []
+    for counts_positions in (False, True)[: 1 + call.is_encoder_decoder]:
+        try:
+            if call.is_encoder_decoder:
+                return _checked_across(call, parts, kernels, model.vocab_size, counts_positions)
+            return _checked(call, parts, kernels, model.vocab_size)
+        except Unsupported as reason:
+            reasons.append(str(reason))
+        except Exception as error:  # this runs the model's own code, which may raise anything
+            reasons.append(f"recording it raised {type(error).__name__}: {error}")
+    return reasons[0]
+
+
+def with_step(model: Model, step: Step, parts: Parts, kernels: Kernels) -> Model:
+    program, call = Program(step.recording, parts, kernels), model.fn
+    assert isinstance(call, DecoderCall)
+    if call.is_encoder_decoder:
+        return amend(model, fn=CrossedCall(call, program, step.masks_encoder))
+    return amend(model, parts=dataclasses.replace(model.parts, fast_step=program))
+
+
+def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int) -> Step:
+    """Run two rows in one call, both ways."""
+    step = Step(*record_step(call, parts))
+    ids, rows = _some_ids(sum(_LENGTHS), vocab_size, call), np.cumsum(_LENGTHS)[:-1]
+    positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None] + call.signature.position_offset
+    results = []
+    for program in (Program(step.recording, parts, kernels), None):
+        kv = KeyValues(pool := Pool(), (numbers := pool.new_numbers(sum(_LENGTHS)))[None])
+        pool.place_anywhere(numbers, int)
+        segments = [Segment(row, len(row), int(row[0] - numbers[0]), len(row)) for row in np.split(numbers, rows)]
+        attention = PackedAttention(pool, segments, numbers)
+        if program is None:
+            logits = call(ids, positions, None, attention)[0]
+        else:
+            logits = program(step_tokens(ids, positions, attention), pool)
+        results.append([logits, *kv.tensors().values()])
+    _compare(*results)
+    return step
+
+
+def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int, counts_positions: bool) -> Step:
+    """Run the last tokens of two rows, one of whose sources has padding, both ways."""
+    (length, source), dtype = _LENGTHS, next(call.module.parameters()).dtype
+    hidden = torch.randn(2, source, call.config.hidden_size, generator=torch.Generator().manual_seed(0)).to(dtype)
+    source_mask = torch.tensor([[1] * source, [1] * (source - 1) + [0]])
+    inputs = {"encoder_outputs": hidden, "encoder_attention_mask": source_mask}
+    ids, mask = _some_ids(2 * length, vocab_size, call).view(2, -1), torch.ones(2, length, dtype=torch.bool)
+    positions = torch.arange(length).expand(2, -1) + call.signature.position_offset
+    first, rest = positions.split([2, length - 2], 1) if "position_ids" in call.signature else (None, None)
+    cache = call(ids[:, :2], first, mask[:, :2], None, **inputs)[1]
+    if not isinstance(cache, LayerCache) or cache.cross is None:
+        raise Unsupported("it does not cache the encoder's keys and values")
+    encoded = Encoded(hidden[:1], [each[:1] for each in cache.cross.slots.values()])
+    step = Step(*record_step(call, parts, encoded, counts_positions=counts_positions))
+    crossed = CrossedCall(call, Program(step.recording, parts, kernels), step.masks_encoder)
+    ours, own = (
+        crossed.stepped(ids[:, 2:], rest, mask, cache, source_mask),
+        call(ids[:, 2:], rest, mask, cache, **inputs),
+    )
+    _compare(*([each[0], *each[1].attention.tensors().values()] if each else [None] for each in (ours, own)))
+    return step
+
+
+def _some_ids(count: int, vocab_size: int, call: DecoderCall) -> Tensor:
+    ids = torch.randint(vocab_size, (1, count), generator=torch.Generator().manual_seed(0))
+    return ids.masked_fill(torch.isin(ids, ids.new_tensor(call.signature.placeholder_ids)), 0)
+
+
+def _compare(ours: list[Float[Tensor, "..."] | None], expected: list[Float[Tensor, "..."]]) -> None:
+    """The logits, and then what each layer cached."""
+    pairs: Iterator[tuple[Tensor | None, Tensor]] = zip(ours, expected, strict=False)
+    if len(ours) != len(expected) or not all(a is not None and is_close(a.view_as(b), b) for a, b in pairs):
+        raise Unsupported("its recording gave other results than its own code")

@@ -1,0 +1,149 @@
+"""Record a transformers model's step, through its attention interface."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.masking_utils import bidirectional_mask_function
+
+from fdecode.core.cache.attention import Tokens
+from fdecode.core.cache.pool import Rows
+from fdecode.hf.cache.layers import filled_layer
+from fdecode.hf.calls import DecoderCall
+from fdecode.hf.packed import CausalMask, causal_mask, reads_attention_setting, scoring_of
+from fdecode.hf.twin import Survey, shallow
+from fdecode.tuning.layers.blocked import BlockedLinear
+from fdecode.tuning.step.constants import Parts
+from fdecode.tuning.step.recorder import Recorder, Recording
+from fdecode.tuning.step.tracer import Unsupported
+
+_NAME = "fdecode_recorded"
+_LONGEST = 4096  # an encoder-decoder is recorded at this length, so that its position bias has every distance up to it
+
+
+class Encoded(NamedTuple):
+    """An example of an encoder's output, and the keys and values that the decoder makes of it."""
+
+    hidden: Float[Tensor, "1 source width"]
+    cached: list[Rows]
+
+
+class _EncoderMask:
+    """What cross-attention is given in place of its mask."""
+
+
+class _OwnLayer(DynamicLayer):
+    """Self-attention's cache in an encoder-decoder. It shows the model a long past, and notes the new entries."""
+
+    def __init__(self, length: int | Tensor) -> None:
+        self.length, self.is_initialized, self.shown, self.new = length, True, None, ()
+
+    def update(self, key_states: Rows, value_states: Rows, *_: object, **__: object) -> tuple[Rows, Rows]:
+        self.new = key_states, value_states
+        self.shown = key_states.expand(-1, -1, _LONGEST, -1)
+        return self.shown, value_states.expand(-1, -1, _LONGEST, -1)
+
+    def get_seq_length(self) -> Any:
+        return self.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return _LONGEST, 0
+
+
+class _Session:
+    """One recording. It finds out which cache each call of attention reads."""
+
+    def __init__(self, parts: Parts, encoded: Encoded | None) -> None:
+        self.recorder, self.encoded, self.own, self.masks_encoder = Recorder(parts), encoded, list[_OwnLayer](), False
+
+    def attend(
+        self, layer: Any, queries: Tokens, keys: Rows, values: Rows, mask: object, options: dict[str, Any]
+    ) -> Tokens:
+        bias, crossed = options.pop("position_bias", None), [] if self.encoded is None else self.encoded.cached[::2]
+        if (index := next((index for index, each in enumerate(crossed) if each is keys), None)) is not None:
+            if not isinstance(mask, _EncoderMask | None) or (bias is not None and not self._is_zero(bias)):
+                raise Unsupported("its cross-attention takes a mask or a bias of its own making")
+            self.masks_encoder = mask is not None
+            return self.recorder.attend_across(
+                index, queries, keys, values, scoring_of(queries, CausalMask(None), **options)
+            )
+        if self.encoded is None:
+            index = layer.layer_idx
+        elif (index := next((index for index, each in enumerate(self.own) if each.shown is keys), None)) is not None:
+            keys, values = self.own[index].new
+        if index is None or (bias is not None and bias.shape != (1, queries.shape[2], 1, _LONGEST)):
+            raise Unsupported("its attention takes keys or a bias of its own making")
+        return self.recorder.attend(index, queries, keys, values, scoring_of(queries, mask, **options), bias)
+
+    def _is_zero(self, bias: Float[Tensor, "..."]) -> bool:
+        return self.recorder.tracer.is_literal(bias) and not bias.any()
+
+    def twin(self, module: nn.Module) -> nn.Module:
+        def changes(layer: Any) -> dict[str, object]:
+            if isinstance(layer, BlockedLinear):
+                return {"forward": functools.partial(self.recorder.linear, layer)}
+            # With a pad id, some models look at the ids to warn of a missing mask.
+            settings = {"_attn_implementation_internal": _NAME, "pad_token_id": None}
+            return {"config": shallow(layer.config, settings), _NAME: self}
+
+        return Survey(module).twin(
+            lambda layer: isinstance(layer, BlockedLinear) or reads_attention_setting(layer), changes
+        )
+
+    def cache(self, layers: int, *, counts_positions: bool) -> EncoderDecoderCache:
+        assert self.encoded is not None
+        own, cross, cached = DynamicCache(), DynamicCache(), self.encoded.cached
+        self.own = [
+            _OwnLayer(self.recorder.positions[0, 0] if counts_positions else _LONGEST - 1) for _ in range(layers)
+        ]
+        own.layers, cross.layers = list(self.own), list(map(filled_layer, cached[::2], cached[1::2]))
+        return EncoderDecoderCache(own, cross)
+
+
+def record_step(
+    call: DecoderCall, parts: Parts, encoded: Encoded | None = None, *, counts_positions: bool = False
+) -> tuple[Recording, bool]:
+    """The recording, and whether cross-attention honours the encoder's mask.
+
+    A decoder that `counts_positions` takes its position from the length of its cache, which is then a tensor.
+    """
+    session = _Session(parts, encoded)
+    recorder, twin = session.recorder, session.twin(call.module)
+    cache = encoded and session.cache(len(call.kinds or ()), counts_positions=counts_positions)
+    with recorder.tracer:
+        inputs = {
+            "input_ids": recorder.ids,
+            "attention_mask": torch.ones(1, _LONGEST if encoded else 1, dtype=torch.bool),
+        }
+        if "position_ids" in call.signature:
+            inputs["position_ids"] = recorder.positions
+        if encoded is not None:
+            mask = torch.ones(encoded.hidden.shape[:2], dtype=torch.long)
+            inputs |= {"encoder_outputs": encoded.hidden, "encoder_attention_mask": mask}
+        logits = call.run(twin, inputs, cache, use_cache=encoded is not None).logits
+    return recorder.finish(logits), session.masks_encoder
+
+
+def _attention(
+    layer: Any, query: Rows, key: Rows, value: Rows, attention_mask: object, **options: Any
+) -> tuple[Tokens, None]:
+    return vars(layer)[_NAME].attend(layer, query.transpose(1, 2), key, value, attention_mask, options), None
+
+
+def _mask(
+    mask_function: Callable[..., Bool[Tensor, "..."]], attention_mask: object = None, **options: Any
+) -> CausalMask | _EncoderMask | None:
+    if mask_function is bidirectional_mask_function:
+        return None if attention_mask is None else _EncoderMask()
+    return causal_mask(mask_function, **options)
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _mask)

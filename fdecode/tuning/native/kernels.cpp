@@ -1,0 +1,132 @@
+// What Python calls: one linear layer, or a whole program.
+
+#include "elementwise.h"
+#include "matmul.h"
+#include "program.h"
+
+namespace {
+
+constexpr int TOKENS_IN_A_TASK = 4;
+
+// One call of a program, on `tokens` tokens.
+struct Call {
+  const Program& program;
+  int64_t tokens;
+  float* spaces[SPACES];
+  Tables tables[2];        // of self-attention, and of cross-attention
+  const int64_t* written;  // the number of each token, or 0 if it is stored already
+
+  int64_t stride(Operand operand) const { return operand.space < BODY ? 0 : program.floats[operand.space]; }
+  float* first(Operand operand) const { return spaces[operand.space] + operand.offset; }
+
+  Matmul matmul_of(const Instruction& in) const {
+    return {program.matrices[in.index], first(in.a), first(in.result), tokens, stride(in.a), stride(in.result)};
+  }
+
+  Attention attention_of(const Instruction& in) const {
+    const Scoring& scoring = program.scorings[in.index];
+    return {scoring, tables[scoring.tables], first(in.a), first(in.result), tokens, stride(in.a), stride(in.result)};
+  }
+
+  int64_t scratch_bytes(const Instruction* in, const Instruction* end) const {
+    int64_t bytes = program.floats[LOCAL] * sizeof(float);
+    for (; in < end; in++)
+      if (in->op == MATMUL) bytes = greater(bytes, matmul_scratch_bytes(program.matrices[in->index].inputs));
+      else if (in->op == ATTEND) bytes = greater(bytes, HeadAttention::scratch_bytes(attention_of(*in)));
+    return bytes;
+  }
+
+  void run(Worker& worker, const Instruction* in, const Instruction* end) const {
+    while (in < end && !worker.was_stopped()) {
+      if (in->op == MATMUL) matmul(worker, matmul_of(*in++));
+      else if (in->op == ATTEND) attention(worker, attention_of(*in++));
+      else in = run_stage(worker, in, end);
+    }
+  }
+
+  // Runs the instructions up to the next matmul or attention, a token at a time, so that their numbers stay in cache.
+  const Instruction* run_stage(Worker& worker, const Instruction* begin, const Instruction* limit) const {
+    const Instruction* end = begin;
+    while (end < limit && end->op > ATTEND) end++;
+    const int64_t tasks = lesser(tokens, greater(worker.team_size, tokens / TOKENS_IN_A_TASK));
+    worker.share(tasks, [&](int64_t task) {
+      for (int64_t token = task * tokens / tasks; token < (task + 1) * tokens / tasks; token++) {
+        float* own[SPACES] = {spaces[CONSTANT], (float*)worker.scratch};
+        for (int space = BODY; space < SPACES; space++) own[space] = spaces[space] + token * program.floats[space];
+        for (const Instruction* in = begin; in < end; in++)
+          if (!execute(*in, own, token)) worker.stop();
+      }
+    });
+    return end;
+  }
+
+  // Returns false if the token is one that the program was not recorded for.
+  bool execute(const Instruction& in, float* const* own, int64_t token) const {
+    auto place = [&](const Operand& operand) { return Strided{own[operand.space] + operand.offset, operand.strides}; };
+    const Operands all{in.sizes, place(in.result), place(in.a), place(in.b)};
+    switch (in.op) {
+      case EMBED: return embed(program.matrices[in.index], *all.a.data, all.result.data);
+      case EXPECT: return *all.a.data == *all.b.data;
+      case WRITE: if (written[token]) tables[0].buffers[in.index].write(tables[0].slot_of[written[token]], all.a.data); break;
+      case DOT: dot_products(all); break;
+      case COPY: map(all, [](Floats a, Floats) { return a; }); break;
+      case ADD: map(all, [](Floats a, Floats b) { return a + b; }); break;
+      case SUBTRACT: map(all, [](Floats a, Floats b) { return a - b; }); break;
+      case MULTIPLY: map(all, [](Floats a, Floats b) { return a * b; }); break;
+      case DIVIDE: map(all, [](Floats a, Floats b) { return a / b; }); break;
+      case MAXIMUM: map(all, [](Floats a, Floats b) { return (a > b) | (a != a) ? a : b; }); break;
+      case MINIMUM: map(all, [](Floats a, Floats b) { return (a < b) | (a != a) ? a : b; }); break;
+      case GREATER: map_singly(all, [](float a, float b) { return a > b; }); break;
+      case POWER: map_singly(all, [](float a, float b) { return __builtin_powf(a, b); }); break;
+      case HYPOT: map_singly(all, [](float a, float b) { return __builtin_hypotf(a, b); }); break;
+      case ROOT: map_singly(all, [](float a, float) { return __builtin_sqrtf(a); }); break;
+      case SIN: map_singly(all, [](float a, float) { return __builtin_sinf(a); }); break;
+      case COS: map_singly(all, [](float a, float) { return __builtin_cosf(a); }); break;
+      case EXP: map(all, [](Floats a, Floats) { return exponential(a); }); break;
+      case TANH: map(all, [](Floats a, Floats) { return hyperbolic_tangent(a); }); break;
+      case SIGMOID: map(all, [](Floats a, Floats) { return sigmoid(a); }); break;
+      case SILU: map(all, [](Floats a, Floats) { return a * sigmoid(a); }); break;
+      case GELU: map(all, [](Floats a, Floats) { return gelu(a); }); break;
+      case GELU_TANH: map(all, [](Floats a, Floats) { return gelu_tanh(a); }); break;
+      case MATMUL: case ATTEND: break;
+    }
+    return true;
+  }
+
+  static bool embed(const Matrix& table, float id, float* to) {
+    if (!(id >= 0 && id < table.outputs)) return false;
+    for (int64_t at = 0, width = table.inputs; at < width; at += LANES)
+      store_some(to + at, load_as(table.format, table.weight, int64_t(id) * width + at, width - at), width - at);
+    return true;
+  }
+};
+
+}  // namespace
+
+extern "C" int32_t fdecode_block() { return BLOCK; }
+
+// `x` and `y` are contiguous.
+extern "C" Status fdecode_linear(const Matrix* matrix, const float* x, float* y, int64_t rows) {
+  const Matmul job{*matrix, x, y, rows, matrix->inputs, matrix->outputs};
+  return run_team(matmul_scratch_bytes(matrix->inputs), [&](Worker& worker) { matmul(worker, job); });
+}
+
+// Runs instructions `first` to `end`. `columns` has a row of `tokens` entries for each of: ids, positions, the numbers to
+// write, and the starts and lengths of self-attention and then, if `cross_buffers` is given, of cross-attention.
+// A token's first two floats in `body` are its id and its position. If `body` is null, it is not kept.
+extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end, int64_t tokens, float* body, float* logits,
+                              const int64_t* columns, const int64_t* numbers, const int64_t* slot_of, const Buffer* buffers,
+                              const int64_t* cross_slots, const Buffer* cross_buffers) {
+  const int64_t* floats = program->floats;
+  const Memory own(tokens * ((body ? 0 : floats[BODY]) + (logits ? floats[TAIL] : 0)) * sizeof(float));
+  if (!own.data) return OUT_OF_MEMORY;
+  float* tail = (float*)own.data + (body ? 0 : tokens * floats[BODY]);
+  body = body ? body : (float*)own.data;
+  auto column = [&](int index) { return columns + index * tokens; };
+  for (int64_t token = 0; token < tokens && first == 0; token++)
+    for (int input = 0; input < 2; input++) body[token * floats[BODY] + input] = column(input)[token];
+  const Tables self{buffers, slot_of, numbers, column(3), column(4)}, cross{cross_buffers, nullptr, cross_slots, column(5), column(6)};
+  const Call call{*program, tokens, {program->constants, nullptr, body, tail, logits}, {self, cross}, column(2)};
+  const Instruction *begin = program->instructions + first, *limit = program->instructions + end;
+  return run_team(call.scratch_bytes(begin, limit), [&](Worker& worker) { call.run(worker, begin, limit); });
+}

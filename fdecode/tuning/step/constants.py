@@ -1,0 +1,77 @@
+"""The tensors of a step that are the same for every token, as recipes that any weights of the same model can follow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from jaxtyping import Shaped
+from torch import Tensor, nn
+
+from fdecode.core.base.torch_internals import PyTree, TorchOperator, registries, tree_leaves, tree_map
+from fdecode.tuning.layers.linear import LazyWeight
+
+Parts: TypeAlias = Mapping[str, Shaped[Tensor, "..."] | nn.Module]
+"""A module's layers and tensors, by path."""
+
+
+class Named:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
+class Derived:
+    """Result number `index` of an operator, whose arguments may be recipes too."""
+
+    def __init__(self, operator: TorchOperator, arguments: PyTree, options: PyTree, index: int) -> None:
+        self.operator, self.given, self.index = operator, (arguments, options), index
+
+
+Recipe: TypeAlias = Named | Derived | Shaped[Tensor, "..."]
+"""A tensor stands for itself: it follows from the model's code and settings alone."""
+
+
+class Weight(NamedTuple):
+    """An embedding's table, or the `[inputs, outputs]` operand of a matmul that is in no layer of ours."""
+
+    recipe: Recipe
+    is_table: bool
+
+
+def follow(recipe: PyTree, parts: Parts) -> PyTree:
+    if isinstance(recipe, Derived):
+        arguments, options = tree_map(lambda each: follow(each, parts), recipe.given)
+        return tree_leaves(recipe.operator(*arguments, **options))[recipe.index]
+    return parts[recipe.path] if isinstance(recipe, Named) else recipe
+
+
+def parts_of(module: nn.Module) -> Parts:
+    parts: dict[str, Shaped[Tensor, "..."] | nn.Module] = {}
+    for path, layer in module.named_modules(remove_duplicate=False):
+        parameters, buffers, _ = registries(layer)
+        parts[path] = layer
+        for name, each in (vars(layer) | parameters | buffers).items():
+            if isinstance(each, Tensor) and not isinstance(each, LazyWeight):
+                parts[f"{path}.{name}"] = each
+    return parts
+
+
+def outline(parts: Parts) -> list[object]:
+    """All that a recording depends on, but for the weights: classes, settings, shapes, and which parts are one."""
+    first: dict[int, str] = {}
+    return [
+        (path, first.setdefault(id(part), path), type(part), _settings(vars(part)))
+        if isinstance(part, nn.Module)
+        else (path, first.setdefault(id(part), path), part.shape, part.dtype)
+        for path, part in parts.items()
+    ]
+
+
+def _settings(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _settings(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_settings, value))
+    if isinstance(value, bool | int | float | str):
+        return value
+    return getattr(value, "__qualname__", None)  # of a function, such as an activation
