@@ -4,6 +4,7 @@ import warnings
 from typing import cast
 
 from fdecode.api.snapshots import Method, build_snapshot
+from fdecode.api.wrap import pretrained_in
 from fdecode.core.public import DecodeError, Model
 from fdecode.extend import check_model
 
@@ -28,7 +29,7 @@ def optimize(model: Model, *, compile: bool | None = None) -> Model:
     # A quantized snapshot's weights are rounded for its kernels.
     if method is None or (compile is not False and not method.compiles and method.bits is None):
         model = build_snapshot(model, Method(compiles=compile is None or bool(compile)))
-    if compile and (reason := cast(Method, _method_of(model)).shortfall) is not None:
+    if compile and (reason := cast(Method, _method_of(model)).shortfall()) is not None:
         warnings.warn(reason, stacklevel=2)
     return model
 
@@ -39,8 +40,8 @@ def quantize(model: Model, bits: int = 8) -> Model:
     It is another model: it gives other logits than the original, and takes none of its caches or saved states.
 
     >>> model = fd.wrap(torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)))
-    >>> draft = fd.quantize(model, bits=4)
-    >>> fd.generate(model, [[1]], max_new_tokens=4, assistant_model=draft).equal(fd.generate(model, [[1]], max_new_tokens=4))
+    >>> decode = partial(fd.generate, model, [[1]], max_new_tokens=4)
+    >>> torch.equal(decode(assistant_model=fd.quantize(model, bits=4)), decode())
     True
 
     Args:
@@ -74,7 +75,17 @@ def refresh(snapshot: Model, model: Model) -> Model:
         raise DecodeError("`snapshot` must come from `fd.optimize` or `fd.quantize`. The order is (snapshot, model).")
     if model.parts.optimized:
         raise DecodeError("`model` is a snapshot, whose weights never change. Give `refresh` the model that you train.")
-    return build_snapshot(model, method, snapshot)
+    if _kind_of(model) != _kind_of(snapshot):
+        raise DecodeError(
+            f"`snapshot` was made from {_kind_of(snapshot)}, but `model` is {_kind_of(model)}. Make a new one with "
+            "`fd.optimize` or `fd.quantize`."
+        )
+    return build_snapshot(model, method)
+
+
+def _kind_of(model: Model) -> str:
+    module = model.parts.module
+    return f"a {type(pretrained_in(module) or module).__name__} of {model.vocab_size} tokens on {model.device}"
 
 
 def _check_module(model: Model, function: str) -> None:

@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
 from fdecode.api.wrap import bound_to_copy, pretrained_in
 from fdecode.core.base.torch_internals import inference_mode
@@ -17,17 +16,16 @@ from fdecode.core.base.tracing import with_grad
 from fdecode.core.model.fingerprint import fingerprint_of
 from fdecode.core.model.model import ModelParts, amend
 from fdecode.core.public import DecodeError, Model
-from fdecode.tuning.layers.blocked import BlockedLinear, Blocking
+from fdecode.tuning.layers.blocked import Blocking
 from fdecode.tuning.layers.linear import Layout
 from fdecode.tuning.layers.packed import pack
 from fdecode.tuning.layers.quantized import Quantizing, quantize_with_torch, quantize_with_torchao
 from fdecode.tuning.native.build import load_kernels
 from fdecode.tuning.native.kernels import Kernels
 from fdecode.tuning.snapshot import snapshot
-from fdecode.tuning.step.constants import outline, parts_of
 
 if TYPE_CHECKING:
-    from fdecode.hf.tuning.fast_step import Step
+    from fdecode.hf.tuning.snapshot import Findings
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,103 +34,68 @@ class Method:
 
     compiles: bool
     bits: int | None = None
-    kernels: Kernels | None = None
-    shortfall: str | None = None  # why it lacks our kernels or the fast step
-    step: Step | None = None
-    outline: object = None  # what those findings hold for
+    kernels: Kernels | str | None = None  # or why there are none
+    findings: Findings | None = None
+
+    def shortfall(self) -> str | None:
+        """Why the snapshot lacks our kernels or the fast step, if it does."""
+        if isinstance(self.kernels, str):
+            return f"The model is optimized but not compiled: {self.kernels}."
+        step = "only transformers' models have one" if self.findings is None else self.findings.step
+        return (
+            f"The model has no fast step, so its own code runs on our matmuls: {step}."
+            if isinstance(step, str)
+            else None
+        )
 
 
-def build_snapshot(model: Model, method: Method, earlier: Model | None = None) -> Model:
-    # Tensors made in inference mode hide from a recording what their operators consist of.
+def build_snapshot(model: Model, method: Method) -> Model:
+    method = dataclasses.replace(method, kernels=method.kernels or _kernels_for(model.device, method.compiles))
+    # Tensors made in inference mode would hide from a recording what their operators consist of.
     with inference_mode(False), torch.autocast("cpu", enabled=False):
-        if earlier is not None:
-            _check_same_kind(model, earlier)
-        else:
-            method = _with_kernels(method, model.device)
-        tuned, method = with_grad(False, partial(_tuned, model, method, earlier))
+        tuned, findings = with_grad(False, partial(_tuned, model, method))
     fingerprint = model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
     weights = model.weights.frozen()
-    if method.bits is not None:
-        kind = f"{method.bits} bits on {'our kernels' if method.kernels else model.device.type}"
+    if method.bits is not None:  # each kind of kernel rounds in its own way
+        kind = f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
         fingerprint = hashlib.sha256(f"{fingerprint} at {kind}".encode()).hexdigest()
         weights = dataclasses.replace(weights, identity=f"{weights.identity} at {kind}", size=_bytes_of(tuned))
-    parts = dataclasses.replace(tuned.parts, method=method, fingerprint=fingerprint)
+    parts = dataclasses.replace(
+        tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=fingerprint
+    )
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
 
 
-def _with_kernels(method: Method, device: torch.device) -> Method:
-    if not method.compiles or device.type != "cpu":
-        reason = f"our kernels are for CPUs, and it is on {device}" if method.compiles else "`compile` was False"
-    else:
-        try:
-            return dataclasses.replace(method, kernels=load_kernels())
-        except OSError as error:
-            reason = str(error)
-    return dataclasses.replace(method, shortfall=f"The model is optimized but not compiled: {reason}.")
+def _kernels_for(device: torch.device, compiles: bool) -> Kernels | str:
+    if not compiles or device.type != "cpu":
+        return f"our kernels are for CPUs, and it is on {device}" if compiles else "it was made with `compile=False`"
+    try:
+        return load_kernels()
+    except OSError as error:
+        return str(error)
 
 
-def _tuned(model: Model, method: Method, earlier: Model | None) -> tuple[Model, Method]:
-    module, layout = model.parts.module, _layout(model, method)
+def _tuned(model: Model, method: Method) -> tuple[Model, Findings | None]:
+    module, kernels = model.parts.module, method.kernels if isinstance(method.kernels, Kernels) else None
     assert module is not None
+    layout = _layout(model, kernels, method.bits)
     if pretrained_in(module) is None:
         copy = snapshot(module, layout)
-        tuned = amend(model, fn=bound_to_copy(model.fn, module, copy), parts=ModelParts(module=copy))
-        method = _without_step(method, "only transformers' models have one")
+        result = amend(model, fn=bound_to_copy(model.fn, module, copy), parts=ModelParts(module=copy)), None
     else:
-        tuned, method = _tuned_pretrained(module, layout, method, earlier)
+        from fdecode.hf.tuning.snapshot import snapshot_pretrained
+
+        result = snapshot_pretrained(module, layout, kernels, method.findings)
     if isinstance(layout, Quantizing) and not layout.count:
         raise DecodeError("`quantize` found no plain `nn.Linear` or `Conv1D` layers without hooks in this model.")
-    return tuned, method
+    return result
 
 
-def _tuned_pretrained(module: nn.Module, layout: Layout, method: Method, earlier: Model | None) -> tuple[Model, Method]:
-    from fdecode.hf.tuning.fast_step import find_step, with_step
-    from fdecode.hf.tuning.rules import tuned_copy
-    from fdecode.hf.wrap import wrap_pretrained
-
-    parts = parts_of(copy := tuned_copy(module, layout))
-    is_known = (shape := [outline(parts), pretrained_in(copy).config.to_dict()]) == method.outline
-    tuned = wrap_pretrained(copy, pretrained_in(copy), is_snapshot=True, like=earlier if is_known else None)
-    method = dataclasses.replace(method, outline=shape)
-    if method.kernels is None:
-        return tuned, method
-    if not is_known:
-        found = find_step(tuned, parts, method.kernels)
-        method = dataclasses.replace(method, step=None if isinstance(found, str) else found, shortfall=None)
-        method = _without_step(method, found) if isinstance(found, str) else method
-    if method.step is None or method.kernels is None:
-        return tuned, method
-    # Rounded inputs magnify the least difference, so they are only for models whose every token takes the fast step.
-    if method.bits is not None and not tuned.is_encoder_decoder and not tuned.signature.media:
-        for layer in copy.modules():
-            if isinstance(layer, BlockedLinear):
-                layer.matrix.rounds_inputs = True
-    return with_step(tuned, method.step, parts, method.kernels), method
-
-
-def _without_step(method: Method, reason: str) -> Method:
-    shortfall = f"The model has no fast step, so its own code runs on our matmuls: {reason}."
-    return dataclasses.replace(method, shortfall=method.shortfall or shortfall)
-
-
-def _layout(model: Model, method: Method) -> Layout:
-    blocking = method.kernels and Blocking(method.kernels)
-    if method.bits is None:
-        return blocking or pack
+def _layout(model: Model, kernels: Kernels | None, bits: int | None) -> Layout:
+    if bits is None:
+        return pack if kernels is None else Blocking(kernels)
     fallback = quantize_with_torch if model.device.type == "cpu" else quantize_with_torchao
-    return Quantizing(blocking or fallback, method.bits, model.vocab_size)
-
-
-def _check_same_kind(model: Model, earlier: Model) -> None:
-    def kind(each: Model) -> str:
-        module = each.parts.module
-        return f"a {type(pretrained_in(module) or module).__name__} of {each.vocab_size} tokens on {each.device}"
-
-    if kind(model) != kind(earlier):
-        raise DecodeError(
-            f"`snapshot` was made from {kind(earlier)}, but `model` is {kind(model)}. Make a new one with `fd.optimize` "
-            "or `fd.quantize`."
-        )
+    return Quantizing(fallback if kernels is None else Blocking(kernels), bits, model.vocab_size)
 
 
 def _bytes_of(model: Model) -> int:

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache
 
+from fdecode.core.base.torch_internals import global_hooks
 from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.cache.reads import Segment
 from fdecode.core.cache.tape import Tape
@@ -37,11 +38,10 @@ class FreedomOf:
     def adapter(self) -> object:
         return self.call.module.active_peft_config if hasattr(type(self.call.module), "active_peft_config") else None
 
-    def adopt_verdict(self, other: FreedomOf) -> None:
-        """Spare the trial, for a module that has the other's classes and settings."""
-        _verdicts[self.inner.config] = _verdicts.get(other.inner.config, {})
-
     def __call__(self, caches_graph: bool) -> Freedom:
+        return Freedom.NONE if global_hooks() else self.of_module(caches_graph)
+
+    def of_module(self, caches_graph: bool) -> Freedom:
         call, kinds = self.call, self.call.kinds
         # This adapter looks through each call's rows for the tokens that switch it on.
         reads_rows = getattr(self.adapter(), "alora_invocation_tokens", None)
@@ -57,6 +57,16 @@ class FreedomOf:
         if kind not in verdicts:
             verdicts[kind] = _looks_packable(call) and _passes_trial(call, self.inner)
         return Freedom.PACK if verdicts[kind] else Freedom.CHUNKS
+
+
+@dataclass(frozen=True)
+class SnapshotFreedom:
+    """A snapshot is in nobody else's hands, so only a hook on all modules can change its answer."""
+
+    freedom: Freedom
+
+    def __call__(self, caches_graph: bool) -> Freedom:
+        return Freedom.NONE if global_hooks() else self.freedom
 
 
 def _looks_packable(call: DecoderCall) -> bool:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from fdecode.core.base.torch_internals import COMPILED, global_hooks, hooks_in, registries, uncompiled
+from fdecode.core.base.torch_internals import COMPILED, hooks_in, registries, uncompiled
 
 T = TypeVar("T")
 
@@ -65,25 +65,19 @@ class Survey:
 
 
 class Surveyor:
-    """Keeps a module's survey, and makes it anew when a layer has been replaced.
+    """Keeps a module's survey, and makes it anew when a layer has been replaced."""
 
-    A snapshot is in nobody else's hands, so it is looked over only once.
-    """
-
-    def __init__(self, module: nn.Module, is_snapshot: bool = False) -> None:
-        self.module, self.is_snapshot, self.latest = module, is_snapshot, Survey(module)
-        self.was_watched = is_snapshot and self.latest.is_watched()
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.latest = module, Survey(module)
 
     def is_watched(self) -> bool:
         """Whether anyone could see how the module is called. This is asked before each call, and renews `latest`."""
-        if self.is_snapshot:
-            return self.was_watched or global_hooks()
         if not self.latest.is_current():
             self.latest = Survey(self.module)
-        return self.latest.is_watched() or global_hooks()
+        return self.latest.is_watched()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Surveyor, (self.module, self.is_snapshot)
+        return Surveyor, (self.module,)
 
 
 def _ways_to(

@@ -19,7 +19,7 @@ from fdecode.core.public import Model, Signature, SpecialTokens
 from fdecode.hf import structure
 from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
-from fdecode.hf.freedom import FreedomOf
+from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
 from fdecode.hf.twin import Surveyor
 
 
@@ -31,13 +31,8 @@ def inner_model(module: object) -> PreTrainedModel | None:
     return module if isinstance(module, PreTrainedModel) else None
 
 
-def wrap_pretrained(
-    module: nn.Module, inner: PreTrainedModel, *, is_snapshot: bool = False, like: Model | None = None
-) -> Model:
-    """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps.
-
-    It is packed, with no trial, if the model that it is `like` in all but its weights is.
-    """
+def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFreedom | None = None) -> Model:
+    """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps."""
     structure.check_predicts_next_token(inner)
     config, decoder = inner.config.get_text_config(decoder=True), structure.decoder_of(inner)
     kinds, positions = layer_kinds(inner), structure.positions_of(decoder, config)
@@ -48,11 +43,9 @@ def wrap_pretrained(
     embeddings = _embeddings(decoder) or inner.get_input_embeddings()
     takes_use_cache = "use_cache" in structure.parameter_names(inner.forward)
     path = next((path for path, layer in module.named_modules() if layer is decoder and layer is not inner), None)
-    surveyor, has_encoder = Surveyor(module, is_snapshot), inner.config.is_encoder_decoder
+    surveyor, has_encoder = Surveyor(module), inner.config.is_encoder_decoder
     call = DecoderCall(module, signature, kinds, has_encoder, takes_use_cache, surveyor, config, path)
-    freedom = FreedomOf(call, inner)
-    if like is not None and isinstance(like.parts.freedom, FreedomOf):
-        freedom.adopt_verdict(like.parts.freedom)
+    freedom = known or FreedomOf(call, inner)
     if not is_traced():
         freedom(False)  # its trial belongs here, and not in the first step
     model = Model(

@@ -152,7 +152,7 @@ class Pool:
         self.layout = self.layout.repacked(np.flatnonzero(self.taken)[1:], blocks, budget, paged=paged, room=room)
 
     def lend(self, forms: Mapping[int, EntryForm], run: Callable[[OpenPool], bool]) -> bool:
-        """Let a kernel `run` on the buffers, without the lock. If another thread moved them meanwhile, it runs again."""
+        """Let a kernel `run` on the buffers, without the lock. If another thread moves them, it runs again."""
         opened = self.opened or self._open(forms)
         result = run(opened)
         with self.lock:

@@ -61,20 +61,24 @@ def fast_step_for(model: Model, states: Sequence[State]) -> FastStep | None:
     stable = model.parts.stable_positions
     for state in states:
         prompt = state.prompt
-        if prompt.types or prompt.positions is not None or "hidden_states" in state.record.kinds:
+        if prompt.inputs or prompt.options or prompt.types or prompt.positions is not None:
+            return None
+        if not state.record.kinds <= {"logprobs"}:
             return None
         if stable is not None and int(state.length.max()) > stable:
             return None
     return cast(FastStep, model.parts.fast_step)
 
 
-def run_decode_step(model: Model, step: FastStep, state: State) -> tuple[Float[Tensor, "batch 1 vocab"], State] | None:
-    """A packed call for live, distinct rows that each lack one token, or None for any other.
+def run_decode_step(model: Model, state: State) -> tuple[Float[Tensor, "batch 1 vocab"], State] | None:
+    """The fast step's call for live, distinct rows that each lack one token, or None for any other.
 
     It needs no plan. That matters, since a step drives Python's own data out of the processor's caches.
     """
     cache = state.cache
     if cache is None or not cache.pending or len(cache.pending) > 1 or cache.rows is not None:
+        return None
+    if (step := fast_step_for(model, [state])) is None:
         return None
     past, rows = cache.kv, cache.pending[0].tolist()
     if not isinstance(past, KeyValues) or not isinstance(pool := past.store, Pool) or len(rows[0]) > 1:
@@ -89,10 +93,10 @@ def run_decode_step(model: Model, step: FastStep, state: State) -> tuple[Float[T
         pool.place_anywhere(written, lambda: room_for([state]))
     width, offset = table.shape[1], model.signature.position_offset
     starts = [row * width - 1 - length for row, length in enumerate(cached, 1)]
-    own = Attended(table, starts, [length + 1 for length in cached])
+    own = Attended(table, starts, lengths := np.array([length + 1 for length in cached], np.int64))
     if (logits := step(StepTokens(ids, [length + offset for length in cached], written, own), pool)) is None:
         return None
-    cache = evolve(cache, kv=kv, mask=torch.from_numpy(table > 0), cached_length=cache.cached_length + 1, pending=())
+    cache = evolve(cache, kv=kv, mask=torch.from_numpy(table > 0), cached_length=torch.from_numpy(lengths), pending=())
     return logits.unsqueeze(1), evolve(state, cache=cache)
 
 

@@ -14,7 +14,7 @@ from fdecode.core.base.torch_internals import below_autograd, in_forward_ad
 from fdecode.core.base.tracing import is_traced, require_values, transforms, with_grad
 from fdecode.core.forward.dense import run_dense
 from fdecode.core.forward.encoder import ensure_encoded
-from fdecode.core.forward.fast_step import fast_step_for, run_decode_step
+from fdecode.core.forward.fast_step import run_decode_step
 from fdecode.core.forward.packed import autocast_type, default_chunk, is_packable, open_jobs, run_packed
 from fdecode.core.forward.packed_calls import Chunk
 from fdecode.core.forward.packing import pack
@@ -98,9 +98,8 @@ def run_with_cache(
     freedom = freedom_of(model)
     if freedom is Freedom.NONE and chunk is None:
         return run_dense(model, state, version, wanted)
-    if freedom is Freedom.PACK and wanted is None and chunk is None and (step := fast_step_for(model, [state])):
-        if is_packable(state) and (result := run_decode_step(model, step, state)) is not None:
-            return result
+    if freedom is Freedom.PACK and wanted is None and chunk is None and (result := run_decode_step(model, state)):
+        return result
     with quick_operators(model, freedom):
         return _run_freely(model, state, version, wanted, chunk, freedom)
 

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, global_hooks
 from fdecode.core.cache.keyvalues import KeyValues, may_write_in_place
 from fdecode.core.cache.pool import Pool
 from fdecode.core.forward.fast_step import Attended, FastStep, StepTokens
@@ -38,7 +38,7 @@ class CrossedCall:
         **inputs: PyTree,
     ) -> tuple[PyTree, ...]:
         plain = inputs.keys() <= _PLAIN and may_write_in_place() and not torch.is_autocast_enabled("cpu")
-        if plain and input_ids is not None and attention_mask is not None and not self.eager.surveyor.is_watched():
+        if plain and input_ids is not None and attention_mask is not None and not global_hooks():
             source_mask = inputs.get("encoder_attention_mask")
             if (outputs := self.stepped(input_ids, position_ids, attention_mask, cache, source_mask)) is not None:
                 return outputs

@@ -36,15 +36,15 @@ class Step(NamedTuple):
     masks_encoder: bool
 
 
-def find_step(model: Model, parts: Parts, kernels: Kernels) -> Step | str:
+def find_step(model: Model, freedom: Freedom, parts: Parts, kernels: Kernels) -> Step | str:
     """The snapshot's step, or why it has none."""
-    call, freedom = model.fn, model.parts.freedom
-    assert isinstance(call, DecoderCall) and freedom is not None
-    if freedom(False) is Freedom.NONE:
+    call = model.fn
+    assert isinstance(call, DecoderCall)
+    if freedom is Freedom.NONE:
         return "it has hooks, a replaced `forward` or an adapter that reads whole rows"
-    if freedom(False) is Freedom.ROWS:
+    if freedom is Freedom.ROWS:
         return "it keeps a recurrent state, or a cache of its own"
-    if freedom(False) is not Freedom.PACK and not call.is_encoder_decoder:
+    if freedom is not Freedom.PACK and not call.is_encoder_decoder:
         return "its tokens meet outside transformers' attention interface, or it has a mask of its own"
     reasons = []
     for counts_positions in (False, True)[: 1 + call.is_encoder_decoder]:

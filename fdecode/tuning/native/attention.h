@@ -40,6 +40,19 @@ struct Query {
   int64_t head, first, end;  // the positions that it sees
 };
 
+// The keys and values of up to SPAN positions from `start` on, and the tokens of a task that attend to them.
+struct Span {
+  int64_t start, length;
+  int count, tokens[MOST_TOKENS];
+  const char *keys[SPAN], *values[SPAN];
+};
+
+// How far a task has come: the tokens that still wait for the positions from `start` on.
+struct Walk {
+  int64_t first_token, tokens, start, end;
+  int count = 0, waiting[MOST_TOKENS] = {};
+};
+
 // sums[row] = sums[row] * kept[row] + a[row] @ b, for `b` of `[count][width]`. Without `kept`, sums start from zero.
 template <int ROWS = TILE_ROWS>
 void multiply(int rows, const float* const* a, const float* b, int64_t count, int64_t width, float* const* sums, const float* kept) {
@@ -85,11 +98,14 @@ class HeadAttention {
       const Query& query = begin(index, first_token + index / copies, (float*)(queries + count * copies));
       first = lesser(first, query.first), end = greater(end, query.end);
     }
-    for (int64_t start = first / SPAN * SPAN; start < end; start += SPAN) {
-      int waiting[MOST_TOKENS], left = 0;
-      for (int token = 0; token < count; token++)
-        if (queries[token * copies].end > start && queries[token * copies].first < start + SPAN) waiting[left++] = token;
-      while (left) left = serve_first(waiting, left, first_token, start);
+    // Each span is found one turn early, so that memory can fetch it during the work on the one before.
+    Span spans[2];
+    Walk walk{first_token, count, first / SPAN * SPAN - SPAN, end};
+    find_next(walk, spans[0]);
+    for (int turn = 0; spans[turn].length; turn ^= 1) {
+      find_next(walk, spans[turn ^ 1]);
+      load_span(spans[turn], spans[turn ^ 1]);
+      attend(spans[turn]);
     }
     for (int64_t index = 0; index < count * copies; index++) finish(queries[index], first_token + index / copies);
   }
@@ -106,20 +122,26 @@ class HeadAttention {
     return queries[index] = {highest, weights, query, sums, own, window ? greater(0, end - window) : 0, end};
   }
 
-  // Runs a span for the first waiting token and all that share it. Returns how many still wait.
-  int serve_first(int* waiting, int count, int64_t first_token, int64_t start) {
-    const int64_t leader = first_token + waiting[0];
-    int sharers[MOST_TOKENS], found = 0, left = 0;
-    int64_t length = 0;
-    for (int index = 0; index < count; index++) {
-      const int token = waiting[index];
-      if (share_span(leader, first_token + token, start))
-        sharers[found++] = token, length = greater(length, lesser(SPAN, queries[token * copies].end - start));
-      else waiting[left++] = token;
+  // The span of the first waiting token, with all that share it. Its length is 0 if none is left.
+  void find_next(Walk& walk, Span& span) const {
+    span.length = span.count = 0;
+    while (!walk.count) {
+      if ((walk.start += SPAN) >= walk.end) return;
+      for (int token = 0; token < walk.tokens; token++) {
+        const Query& query = queries[token * copies];
+        if (query.end > walk.start && query.first < walk.start + SPAN) walk.waiting[walk.count++] = token;
+      }
     }
-    load_span(leader, start, length);
-    attend(sharers, found, start, length);
-    return left;
+    const int64_t leader = walk.first_token + walk.waiting[0], start = span.start = walk.start;
+    for (int index = 0, count = std::exchange(walk.count, 0); index < count; index++) {
+      const int token = walk.waiting[index];
+      if (!share_span(leader, walk.first_token + token, start)) walk.waiting[walk.count++] = token;
+      else span.tokens[span.count++] = token, span.length = greater(span.length, lesser(SPAN, queries[token * copies].end - start));
+    }
+    for (int key = 0; key < span.length; key++) {
+      const int64_t slot = job.tables.slot(leader, start + key);
+      span.keys[key] = job.keys().row(slot, head), span.values[key] = job.values().row(slot, head);
+    }
   }
 
   bool share_span(int64_t a, int64_t b, int64_t start) const {
@@ -129,44 +151,54 @@ class HeadAttention {
     return last < lesser(tables.lengths[a], tables.lengths[b]) && tables.slot(a, last) == tables.slot(b, last);
   }
 
-  void load_span(int64_t token, int64_t start, int64_t length) {
-    const Buffer key_buffer = job.keys(), value_buffer = job.values();
-    const char *key_rows[SPAN], *value_rows[SPAN];
-    for (int key = 0; key < length; key++) {
-      const int64_t slot = job.tables.slot(token, start + key);
-      key_rows[key] = key_buffer.row(slot, head), value_rows[key] = value_buffer.row(slot, head);
-    }
-    for (int key = 0; key < length; key++)
-      for (int64_t at = 0; at < width; at += LANES)
-        store(values + key * width + at, load_as(value_buffer.format, value_rows[key], at, greater(0, value_buffer.dim - at)));
+  void load_span(const Span& span, const Span& next) {
+    const Buffer &of_keys = job.keys(), &of_values = job.values();
+    if (of_keys.format == FLOAT32 && of_values.format == FLOAT32 && of_keys.dim % LANES == 0 && of_values.dim == width)
+      load_span(span, next, [](const Buffer&, const char* row, int64_t at) { return load((const float*)row + at); });
+    else
+      load_span(span, next, [](const Buffer& from, const char* row, int64_t at) { return load_as(from.format, row, at, greater(0, from.dim - at)); });
+  }
+
+  template <class Read>
+  void load_span(const Span& span, const Span& next, Read read) {
+    const Buffer of_keys = job.keys(), of_values = job.values();
+    const int64_t length = span.length, width = this->width;
+    float *keys = this->keys, *values = this->values;
     for (int key = 0; key < SPAN; key += LANES)
-      for (int64_t at = 0; at < key_buffer.dim; at += LANES) {
+      for (int64_t at = 0; at < of_keys.dim; at += LANES) {
         Floats square[LANES] = {};
         if (key < length) {
-          for (int lane = 0; lane < LANES; lane++)
-            square[lane] = load_as(key_buffer.format, key_rows[lesser(key + lane, length - 1)], at, key_buffer.dim - at);
+#pragma GCC unroll 16
+          for (int lane = 0; lane < LANES; lane++) square[lane] = read(of_keys, span.keys[lesser(key + lane, length - 1)], at);
           transpose(square);
         }
 #pragma GCC unroll 16
         for (int lane = 0; lane < LANES; lane++) store(keys + (at + lane) * SPAN + key, square[lane]);
+        for (int lane = key; lane < lesser(key + LANES, next.length); lane++) __builtin_prefetch(next.keys[lane] + at * bytes_of(of_keys.format), 0, 2);
+      }
+    for (int key = 0; key < length; key++)
+      for (int64_t at = 0; at < width; at += LANES) {
+        store(values + key * width + at, read(of_values, span.values[key], at));
+        if (key < next.length) __builtin_prefetch(next.values[key] + at * bytes_of(of_values.format), 0, 2);
       }
   }
 
-  void attend(const int* tokens, int count, int64_t start, int64_t length) {
+  void attend(const Span& span) {
     alignas(CACHE_LINE) float scores[TILE_ROWS][SPAN];
-    for (int64_t first = 0; first < count * copies; first += TILE_ROWS) {
-      const int rows = lesser(TILE_ROWS, count * copies - first);
+    for (int64_t first = 0, token = 0, copy = 0; first < span.count * copies; first += TILE_ROWS) {
+      const int rows = lesser(TILE_ROWS, span.count * copies - first);
       Query* tile[TILE_ROWS];
       const float* vectors[TILE_ROWS];
       float *weights[TILE_ROWS], *sums[TILE_ROWS], kept[TILE_ROWS];
       int64_t seen = 0;
       for (int row = 0; row < rows; row++) {
-        tile[row] = queries + tokens[(first + row) / copies] * copies + (first + row) % copies;
+        tile[row] = queries + span.tokens[token] * copies + copy;
         vectors[row] = tile[row]->query, sums[row] = tile[row]->sums, weights[row] = scores[row];
-        seen = greater(seen, lesser(length, tile[row]->end - start));
+        seen = greater(seen, lesser(span.length, tile[row]->end - span.start));
+        if (++copy == copies) copy = 0, token++;
       }
       multiply(rows, vectors, keys, job.keys().dim, SPAN, weights, nullptr);
-      for (int row = 0; row < rows; row++) kept[row] = weigh(*tile[row], scores[row], start);
+      for (int row = 0; row < rows; row++) kept[row] = weigh(*tile[row], scores[row], span.start);
       multiply(rows, weights, values, seen, width, sums, kept);
     }
   }

@@ -28,6 +28,8 @@ void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t fi
   }
   const Matrix& matrix = job.matrix;
   const int64_t groups = pieces(matrix.inputs, GROUP), output = block * BLOCK;
+  for (int row = 0; row < rows; row++)
+    for (int at = 0; at < BLOCK; at += CACHE_LINE / 4) __builtin_prefetch(job.y + (first_row + row) * job.y_stride + output + at, 1);
   Floats sums[ROWS][2];
 #pragma GCC unroll 24
   for (int each = 0; each < 2 * ROWS; each++)
