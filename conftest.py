@@ -45,7 +45,8 @@ def _seeded_with_doctest_names(doctest_namespace):
 def _no_timed_choices_and_no_files_at_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packed, "faster_kind", lambda kinds, weight: kinds[-1])
-        patch.setenv("FDECODE_CACHE", str(tmp_path_factory.mktemp("compiled")))
+        own = tmp_path_factory.getbasetemp()  # the workers' folders lie side by side, and they share what they compile
+        patch.setenv("FDECODE_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"))
         yield
 
 

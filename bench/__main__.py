@@ -9,6 +9,8 @@ from pathlib import Path
 from bench.harness import machine, table
 
 SUITES = (
+    "llama",
+    "snapshots",
     "versus",
     "sharing",
     "memory",

@@ -29,14 +29,13 @@ def torch_engines(name: str) -> dict[str, Engine]:
     module, optimized = load(name).module, load(name).optimized
     engines = {
         "generate": module.generate,
-        "generate, packed": optimized.parts.module.generate,
+        "no compiler": functools.partial(fd.generate, fd.optimize(fd.wrap(module), compile=False)),
         "optimized": functools.partial(fd.generate, optimized),
-        "compiled": functools.partial(fd.generate, fd.optimize(optimized, compile=True)),
     }
-    return {label: functools.partial(_through_generate, generate) for label, generate in engines.items()}
+    return {label: functools.partial(through_generate, generate) for label, generate in engines.items()}
 
 
-def _through_generate(generate: Callable[..., Any], case: Case, ids: Ids, new: int) -> list[list[int]]:
+def through_generate(generate: Callable[..., Any], case: Case, ids: Ids, new: int) -> list[list[int]]:
     options = {"num_beams": case.beams, "min_new_tokens": new, "max_new_tokens": new, "pad_token_id": 0}
     if case.samples:
         options |= {"do_sample": True, "top_k": TOP_K, "num_return_sequences": case.samples}

@@ -1,4 +1,4 @@
-"""The optimized and compiled paths, beside CTranslate2 and transformers' `generate`."""
+"""`optimize`, with and without a compiler, beside CTranslate2 and transformers' `generate`."""
 
 import statistics
 import sys
@@ -20,7 +20,7 @@ LIBRARIES = ("ctranslate2",)
 
 def rows(repeats: int) -> Iterator[Row]:
     for name in MODELS:
-        engines, weights = engines_for(name), weight_bytes_per_step(load(name).module)
+        engines, weights = engines_for(name), weight_bytes_per_step(load(name).optimized.parts.module)
         for case in CASES:
             print(f"{name}, {case.name}", file=sys.stderr, flush=True)
             yield {"model": name, "case": case.name, "weight_bytes": weights} | _measure(name, engines, case, repeats)

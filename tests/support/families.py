@@ -15,7 +15,7 @@ WORDS = range(3, IMAGE)  # the ids with no special meaning
 TOKENS = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
 SMALL = {**TOKENS, "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = {**SMALL, "intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 128}
-_WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
 BART = {
     **TOKENS,
@@ -62,7 +62,7 @@ _BUILDERS = {
     "llama": causal("llama", **LLAMA),
     "qwen3": causal("qwen3", **LLAMA),
     "mistral": causal("mistral", **LLAMA, sliding_window=4),
-    "gemma3": causal("gemma3_text", **LLAMA, **_WINDOW),
+    "gemma3": causal("gemma3_text", **LLAMA, **WINDOW),
     "mixtral": causal("mixtral", **LLAMA, **_EXPERTS, num_local_experts=3),
     "mamba": causal("mamba", **TOKENS, hidden_size=WIDTH, num_hidden_layers=2, state_size=4),
     "jamba": causal("jamba", **LLAMA, attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False),

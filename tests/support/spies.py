@@ -2,12 +2,14 @@
 
 import contextlib
 import weakref
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fdecode as fd
+from fdecode.tuning.step.program import Program
 
 
 @contextlib.contextmanager
@@ -25,7 +27,7 @@ def calls_to(module):
 
 @contextlib.contextmanager
 def tokens_run(module):
-    """How many tokens each call embeds, padding included. A hook would change how the model is called."""
+    """How many tokens each call embeds, or gives a fast step, padding included. A hook would change the calls."""
     embedding, counts = module.get_input_embeddings(), []
     original = type(embedding)
 
@@ -34,11 +36,29 @@ def tokens_run(module):
             counts.append(ids.numel())
             return super().forward(ids, *others)
 
+    def run_on(program, pool, tokens, *others, run=Program._run_on):
+        counts.append(len(tokens.ids))
+        return run(program, pool, tokens, *others)
+
     embedding.__class__ = Counting
     try:
-        yield counts
+        with mock.patch.object(Program, "_run_on", run_on):
+            yield counts
     finally:
         embedding.__class__ = original
+
+
+@contextlib.contextmanager
+def layers_called():
+    """The class of every module that is called."""
+    called, call = [], torch.nn.Module.__call__
+
+    def noting(layer, *args, **kwargs):
+        called.append(type(layer))
+        return call(layer, *args, **kwargs)
+
+    with mock.patch.object(torch.nn.Module, "__call__", noting):
+        yield called
 
 
 def query_lengths(calls):

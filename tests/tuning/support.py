@@ -1,4 +1,4 @@
-import torch
+import warnings
 
 import fdecode as fd
 from tests.support.families import build
@@ -16,10 +16,14 @@ def assert_loops_agree(tiny, model, lengths=(2, 6, 4)):
         assert ours == expected, name
 
 
-def assert_serves_bfloat16(optimize):
-    tiny = build("llama")
-    (row,) = tiny.rows([6])
-    expected = tiny.oracle(row, [3])
-    model = optimize(fd.wrap(tiny.module.bfloat16()))
-    state = fd.forward(model, fd.append(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=2)), [3]))
-    torch.testing.assert_close(state.logits[0].double(), expected, atol=0.15, rtol=0)
+def in_float32(name, builder=None):
+    tiny = build(name, builder=builder)
+    tiny.module.float()
+    return tiny
+
+
+def with_fast_step(model):
+    """Its snapshot. It is an error if that has no fast step."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The model (has no fast step|is optimized but)")
+        return fd.optimize(model, compile=True)

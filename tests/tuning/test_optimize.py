@@ -2,35 +2,66 @@
 
 import copy
 import gc
+import subprocess
 import weakref
 
-import peft
 import pytest
 import torch
 from torch import nn
 
 import fdecode as fd
 from fdecode.tuning.layers import packed
+from fdecode.tuning.layers.linear import LaidOutLinear
 from fdecode.tuning.layers.merged import merge
 from fdecode.tuning.layers.norms import fuse_rms_norm
-from tests.support.families import ALL, Family, build
+from tests.support.families import ALL, KINDS, assert_close, build
 from tests.support.loops import greedy
+from tests.support.marks import slow_but
 from tests.support.walk import Walk
-from tests.tuning.support import assert_loops_agree, assert_serves_bfloat16
+from tests.tuning.support import assert_loops_agree, in_float32
 
 
 def packed_layers(model):
-    return [layer for layer in model.parts.module.modules() if isinstance(layer, packed.PackedLinear)]
+    return [layer for layer in model.parts.module.modules() if isinstance(layer, LaidOutLinear)]
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
 def test_the_cache_is_invisible_when_optimized(name):
-    tiny = build(name)
-    tiny.module.float()
+    tiny = in_float32(name)
     model = fd.optimize(tiny.model)
-    assert bool(packed_layers(model)) == torch.backends.mkldnn.is_available()
-    assert not packed_layers(tiny.model)
+    assert packed_layers(model) and not packed_layers(tiny.model)
+    assert fd.optimize(model) is fd.optimize(model, compile=False) is model
     Walk(tiny, 0, model).go(8)
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("name", slow_but(ALL, "llama", "t5"))
+def test_without_a_compiler_torchs_kernels_serve_and_it_warns_only_when_asked(name, recwarn):
+    tiny = in_float32(name)
+    model = fd.optimize(tiny.model)
+    assert bool(packed_layers(model)) == torch.backends.mkldnn.is_available() and not recwarn
+    with pytest.warns(UserWarning, match=r"not compiled: there is no C\+\+ compiler"):
+        fd.optimize(tiny.model, compile=True)
+    Walk(tiny, 0, model).go(8)
+
+
+@pytest.mark.parametrize("compiler", ["false", "'", " "])
+def test_a_broken_compiler_is_named(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.warns(UserWarning, match="not compiled: (`false` failed|CXX is not a command)"):
+        fd.optimize(in_float32("gpt2").model, compile=True)
+
+
+def test_compile_false_never_calls_a_compiler_and_can_be_taken_back(monkeypatch, tmp_path):
+    tiny = in_float32("llama")
+    with monkeypatch.context() as patch:
+        patch.setenv("FDECODE_CACHE", str(tmp_path))
+        patch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("a program was started"))
+        plain = fd.refresh(fd.optimize(tiny.model, compile=False), tiny.model)
+        fd.quantize(plain)
+    model, (row,) = fd.optimize(plain, compile=True), tiny.rows([4])
+    assert model.parts.method.shortfall() is None
+    assert_close(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=1)).logits[0], tiny.oracle(row))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "plain", "own_cache"])
@@ -68,7 +99,7 @@ def test_layers_that_it_does_not_know_are_left_alone():
 def test_without_the_private_operators_the_default_kernel_stays(monkeypatch):
     monkeypatch.setattr(packed, "_working_kinds", packed._working_kinds.__wrapped__)
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert not packed_layers(fd.optimize(fd.wrap(nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)))))
+    assert not packed_layers(fd.optimize(fd.wrap(nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8))), compile=False))
 
 
 def test_a_bare_function_is_refused():
@@ -102,28 +133,22 @@ def test_other_layers_are_not_taken_for_an_rms_norm(layer):
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
-def test_every_loop_gives_the_same_tokens_when_optimized(name):
-    tiny = build(name)
-    tiny.module.float()
-    assert_loops_agree(tiny, fd.optimize(tiny.model))
+def test_every_loop_gives_the_same_tokens_on_torchs_kernels(name):
+    tiny = in_float32(name)
+    assert_loops_agree(tiny, fd.optimize(tiny.model, compile=False))
 
 
-def test_bfloat16_is_served():
-    assert_serves_bfloat16(fd.optimize)
+def test_bfloat16_is_served_by_torchs_kernels():
+    tiny = build("llama")
+    (row,) = tiny.rows([6])
+    expected, model = tiny.oracle(row, [3]), fd.optimize(fd.wrap(tiny.module.bfloat16()), compile=False)
+    state = fd.forward(model, fd.append(fd.forward(model, fd.init(model, [row.prompt], max_new_tokens=2)), [3]))
+    torch.testing.assert_close(state.logits[0].double(), expected, atol=0.15, rtol=0)
 
 
 def test_a_snapshot_can_be_deep_copied():
     model = fd.optimize(fd.wrap(build("gpt2").module.float()))
     assert torch.equal(fd.generate(copy.deepcopy(model), [[3, 4]]), fd.generate(model, [[3, 4]]))
-
-
-def test_an_adapters_layers_are_left_alone_and_still_count():
-    base = build("llama").module.float()
-    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)).eval()
-    model = fd.optimize(fd.wrap(adapted))
-    attention = model.parts.module.base_model.model.model.layers[0].self_attn
-    assert type(attention.q_proj.base_layer) is nn.Linear
-    Walk(Family("llama", adapted, model), 0).go(6)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])

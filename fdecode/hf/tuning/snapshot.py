@@ -41,9 +41,9 @@ def snapshot_pretrained(
         findings = Findings(shape, freedom, step)
     if kernels is None or isinstance(findings.step, str):
         return model, findings
-    # Rounding a layer's inputs magnifies the least difference in them, so it is only for models whose usual calls all
-    # take the fast step, which has none. Layers that are not quantized ignore it.
-    for layer in copy.modules():
-        if isinstance(layer, BlockedLinear):
-            layer.matrix.rounds_inputs = not model.is_encoder_decoder and not model.signature.media
+    # Rounded inputs magnify the least difference, so they are for models whose usual calls all take the fast step.
+    if not model.is_encoder_decoder and not model.signature.media:
+        for layer in copy.modules():
+            if isinstance(layer, BlockedLinear):
+                layer.use_integers()
     return with_step(model, findings.step, parts, kernels), findings

@@ -39,9 +39,12 @@ class BlockedLinear(LaidOutLinear):
         super().__init__(weight, bias, lambda: _restored(blocks, stored, block)[:outputs, :inputs].to(dtype))
         self.blocks, self.kernels, self.stored_bytes = blocks, kernels, blocks.nbytes
         self.start = None if bias is None else nn.functional.pad(bias.detach().float(), (0, block))
-        self.matrix = Matrix(
-            blocks.data_ptr(), None if self.start is None else self.start.data_ptr(), *weight.shape, stored
-        )
+        addresses = blocks.data_ptr(), None if self.start is None else self.start.data_ptr()
+        self.matrix = Matrix(*addresses, outputs, inputs, stored, bits is None and dtype is torch.bfloat16)
+
+    def use_integers(self) -> None:
+        """If the weight is quantized, round each group of inputs to 8 bits too. Several rows then run much faster."""
+        self.matrix.rounds_inputs |= self.matrix.format in _INTEGERS.values()
 
     def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
         *shape, width = inputs.shape

@@ -19,8 +19,8 @@ struct FloatTile {
 
   // `inputs` is `[groups][ROWS]`.
   template <int ROWS>
-  static INLINE void add(const Inputs* inputs, const char* block, int64_t groups, int64_t ahead, Floats (&sums)[ROWS][2]) {
-    for (Weights group{block}; groups--; group.start += Weights::BYTES, inputs += ROWS) {
+  static INLINE void add(const Inputs* inputs, Weights group, int64_t groups, int64_t ahead, Floats (&sums)[ROWS][2]) {
+    for (; groups--; group.start += Weights::BYTES, inputs += ROWS) {
       const Floats scales[2] = {group.scales(0), group.scales(1)};
 #pragma GCC unroll 1
       for (int word = 0; word < Weights::WORDS; word++) {

@@ -89,8 +89,8 @@ struct IntegerTile {
 
   // `inputs` is `[groups][ROWS]`.
   template <int ROWS>
-  static INLINE void add(const Inputs* inputs, const char* block, int64_t groups, int64_t ahead, Floats (&sums)[ROWS][2]) {
-    for (Weights group{block}; groups--; group.start += Weights::BYTES, inputs += ROWS) {
+  static INLINE void add(const Inputs* inputs, Weights group, int64_t groups, int64_t ahead, Floats (&sums)[ROWS][2]) {
+    for (; groups--; group.start += Weights::BYTES, inputs += ROWS) {
       Ints products[ROWS][2];
 #pragma GCC unroll 6
       for (int row = 0; row < ROWS; row++) products[row][0] = products[row][1] = Ints{} + inputs[row].start;

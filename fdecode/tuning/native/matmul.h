@@ -1,6 +1,7 @@
 // y = x @ weight.T + bias. Each sum adds its terms in the order of the inputs, so a row gets the same bits in any batch.
 #pragma once
 
+#include "bfloat16_tile.h"
 #include "float_tile.h"
 #include "integer_tile.h"
 #include "team.h"
@@ -34,7 +35,7 @@ void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t fi
 #pragma GCC unroll 24
   for (int each = 0; each < 2 * ROWS; each++)
     sums[each / 2][each % 2] = matrix.bias ? load(matrix.bias + output + each % 2 * LANES) : Floats{};
-  Tile::add(inputs, matrix.weight + block * groups * Tile::Weights::BYTES, groups, ahead, sums);
+  Tile::add(inputs, {matrix.weight + block * groups * Tile::Weights::BYTES}, groups, ahead, sums);
   float results[ROWS][BLOCK];
 #pragma GCC unroll 24
   for (int each = 0; each < 2 * ROWS; each++) store(results[each / 2] + each % 2 * LANES, sums[each / 2][each % 2]);
@@ -72,7 +73,7 @@ inline void matmul(Worker& worker, const Matmul& job) {
   const bool rounds = job.matrix.rounds_inputs;
   switch (job.matrix.format) {
     case FLOAT32: return run_matmul<FloatTile<FLOAT32>>(worker, job);
-    case BFLOAT16: return run_matmul<FloatTile<BFLOAT16>>(worker, job);
+    case BFLOAT16: return (rounds ? run_matmul<BFloat16Tile> : run_matmul<FloatTile<BFLOAT16>>)(worker, job);
     case FLOAT16: return run_matmul<FloatTile<FLOAT16>>(worker, job);
     case INT8: return (rounds ? run_matmul<IntegerTile<INT8>> : run_matmul<FloatTile<INT8>>)(worker, job);
     case INT4: return (rounds ? run_matmul<IntegerTile<INT4>> : run_matmul<FloatTile<INT4>>)(worker, job);

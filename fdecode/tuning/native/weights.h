@@ -14,7 +14,7 @@ struct Matrix {
   const float* bias;  // padded to whole blocks, or null
   int64_t outputs, inputs;
   Format format;
-  int64_t rounds_inputs;  // whether a quantized weight is multiplied by 8-bit inputs, and not by floats
+  int64_t rounds_inputs;  // to 8 bits for a quantized weight, and to bfloat16 for one of that format
 };
 
 template <Format FORMAT>

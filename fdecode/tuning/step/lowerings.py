@@ -121,7 +121,9 @@ def _matmul(tracer: Tracer, result: Seen, a: Seen, b: Seen) -> None:
         raise Unsupported("it multiplies two matrices outside attention")
 
 
-def _matmul_with_bias(tracer: Tracer, result: Seen, bias: Seen, a: Seen, b: Seen) -> None:
+def _matmul_with_bias(tracer: Tracer, result: Seen, bias: Seen, a: Seen, b: Seen, **factors: float) -> None:
+    if set(factors.values()) - {1}:
+        raise Unsupported("it uses addmm with further options")
     _matmul(tracer, result, a, b)
     tracer.map(Op.ADD, result, result, bias)
 

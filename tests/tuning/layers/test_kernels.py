@@ -1,14 +1,13 @@
-"""Each kernel for linear layers, and the choice among them."""
+"""torch's kernels for linear layers, and the choice among them."""
 
 import pytest
 import torch
 from torch import nn
 
-from fdecode.tuning.layers import blocked, packed, trial
-from fdecode.tuning.layers.blocked import BlockedLinear
+from fdecode.tuning.layers import packed, trial
 from fdecode.tuning.layers.packed import BaggedLinear, PackedLinear
 
-KINDS = [BlockedLinear, *packed._working_kinds(torch.float32)]
+KINDS = packed._working_kinds(torch.float32)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -21,20 +20,6 @@ def test_a_kernel_gives_the_plain_matmul_for_any_rows(kind, outputs, inputs, bia
         given = torch.randn(*shape, 2 * inputs)[..., ::2]
         torch.testing.assert_close(layer(given), nn.functional.linear(given, weight, bias), atol=1e-4, rtol=1e-4)
     assert torch.equal(layer.weight + 0, weight)
-
-
-@pytest.mark.parametrize("instructions", [False, True])
-@pytest.mark.parametrize("rows", [1, 5, 130])
-def test_blocked_weights_may_be_bfloat16(rows, instructions, monkeypatch):
-    monkeypatch.setattr(blocked, "_has_bfloat16_instructions", lambda: instructions)
-    weight, bias, given = (torch.randn(shape).bfloat16() for shape in ((70, 40), (70,), (rows, 40)))
-    expected = nn.functional.linear(given.float(), weight.float(), bias.float()).bfloat16()
-    torch.testing.assert_close(BlockedLinear(weight, bias)(given), expected, atol=0.05, rtol=0.02)
-
-
-def test_the_native_kernel_is_never_given_rows_of_another_width():
-    with pytest.raises(RuntimeError, match="8 inputs"):
-        BlockedLinear(torch.ones(4, 8), None)(torch.ones(2, 7))
 
 
 @pytest.mark.skipif(BaggedLinear not in KINDS, reason="this torch has no oneDNN")
