@@ -43,6 +43,10 @@ def rows(repeats: int) -> Iterator[Row]:
     yield compare("Lookup, editing, batch 4", large, _chat(large, EDITS), LOOKUP)
     yield compare("Draft 135M, code", large, _chat(large, QUESTIONS[:1]), *pair)
     yield compare("Draft 135M, prose", large, _chat(large, QUESTIONS[1:]), *pair)
+    for bits in (8, 4):
+        own = {"assistant_model": fd.quantize(large.optimized, bits)}
+        yield compare(f"Itself at {bits} bits, code", large, _chat(large, QUESTIONS[:1]), own)
+        yield compare(f"Itself at {bits} bits, prose", large, _chat(large, QUESTIONS[1:]), own)
     # Banning repeated pairs makes every guess of the lookup wrong.
     yield compare("Lookup that never hits", large, _chat(large, [STORY]) | {"no_repeat_ngram_size": 2}, LOOKUP)
     yield compare("Useless draft (135M, random)", large, _chat(large, [STORY]), {"assistant_model": _untrained(small)})

@@ -17,9 +17,11 @@ def rows(repeats: int) -> Iterator[Row]:
         engines = torch_engines(name)
         for case in CASES:
             ids = load(name).prompts(case.batch, case.length)
-            theirs, *ours = (
-                peak_bytes(partial(engines[label], case, ids, NEW_TOKENS))
-                for label in ("generate", "optimized", "compiled")
+            theirs, ours = (
+                peak_bytes(partial(engines[label], case, ids, NEW_TOKENS)) for label in ("generate", "no compiler")
             )
-            shares = dict(zip(("optimized", "compiled"), (f"{each / theirs:.2f}×" for each in ours), strict=True))
-            yield {"case": f"{name}, {case.name}", "generate, MB": f"{theirs / 1e6:.1f}"} | shares
+            yield {
+                "case": f"{name}, {case.name}",
+                "generate, MB": f"{theirs / 1e6:.1f}",
+                "ours": f"{ours / theirs:.2f}×",
+            }

@@ -1,6 +1,5 @@
 """`optimize`, with and without a compiler, beside CTranslate2 and transformers' `generate`."""
 
-import statistics
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 from bench.cases import CASES, MODELS, NEW_TOKENS, Case
 from bench.engines import Engine, engines_for
 from bench.harness import Row, race, require_equal
-from bench.meters import read_bandwidth, weight_bytes_per_step, with_peak_memory
+from bench.meters import with_peak_memory
 from bench.models import load
 from bench.versus_report import draw, render
 
@@ -20,10 +19,10 @@ LIBRARIES = ("ctranslate2",)
 
 def rows(repeats: int) -> Iterator[Row]:
     for name in MODELS:
-        engines, weights = engines_for(name), weight_bytes_per_step(load(name).optimized.parts.module)
+        engines = engines_for(name)
         for case in CASES:
             print(f"{name}, {case.name}", file=sys.stderr, flush=True)
-            yield {"model": name, "case": case.name, "weight_bytes": weights} | _measure(name, engines, case, repeats)
+            yield {"model": name, "case": case.name} | _measure(name, engines, case, repeats)
 
 
 def _measure(name: str, engines: dict[str, Engine], case: Case, repeats: int) -> Row:
@@ -33,7 +32,7 @@ def _measure(name: str, engines: dict[str, Engine], case: Case, repeats: int) ->
     # The round that measures memory also warms the engines up.
     untimed = {label: with_peak_memory(run) for label, run in whole.items()}
     _check(f"{name}, {case.name}", case, {label: tokens for label, (tokens, _) in untimed.items()})
-    before, timings = read_bandwidth(), race(whole, repeats, warm_up=False)
+    timings = race(whole, repeats, warm_up=False)
     measured = {
         label: {
             "seconds": timings[label].seconds,
@@ -42,8 +41,7 @@ def _measure(name: str, engines: dict[str, Engine], case: Case, repeats: int) ->
         }
         for label in engines
     }
-    bandwidth = statistics.mean([before, read_bandwidth()])
-    return {"results": case.results, "new_tokens": NEW_TOKENS, "bytes_per_second": bandwidth, "engines": measured}
+    return {"results": case.results, "new_tokens": NEW_TOKENS, "engines": measured}
 
 
 def _check(title: str, case: Case, results: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.harness import Row, Timing, table
 
-_OURS, _RIVAL = ("optimized", "compiled"), "CTranslate2"
+_OURS, _RIVAL = ("no compiler", "optimized"), "CTranslate2"
 
 
 def render(records: list[Row]) -> str:
@@ -17,18 +17,17 @@ def render(records: list[Row]) -> str:
         {"geometric mean of the speed-ups": name}
         | {f"over {other}": f"{_mean_speedup(records, name, other):.2f}×" for other in ("generate", _RIVAL)}
         | {f"least over {_RIVAL}": f"{min(_speedup(each, name, _RIVAL) for each in records):.2f}×"}
-        for name in ("generate, packed", *_OURS)
+        for name in _OURS
     ]
     rates = [
-        row | {f"{name} over {_RIVAL}": f"{_speedup(each, name, _RIVAL):.2f}×" for name in _OURS}
+        row
+        | {f"optimized over {other}": f"{_speedup(each, 'optimized', other):.2f}×" for other in ("generate", _RIVAL)}
         for row, each in zip(by_engine(_rate), records, strict=True)
     ]
-    low, high = (pick(each["bytes_per_second"] for each in records) / 1e9 for pick in (min, max))
     sections = {
         "Tokens a second": rates,
         "Time to the first token, ms": by_engine(lambda each, name: f"{_first_token(each, name) * 1e3:.0f}"),
         "Peak memory beside the weights, MB": by_engine(_memory),
-        f"Share of the memory's bandwidth ({low:.0f} to {high:.0f} GB/s)": by_engine(_share),
     }
     return "\n\n".join([table(means), *(f"### {title}\n\n{table(rows)}" for title, rows in sections.items())])
 
@@ -39,13 +38,13 @@ def draw(records: list[Row], path: Path) -> None:
 
     models = list(dict.fromkeys(each["model"] for each in records))
     figure = Figure(figsize=(10, 4.5), layout="constrained")
-    colours = {"generate": "#b8b8b8", "generate, packed": "#777777", "optimized": "#56b4e9", "compiled": "#0060a0"}
+    colours = {"generate": "#b8b8b8", "no compiler": "#56b4e9", "optimized": "#0060a0"}
     panels = figure.subplots(1, len(models), sharex=True, sharey=True, squeeze=False)[0]
     for model, panel in zip(models, panels, strict=True):
         cases = [each for each in records if each["model"] == model]
         for place, (name, colour) in enumerate(colours.items()):
             lengths = [_speedup(each, name, _RIVAL) for each in cases]
-            panel.barh([row + (place - 1.5) / 5 for row in range(len(cases))], lengths, 0.2, color=colour, label=name)
+            panel.barh([row + (place - 1) / 4 for row in range(len(cases))], lengths, 0.25, color=colour, label=name)
         panel.axvline(1, color="#d55e00", linewidth=1, label=_RIVAL)
         panel.set(title=model, yticks=range(len(cases)), yticklabels=[each["case"] for each in cases])
     panels[0].invert_yaxis()
@@ -82,9 +81,3 @@ def _first_token(record: Row, name: str) -> float:
 def _memory(record: Row, name: str) -> str:
     peak = record["engines"][name]["peak_bytes"]
     return "–" if peak is None else f"{peak / 1e6:.0f}"
-
-
-def _share(record: Row, name: str) -> str:
-    """The time that reading the weights once would take, over that of a step after the first."""
-    step = (_timing(record, name).median - _first_token(record, name)) / (record["new_tokens"] - 1)
-    return f"{record['weight_bytes'] / record['bytes_per_second'] / step:.0%}"

@@ -1,5 +1,7 @@
 """`quantize`: another model, close to the original."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from torch import nn
@@ -13,8 +15,8 @@ from tests.tuning.support import in_float32, with_fast_step
 PROMPTS = [[3, 4, 5, 6, 7], [8, 9], [3, 4, 10]]
 
 
-def logits_of(model, prompts=PROMPTS):
-    return fd.forward(model, fd.init(model, prompts, max_new_tokens=2)).logits
+def logits_of(model, prompts=PROMPTS, **options):
+    return fd.forward(model, fd.init(model, prompts, max_new_tokens=2, **options)).logits
 
 
 def error_of(quantized, model):
@@ -22,7 +24,7 @@ def error_of(quantized, model):
 
 
 @pytest.mark.parametrize("compiler", [True, False])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bloom", "own_cache"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bloom", "opt"])
 def test_it_is_close_to_the_original_and_closer_with_more_bits(name, compiler, request):
     if not compiler:
         request.getfixturevalue("no_compiler")
@@ -40,7 +42,8 @@ def test_a_row_gets_the_same_bits_in_any_batch_and_from_any_cache(bits):
     state = greedy(model, fd.init(model, rows, max_new_tokens=6, eos_token_id=[], record=["logprobs"]))
     last = fd.forward(model, fd.rewind(state, 1)).logits
     for row, prompt in enumerate(rows):
-        assert torch.equal(logits_of(model, [prompt + fd.completions(state)[row][:-1]])[0], last[row])
+        ids = torch.tensor([prompt + fd.completions(state)[row][:-1]])
+        assert torch.equal(logits_of(model, ids, attention_mask=torch.ones_like(ids))[0], last[row])
     torch.testing.assert_close(fd.token_logprobs(model, state), state.record.raw_logprobs, atol=1e-6, rtol=0)
 
 
@@ -62,16 +65,16 @@ def test_caches_and_saved_states_tell_it_from_the_original(tmp_path):
     twins = [fd.optimize(original), fd.quantize(fd.optimize(original)), fd.refresh(models[2], original)]
     for model, twin in zip(models, twins, strict=True):
         state = fd.greedy_step(model, fd.init(model, PROMPTS, max_new_tokens=4))
-        fd.save_state(state, path := tmp_path / "state", model)
+        fd.save_state(model, state, path := tmp_path / "state")
         expected = fd.completions(greedy(model, state))
         assert (
-            fd.completions(greedy(twin, state)) == fd.completions(greedy(twin, fd.load_state(path, twin))) == expected
+            fd.completions(greedy(twin, state)) == fd.completions(greedy(twin, fd.load_state(twin, path))) == expected
         )
         for other in (each for each in models if each is not model):
             with pytest.raises(fd.DecodeError, match="other weights"):
                 fd.forward(other, state)
             with pytest.raises(fd.DecodeError, match="weights"):
-                fd.load_state(path, other)
+                fd.load_state(other, path)
 
 
 def test_as_a_draft_it_gives_the_originals_tokens():
@@ -104,7 +107,7 @@ def test_what_cannot_be_quantized_is_refused():
 @pytest.mark.real
 @pytest.mark.parametrize(("bits", "bound"), [(8, 0.005), (4, 0.25)])
 def test_a_real_model_stays_close(bits, bound):
-    (module, tokenizer), text = real.load(real.SMOLLM), (real.DATA.parent.parent / "LICENSE").read_text()
+    (module, tokenizer), text = real.load(real.SMOLLM), topics["objects"]
     ids = torch.tensor([tokenizer.encode(" ".join(text.split()))[:300]])
     ours, exact = (
         torch.cat(

@@ -1,17 +1,22 @@
 """Linear layers for our own kernels. `native/weights.h` describes how a weight is laid out."""
 
 import ctypes
+import sys
+from typing import TypeAlias
 
 import torch
-from jaxtyping import Float, Int32
+from jaxtyping import Float, Float32, Int32
 from torch import Tensor, nn
 
 from fdecode.tuning.layers.linear import LaidOutLinear, is_plain_weight, is_worth_laying_out
-from fdecode.tuning.layers.rounding import round_groups
+from fdecode.tuning.layers.rounding import input_scales, rotated, round_groups
 from fdecode.tuning.native.arena import Arena
 from fdecode.tuning.native.kernels import FORMATS, GROUP, Format, Kernels, Matrix, check_memory
 
+_Scales: TypeAlias = Float32[Tensor, "groups size"] | None
+
 _PIECE = 2**18  # weights that are converted at a time, which stay in the processor's cache
+_MANY_ROWS = 256  # with this many in bfloat16, torch's use of AMX repays making it a plain copy of the weight
 _INTEGERS = {8: Format.INT8, 4: Format.INT4}
 _BITS = {Format.FLOAT32: 32, Format.BFLOAT16: 16, Format.FLOAT16: 16, Format.INT8: 8, Format.INT4: 4}
 _DTYPES = {stored: dtype for dtype, stored in FORMATS.items()}
@@ -33,14 +38,20 @@ class BlockedLinear(LaidOutLinear):
         stored = _lossless_format(weight) if bits is None else _INTEGERS[bits]
         words = GROUP * _BITS[stored] // 32 * block + (0 if bits is None else block // 2)
         blocks = (arena or Arena()).words(-(-outputs // block), -(-inputs // GROUP), words)
-        count = max(1, _PIECE // inputs // block)
+        count, scales = max(1, _PIECE // inputs // block), None if bits is None else input_scales(weight, bits)
         for into, piece in zip(blocks.split(count), weight.split(count * block), strict=True):
-            _lay_out(into, piece, stored, block)
-        super().__init__(weight, bias, lambda: _restored(blocks, stored, block)[:outputs, :inputs].to(dtype))
-        self.blocks, self.kernels, self.stored_bytes = blocks, kernels, blocks.nbytes
-        self.start = None if bias is None else nn.functional.pad(bias.detach().float(), (0, block))
-        addresses = blocks.data_ptr(), None if self.start is None else self.start.data_ptr()
-        self.matrix = Matrix(*addresses, outputs, inputs, stored, bits is None and dtype is torch.bfloat16)
+            _lay_out(into, piece, stored, block, scales)
+        super().__init__(weight, bias, lambda: _restored(blocks, stored, block, scales)[:outputs, :inputs].to(dtype))
+        start = None if bias is None else nn.functional.pad(bias.detach().float(), (0, block))
+        self.tensors, self.kernels = (blocks, start, scales), kernels
+        addresses = (None if each is None else each.data_ptr() for each in self.tensors)
+        in_bfloat16 = bits is None and dtype is torch.bfloat16
+        self.matrix = Matrix(*addresses, outputs, inputs, stored, in_bfloat16)
+        self.most_rows = _MANY_ROWS - 1 if in_bfloat16 and torch.cpu.get_capabilities().get("amx_bf16") else sys.maxsize
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.tensors[0].nbytes
 
     def use_integers(self) -> None:
         """If the weight is quantized, round each group of inputs to 8 bits too. Several rows then run much faster."""
@@ -50,9 +61,11 @@ class BlockedLinear(LaidOutLinear):
         *shape, width = inputs.shape
         if width != self.in_features or not inputs.is_cpu:  # the kernel would read beyond them
             raise RuntimeError(f"A layer of {self.in_features} inputs on the CPU got {width} on {inputs.device}.")
+        if (rows := inputs.numel() // width) > self.most_rows:
+            return nn.functional.linear(inputs, self.weight.restore(), self.bias)
         given = inputs.float().contiguous()
         sums, matrix = given.new_empty(*shape, self.out_features), ctypes.addressof(self.matrix)
-        if status := self.kernels.linear(matrix, given.data_ptr(), sums.data_ptr(), inputs.numel() // width):
+        if status := self.kernels.linear(matrix, given.data_ptr(), sums.data_ptr(), rows):
             check_memory(status)
         return sums if given is inputs else sums.to(inputs.dtype)
 
@@ -86,16 +99,20 @@ def _lossless_format(weight: Float[Tensor, "outputs inputs"]) -> Format:
 
 
 def _lay_out(
-    into: Int32[Tensor, "blocks groups words"], weight: Float[Tensor, "_ _"], stored: Format, block: int
+    into: Int32[Tensor, "blocks groups words"],
+    weight: Float[Tensor, "_ _"],
+    stored: Format,
+    block: int,
+    columns: _Scales,
 ) -> None:
     blocks, groups, _ = into.shape
     if weight.shape != (blocks * block, groups * GROUP):
         weight = nn.functional.pad(weight, (0, -weight.shape[1] % GROUP, 0, -len(weight) % block))
     values = weight.contiguous().view(blocks, block, groups, GROUP)
-    if stored in _DTYPES:
+    if columns is None:
         values = values.to(_DTYPES[stored])
     else:
-        values, scales = round_groups(values, _BITS[stored])
+        values, scales = round_groups(rotated(values / columns, _BITS[stored], backwards=True), _BITS[stored])
         into, tail = into.split([into.shape[2] - block // 2, block // 2], 2)
         tail.view(torch.bfloat16).copy_(scales[..., 0].mT)
     words = values.view(torch.int32)
@@ -104,14 +121,16 @@ def _lay_out(
     into.unflatten(2, (-1, block)).copy_(words.permute(0, 2, 3, 1))
 
 
-def _restored(blocks: Int32[Tensor, "blocks groups words"], stored: Format, block: int) -> Float[Tensor, "_ _"]:
+def _restored(
+    blocks: Int32[Tensor, "blocks groups words"], stored: Format, block: int, columns: _Scales
+) -> Float[Tensor, "_ _"]:
     count = GROUP * _BITS[stored] // 32
     words = blocks[..., : count * block].unflatten(2, (count, block)).permute(0, 3, 1, 2).contiguous()
     if stored is Format.INT4:
         words = torch.stack([words, words >> 4], -1).flatten(3) & 0x0F0F0F0F
-    if stored in _DTYPES:
+    if columns is None:
         values = words.view(_DTYPES[stored])
     else:
         scales = blocks[..., count * block :].view(torch.bfloat16).mT[..., None]
-        values = (words.view(torch.uint8).float() - 2 ** (_BITS[stored] - 1)) * scales
+        values = rotated((words.view(torch.uint8).float() - 2 ** (_BITS[stored] - 1)) * scales, _BITS[stored]) * columns
     return values.reshape(len(blocks) * block, -1)

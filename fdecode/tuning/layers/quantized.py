@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fdecode.core.base.torch_internals import packed_integers
 from fdecode.core.public import DecodeError
 from fdecode.tuning.layers.linear import LaidOutLinear, is_plain_weight
-from fdecode.tuning.layers.rounding import round_groups
+from fdecode.tuning.layers.rounding import input_scales, rotated, round_groups
 from fdecode.tuning.native.kernels import GROUP
 
 
@@ -39,19 +39,23 @@ class TorchQuantizedLinear(LaidOutLinear):
     ) -> None:
         (outputs, inputs), dtype = weight.shape, weight.dtype
         # The kernels read whole vectors, and do not check the sizes.
-        whole = nn.functional.pad(weight.detach(), (0, -inputs % GROUP, 0, -outputs % GROUP)).contiguous()
+        whole, columns = (
+            nn.functional.pad(weight.detach(), (0, -inputs % GROUP, 0, -outputs % GROUP)),
+            input_scales(weight, bits),
+        )
+        whole = rotated(whole.contiguous().unflatten(1, (-1, GROUP)) / columns, bits, backwards=True)
         if bits == 8:
-            codes, scales = round_groups(whole, bits)
+            codes, scales = round_groups(whole.flatten(1), bits)
             arguments = (codes ^ 128).view(torch.int8), scales[:, 0].contiguous()
         else:
-            codes, scales = round_groups(whole.unflatten(1, (-1, GROUP)), bits)
+            codes, scales = round_groups(whole, bits)
             with_offsets = torch.cat([scales, torch.zeros_like(scales)], 2).transpose(0, 1).contiguous()
             arguments = packed_integers.pack_int4(codes.flatten(1).int()), GROUP, with_offsets
         kernel = packed_integers.int8_matmul if bits == 8 else packed_integers.int4_matmul
 
         def multiply(rows: Float[Tensor, "rows inputs"]) -> Float[Tensor, "rows outputs"]:
-            rows = nn.functional.pad(rows.bfloat16(), (0, -inputs % GROUP)).contiguous()
-            return kernel(rows, *arguments)[:, :outputs]
+            groups = nn.functional.pad(rows, (0, -inputs % GROUP)).unflatten(1, (-1, GROUP)) * columns
+            return kernel(rotated(groups, bits).flatten(1).bfloat16().contiguous(), *arguments)[:, :outputs]
 
         super().__init__(weight, bias, lambda: multiply(torch.eye(inputs)).T.to(dtype))
         self.multiply, self.stored_bytes = multiply, whole.numel() * bits // 8 + scales.nbytes

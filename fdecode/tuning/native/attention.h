@@ -208,8 +208,7 @@ class HeadAttention {
     const Scoring& scoring = job.scoring;
     const float scale = scoring.scale, softcap = scoring.softcap;
     Floats parts[SPAN / LANES], highest = query.highest;
-    Ints places;
-    for (int lane = 0; lane < LANES; lane++) places[lane] = start + lane;
+    Ints places = lane_numbers(EVERY_LANE) + int(start);
 #pragma GCC unroll 16
     for (int part = 0; part < SPAN / LANES; part++, places += LANES) {
       Floats score = load(scores + part * LANES) * scale;

@@ -1,10 +1,11 @@
 // A few rows times one block of a weight, for a model in bfloat16. Its inputs are rounded to that, as its own code
-// would round them, and then two products take one instruction. Processors without it multiply floats instead.
+// would round them, and then two products take one instruction. Processors without it multiply floats instead, as
+// do those with AMX, whose many rows go to torch.
 #pragma once
 
 #include "float_tile.h"
 
-#if defined(__AVX512BW__) && defined(__AVX512BF16__)
+#if defined(__AVX512BW__) && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
 #include <immintrin.h>
 
 struct BFloat16Tile {
@@ -14,10 +15,7 @@ struct BFloat16Tile {
   struct Inputs {
     uint32_t pairs[GROUP / 2];
 
-    INLINE void fill(const float* from, int64_t count) {
-      const Floats first = load_some(from, count), second = load_some(from + LANES, greater(0, count - LANES));
-      store(pairs, _mm512_cvtne2ps_pbh(second, first));
-    }
+    INLINE void fill(const InputGroup& group) { store(pairs, _mm512_cvtne2ps_pbh(group[1], group[0])); }
   };
 
   template <int ROWS>

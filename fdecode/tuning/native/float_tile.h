@@ -1,7 +1,7 @@
 // A few rows times one block of a weight, in float32. The sums stay in registers.
 #pragma once
 
-#include "weights.h"
+#include "inputs.h"
 
 template <Format FORMAT>
 struct FloatTile {
@@ -12,8 +12,9 @@ struct FloatTile {
   struct Inputs {
     float values[GROUP];
 
-    INLINE void fill(const float* from, int64_t count) {
-      for (int at = 0; at < GROUP; at += LANES) store(values + at, load_some(from + at, greater(0, count - at)));
+    INLINE void fill(const InputGroup& group) {
+#pragma GCC unroll 8
+      for (int part = 0; part < GROUP / LANES; part++) store(values + part * LANES, group[part]);
     }
   };
 

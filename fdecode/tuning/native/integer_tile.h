@@ -6,7 +6,7 @@
 #endif
 
 #include "functions.h"
-#include "weights.h"
+#include "inputs.h"
 
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
@@ -59,33 +59,21 @@ struct IntegerTile {
     float scale;
     int32_t start;  // of the group's sums: it takes back what the weights' ZERO adds
 
-    INLINE void fill(const float* from, int64_t count) {
-      Floats values[GROUP / LANES], sum{};
-      Ints peak{};  // as integers, NaN is the largest magnitude, and so reaches the scale
+    INLINE void fill(const InputGroup& values) {
+      Ints peak{};  // as integers, a NaN is the largest magnitude, and so reaches the scale
+#pragma GCC unroll 8
+      for (Floats part : values) peak = larger((Ints)magnitude(part), peak);
+      const Floats step = (Floats)largest(peak) * (1 / 127.f), inverse = step > 1e-35f ? 1 / step : Floats{};
+      Words sum{};
+#pragma GCC unroll 8
       for (int part = 0; part < GROUP / LANES; part++) {
-        values[part] = load_some(from + part * LANES, greater(0, count - part * LANES));
-        const Ints size = (Ints)magnitude(values[part]);
-        peak = size > peak ? size : peak;
+        const Words rounded = (Words)(values[part] * inverse + ROUNDER) - (Words)splat(ROUNDER);
+        store((char*)quads + part * LANES, __builtin_convertvector(rounded, Bytes));
+        sum += rounded;
       }
-      const Floats step = largest_bits(peak) * (1 / 127.f), inverse = step > 1e-35f ? 1 / step : Floats{};
-      for (int part = 0; part < GROUP / LANES; part++) {
-        const Floats rounded = values[part] * inverse + ROUNDER;
-        store((char*)quads + part * LANES, __builtin_convertvector((Ints)rounded, Bytes));
-        sum += rounded - ROUNDER;
-      }
-      scale = step[0];
-      start = IS_CENTRED ? 0 : ((Words)(total(sum) + ROUNDER) - (Words)splat(ROUNDER))[0] * -Weights::ZERO;
+      scale = step[0], start = IS_CENTRED ? 0 : total(sum)[0] * -Weights::ZERO;
     }
   };
-
-  template <int DISTANCE = LANES / 2>
-  static INLINE Floats largest_bits(Ints x) {
-    if constexpr (DISTANCE == 0) return (Floats)x;
-    else {
-      const Ints other = (Ints)shuffle<Swap<DISTANCE>>((Floats)x, (Floats)x, EVERY_LANE);
-      return largest_bits<DISTANCE / 2>(x > other ? x : other);
-    }
-  }
 
   // `inputs` is `[groups][ROWS]`.
   template <int ROWS>

@@ -27,7 +27,10 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "weight bias"), *_fields(c_int64, "outputs inputs format rounds_inputs"))
+    _fields_ = (
+        *_fields(c_void_p, "weight bias input_scales"),
+        *_fields(c_int64, "outputs inputs format rounds_inputs"),
+    )
 
 
 class Buffer(ctypes.Structure):

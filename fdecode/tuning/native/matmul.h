@@ -46,6 +46,20 @@ void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t fi
   }
 }
 
+// Lays a tile's inputs out as `[groups][height]`.
+template <class Tile>
+void copy_inputs(const Matmul& job, typename Tile::Inputs* inputs, int64_t first_row, int rows) {
+  const Matrix matrix = job.matrix;
+  for (int row = 0, height = height_for(rows); row < height; row++) {
+    const float* from = job.x + (first_row + row) * job.x_stride;
+    for (int64_t group = 0; group * GROUP < matrix.inputs; group++) {
+      InputGroup values;
+      read_group<Tile::Weights::FORMAT>(values, matrix, from, row < rows ? matrix.inputs : 0, group);
+      inputs[group * height + row].fill(values);
+    }
+  }
+}
+
 // A task is one panel of rows times one block. A worker copies a panel's inputs, tile by tile, when it first meets it.
 template <class Tile>
 void run_matmul(Worker& worker, const Matmul& job) {
@@ -57,12 +71,8 @@ void run_matmul(Worker& worker, const Matmul& job) {
     const int64_t panel = task / blocks, first = panel * tiles / panels, end = (panel + 1) * tiles / panels;
     auto* inputs = (typename Tile::Inputs*)worker.scratch;
     for (int64_t tile = first; tile < end; tile++, inputs += groups * height) {
-      const int64_t first_row = tile * height, rows = lesser(height, job.rows - first_row), tall = height_for(rows);
-      for (int64_t row = 0; row < tall && copied != panel; row++)
-        for (int64_t group = 0; group < groups; group++) {
-          const float* from = job.x + (first_row + row) * job.x_stride + group * GROUP;
-          inputs[group * tall + row].fill(from, row < rows ? job.matrix.inputs - group * GROUP : 0);
-        }
+      const int64_t first_row = tile * height, rows = lesser(height, job.rows - first_row);
+      if (copied != panel) copy_inputs<Tile>(job, inputs, first_row, rows);
       run_tile<Tile>(job, inputs, first_row, rows, task % blocks, tile == first ? READ_AHEAD : groups * Tile::Weights::BYTES);
     }
     copied = panel;

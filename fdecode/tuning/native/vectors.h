@@ -59,7 +59,6 @@ INLINE void store_some(void* to, Vector vector, int64_t count) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Floats with_sign_of(Floats x, Floats sign) { return (Floats)((Words)x | ((Words)sign & 0x80000000)); }
 
@@ -103,8 +102,8 @@ INLINE void store_as(Format format, void* to, int64_t at, Floats x, int64_t coun
 }
 
 // Lane `i` of the result is lane `Pick::lane(i)` of `a` and `b` side by side.
-template <class Pick, int... lanes>
-INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, lanes...>) {
+template <class Pick, class Vector, int... lanes>
+INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, lanes...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pick::lane(lanes)...);
 #else
@@ -113,6 +112,11 @@ INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, lanes...>) 
 }
 
 constexpr auto EVERY_LANE = std::make_integer_sequence<int, LANES>{};
+
+template <int... lanes>
+INLINE Ints lane_numbers(std::integer_sequence<int, lanes...>) {
+  return Ints{lanes...};
+}
 
 template <int DISTANCE>
 struct Swap {
@@ -124,15 +128,20 @@ struct Interleave {
   static constexpr int lane(int index) { return FIRST + index / 2 + index % 2 * LANES; }
 };
 
+template <class Vector>
+INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
 // The sum of all lanes, in every lane. The same for `largest`.
-template <int DISTANCE = LANES / 2>
-INLINE Floats total(Floats x) {
+template <int DISTANCE = LANES / 2, class Vector>
+INLINE Vector total(Vector x) {
   if constexpr (DISTANCE == 0) return x;
   else return total<DISTANCE / 2>(x + shuffle<Swap<DISTANCE>>(x, x, EVERY_LANE));
 }
 
-template <int DISTANCE = LANES / 2>
-INLINE Floats largest(Floats x) {
+template <int DISTANCE = LANES / 2, class Vector>
+INLINE Vector largest(Vector x) {
   if constexpr (DISTANCE == 0) return x;
   else return largest<DISTANCE / 2>(larger(x, shuffle<Swap<DISTANCE>>(x, x, EVERY_LANE)));
 }

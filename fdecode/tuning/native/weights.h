@@ -11,14 +11,16 @@ constexpr int BLOCK = 2 * LANES, GROUP = 32;
 
 struct Matrix {
   const char* weight;
-  const float* bias;  // padded to whole blocks, or null
+  const float* bias;          // padded to whole blocks, or null
+  const float* input_scales;  // for a quantized weight, padded to whole groups
   int64_t outputs, inputs;
   Format format;
   int64_t rounds_inputs;  // to 8 bits for a quantized weight, and to bfloat16 for one of that format
 };
 
-template <Format FORMAT>
+template <Format STORED>
 struct Group {
+  static constexpr Format FORMAT = STORED;
   static constexpr bool IS_SCALED = FORMAT == INT8 || FORMAT == INT4;
   static constexpr int BITS = FORMAT == FLOAT32 ? 32 : FORMAT == INT8 ? 8 : FORMAT == INT4 ? 4 : 16;
   static constexpr int PER_WORD = 32 / BITS, WORDS = GROUP / PER_WORD, ZERO = FORMAT == INT8 ? 128 : 8;

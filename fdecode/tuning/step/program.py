@@ -36,6 +36,8 @@ class Program:
         matrices = _array(native.Matrix, [self._matrix(each, parts) for each in recording.matrices])
         scorings = _array(native.Scoring, [self._scoring(each, parts) for each in recording.attention])
         self.longest = min((each.bias_length for each in scorings if each.bias), default=_MOST_IDS)
+        layers = [each for each in self.held if isinstance(each, BlockedLinear)]
+        self.most_tokens = min((layer.most_rows for layer in layers), default=_MOST_IDS)
         arrays = self.code.instructions, matrices, scorings
         self.program = native.Program(*map(addressof, arrays), self._address(constants), tuple(self.code.floats))
         self.held.append(arrays)
@@ -54,7 +56,7 @@ class Program:
             if type(part) not in (Tensor, nn.Parameter) or part.dtype not in FORMATS or len(part) > _MOST_IDS:
                 raise Unsupported("one of its weights is not a plain tensor of float32, bfloat16 or float16")
             if source.is_table:
-                return native.Matrix(self._address(part), None, *part.shape, FORMATS[part.dtype])
+                return native.Matrix(self._address(part), None, None, *part.shape, FORMATS[part.dtype])
             part = BlockedLinear(part.T, None, self.kernels)
         self.held.append(part)
         return part.matrix
@@ -96,6 +98,8 @@ class Program:
 
     def _run_on(self, pool: Pool, tokens: StepTokens, end: int, hidden: int | None, logits: int | None) -> bool:
         ids, positions, written, own, across, encoded = tokens
+        if len(ids) > self.most_tokens:
+            return False
         columns = np.array([ids, positions, written, *own[1:], *(across or ())[1:]], np.int64)
         crossing = (None, None)
         if across is not None:

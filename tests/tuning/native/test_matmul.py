@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from fdecode.tuning.layers.blocked import BlockedLinear
+from fdecode.tuning.layers.rounding import input_scales, rotated
 
 SIZES = [(1, 1), (64, 64), (130, 67), (45, 200)]
 ROWS = [1, 2, 3, 5, 7, 9, 13, 25, 49, 103]
@@ -15,10 +16,13 @@ def expected(layer, given, weight=None):
     return nn.functional.linear(given.double(), weight.double(), layer.bias.double()).to(given.dtype)
 
 
-def rounded_by_group(given):
-    groups = nn.functional.pad(given, (0, -given.shape[1] % 32)).unflatten(1, (-1, 32))
-    step = groups.abs().amax(2, keepdim=True) * (1 / 127)
-    return ((groups.double() * (1 / step)).round() * step).flatten(1)[:, : given.shape[1]].float()
+def rounded_by_group(given, weight, bits):
+    """The inputs, with the error of rounding them in the form that the kernel gives them."""
+    scales = input_scales(weight, bits)
+    groups = rotated(nn.functional.pad(given, (0, -given.shape[1] % 32)).unflatten(1, (-1, 32)) * scales, bits)
+    step = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) * (1 / 127)
+    groups = rotated((groups.double() * (1 / step)).round() * step, bits, backwards=True) / scales
+    return groups.flatten(1)[:, : given.shape[1]]
 
 
 @pytest.mark.usefixtures("three_threads")
@@ -48,16 +52,26 @@ def test_a_layer_in_16_bits_sums_in_float32(kernels, dtype):
 def test_a_quantized_layer_multiplies_by_its_rounded_weight(kernels, bits, error, integers):
     for outputs, inputs in SIZES:
         weight, given = torch.randn(outputs, inputs), torch.randn(ROWS[-1], inputs)
-        weight[-1], given[-1] = weight[-1].sign(), given[-1].sign()  # all at the limits, where 16-bit sums overflow
+        # Rotated, these are all at the limits, where sums in 16 bits would overflow.
+        weight[-1] = given[-1] = (torch.arange(inputs) % 32 == 0) * 1.0
         layer = BlockedLinear(weight, torch.randn(outputs), kernels, bits=bits)
         assert (layer.weight - weight).norm() < error * weight.norm()
         if integers:
             layer.use_integers()
         whole = layer(given)
-        torch.testing.assert_close(
-            whole, expected(layer, rounded_by_group(given) if integers else given), atol=1e-4, rtol=1e-5
-        )
+        exact = expected(layer, rounded_by_group(given, weight, bits) if integers else given)
+        agree = whole.isclose(exact, atol=1e-4, rtol=1e-5).all(1)
+        assert agree[-1] and (~agree).sum() <= 2 * integers  # an input that lies at a tie may round either way
         assert all(torch.equal(layer(given[-rows:]), whole[-rows:]) for rows in ROWS)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_large_input_or_column_costs_its_group_little_precision(kernels, bits):
+    weight, given = torch.randn(64, 32), torch.randn(50, 32)
+    given[:, 5], weight[:, 5] = (100, 0) if bits == 8 else (0, 100)
+    layer, exact = BlockedLinear(weight, None, kernels, bits=bits), given @ weight.T
+    layer.use_integers()
+    assert (layer(given) - exact).norm() < 0.13 * exact.norm()
 
 
 @pytest.mark.parametrize("bits", [None, 8, 4])

@@ -121,7 +121,7 @@ def test_past_the_length_where_a_rope_rescales_the_models_own_code_runs():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", "bart"])
 def test_a_model_in_16_bits_takes_it(name, dtype):
     tiny = build(name)
     tiny.module.to(dtype).double()
@@ -129,6 +129,18 @@ def test_a_model_in_16_bits_takes_it(name, dtype):
     expected, model = tiny.oracle(row, [3]), with_fast_step(fd.wrap(tiny.module.to(dtype)))
     state = fd.forward(model, fd.append(fd.forward(model, fd.init(model, **tiny.batch([row]), max_new_tokens=2)), [3]))
     torch.testing.assert_close(state.logits[0].double(), expected, atol=20 * torch.finfo(dtype).eps, rtol=0)
+
+
+def test_with_amx_a_long_prompt_in_bfloat16_goes_to_torchs_matmuls(monkeypatch):
+    tiny, capabilities = build("llama"), dict(torch.cpu.get_capabilities())
+    model, prompts, results = fd.wrap(tiny.module.bfloat16()), [row.prompt for row in tiny.rows([100] * 3)], []
+    for has_amx in (False, True):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda has=has_amx: capabilities | {"amx_bf16": has})
+        snapshot = with_fast_step(model)
+        with layers_called() as called:
+            results.append(last_logits(snapshot, prompts))
+        assert bool(called) == has_amx
+    torch.testing.assert_close(*results, atol=0.15, rtol=0)
 
 
 @pytest.mark.parametrize(

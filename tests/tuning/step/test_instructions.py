@@ -134,7 +134,7 @@ def test_attention_follows_a_tree_of_scattered_tokens(kernels, heads, groups, di
     rows = [
         trunk + branch,
         [*range(200, 205)],
-        *(trunk[:cut] + [205 + each] for each, cut in enumerate([0, 63, 64, 128, 150])),
+        *([*trunk[:cut], 205 + each] for each, cut in enumerate([0, 63, 64, 128, 150])),
     ]
     rows += [trunk + branch + [210 + each] for each in range(70)]
     embedding = nn.Embedding.from_pretrained(torch.randn(280, sum(sizes)))
