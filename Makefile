@@ -20,6 +20,7 @@ test-all: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror fdecode/tuning/native/*.h fdecode/tuning/native/*.cpp
 	$(BIN)/pyright
 	$(BIN)/lint-imports
 

@@ -1,5 +1,6 @@
 """`quantize`: another model, close to the original."""
 
+import sys
 from pydoc_data.topics import topics
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import fdecode as fd
+from fdecode.core.model.model import amend
 from tests.support import real
 from tests.support.families import assert_close, build
 from tests.support.loops import greedy
@@ -101,6 +103,22 @@ def test_what_cannot_be_quantized_is_refused():
         fd.quantize(quantized, 4)
     with pytest.raises(fd.DecodeError, match="no plain"):
         fd.quantize(fd.wrap(nn.Embedding(3, 3)))
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_off_the_cpu_it_uses_torchao(installed, monkeypatch):
+    """The CPU stands in for the device."""
+    model = in_float32("opt").model
+    elsewhere = amend(model, device=torch.device("meta"))
+    if not installed:
+        monkeypatch.setitem(sys.modules, "torchao", None)
+        with pytest.raises(fd.DecodeError, match="needs torchao"):
+            fd.quantize(elsewhere)
+        return
+    pytest.importorskip("torchao")
+    quantized = fd.quantize(elsewhere)
+    assert "torchao" in type(quantized.parts.module.lm_head.weight).__module__
+    assert 0 < error_of(quantized, model) < 0.05
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def run_decode_step(model: Model, state: State) -> tuple[Float[Tensor, "batch 1 
     It needs no plan. That matters, since a step drives Python's own data out of the processor's caches.
     """
     cache = state.cache
-    if cache is None or not cache.pending or len(cache.pending) > 1 or cache.rows is not None:
+    if cache is None or cache.pending is None or len(cache.pending) != 1 or cache.rows is not None:
         return None
     if (step := fast_step_for(model, [state])) is None:
         return None

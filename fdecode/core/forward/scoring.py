@@ -101,17 +101,15 @@ def _packed_pass(
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     # Nothing follows a row's last token, so that one need not run.
     job = replace(job_for(state, None, wanted), end=((state.length - 1) * (state.new_length > 0)).tolist())
-    rows, step, hidden = pack([job]), fast_step_for(model, [state]), None
-    if step is not None:
+    rows = pack([job])
+    if (step := fast_step_for(model, [state])) is not None:
         packed = PackedCalls(model, Pool(), rows)
         (call,) = packed.calls(Chunk())
-        hidden = (given := call.for_step()) and step.body(*given)
-    if step is not None and hidden is not None:
-        head = Head(hidden[None], step.tail)
-    else:
-        packed = PackedCalls(model, Tape({}, keeps=False), rows)
-        (call,) = packed.calls(Chunk())
-        head = _as_head(call.run(model, defer_head=True)[0])
+        if (given := call.for_step()) and (hidden := step.body(*given)) is not None:
+            return Head(hidden[None], step.tail), torch.from_numpy(packed.places_of(job, job.wanted))
+    packed = PackedCalls(model, Tape({}, keeps=False), rows)
+    (call,) = packed.calls(Chunk())
+    head = _as_head(call.run(model, defer_head=True)[0])
     return head, torch.from_numpy(packed.places_of(job, job.wanted)).to(wanted.device)
 
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Int
 from torch import Tensor
 
+from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.reads import Segment
 from fdecode.core.forward.packed_calls import step_tokens
-from fdecode.core.model.model import Freedom, Model, amend
+from fdecode.core.model.model import Freedom, Model, ModelInputs, amend
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.freedom import is_close
@@ -69,21 +69,19 @@ def with_step(model: Model, step: Step, parts: Parts, kernels: Kernels) -> Model
 
 def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int) -> Step:
     """Run two rows in one call, both ways."""
-    step = Step(*record_step(call, parts))
+    step = Step(*record_step(call))
     ids, rows = _some_ids(sum(_LENGTHS), vocab_size, call), np.cumsum(_LENGTHS)[:-1]
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None] + call.signature.position_offset
-    results = []
-    for program in (Program(step.recording, parts, kernels), None):
+
+    def empty_cache() -> tuple[Pool, KeyValues, PackedAttention]:
         kv = KeyValues(pool := Pool(), (numbers := pool.new_numbers(sum(_LENGTHS)))[None])
-        pool.place_anywhere(numbers, int)
+        pool.place_anywhere(numbers, lambda: 0)
         segments = [Segment(row, len(row), int(row[0] - numbers[0]), len(row)) for row in np.split(numbers, rows)]
-        attention = PackedAttention(pool, segments, numbers)
-        if program is None:
-            logits = call(ids, positions, None, attention)[0]
-        else:
-            logits = program(step_tokens(ids, positions, attention), pool)
-        results.append([logits, *kv.tensors().values()])
-    _compare(*results)
+        return pool, kv, PackedAttention(pool, segments, numbers)
+
+    (pool, our_kv, attention), (_, own_kv, own_attention) = empty_cache(), empty_cache()
+    logits = Program(step.recording, parts, kernels)(step_tokens(ids, positions, attention), pool)
+    _compare(None if logits is None else (logits[None], our_kv), (call(ids, positions, None, own_attention)[0], own_kv))
     return step
 
 
@@ -92,7 +90,7 @@ def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_siz
     (length, source), dtype = _LENGTHS, next(call.module.parameters()).dtype
     hidden = torch.randn(2, source, call.config.hidden_size, generator=torch.Generator().manual_seed(0)).to(dtype)
     source_mask = torch.tensor([[1] * source, [1] * (source - 1) + [0]])
-    inputs = {"encoder_outputs": hidden, "encoder_attention_mask": source_mask}
+    inputs: ModelInputs = {"encoder_outputs": hidden, "encoder_attention_mask": source_mask}
     ids, mask = _some_ids(2 * length, vocab_size, call).view(2, -1), torch.ones(2, length, dtype=torch.bool)
     positions = torch.arange(length).expand(2, -1) + call.signature.position_offset
     first, rest = positions.split([2, length - 2], 1) if "position_ids" in call.signature else (None, None)
@@ -100,23 +98,21 @@ def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_siz
     if not isinstance(cache, LayerCache) or cache.cross is None:
         raise Unsupported("it does not cache the encoder's keys and values")
     encoded = Encoded(hidden[:1], [each[:1] for each in cache.cross.slots.values()])
-    step = Step(*record_step(call, parts, encoded, counts_positions=counts_positions))
+    step = Step(*record_step(call, encoded, counts_positions=counts_positions))
     crossed = CrossedCall(call, Program(step.recording, parts, kernels), step.masks_encoder)
-    ours, own = (
-        crossed.stepped(ids[:, 2:], rest, mask, cache, source_mask),
-        call(ids[:, 2:], rest, mask, cache, **inputs),
-    )
-    _compare(*([each[0], *each[1].attention.tensors().values()] if each else [None] for each in (ours, own)))
+    ours = crossed.stepped(ids[:, 2:], rest, mask, cache, source_mask)
+    logits, cache, _ = call(ids[:, 2:], rest, mask, cache, **inputs)
+    _compare(ours and (ours[0], ours[1].attention), (logits, cache.attention))
     return step
 
 
-def _some_ids(count: int, vocab_size: int, call: DecoderCall) -> Tensor:
+def _some_ids(count: int, vocab_size: int, call: DecoderCall) -> Int[Tensor, "1 count"]:
     ids = torch.randint(vocab_size, (1, count), generator=torch.Generator().manual_seed(0))
     return ids.masked_fill(torch.isin(ids, ids.new_tensor(call.signature.placeholder_ids)), 0)
 
 
-def _compare(ours: list[Float[Tensor, "..."] | None], expected: list[Float[Tensor, "..."]]) -> None:
-    """The logits, and then what each layer cached."""
-    pairs: Iterator[tuple[Tensor | None, Tensor]] = zip(ours, expected, strict=False)
-    if len(ours) != len(expected) or not all(a is not None and is_close(a.view_as(b), b) for a, b in pairs):
+def _compare(ours: tuple[PyTree, KeyValues] | None, expected: tuple[PyTree, KeyValues]) -> None:
+    """Each has the logits, and what the layers cached."""
+    given, wanted = ([each[0], *each[1].tensors().values()] if each else [] for each in (ours, expected))
+    if len(given) != len(wanted) or not all(map(is_close, given, wanted)):
         raise Unsupported("its recording gave other results than its own code")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
@@ -15,12 +15,13 @@ from transformers.masking_utils import bidirectional_mask_function
 
 from fdecode.core.cache.attention import Tokens
 from fdecode.core.cache.pool import Rows
+from fdecode.core.model.params import with_params
 from fdecode.hf.cache.layers import filled_layer
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.packed import CausalMask, causal_mask, reads_attention_setting, scoring_of
-from fdecode.hf.twin import Survey, shallow
+from fdecode.hf.twin import shallow
 from fdecode.tuning.layers.blocked import BlockedLinear
-from fdecode.tuning.step.constants import Parts
+from fdecode.tuning.step.constants import parts_of
 from fdecode.tuning.step.recorder import Recorder, Recording
 from fdecode.tuning.step.tracer import Unsupported
 
@@ -42,11 +43,11 @@ class _EncoderMask:
 class _OwnLayer(DynamicLayer):
     """Self-attention's cache in an encoder-decoder. It shows the model a long past, and notes the new entries."""
 
-    def __init__(self, length: int | Tensor) -> None:
-        self.length, self.is_initialized, self.shown, self.new = length, True, None, ()
+    def __init__(self, length: int | Int[Tensor, ""]) -> None:
+        self.length, self.is_initialized, self.shown, self.new = length, True, None, list[Rows]()
 
     def update(self, key_states: Rows, value_states: Rows, *_: object, **__: object) -> tuple[Rows, Rows]:
-        self.new = key_states, value_states
+        self.new = [key_states, value_states]
         self.shown = key_states.expand(-1, -1, _LONGEST, -1)
         return self.shown, value_states.expand(-1, -1, _LONGEST, -1)
 
@@ -57,11 +58,20 @@ class _OwnLayer(DynamicLayer):
         return _LONGEST, 0
 
 
-class _Session:
-    """One recording. It finds out which cache each call of attention reads."""
+class _Run:
+    """The run that is recorded. It finds out which cache each call of attention reads."""
 
-    def __init__(self, parts: Parts, encoded: Encoded | None) -> None:
-        self.recorder, self.encoded, self.own, self.masks_encoder = Recorder(parts), encoded, list[_OwnLayer](), False
+    def __init__(self, module: nn.Module, encoded: Encoded | None) -> None:
+        self.module = with_params(module, {})  # a shallow copy, since a model may store things on itself as it runs
+        self.recorder, self.encoded = Recorder(parts_of(self.module)), encoded
+        self.own, self.masks_encoder = list[_OwnLayer](), False
+        # With a pad id, some models look at the ids to warn of a missing mask.
+        settings = {"_attn_implementation_internal": _NAME, "pad_token_id": None}
+        for layer in self.module.modules():
+            if isinstance(layer, BlockedLinear):
+                vars(layer)["forward"] = functools.partial(self.recorder.linear, layer)
+            elif reads_attention_setting(layer):
+                vars(layer).update({"config": shallow(layer.config, settings), _NAME: self})
 
     def attend(
         self, layer: Any, queries: Tokens, keys: Rows, values: Rows, mask: object, options: dict[str, Any]
@@ -85,18 +95,6 @@ class _Session:
     def _is_zero(self, bias: Float[Tensor, "..."]) -> bool:
         return self.recorder.tracer.is_literal(bias) and not bias.any()
 
-    def twin(self, module: nn.Module) -> nn.Module:
-        def changes(layer: Any) -> dict[str, object]:
-            if isinstance(layer, BlockedLinear):
-                return {"forward": functools.partial(self.recorder.linear, layer)}
-            # With a pad id, some models look at the ids to warn of a missing mask.
-            settings = {"_attn_implementation_internal": _NAME, "pad_token_id": None}
-            return {"config": shallow(layer.config, settings), _NAME: self}
-
-        return Survey(module).twin(
-            lambda layer: isinstance(layer, BlockedLinear) or reads_attention_setting(layer), changes
-        )
-
     def cache(self, layers: int, *, counts_positions: bool) -> EncoderDecoderCache:
         assert self.encoded is not None
         own, cross, cached = DynamicCache(), DynamicCache(), self.encoded.cached
@@ -108,15 +106,15 @@ class _Session:
 
 
 def record_step(
-    call: DecoderCall, parts: Parts, encoded: Encoded | None = None, *, counts_positions: bool = False
+    call: DecoderCall, encoded: Encoded | None = None, *, counts_positions: bool = False
 ) -> tuple[Recording, bool]:
     """The recording, and whether cross-attention honours the encoder's mask.
 
     A decoder that `counts_positions` takes its position from the length of its cache, which is then a tensor.
     """
-    session = _Session(parts, encoded)
-    recorder, twin = session.recorder, session.twin(call.module)
-    cache = encoded and session.cache(len(call.kinds or ()), counts_positions=counts_positions)
+    run = _Run(call.module, encoded)
+    recorder = run.recorder
+    cache = encoded and run.cache(len(call.kinds or ()), counts_positions=counts_positions)
     with recorder.tracer:
         inputs = {
             "input_ids": recorder.ids,
@@ -127,8 +125,8 @@ def record_step(
         if encoded is not None:
             mask = torch.ones(encoded.hidden.shape[:2], dtype=torch.long)
             inputs |= {"encoder_outputs": encoded.hidden, "encoder_attention_mask": mask}
-        logits = call.run(twin, inputs, cache, use_cache=encoded is not None).logits
-    return recorder.finish(logits), session.masks_encoder
+        logits = call.run(run.module, inputs, cache, use_cache=encoded is not None).logits
+    return recorder.finish(logits), run.masks_encoder
 
 
 def _attention(

@@ -82,12 +82,13 @@ def quantize_with_torchao(
         return None
     layer = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
     layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format), requires_grad=False)
-    layer.bias = None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
     if bits == 8 or weight.shape[1] % GROUP:
         config = quantization.Int8WeightOnlyConfig()
     elif weight.is_cuda and weight.dtype is torch.bfloat16:  # only these have a kernel that reads 4 bits
         config = quantization.Int4WeightOnlyConfig(group_size=GROUP, int4_packing_format="tile_packed_to_4d")
     else:
-        config = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(GROUP))
+        config = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(GROUP))  # pyright: ignore
     quantization.quantize_(layer, config)
     return layer

@@ -55,7 +55,8 @@ struct Walk {
 
 // sums[row] = sums[row] * kept[row] + a[row] @ b, for `b` of `[count][width]`. Without `kept`, sums start from zero.
 template <int ROWS = TILE_ROWS>
-void multiply(int rows, const float* const* a, const float* b, int64_t count, int64_t width, float* const* sums, const float* kept) {
+void multiply(int rows, const float* const* a, const float* b, int64_t count, int64_t width, float* const* sums,
+              const float* kept) {
   if constexpr (ROWS > 1)
     if (rows < ROWS) return multiply<ROWS - 1>(rows, a, b, count, width, sums, kept);
   for (int64_t column = 0; column < width; column += TILE_WIDTH) {
@@ -84,8 +85,13 @@ class HeadAttention {
 
  public:
   HeadAttention(const Attention& job, int64_t head, char* scratch)
-      : job(job), head(head), copies(job.scoring.heads / job.keys().heads), width(padded(job.values().dim, TILE_WIDTH)),
-        keys((float*)scratch), values(keys + padded(job.keys().dim, LANES) * SPAN), queries((Query*)(values + SPAN * width)) {}
+      : job(job),
+        head(head),
+        copies(job.scoring.heads / job.keys().heads),
+        width(padded(job.values().dim, TILE_WIDTH)),
+        keys((float*)scratch),
+        values(keys + padded(job.keys().dim, LANES) * SPAN),
+        queries((Query*)(values + SPAN * width)) {}
 
   static int64_t scratch_bytes(const Attention& job) {
     const int64_t row = padded(greater(job.keys().dim, job.values().dim), TILE_WIDTH) * sizeof(float);
@@ -136,7 +142,9 @@ class HeadAttention {
     for (int index = 0, count = std::exchange(walk.count, 0); index < count; index++) {
       const int token = walk.waiting[index];
       if (!share_span(leader, walk.first_token + token, start)) walk.waiting[walk.count++] = token;
-      else span.tokens[span.count++] = token, span.length = greater(span.length, lesser(SPAN, queries[token * copies].end - start));
+      else
+        span.tokens[span.count++] = token,
+        span.length = greater(span.length, lesser(SPAN, queries[token * copies].end - start));
     }
     for (int key = 0; key < span.length; key++) {
       const int64_t slot = job.tables.slot(leader, start + key);
@@ -156,7 +164,9 @@ class HeadAttention {
     if (of_keys.format == FLOAT32 && of_values.format == FLOAT32 && of_keys.dim % LANES == 0 && of_values.dim == width)
       load_span(span, next, [](const Buffer&, const char* row, int64_t at) { return load((const float*)row + at); });
     else
-      load_span(span, next, [](const Buffer& from, const char* row, int64_t at) { return load_as(from.format, row, at, greater(0, from.dim - at)); });
+      load_span(span, next, [](const Buffer& from, const char* row, int64_t at) {
+        return load_as(from.format, row, at, greater(0, from.dim - at));
+      });
   }
 
   template <class Read>
@@ -169,12 +179,14 @@ class HeadAttention {
         Floats square[LANES] = {};
         if (key < length) {
 #pragma GCC unroll 16
-          for (int lane = 0; lane < LANES; lane++) square[lane] = read(of_keys, span.keys[lesser(key + lane, length - 1)], at);
+          for (int lane = 0; lane < LANES; lane++)
+            square[lane] = read(of_keys, span.keys[lesser(key + lane, length - 1)], at);
           transpose(square);
         }
 #pragma GCC unroll 16
         for (int lane = 0; lane < LANES; lane++) store(keys + (at + lane) * SPAN + key, square[lane]);
-        for (int lane = key; lane < lesser(key + LANES, next.length); lane++) __builtin_prefetch(next.keys[lane] + at * bytes_of(of_keys.format), 0, 2);
+        for (int lane = key; lane < lesser(key + LANES, next.length); lane++)
+          __builtin_prefetch(next.keys[lane] + at * bytes_of(of_keys.format), 0, 2);
       }
     for (int key = 0; key < length; key++)
       for (int64_t at = 0; at < width; at += LANES) {

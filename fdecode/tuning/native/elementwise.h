@@ -7,7 +7,9 @@ struct Strided {
   float* data;
   const int32_t* strides;
 
-  INLINE float* row(int outer, int middle) const { return data + int64_t(outer) * strides[0] + int64_t(middle) * strides[1]; }
+  INLINE float* row(int outer, int middle) const {
+    return data + int64_t(outer) * strides[0] + int64_t(middle) * strides[1];
+  }
 };
 
 // `sizes` has the three axes. An operator with one operand gets it twice.
@@ -35,9 +37,11 @@ void map(const Operands& operands, Function function) {
     for (int middle = 0; middle < operands.sizes[1]; middle++) {
       const float *a = operands.a.row(outer, middle), *b = operands.b.row(outer, middle);
       float* result = operands.result.row(outer, middle);
-      for (int at = 0; at < dense; at += LANES) store(result + at, function(load(a + at), b_step ? load(b + at) : splat(*b)));
+      for (int at = 0; at < dense; at += LANES)
+        store(result + at, function(load(a + at), b_step ? load(b + at) : splat(*b)));
       for (int at = dense; at < size; at += LANES) {
-        const Floats value = function(gather(a + at * a_step, a_step, size - at), gather(b + at * b_step, b_step, size - at));
+        const Floats value =
+            function(gather(a + at * a_step, a_step, size - at), gather(b + at * b_step, b_step, size - at));
         scatter(result + at * step, step, value, size - at);
       }
     }

@@ -29,7 +29,8 @@ struct FloatTile {
         const Words words[2] = {group.words(word, 0), group.words(word, 1)};
 #pragma GCC unroll 2
         for (int place = 0; place < Weights::PER_WORD; place++) {
-          const Floats low = Weights::unpack(words[0], place, scales[0]), high = Weights::unpack(words[1], place, scales[1]);
+          const Floats low = Weights::unpack(words[0], place, scales[0]),
+                       high = Weights::unpack(words[1], place, scales[1]);
 #pragma GCC unroll 12
           for (int row = 0; row < ROWS; row++) {
             const float input = inputs[row].values[word * Weights::PER_WORD + place];

@@ -22,7 +22,9 @@ INLINE Ints dot(Ints sums, Words a, Ints b) {
 }
 #elif defined(__AVXVNNI__)
 constexpr bool HAS_NARROW_SUMS = false;
-INLINE Ints dot(Ints sums, Words a, Ints b) { return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b); }
+INLINE Ints dot(Ints sums, Words a, Ints b) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+}
 #elif defined(__AVX2__)
 constexpr bool HAS_NARROW_SUMS = true;
 INLINE Ints dot(Ints sums, Words a, Ints b) {
@@ -31,7 +33,8 @@ INLINE Ints dot(Ints sums, Words a, Ints b) {
 #else
 constexpr bool HAS_NARROW_SUMS = false;
 INLINE Ints dot(Ints sums, Words a, Ints b) {
-  for (int shift = 0; shift < 32; shift += 8) sums += (Ints)(a >> shift & 255) * ((Ints)((Words)b << (24 - shift)) >> 24);
+  for (int shift = 0; shift < 32; shift += 8)
+    sums += (Ints)(a >> shift & 255) * ((Ints)((Words)b << (24 - shift)) >> 24);
   return sums;
 }
 #endif
@@ -90,7 +93,8 @@ struct IntegerTile {
         for (int row = 0; row < ROWS; row++) {
           const Ints given = Ints{} + inputs[row].quads[quad];
           products[row][0] = IS_CENTRED ? dot_centred(products[row][0], low, given) : dot(products[row][0], low, given);
-          products[row][1] = IS_CENTRED ? dot_centred(products[row][1], high, given) : dot(products[row][1], high, given);
+          products[row][1] =
+              IS_CENTRED ? dot_centred(products[row][1], high, given) : dot(products[row][1], high, given);
         }
       }
       const Floats low = group.scales(0), high = group.scales(1);

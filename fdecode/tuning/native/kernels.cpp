@@ -67,7 +67,9 @@ struct Call {
     switch (in.op) {
       case EMBED: return embed(program.matrices[in.index], *all.a.data, all.result.data);
       case EXPECT: return *all.a.data == *all.b.data;
-      case WRITE: if (written[token]) tables[0].buffers[in.index].write(tables[0].slot_of[written[token]], all.a.data); break;
+      case WRITE:
+        if (written[token]) tables[0].buffers[in.index].write(tables[0].slot_of[written[token]], all.a.data);
+        break;
       case DOT: dot_products(all); break;
       case COPY: map(all, [](Floats a, Floats) { return a; }); break;
       case ADD: map(all, [](Floats a, Floats b) { return a + b; }); break;
@@ -80,6 +82,8 @@ struct Call {
       case POWER: map_singly(all, [](float a, float b) { return __builtin_powf(a, b); }); break;
       case HYPOT: map_singly(all, [](float a, float b) { return __builtin_hypotf(a, b); }); break;
       case ROOT: map_singly(all, [](float a, float) { return __builtin_sqrtf(a); }); break;
+      case FLOOR: map_singly(all, [](float a, float) { return __builtin_floorf(a); }); break;
+      case LOG: map_singly(all, [](float a, float) { return __builtin_logf(a); }); break;
       case SIN: map_singly(all, [](float a, float) { return __builtin_sinf(a); }); break;
       case COS: map_singly(all, [](float a, float) { return __builtin_cosf(a); }); break;
       case EXP: map(all, [](Floats a, Floats) { return exponential(a); }); break;
@@ -88,7 +92,8 @@ struct Call {
       case SILU: map(all, [](Floats a, Floats) { return a * sigmoid(a); }); break;
       case GELU: map(all, [](Floats a, Floats) { return gelu(a); }); break;
       case GELU_TANH: map(all, [](Floats a, Floats) { return gelu_tanh(a); }); break;
-      case MATMUL: case ATTEND: break;
+      case MATMUL:
+      case ATTEND: break;
     }
     return true;
   }
@@ -111,12 +116,12 @@ extern "C" Status fdecode_linear(const Matrix* matrix, const float* x, float* y,
   return run_team(matmul_scratch_bytes(matrix->inputs), [&](Worker& worker) { matmul(worker, job); });
 }
 
-// Runs instructions `first` to `end`. `columns` has a row of `tokens` entries for each of: ids, positions, the numbers to
-// write, and the starts and lengths of self-attention and then, if `cross_buffers` is given, of cross-attention.
-// A token's first two floats in `body` are its id and its position. If `body` is null, it is not kept.
-extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end, int64_t tokens, float* body, float* logits,
-                              const int64_t* columns, const int64_t* numbers, const int64_t* slot_of, const Buffer* buffers,
-                              const int64_t* cross_slots, const Buffer* cross_buffers) {
+// Runs instructions `first` to `end`. `columns` has a row of `tokens` entries for each of: ids, positions, the numbers
+// to write, and the starts and lengths of self-attention and then, if `cross_buffers` is given, of cross-attention. A
+// token's first two floats in `body` are its id and its position. If `body` is null, it is not kept.
+extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end, int64_t tokens, float* body,
+                              float* logits, const int64_t* columns, const int64_t* numbers, const int64_t* slot_of,
+                              const Buffer* buffers, const int64_t* cross_slots, const Buffer* cross_buffers) {
   const int64_t* floats = program->floats;
   const Memory own(tokens * ((body ? 0 : floats[BODY]) + (logits ? floats[TAIL] : 0)) * sizeof(float));
   if (!own.data) return OUT_OF_MEMORY;
@@ -125,7 +130,8 @@ extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end
   auto column = [&](int index) { return columns + index * tokens; };
   for (int64_t token = 0; token < tokens && first == 0; token++)
     for (int input = 0; input < 2; input++) body[token * floats[BODY] + input] = column(input)[token];
-  const Tables self{buffers, slot_of, numbers, column(3), column(4)}, cross{cross_buffers, nullptr, cross_slots, column(5), column(6)};
+  const Tables self{buffers, slot_of, numbers, column(3), column(4)},
+      cross{cross_buffers, nullptr, cross_slots, column(5), column(6)};
   const Call call{*program, tokens, {program->constants, nullptr, body, tail, logits}, {self, cross}, column(2)};
   const Instruction *begin = program->instructions + first, *limit = program->instructions + end;
   return run_team(call.scratch_bytes(begin, limit), [&](Worker& worker) { call.run(worker, begin, limit); });

@@ -1,4 +1,5 @@
-// y = x @ weight.T + bias. Each sum adds its terms in the order of the inputs, so a row gets the same bits in any batch.
+// y = x @ weight.T + bias. Each sum adds its terms in the order of the inputs, so a row gets the same bits in any
+// batch.
 #pragma once
 
 #include "bfloat16_tile.h"
@@ -22,7 +23,8 @@ constexpr int64_t matmul_scratch_bytes(int64_t inputs) { return PANEL * padded(i
 constexpr int height_for(int rows) { return rows <= 2 ? rows : rows <= 8 ? padded(rows, 2) : 12; }
 
 template <class Tile, int ROWS = Tile::MOST_ROWS>
-void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t first_row, int rows, int64_t block, int64_t ahead) {
+void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t first_row, int rows, int64_t block,
+              int64_t ahead) {
   if constexpr (ROWS > 1) {
     constexpr int SHORTER = ROWS == 2 ? 1 : ROWS == 12 ? 8 : ROWS - 2;
     if (rows <= SHORTER) return run_tile<Tile, SHORTER>(job, inputs, first_row, rows, block, ahead);
@@ -30,7 +32,8 @@ void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t fi
   const Matrix& matrix = job.matrix;
   const int64_t groups = pieces(matrix.inputs, GROUP), output = block * BLOCK;
   for (int row = 0; row < rows; row++)
-    for (int at = 0; at < BLOCK; at += CACHE_LINE / 4) __builtin_prefetch(job.y + (first_row + row) * job.y_stride + output + at, 1);
+    for (int at = 0; at < BLOCK; at += CACHE_LINE / 4)
+      __builtin_prefetch(job.y + (first_row + row) * job.y_stride + output + at, 1);
   Floats sums[ROWS][2];
 #pragma GCC unroll 24
   for (int each = 0; each < 2 * ROWS; each++)
@@ -73,7 +76,8 @@ void run_matmul(Worker& worker, const Matmul& job) {
     for (int64_t tile = first; tile < end; tile++, inputs += groups * height) {
       const int64_t first_row = tile * height, rows = lesser(height, job.rows - first_row);
       if (copied != panel) copy_inputs<Tile>(job, inputs, first_row, rows);
-      run_tile<Tile>(job, inputs, first_row, rows, task % blocks, tile == first ? READ_AHEAD : groups * Tile::Weights::BYTES);
+      run_tile<Tile>(job, inputs, first_row, rows, task % blocks,
+                     tile == first ? READ_AHEAD : groups * Tile::Weights::BYTES);
     }
     copied = panel;
   });

@@ -4,12 +4,14 @@
 #include "attention.h"
 #include "weights.h"
 
+// clang-format off
 enum Operator : int32_t {
   MATMUL, ATTEND,  // these take all tokens at once, and the others one at a time
   EMBED, WRITE, EXPECT, DOT,
   COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, GREATER, POWER, HYPOT,
-  ROOT, EXP, SIN, COS, TANH, SIGMOID, SILU, GELU, GELU_TANH,
+  ROOT, FLOOR, LOG, EXP, SIN, COS, TANH, SIGMOID, SILU, GELU, GELU_TANH,
 };
+// clang-format on
 
 // Where an operand lies. The body of a program is its part up to the last attention, and the tail is the rest, which
 // runs only for the tokens whose logits are wanted. What is made and used up between two matmuls is LOCAL to a worker.

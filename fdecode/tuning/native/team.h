@@ -64,7 +64,8 @@ struct Worker {
   int64_t take(Counter& run, int64_t begin, int64_t end) const {
     for (int64_t seen = run.value.load(std::memory_order_relaxed);;) {
       const int64_t next = greater(seen - earlier, begin);
-      if (next >= end || run.value.compare_exchange_weak(seen, earlier + next + 1, std::memory_order_relaxed)) return next;
+      if (next >= end || run.value.compare_exchange_weak(seen, earlier + next + 1, std::memory_order_relaxed))
+        return next;
     }
   }
 

@@ -71,7 +71,8 @@ INLINE Words widen(Shorts shorts) {
 // The float16 numbers in the lower half of each word.
 INLINE Floats from_float16(Words words) {
   const Ints bits = (Ints)(words & 0x7fff), normal = (bits << 13) + (112 << 23);
-  const Floats size = bits < 0x400 ? to_floats(bits) * 0x1p-24f : (Floats)(bits < 0x7c00 ? normal : normal | 0x7f800000);
+  const Floats size =
+      bits < 0x400 ? to_floats(bits) * 0x1p-24f : (Floats)(bits < 0x7c00 ? normal : normal | 0x7f800000);
   return with_sign_of(size, (Floats)(words << 16));
 }
 

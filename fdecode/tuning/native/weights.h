@@ -1,8 +1,8 @@
 // How a linear layer's weight lies in memory.
 //
-// It is cut into blocks of BLOCK outputs, and each block into groups of GROUP inputs. A group is `[words][BLOCK]`, where
-// a 32-bit word holds one output's weights for 1, 2, 4 or 8 inputs. A quantized group ends with a bfloat16 scale for
-// each output, and its integers are stored from 0, with ZERO for zero.
+// It is cut into blocks of BLOCK outputs, and each block into groups of GROUP inputs. A group is `[words][BLOCK]`,
+// where a 32-bit word holds one output's weights for 1, 2, 4 or 8 inputs. A quantized group ends with a bfloat16 scale
+// for each output, and its integers are stored from 0, with ZERO for zero.
 #pragma once
 
 #include "vectors.h"
@@ -47,6 +47,7 @@ struct Group {
   INLINE void prefetch(int64_t ahead, int word, int count) const {
     const int bytes = count == WORDS ? BYTES : pieces(BYTES * count, WORDS);
 #pragma GCC unroll 32
-    for (int byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch(start + ahead + word * BYTES / WORDS + byte, 0, 2);
+    for (int byte = 0; byte < bytes; byte += CACHE_LINE)
+      __builtin_prefetch(start + ahead + word * BYTES / WORDS + byte, 0, 2);
   }
 };

@@ -21,10 +21,10 @@ class Named:
 
 
 class Derived:
-    """Result number `index` of an operator, whose arguments may be recipes too."""
+    """Result number `index` of an operator, which is `given` arguments and options that may hold recipes too."""
 
-    def __init__(self, operator: TorchOperator, arguments: PyTree, options: PyTree, index: int) -> None:
-        self.operator, self.given, self.index = operator, (arguments, options), index
+    def __init__(self, operator: TorchOperator, given: PyTree, index: int) -> None:
+        self.operator, self.given, self.index = operator, given, index
 
 
 Recipe: TypeAlias = Named | Derived | Shaped[Tensor, "..."]

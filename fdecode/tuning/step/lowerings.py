@@ -159,10 +159,9 @@ def _where(tracer: Tracer, result: Seen, condition: Seen, first: Seen, second: S
     tracer.equate(result, first if condition else second)
 
 
-_BY_NAME: dict[str, Lowering] = {
+_IN_PLACE_TOO: dict[str, Lowering] = {
     "add": _elementwise(Op.ADD),
     "sub": _elementwise(Op.SUBTRACT),
-    "rsub": _elementwise(Op.SUBTRACT, swapped=True),
     "mul": _elementwise(Op.MULTIPLY),
     "neg": _elementwise(Op.MULTIPLY, -1),
     "div": _elementwise(Op.DIVIDE),
@@ -171,7 +170,11 @@ _BY_NAME: dict[str, Lowering] = {
     "gt": _elementwise(Op.GREATER),
     "lt": _elementwise(Op.GREATER, swapped=True),
     "sqrt": _elementwise(Op.ROOT),
-    **{name: _elementwise(Op[name.upper()]) for name in ("hypot", "exp", "sin", "cos", "tanh", "sigmoid", "silu")},
+    **{
+        name: _elementwise(Op[name.upper()])
+        for name in ("floor", "log", "exp", "sin", "cos", "tanh", "sigmoid", "silu")
+    },
+    "hypot": _elementwise(Op.HYPOT),
     "pow": _power,
     "rsqrt": _inverse_root,
     "gelu": _gelu,
@@ -179,12 +182,10 @@ _BY_NAME: dict[str, Lowering] = {
 }
 
 LOWERINGS: dict[object, Lowering] = {
-    **{
-        getattr(aten, name + suffix): each
-        for name, each in _BY_NAME.items()
-        for suffix in ("", "_")
-        if name + suffix != "rsub_"
-    },
+    **{getattr(aten, name + suffix): each for name, each in _IN_PLACE_TOO.items() for suffix in ("", "_")},
+    aten.rsub: _elementwise(Op.SUBTRACT, swapped=True),
+    aten.maximum: _elementwise(Op.MAXIMUM),
+    aten.minimum: _elementwise(Op.MINIMUM),
     aten.clone: _copy,
     to_copy: _copy,
     aten.copy_: lambda tracer, result, _, source, *__: _copy(tracer, result, source),

@@ -127,7 +127,7 @@ def _buffers(tensors: Sequence[tuple[Shaped[Tensor, "..."], Sequence[int]]]) -> 
 
 def _data(array: Int[np.ndarray, "..."]) -> ctypes.Array[ctypes.c_char]:
     """A pointer that keeps the array alive. NumPy's own `ctypes` attribute takes far longer."""
-    return _NO_BYTES.from_buffer(np.ascontiguousarray(array, np.int64))
+    return _NO_BYTES.from_buffer(np.ascontiguousarray(array, np.int64).data)
 
 
 _NO_BYTES = ctypes.c_char * 0

@@ -67,7 +67,7 @@ class Recorder:
         return self.unseen(self._linear, layer, inputs)
 
     def _linear(self, layer: BlockedLinear, inputs: Seen) -> Seen:
-        result, matrix = layer.forward(inputs), Named(self.tracer.paths[id(layer)])
+        result, matrix = BlockedLinear.forward(layer, inputs), Named(self.tracer.paths[id(layer)])
         self.tracer.multiply(Operator.MATMUL, matrix, result, inputs, layer.in_features)
         return result
 

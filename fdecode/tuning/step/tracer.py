@@ -108,7 +108,7 @@ class Tracer(OperatorWatcher):
             raise Unsupported(f"it applies `{operator}` to its weights")
         recipes = tree_map_only(Tensor, self.recipe_of, (arguments, options)) if derived else None
         for index, each in enumerate(tree_leaves(result)):
-            self.recipes[id(each)] = recipes and Derived(operator, *recipes, index)
+            self.recipes[id(each)] = Derived(operator, recipes, index) if derived else None
 
     def varies(self, tensor: object) -> bool:
         return type(tensor) is Tensor and tensor.untyped_storage().data_ptr() in self.values

@@ -21,6 +21,7 @@ OPERATORS = {
     "powers": lambda x: (
         (x * x + 1).rsqrt() + (x * x).sqrt() + (x * x + 1) ** 0.3 + 2 ** x.clamp(max=5) + (x * x + 2).reciprocal()
     ),
+    "steps": lambda x: (x.floor() ** 2 + 1).log() + x.maximum(-x) - x.minimum(x * x) + (x > 0.5) - 2 * (x < 0),
     "exp": lambda x: x.exp(),
     "sin and cos": lambda x: torch.cat([(9 * x).sin(), (9 * x).cos()], -1),
     "tanh": lambda x: x.tanh(),
@@ -96,9 +97,9 @@ def test_each_operator_gives_torchs_result(kernels):
         (lambda x: x[..., 1:].unflatten(-1, (6, 6)).sum(-2), "axis"),
     ],
 )
-def test_what_cannot_be_recorded_is_named(operator, reason, kernels):
+def test_what_cannot_be_recorded_is_named(operator, reason):
     with pytest.raises(Unsupported, match=reason):
-        program_of(after_attention(operator), nn.Embedding(9, 37), kernels)
+        program_of(after_attention(operator), nn.Embedding(9, 37), None)
 
 
 @pytest.mark.usefixtures("three_threads")
