@@ -59,6 +59,8 @@ def test_a_row_is_alone_where_the_models_own_code_runs(name):
         return fd.forward(model, fd.append(state, [5] * len(rows))).logits
 
     assert_close(second_logits(rows), torch.cat([second_logits([row]) for row in rows]))
+    # Rounded inputs would break that only now and then, in so small a model.
+    assert {layer.matrix.rounds_inputs for layer in model.parts.module.modules() if hasattr(layer, "matrix")} == {0}
 
 
 def test_caches_and_saved_states_tell_it_from_the_original(tmp_path):

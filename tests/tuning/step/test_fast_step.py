@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import fdecode as fd
+from fdecode.hf.tuning import record
 from fdecode.tuning.layers import linear
 from tests.support import real
 from tests.support.families import LLAMA, WINDOW, Row, assert_close, build, causal
@@ -202,10 +203,37 @@ def test_threads_share_a_snapshot_and_its_pool():
         assert list(threads.map(partial(decode, model), lengths)) == [decode(model, length) for length in lengths]
 
 
+def test_a_step_runs_again_if_another_thread_moves_the_pool_under_it(monkeypatch):
+    tiny, model = served("llama")
+    state = fd.forward(model, fd.init(model, [[3, 4]], max_new_tokens=3))
+    kernels, others = model.parts.method.kernels, []
+
+    def run_late(*arguments):
+        monkeypatch.undo()
+        others.append(last_logits(model, [tiny.rows([100])[0].prompt]))  # the pool must grow for this
+        return kernels.run(*arguments)
+
+    monkeypatch.setattr(kernels, "run", run_late)
+    state = fd.forward(model, fd.append(fd.forward(model, fd.append(state, [5])), [6]))
+    assert others
+    assert_close(state.logits[0], tiny.oracle(Row([3, 4]), [5, 6]))
+
+
+def test_past_the_distances_of_a_recorded_bias_the_models_own_code_runs(monkeypatch):
+    monkeypatch.setattr(record, "_LONGEST", 8)
+    (tiny, model), new = served("t5"), []
+    state = fd.forward(model, fd.init(model, **tiny.batch(rows := tiny.rows([6])), max_new_tokens=9))
+    for length in range(7, 11):
+        with layers_called() as called:
+            state = fd.forward(model, fd.append(state, [length]))
+        assert bool(called) == (length > 8)
+        assert_close(state.logits[0], tiny.oracle(rows[0], new := [*new, length]))
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("name", slow_but([real.SMOLLM, real.DISTILGPT2, real.T5], real.SMOLLM))
 def test_real_models_give_transformers_tokens(name, monkeypatch):
-    monkeypatch.undo()
+    monkeypatch.setattr(linear, "SMALLEST", 2**16)
     module, tokenizer = real.load(name)
     model, inputs = (
         with_fast_step(real.optimized(name)),
