@@ -3,7 +3,7 @@
 import warnings
 from typing import cast
 
-from fdecode.api.snapshots import Method, build_snapshot
+from fdecode.api.snapshots import Method, build_snapshot, kernels_for
 from fdecode.api.wrap import pretrained_in
 from fdecode.core.public import DecodeError, Model
 from fdecode.extend import check_model
@@ -25,10 +25,14 @@ def optimize(model: Model, *, compile: bool | None = None) -> Model:
             it can. True also warns with the reason if either fails. False never calls a compiler.
     """
     _check_module(model, "optimize")
-    method = _method_of(model)
-    # A quantized snapshot's weights are rounded for its kernels.
-    if method is None or (compile is not False and not method.compiles and method.bits is None):
+    if (method := _method_of(model)) is None:
         model = build_snapshot(model, Method(compiles=compile is None or bool(compile)))
+    elif compile and isinstance(method.kernels, str) and method.bits is None:  # quantized weights fit one kernel
+        kernels = kernels_for(model.device, compiles=True)
+        if isinstance(kernels, str):
+            warnings.warn(cast(str, Method(True, kernels=kernels).shortfall()), stacklevel=2)
+            return model
+        model = build_snapshot(model, Method(compiles=True, kernels=kernels))
     if compile and (reason := cast(Method, _method_of(model)).shortfall()) is not None:
         warnings.warn(reason, stacklevel=2)
     return model

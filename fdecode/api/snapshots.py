@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import uuid
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import nn
 
 from fdecode.api.wrap import bound_to_copy, pretrained_in
 from fdecode.core.base.torch_internals import inference_mode
 from fdecode.core.base.tracing import with_grad
 from fdecode.core.model.fingerprint import fingerprint_of
 from fdecode.core.model.model import ModelParts, amend
+from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.public import DecodeError, Model
 from fdecode.tuning.layers.blocked import Blocking
 from fdecode.tuning.layers.linear import Layout
@@ -23,9 +26,23 @@ from fdecode.tuning.layers.quantized import Quantizing, quantize_with_torch, qua
 from fdecode.tuning.native.build import load_kernels
 from fdecode.tuning.native.kernels import Kernels
 from fdecode.tuning.snapshot import snapshot
+from fdecode.tuning.step.constants import outline, parts_of
 
 if TYPE_CHECKING:
     from fdecode.hf.tuning.snapshot import Findings
+
+
+class Origin(NamedTuple):
+    """The module as a snapshot found it. A fused optimizer, say, changes its contents and not its version."""
+
+    version: WeightsVersion
+    contents: object
+    mark: str = ""  # tells the snapshot from earlier ones of the same version
+
+    def after(self, earlier: Origin | None) -> Origin:
+        if earlier is None or earlier.version != self.version:
+            return self
+        return earlier if earlier.contents == self.contents else self._replace(mark=f" changed {uuid.uuid4()}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +53,10 @@ class Method:
     bits: int | None = None
     kernels: Kernels | str | None = None  # or why there are none
     findings: Findings | None = None
+    origin: Origin | None = None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Method:
+        return self
 
     def shortfall(self) -> str | None:
         """Why the snapshot lacks our kernels or the fast step, if it does."""
@@ -50,23 +71,25 @@ class Method:
 
 
 def build_snapshot(model: Model, method: Method) -> Model:
-    method = dataclasses.replace(method, kernels=method.kernels or _kernels_for(model.device, method.compiles))
+    module = model.parts.module
+    assert module is not None
+    method = dataclasses.replace(method, kernels=method.kernels or kernels_for(model.device, method.compiles))
     # Tensors made in inference mode would hide from a recording what their operators consist of.
     with inference_mode(False), torch.autocast("cpu", enabled=False):
-        tuned, findings = with_grad(False, partial(_tuned, model, method))
-    fingerprint = model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
-    weights = model.weights.frozen()
+        tuned, findings = with_grad(False, partial(_tuned, model, module, method))
+    fingerprint = model.parts.fingerprint if model.parts.optimized else fingerprint_of(module)
+    origin = Origin(model.weights.version(), (fingerprint, outline(parts_of(module)))).after(method.origin)
+    weights = dataclasses.replace(model.weights.frozen(), identity=model.weights.identity + origin.mark)
     if method.bits is not None:  # each kind of kernel rounds in its own way
         kind = f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
         fingerprint = hashlib.sha256(f"{fingerprint} at {kind}".encode()).hexdigest()
         weights = dataclasses.replace(weights, identity=f"{weights.identity} at {kind}", size=_bytes_of(tuned))
-    parts = dataclasses.replace(
-        tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=fingerprint
-    )
+    method = dataclasses.replace(method, findings=findings, origin=origin)
+    parts = dataclasses.replace(tuned.parts, method=method, fingerprint=fingerprint)
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
 
 
-def _kernels_for(device: torch.device, compiles: bool) -> Kernels | str:
+def kernels_for(device: torch.device, compiles: bool) -> Kernels | str:
     if not compiles or device.type != "cpu":
         return f"our kernels are for CPUs, and it is on {device}" if compiles else "it was made with `compile=False`"
     try:
@@ -75,9 +98,8 @@ def _kernels_for(device: torch.device, compiles: bool) -> Kernels | str:
         return str(error)
 
 
-def _tuned(model: Model, method: Method) -> tuple[Model, Findings | None]:
-    module, kernels = model.parts.module, method.kernels if isinstance(method.kernels, Kernels) else None
-    assert module is not None
+def _tuned(model: Model, module: nn.Module, method: Method) -> tuple[Model, Findings | None]:
+    kernels = method.kernels if isinstance(method.kernels, Kernels) else None
     layout = _layout(model, kernels, method.bits)
     if pretrained_in(module) is None:
         copy = snapshot(module, layout)

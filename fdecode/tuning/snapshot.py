@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fdecode.core.base.torch_internals import forward_hooks
-from fdecode.tuning.layers.adapters import merged_lora, only_calls_its_layers
+from fdecode.tuning.layers.adapters import merged_lora, only_calls_its_base
 from fdecode.tuning.layers.linear import Layout, lay_out_linear
 from fdecode.tuning.layers.merged import merge
 
@@ -43,14 +43,14 @@ def _find_replacements(layer: nn.Module, rules: Sequence[TuningRule], found: dic
         if replacement is not None or plain is not layer:
             found[id(layer)] = copy.deepcopy(plain) if replacement is None else replacement
             return
-    # Other adapters read and edit the layers inside them.
-    if not hasattr(layer, "base_layer") or only_calls_its_layers(layer):
-        for child in layer.children():
-            _find_replacements(child, rules, found)
+    # An adapter's own matrices stay as they were trained, and some adapters read or edit the layer that they adapt.
+    adapted = [layer.get_submodule("base_layer")] if only_calls_its_base(layer) else []
+    for child in adapted if hasattr(layer, "base_layer") else layer.children():
+        _find_replacements(child, rules, found)
 
 
 def _without_lora(layer: nn.Module) -> nn.Module:
-    merged = merged_lora(layer) if all(map(_is_plain, layer.children())) else None
+    merged = merged_lora(layer) if hasattr(layer, "base_layer") and all(map(_is_plain, layer.modules())) else None
     return layer if merged is None else merged
 
 

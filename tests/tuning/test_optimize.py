@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import subprocess
 import weakref
 
@@ -146,9 +147,11 @@ def test_bfloat16_is_served_by_torchs_kernels():
     torch.testing.assert_close(state.logits[0].double(), expected, atol=0.15, rtol=0)
 
 
-def test_a_snapshot_can_be_deep_copied():
+def test_a_snapshot_can_be_deep_copied_but_not_pickled():
     model = fd.optimize(fd.wrap(build("gpt2").module.float()))
     assert torch.equal(fd.generate(copy.deepcopy(model), [[3, 4]]), fd.generate(model, [[3, 4]]))
+    with pytest.raises(fd.DecodeError, match="cannot be pickled"):
+        pickle.dumps(model)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])

@@ -1,6 +1,8 @@
 """`refresh`, and LoRA in a snapshot: decoding between updates of the weights."""
 
 import subprocess
+from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -9,7 +11,7 @@ import torch
 import fdecode as fd
 from fdecode.hf import freedom
 from fdecode.tuning.step.recorder import Recorder
-from tests.support.families import assert_close, build
+from tests.support.families import LLAMA, assert_close, build, causal
 from tests.tuning.support import in_float32, with_fast_step
 
 
@@ -61,11 +63,55 @@ def test_it_takes_the_new_weights_with_no_slow_work_and_the_old_snapshot_stays_g
         fd.forward(new, state)
 
 
-def test_a_changed_setting_is_recorded_anew():
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.options = SimpleNamespace(act=partial(torch.mul, other=1.0))
+
+    def forward(self, inputs):
+        return self.options.act(inputs)
+
+
+def fused_step(module):
+    module(torch.tensor([[3, 4]])).logits.sum().backward()
+    torch.optim.AdamW([each for each in module.parameters() if each.requires_grad], lr=0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        fused_step,
+        lambda module: module.lm_head.weight.data.add_(torch.randn_like(module.lm_head.weight)),
+        lambda module: module.get_submodule("model.model.layers.0.self_attn.q_proj").scale_layer(3),
+        lambda module: module.get_submodule("model.model.layers.0.mlp.act_fn").options.act.keywords.update(
+            other=float(torch.rand(()))
+        ),
+    ],
+)
+def test_changes_that_torch_does_not_count_are_seen_too(change):
     tiny = in_float32("llama")
-    old = with_fast_step(tiny.model)
-    tiny.module.model.layers[0].self_attn.scaling *= 3
-    assert_close(logits_of(with_fast_step(fd.refresh(old, tiny.model)), tiny), logits_of(tiny.model, tiny))
+    tiny.module.model.layers[0].mlp.act_fn = Scaled()
+    model = fd.wrap(module := adapted(tiny))
+    snapshots = [with_fast_step(model)]
+    for _ in range(2):
+        change(module)
+        snapshots.append(with_fast_step(fd.refresh(snapshots[-1], model)))
+    assert_close(logits_of(snapshots[-1], tiny), logits_of(model, tiny))
+    state = fd.greedy_step(snapshots[-1], fd.init(model, [[3, 4]], max_new_tokens=3))
+    fd.forward(fd.refresh(snapshots[-1], model), state)
+    for earlier in snapshots[:-1]:
+        with pytest.raises(fd.DecodeError, match="other weights"):
+            fd.forward(earlier, state)
+
+
+def test_the_kernels_are_never_given_a_pool_of_other_shapes():
+    tiny = in_float32("llama")
+    old = fd.optimize(tiny.model)
+    state = fd.greedy_step(old, fd.init(old, [[3, 4]], max_new_tokens=3))
+    tiny.module.model = in_float32("llama", causal("llama", **LLAMA | {"num_key_value_heads": 2})).module.model
+    assert_close(logits_of(fd.refresh(old, tiny.model), tiny), logits_of(fd.wrap(tiny.module), tiny))
+    with pytest.raises(fd.DecodeError, match="other shapes"):
+        fd.forward(fd.optimize(tiny.model), state)
 
 
 def test_the_wrong_models_are_refused():
@@ -114,6 +160,15 @@ def test_a_snapshot_has_the_adapters_that_were_on():
     assert_close(logits_of(fd.refresh(snapshot, model), tiny), expected)
 
 
+def test_a_hook_inside_an_adapter_keeps_running():
+    tiny = in_float32("llama")
+    model = fd.wrap(module := adapted(tiny))
+    module.get_submodule("model.model.layers.0.self_attn.v_proj.lora_B.default").register_forward_hook(
+        lambda *each: -each[2]
+    )
+    assert_close(logits_of(fd.optimize(model), tiny), logits_of(model, tiny))
+
+
 def test_in_bfloat16_lora_stays_apart_and_still_takes_the_fast_step():
     tiny = build("llama")
     tiny.module.bfloat16()
@@ -121,7 +176,8 @@ def test_in_bfloat16_lora_stays_apart_and_still_takes_the_fast_step():
     snapshot = with_fast_step(model)
     train(module)
     snapshot = fd.refresh(snapshot, model)
-    assert has_lora(snapshot)
+    adapter = fd.quantize(model, 4).parts.module.get_submodule("model.model.layers.0.self_attn.q_proj")
+    assert has_lora(snapshot) and "int4" in repr(adapter.base_layer) and "int4" not in repr(adapter.lora_A)
     torch.testing.assert_close(logits_of(snapshot, tiny), logits_of(model, tiny), atol=0.2, rtol=0)
 
 

@@ -17,6 +17,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
+from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree, inference_mode
 from fdecode.core.cache.layout import Layout, Numbers, Piece, Table
 
@@ -76,7 +77,7 @@ class OpenPool:
     """The buffers, for a kernel that reads and writes them itself. Each comes with its heads, page and dim."""
 
     def __init__(self, layout: Layout, buffers: Sequence[_Buffer]) -> None:
-        self.layout = layout
+        self.layout, self.checked = layout, object()  # the last forms that the buffers were found to have
         self.buffers = [(each.rows, (each.heads, layout.page, each.rows.shape[1])) for each in buffers]
         self.described: PyTree = None  # the kernel's own account of them
 
@@ -153,7 +154,8 @@ class Pool:
 
     def lend(self, forms: Mapping[int, EntryForm], run: Callable[[OpenPool], bool]) -> bool:
         """Let a kernel `run` on the buffers, without the lock. If another thread moves them, it runs again."""
-        opened = self.opened or self._open(forms)
+        if (opened := self.opened) is None or opened.checked is not forms:
+            opened = self._open(forms)
         result = run(opened)
         with self.lock:
             return result if self.opened is opened else run(self._open(forms))
@@ -162,7 +164,10 @@ class Pool:
         with self.lock:
             likes = (torch.empty(0, heads, 0, dim, dtype=dtype, device="cpu") for heads, dim, dtype in forms.values())
             buffers = dict(zip(forms, map(self._buffer, forms, likes), strict=True))
-            self.opened = opened = self.opened or OpenPool(self.layout, [buffers[index] for index in range(len(forms))])
+            self.opened = opened = self.opened or OpenPool(self.layout, [buffers[index] for index in sorted(forms)])
+        if [(heads, dim) for _, (heads, _, dim) in opened.buffers] != [forms[index][:2] for index in sorted(forms)]:
+            raise DecodeError("The module's layers have other shapes than when its cache was made. Wrap it again.")
+        opened.checked = forms
         return opened
 
     def _sweep(self) -> None:

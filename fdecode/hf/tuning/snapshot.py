@@ -30,7 +30,7 @@ def snapshot_pretrained(
     parts = parts_of(copy := tuned_copy(module, layout))
     inner = inner_model(copy)
     assert inner is not None
-    shape = outline(parts), inner.config.to_dict(), inner.config._attn_implementation
+    shape = outline(parts)
     findings = findings if findings is not None and findings.outline == shape else None
     model = wrap_pretrained(copy, inner, findings and findings.freedom)
     if findings is None:

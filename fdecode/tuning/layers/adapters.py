@@ -28,6 +28,7 @@ def merged_lora(layer: Any) -> nn.Module | None:
     return merged.base_layer
 
 
-def only_calls_its_layers(layer: Any) -> bool:
-    """Whether it is a plain LoRA layer, which an adapted layer's faster equivalent can serve."""
-    return hasattr(layer, "lora_A") and not layer.merged and not getattr(layer, "lora_magnitude_vector", None)
+def only_calls_its_base(layer: Any) -> bool:
+    """Whether it is a plain LoRA layer, which needs nothing of the layer that it adapts but its results."""
+    is_lora = hasattr(layer, "lora_A") and hasattr(layer, "base_layer")
+    return is_lora and not layer.merged and not getattr(layer, "lora_variant", None)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import PyTree, make_wrapper_subclass, no_torch_function, tree_map_only
+from fdecode.core.public import DecodeError
 
 Restore: TypeAlias = Callable[[], Float[Tensor, "outputs inputs"]]
 
@@ -30,6 +31,9 @@ class LaidOutLinear(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, object]) -> LaidOutLinear:
         return self  # it never changes, and oneDNN's tensors cannot be copied
+
+    def __reduce__(self) -> NoReturn:
+        raise DecodeError("A snapshot cannot be pickled. Send the module, and make the snapshot in each process.")
 
 
 Layout: TypeAlias = Callable[[Float[Tensor, "outputs inputs"], Float[Tensor, "outputs"] | None], nn.Module | None]

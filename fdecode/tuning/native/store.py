@@ -1,6 +1,7 @@
 """Compiled files, kept on disk under a digest of all that went into them. Any number of processes may share them."""
 
 import contextlib
+import glob
 import hashlib
 import os
 import re
@@ -16,7 +17,8 @@ T = TypeVar("T")
 _KEPT = 16  # files, of which the least recently used goes first
 _UNUSED = 30 * 24 * 3600  # seconds after which a file goes anyway
 _ABANDONED = 24 * 3600  # and after which a build counts as killed
-_OURS, _BUILDING = re.compile(r"[0-9a-f]{32}-.+"), "fdecode-building-"
+_OURS = re.compile(r"[0-9a-f]{32}-([0-9a-f]{32}-)?(kernels\.so|step\.pt2)")  # earlier releases wrote the latter too
+_BUILDING = "fdecode-building-"
 
 
 def folder() -> Path:
@@ -32,17 +34,22 @@ def stored(name: str, facts: Iterable[object], build: Callable[[Path], object], 
         """The name also has a digest of the contents, since loading a library that was cut short kills the process."""
         return home / f"{key}-{_digest(file.read_bytes())}-{name}"
 
-    for path in home.glob(f"{key}-*-{name}"):
+    for path in map(home.joinpath, glob.glob(f"{key}-*-{name}", root_dir=home)):
         with contextlib.suppress(OSError):  # another process may evict it at any moment
             if path == path_for(path):
                 with contextlib.suppress(OSError):  # the folder may be read-only
                     os.utime(path)
                 return load(path)
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home, prefix=_BUILDING) as scratch:
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        building = tempfile.TemporaryDirectory(dir=home, prefix=_BUILDING)
+    except OSError:  # it cannot be kept, but this process can still have it
+        building = tempfile.TemporaryDirectory(prefix=_BUILDING)
+    with building as scratch:
         build(built := Path(scratch, name))
         loaded = load(built)
-        built.replace(path_for(built))  # others see a whole file or none
+        with contextlib.suppress(OSError):
+            built.replace(path_for(built))  # others see a whole file or none
     _evict(home)
     return loaded
 

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum
+from functools import partial
+from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
+import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import PyTree, TorchOperator, registries, tree_leaves, tree_map
 from fdecode.tuning.layers.linear import LazyWeight
+
+_DEEPEST = 6  # how far into a layer's attributes its settings are looked for
 
 Parts: TypeAlias = Mapping[str, Shaped[Tensor, "..."] | nn.Module]
 """A module's layers and tensors, by path."""
@@ -58,20 +64,30 @@ def parts_of(module: nn.Module) -> Parts:
 
 def outline(parts: Parts) -> list[object]:
     """All that a recording depends on, but for the weights: classes, settings, shapes, and which parts are one."""
-    first: dict[int, str] = {}
-    return [
-        (path, first.setdefault(id(part), path), type(part), _settings(vars(part)))
-        if isinstance(part, nn.Module)
-        else (path, first.setdefault(id(part), path), part.shape, part.dtype)
-        for path, part in parts.items()
-    ]
+    first, seen = dict[int, str](), dict[int, object]()
+
+    def describe(part: Shaped[Tensor, "..."] | nn.Module) -> object:
+        if isinstance(part, Tensor):
+            return part.shape, part.dtype
+        return type(part), _settings(vars(part) | {"training": None}, seen)
+
+    return [(path, first.setdefault(id(part), path), describe(part)) for path, part in parts.items()]
 
 
-def _settings(value: object) -> object:
-    if isinstance(value, dict):
-        return {name: _settings(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_settings, value))
-    if isinstance(value, bool | int | float | str):
+def _settings(value: object, seen: dict[int, object], depth: int = 0) -> object:
+    """A plain copy, to compare. `seen` has the objects that it has met, such as a config that every layer holds."""
+    if isinstance(value, bool | int | float | str | Enum | torch.dtype):
         return value
-    return getattr(value, "__qualname__", None)  # of a function, such as an activation
+    if value is None or isinstance(value, Tensor | nn.Module | ModuleType) or depth > _DEEPEST:
+        return None
+    if isinstance(value, dict):
+        return {name: _settings(each, seen, depth + 1) for name, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+        return [_settings(each, seen, depth + 1) for each in items]
+    if isinstance(value, partial):
+        return _settings([value.func, value.args, value.keywords], seen, depth)
+    if id(value) not in seen:
+        name = getattr(value, "__qualname__", None)  # of a function, such as an activation
+        seen[id(value)] = name or _settings(getattr(value, "__dict__", None), seen, depth + 1)
+    return seen[id(value)]

@@ -47,7 +47,7 @@ class Program:
         return self  # it never changes
 
     def _address(self, tensor: Shaped[Tensor, "..."]) -> int:
-        self.held.append(tensor := tensor.contiguous())
+        self.held.append(tensor := tensor.detach().contiguous())
         return tensor.data_ptr()
 
     def _matrix(self, source: Named | Weight, parts: Parts) -> native.Matrix:
@@ -63,11 +63,9 @@ class Program:
 
     def _scoring(self, call: AttentionCall, parts: Parts) -> native.Scoring:
         def address(recipe: Recipe | None) -> int | None:
-            return (
-                None
-                if recipe is None
-                else self._address(nn.functional.pad(follow(recipe, parts).float(), (0, native.SPAN)))
-            )
+            if recipe is None:
+                return None
+            return self._address(nn.functional.pad(follow(recipe, parts).float(), (0, native.SPAN)))  # for whole spans
 
         scale, window, softcap, *_ = call.scoring
         length = 0 if call.bias is None else follow(call.bias, parts).shape[-1]

@@ -18,7 +18,7 @@ def folder(monkeypatch, tmp_path):
 
 
 def get(fact, builds):
-    return stored("file", [fact], lambda path: builds.append(path.write_text(f"made of {fact}")), Path.read_text)
+    return stored("kernels.so", [fact], lambda path: builds.append(path.write_text(f"made of {fact}")), Path.read_text)
 
 
 def age(path, days):
@@ -38,8 +38,15 @@ def test_a_failed_build_leaves_nothing(folder):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        stored("file", [1], fail, Path.read_text)
+        stored("kernels.so", [1], fail, Path.read_text)
     assert not list(folder.iterdir())
+
+
+def test_a_folder_that_cannot_be_made_costs_only_the_keeping(folder, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setenv("FDECODE_CACHE", str(folder / "file" / "inside"))
+    builds = []
+    assert (get(1, builds), get(1, builds), len(builds)) == ("made of 1", "made of 1", 2)
 
 
 def test_builders_at_once_each_get_a_whole_file(folder):
@@ -52,12 +59,14 @@ def test_builders_at_once_each_get_a_whole_file(folder):
             file.write("second\n")
 
     with ThreadPoolExecutor(4) as threads:
-        assert set(threads.map(lambda _: stored("file", [1], build, Path.read_text), range(4))) == {"first\nsecond\n"}
+        assert set(threads.map(lambda _: stored("kernels.so", [1], build, Path.read_text), range(4))) == {
+            "first\nsecond\n"
+        }
     assert len(list(folder.iterdir())) == 1
 
 
 def test_the_least_recently_used_files_go_and_other_peoples_stay(folder):
-    (theirs := folder / "notes.txt").write_text("mine")
+    (theirs := folder / f"{'b' * 32}-notes.txt").write_text("mine")
     (released := folder / f"{'a' * 32}-step.pt2").write_text("unused")
     (killed := folder / "fdecode-building-x").mkdir()
     for path in (theirs, released, killed):
