@@ -15,7 +15,7 @@ test: .venv/dev
 	$(PYTEST) -m "not slow"
 
 test-all: .venv/dev
-	CHECK_LAWS_SHAPES=1 $(PYTEST)
+	CHECK_ALL_SHAPES=1 $(PYTEST)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import fdecode as fd
+from fdecode.core.base import shape_checks
 from fdecode.tuning.layers import packed
 from tests.support.toys import counter
 
@@ -39,6 +40,14 @@ def pytest_itemcollected(item):
 def _seeded_with_doctest_names(doctest_namespace):
     torch.manual_seed(0)
     doctest_namespace.update(fd=fd, torch=torch, partial=partial, counter=counter())
+
+
+@pytest.fixture(autouse=True)
+def _shapes_of_long_tests_only_on_request(request, monkeypatch):
+    """Checking shapes doubles a test's time, so for the long kinds only `make test-all` does it."""
+    is_long = request.path.parent.name in ("laws", "census") or {"real", "table"} & set(request.keywords)
+    if is_long and "CHECK_ALL_SHAPES" not in os.environ:
+        monkeypatch.setattr(shape_checks, "ENABLED", False)
 
 
 @pytest.fixture(autouse=True, scope="session")

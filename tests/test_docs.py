@@ -28,9 +28,9 @@ def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
 
 @pytest.mark.real
 @pytest.mark.usefixtures("no_compiler")
-def test_the_page_that_compiles_a_model_runs_without_a_compiler_too(tmp_path, monkeypatch):
-    with pytest.warns(UserWarning, match="not compiled"):
-        run_page("optimize.md", tmp_path, monkeypatch)
+def test_the_page_that_compiles_a_model_runs_without_a_compiler_too(tmp_path, monkeypatch, capsys):
+    run_page("optimize.md", tmp_path, monkeypatch)
+    assert "not compiled" in capsys.readouterr().out
 
 
 def test_every_option_of_generate_is_listed():

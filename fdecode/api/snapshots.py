@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import uuid
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -15,9 +14,9 @@ from torch import nn
 from fdecode.api.wrap import bound_to_copy, pretrained_in
 from fdecode.core.base.torch_internals import inference_mode
 from fdecode.core.base.tracing import with_grad
-from fdecode.core.model.fingerprint import fingerprint_of
-from fdecode.core.model.model import ModelParts, amend
-from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.model.fingerprint import Fingerprint
+from fdecode.core.model.model import ModelParts, amend, fingerprint
+from fdecode.core.model.weights import FixedWeights
 from fdecode.core.public import DecodeError, Model
 from fdecode.tuning.layers.blocked import Blocking
 from fdecode.tuning.layers.linear import Layout
@@ -32,19 +31,6 @@ if TYPE_CHECKING:
     from fdecode.hf.tuning.snapshot import Findings
 
 
-class Origin(NamedTuple):
-    """The module as a snapshot found it. A fused optimizer, say, changes its contents and not its version."""
-
-    version: WeightsVersion
-    contents: object
-    mark: str = ""  # tells the snapshot from earlier ones of the same version
-
-    def after(self, earlier: Origin | None) -> Origin:
-        if earlier is None or earlier.version != self.version:
-            return self
-        return earlier if earlier.contents == self.contents else self._replace(mark=f" changed {uuid.uuid4()}")
-
-
 @dataclass(frozen=True, eq=False)
 class Method:
     """How a snapshot is made. The fields after `bits` are what making it found out, which `refresh` reuses."""
@@ -53,7 +39,6 @@ class Method:
     bits: int | None = None
     kernels: Kernels | str | None = None  # or why there are none
     findings: Findings | None = None
-    origin: Origin | None = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> Method:
         return self
@@ -77,16 +62,24 @@ def build_snapshot(model: Model, method: Method) -> Model:
     # Tensors made in inference mode would hide from a recording what their operators consist of.
     with inference_mode(False), torch.autocast("cpu", enabled=False):
         tuned, findings = with_grad(False, partial(_tuned, model, module, method))
-    fingerprint = model.parts.fingerprint if model.parts.optimized else fingerprint_of(module)
-    origin = Origin(model.weights.version(), (fingerprint, outline(parts_of(module)))).after(method.origin)
-    weights = dataclasses.replace(model.weights.frozen(), identity=model.weights.identity + origin.mark)
+    parts = dataclasses.replace(
+        tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=fingerprint(model)
+    )
+    version, size = model.weights.version(), model.weights.size
+    if not model.parts.optimized:
+        contents = _hash(repr((parts.fingerprint, outline(parts_of(module)))))
+        version = version._replace(contents=contents)
     if method.bits is not None:  # each kind of kernel rounds in its own way
         kind = f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
-        fingerprint = hashlib.sha256(f"{fingerprint} at {kind}".encode()).hexdigest()
-        weights = dataclasses.replace(weights, identity=f"{weights.identity} at {kind}", size=_bytes_of(tuned))
-    method = dataclasses.replace(method, findings=findings, origin=origin)
-    parts = dataclasses.replace(tuned.parts, method=method, fingerprint=fingerprint)
+        whole, by_name = parts.fingerprint or (None, {})
+        parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), by_name))
+        version, size = version._replace(identity=f"{version.identity} at {kind}"), _bytes_of(tuned)
+    weights = FixedWeights(version, size, model.weights.placement())
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def kernels_for(device: torch.device, compiles: bool) -> Kernels | str:

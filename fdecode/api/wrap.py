@@ -54,7 +54,7 @@ def pretrained_in(module: object) -> Any:
     """The transformers model in `module`, if any. If transformers was never imported, there can be none."""
     if sys.modules.get("transformers") is None or not isinstance(module, nn.Module):
         return None
-    from fdecode.hf.wrap import inner_model
+    from fdecode.hf.wrappers import inner_model
 
     return inner_model(module)
 

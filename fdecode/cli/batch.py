@@ -13,13 +13,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 import fdecode as fd
-from fdecode.api.saving.state_file import fingerprint
 from fdecode.cli.jobs import Jobs
 from fdecode.cli.options import SETTINGS, add_decoding_options, load_model, positive, sampler
 from fdecode.cli.prompts import MAX_LINE, Json, Line, read_prompts, short_hash
 from fdecode.cli.ranks import Ranks
 from fdecode.cli.results import Results, result_of
 from fdecode.cli.terminal import error_line
+from fdecode.core.model.model import fingerprint
 
 
 def add_command(commands: argparse._SubParsersAction) -> None:
@@ -79,7 +79,8 @@ def _write_results(results: Results, total: int, work: Callable[..., None]) -> i
 def _settings_hash(arguments: argparse.Namespace, model: fd.Model) -> str:
     """Of all that decides the results. Unset options are left out, so that new ones in a later release do no harm."""
     settings = {name: getattr(arguments, name) for name in (*SETTINGS, "max_new_tokens", "num_beams")}
-    settings |= {"seed": arguments.seed or 0, "model": fingerprint(model) or arguments.model}
+    weights = fingerprint(model)
+    settings |= {"seed": arguments.seed or 0, "model": weights.whole if weights else arguments.model}
     return short_hash(json.dumps({name: value for name, value in sorted(settings.items()) if value is not None}))
 
 

@@ -1,6 +1,8 @@
 """A transformers model's decoder and encoder, as pure functions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +15,15 @@ from transformers.utils.generic import ModelOutput
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import transforms
 from fdecode.core.cache.attention import PackedAttention
-from fdecode.core.model.model import Head, ModelInputs, Recorded
+from fdecode.core.model.model import Head, ModelInputs, NeedsMedia, Recorded
 from fdecode.core.public import DecodeError, Signature
+from fdecode.hf.adapters import PeftAdapters, require_adapters
 from fdecode.hf.cache.bridge import LayerKind, OpenCache
 from fdecode.hf.cache.layer_cache import OpaqueCache
 from fdecode.hf.functional import UnderTransforms
 from fdecode.hf.head import deferred_head
 from fdecode.hf.packed import packed_twin, prepare_to_record
+from fdecode.hf.structure import Habits
 from fdecode.hf.twin import Surveyor
 
 _SEQUENCE = ("input_ids", "position_ids", "attention_mask", "inputs_embeds")
@@ -33,10 +37,12 @@ class DecoderCall:
     signature: Signature
     kinds: tuple[LayerKind, ...] | None
     is_encoder_decoder: bool
-    takes_use_cache: bool
+    habits: Habits
     surveyor: Surveyor
     config: PreTrainedConfig  # the decoder's
     decoder_path: str | None  # where the layers before the output layer are, if they are one module
+    adapters: PeftAdapters | None
+    ddp: nn.Module | None  # the wrapper through which a call must go if it builds a graph
 
     def __call__(
         self,
@@ -52,6 +58,8 @@ class DecoderCall:
     ) -> tuple[Shaped[Tensor, "batch _ _"] | Head, PyTree, Recorded]:
         """With `defer_head` it gives a `Head` in place of the logits, if the model's output layer can be run apart."""
         tokens = inputs["inputs_embeds"] if input_ids is None else input_ids
+        if self.habits.one_token_at_a_time and input_ids is not None and input_ids.shape[1] > 1:
+            return self._token_by_token(input_ids, attention_mask, cache, inputs)
         module, opened, keyword, mask = self.module, None, self.signature.cache_keyword, attention_mask
         if isinstance(cache, PackedAttention):
             if inputs.get("output_hidden_states"):
@@ -64,16 +72,33 @@ class DecoderCall:
             if cache is not None and not any(kind.attends for kind in self.kinds):
                 mask = None  # a purely recurrent model takes the mask of the new tokens, where nothing is masked
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask} | inputs
-        if defer_head and self.decoder_path is not None:
+        if defer_head and self.decoder_path is not None and not inputs.keys() & {"adapter_names", "adapted_tokens"}:
             head = deferred_head(module, self.decoder_path, self._logits, inputs, self.signature.media)
             if head is not None:
                 return head, None, {}
         outputs = self.run(module, inputs, cache if opened is None else opened.cache, use_cache)
         if opened is not None:
             cache = opened.close()
-        elif keyword and outputs.get(keyword) is not None:
-            cache = OpaqueCache(outputs[keyword])
+        elif keyword and (own := outputs.get(keyword)) is not None:
+            # The code behind a bare list of tensors may serve only one row, as RWKV's does.
+            cache = None if isinstance(own, list) and len(tokens) > 1 else OpaqueCache(own)
         return outputs.logits, cache, self._recorded(outputs, inputs)
+
+    def _token_by_token(
+        self,
+        ids: Int[Tensor, "batch query"],
+        mask: Bool[Tensor, "batch width"] | None,
+        cache: PyTree,
+        inputs: ModelInputs,
+    ) -> tuple[Shaped[Tensor, "batch query _"], PyTree, Recorded]:
+        if _asked(inputs):
+            raise DecodeError("This model runs one token at a time, so a call of several cannot be recorded.")
+        assert mask is not None
+        logits, inputs = [], {name: value for name, value in inputs.items() if name != "logits_to_keep"}
+        for end, column in enumerate(ids.split(1, dim=1), mask.shape[1] - ids.shape[1] + 1):
+            scores, cache, _ = self(column, None, mask[:, :end], cache, **inputs)
+            logits.append(scores)
+        return torch.cat(logits, dim=1), cache, {}
 
     def _open(
         self, cache: PyTree, mask: Bool[Tensor, "batch width"], query: int, rewindable: int, inputs: ModelInputs
@@ -81,7 +106,10 @@ class DecoderCall:
         assert self.kinds is not None
         has_encoder = "encoder_outputs" in inputs or "encoder_hidden_states" in inputs
         uses_sdpa = self.config._attn_implementation == "sdpa"
-        return OpenCache(self.kinds, cache, mask, query, rewindable, has_encoder=has_encoder, uses_sdpa=uses_sdpa)
+        images = inputs["cross_attention_mask"].shape[2] if "cross_attention_mask" in inputs else 0
+        return OpenCache(
+            self.kinds, cache, mask, query, rewindable, images, has_encoder=has_encoder, uses_sdpa=uses_sdpa
+        )
 
     def _logits(self, module: nn.Module, inputs: ModelInputs) -> Shaped[Tensor, "_ _ _"]:
         return self.run(module, inputs, None, use_cache=False).logits
@@ -91,9 +119,31 @@ class DecoderCall:
         arguments = self._named({name: value for name, value in inputs.items() if value is not None})
         if keyword := self.signature.cache_keyword:
             arguments |= {keyword: cache, "use_cache": use_cache}
-        elif self.takes_use_cache:
+        elif self.habits.takes_use_cache:
             arguments["use_cache"] = False
-        return _call(module, arguments, suspects=self._external(inputs))
+        numbers, adapted = arguments.pop("adapter_names", None), arguments.pop("adapted_tokens", None)
+        call = partial(_call, arguments=_with_masks_for(self.habits, arguments), suspects=self._external(inputs))
+        try:
+            return self._through_wrappers(call, module, numbers, None if adapted is None else adapted.tolist())
+        except (ValueError, TypeError) as error:
+            if not any(name in str(error) for name in self.signature.media - inputs.keys()):
+                raise
+            raise NeedsMedia(f"The model cannot run without its media: {error}") from error
+
+    def _through_wrappers(
+        self,
+        call: Callable[..., object],
+        module: nn.Module,
+        numbers: Int[Tensor, "_"] | None,
+        offsets: list[int] | None,
+    ) -> object:
+        ddp = self.ddp if torch.is_grad_enabled() else None
+        if numbers is None and offsets is None:
+            return call(module if ddp is None else ddp)
+        adapters = require_adapters(self.adapters)
+        if ddp is None:
+            return adapters.call(call, numbers, offsets)
+        return call(partial(ddp, **adapters.chosen(numbers), alora_offsets=offsets))
 
     def _external(self, inputs: ModelInputs) -> ModelInputs:
         """The inputs that came from elsewhere: media, and another model's encoder output."""
@@ -120,19 +170,31 @@ class DecoderCall:
 @dataclass(frozen=True, eq=False)
 class EncoderCall:
     encoder: nn.Module
+    habits: Habits
+    adapters: PeftAdapters | None
 
     def __call__(self, **inputs: PyTree) -> tuple[PyTree, Recorded]:
         dtype = getattr(self.encoder, "dtype", None)
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.is_floating_point() and dtype and "mask" not in name:
                 inputs[name] = value.to(dtype)
-        outputs = _call(self.encoder, inputs, suspects=inputs)
+        numbers = inputs.pop("adapter_names", None)
+        call = partial(_call, arguments=_with_masks_for(self.habits, inputs), suspects=inputs)
+        if numbers is None:
+            outputs = call(self.encoder)
+        else:
+            outputs = require_adapters(self.adapters).call(lambda module: call(module.get_encoder()), numbers)
         recorded = {f"encoder_{kind}": _layers(outputs, kind) for kind in _asked(inputs)}
         kept = {name: value for name, value in outputs.items() if name not in ("hidden_states", "attentions")}
         return type(outputs)(**kept), recorded
 
 
-def _call(module: nn.Module, arguments: ModelInputs, suspects: ModelInputs) -> Any:
+def _with_masks_for(habits: Habits, arguments: ModelInputs) -> ModelInputs:
+    names = [name for name in arguments if name.endswith("attention_mask")] if habits.counts_with_masks else []
+    return arguments | {name: arguments[name].long() for name in names if arguments[name].dtype is torch.bool}
+
+
+def _call(module: Callable[..., object], arguments: ModelInputs, suspects: ModelInputs) -> Any:
     """Call the module. If it raises, the error names the `suspects`, whose shapes only the model can check."""
     try:
         if not transforms():

@@ -19,7 +19,8 @@ from fdecode.core.cache.tape import Tape
 from fdecode.core.model.model import Freedom
 from fdecode.core.model.params import with_params
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.packed import names_in_forward, reads_attention_setting
+from fdecode.hf.packed import reads_attention_setting
+from fdecode.hf.structure import names_in_forward
 from fdecode.hf.twin import Surveyor
 
 _LENGTH = 4  # of each row in the trial
@@ -35,17 +36,13 @@ class FreedomOf:
     call: DecoderCall
     inner: PreTrainedModel
 
-    def adapter(self) -> object:
-        return self.call.module.active_peft_config if hasattr(type(self.call.module), "active_peft_config") else None
-
     def __call__(self, caches_graph: bool) -> Freedom:
         return Freedom.NONE if global_hooks() else self.of_module(caches_graph)
 
     def of_module(self, caches_graph: bool) -> Freedom:
         call, kinds = self.call, self.call.kinds
-        # This adapter looks through each call's rows for the tokens that switch it on.
-        reads_rows = getattr(self.adapter(), "alora_invocation_tokens", None)
-        if reads_rows or call.surveyor.is_watched():
+        is_activated = call.adapters is not None and any(call.adapters.invocations(None, 1))
+        if is_activated or (call.ddp is not None and torch.is_grad_enabled()) or call.surveyor.is_watched():
             return Freedom.NONE
         if not call.signature.cache_keyword or not kinds or any(kind.recurrent_states for kind in kinds):
             return Freedom.ROWS

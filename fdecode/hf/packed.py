@@ -1,7 +1,5 @@
 """Run a transformers model on packed tokens, through its attention interface."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from fdecode.core.cache.attention import PackedAttention, Scoring
 from fdecode.core.cache.pool import Rows
+from fdecode.hf.structure import names_in_forward
 from fdecode.hf.twin import Survey, shallow
 
 _NAME = "fdecode_packed"
@@ -55,13 +54,6 @@ def _decorators(layer: nn.Module) -> str:
     return " ".join(names)
 
 
-@functools.cache
-def names_in_forward(kind: type) -> frozenset[str]:
-    """The globals and attributes that a class's `forward` names, and those of its base classes."""
-    forwards = [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
-    return frozenset(name for forward in forwards if inspect.isfunction(forward) for name in forward.__code__.co_names)
-
-
 def reads_attention_setting(layer: nn.Module) -> bool:
     return isinstance(layer, PreTrainedModel) or "ALL_ATTENTION_FUNCTIONS" in names_in_forward(type(layer))
 
@@ -91,10 +83,12 @@ def scoring_of(
     s_aux: Float[Tensor, "_heads"] | None = None,
     is_causal: bool | None = None,
     position_ids: object = None,
+    logits_to_keep: object = None,
     **others: object,
 ) -> Scoring:
-    """What the arguments of an attention function say."""
-    if not isinstance(mask, CausalMask) or Tensor in map(type, others.values()):
+    """What the arguments of an attention function say. Token types only trickle down to it through `**kwargs`."""
+    biases = [name for name, each in others.items() if type(each) is Tensor and not name.endswith("token_type_ids")]
+    if not isinstance(mask, CausalMask) or biases:
         raise NotImplementedError("its attention takes a mask or a bias of its own making")
     return Scoring(queries.shape[3] ** -0.5 if scaling is None else scaling, mask.window, softcap, s_aux, dropout)
 

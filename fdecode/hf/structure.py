@@ -1,9 +1,12 @@
 """Read from a module's structure and signatures what it accepts. No model is known by name."""
 
+import functools
 import inspect
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,23 +21,47 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 # What fdecode sets itself, or has no meaning while decoding.
 _RESERVED = {*_CACHE_KEYWORDS, "self", "labels", "use_cache", "return_dict", "cache_position", "mm_encoder_outputs"}
 _OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
-_MEDIA = re.compile("pixel|image|video|audio|patch|grid|feature|aspect_ratio")
+_MEDIA = re.compile("pixel|image|video|audio|patch|grid|feature|aspect_ratio|cross_attention_mask")
 _POSITION_TABLE = re.compile(r"wpe|embed_positions|positions?_(embed(ding)?s?|encoding)|pos_(emb|encoding)")
-_PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
 @dataclass(frozen=True)
 class Positions:
     """How a stack of layers knows where a token is."""
 
-    absolute: bool = False  # by a table or a formula of the index, not by distances alone
+    absolute: bool = False  # its cached keys depend on their index, as with a table or RoPE but not with ALiBi
     limit: int | None = None
     offset: int = 0
+
+
+@dataclass(frozen=True)
+class Habits:
+    """Where an older model's code differs from today's, in ways that a call must allow for."""
+
+    takes_use_cache: bool
+    counts_with_masks: bool  # it does arithmetic on its masks, so they cannot be booleans
+    one_token_at_a_time: bool  # its decoder is handed a causal mask, and gets none when there is a cache
 
 
 def parameter_names(function: Callable[..., object]) -> frozenset[str]:
     parameters = inspect.signature(function).parameters.values()
     return frozenset(each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
+
+
+@functools.cache
+def names_in_forward(kind: type) -> frozenset[str]:
+    """The globals and attributes that a class's `forward` names, and those of its base classes."""
+    forwards = [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
+    return frozenset(name for each in forwards if inspect.isfunction(each) for name in _names_in(each.__code__))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))
+
+
+def names_in_layers(module: nn.Module) -> frozenset[str]:
+    return frozenset().union(*map(names_in_forward, set(map(type, module.modules()))))
 
 
 def _takes_any_keyword(function: Callable[..., object]) -> bool:
@@ -59,6 +86,15 @@ def check_predicts_next_token(module: PreTrainedModel) -> None:
             f"{type(module).__name__} has no language-model head. Load the model with `AutoModelForCausalLM` or "
             "`AutoModelForSeq2SeqLM`."
         )
+    if isinstance(module.get_output_embeddings(), nn.ModuleList) or hasattr(module.config, "delay_pattern"):
+        raise DecodeError(
+            f"{type(module).__name__} predicts a token for each of several codebooks at every step, and a row here has "
+            "one. Use transformers' own `generate`."
+        )
+    if "shared_kv_states" in parameter_names(module.forward):
+        raise DecodeError(
+            f"{type(module).__name__} drafts from another model's cache, and cannot run alone. Use a whole model."
+        )
     causal = [layer.is_causal for layer in decoder_of(module).modules() if hasattr(layer, "is_causal")]
     two_way = getattr(module.config, "is_decoder", True) is False and causal and not any(causal)
     if (two_way and not module.config.is_encoder_decoder) or {"perm_mask", "langs"} & inputs_of(module):
@@ -66,27 +102,79 @@ def check_predicts_next_token(module: PreTrainedModel) -> None:
             f"{type(module).__name__} attends in both directions, so its last position does not predict the next "
             "token. Use a causal model (for an encoder's class, one configured with `is_decoder=True`)."
         )
+    if hasattr(decoder_of(module), "ngram_embeddings") and hasattr(decoder_of(module), "ngram"):
+        raise DecodeError(
+            f"{type(module).__name__} predicts several tokens ahead, in streams whose logits change with the length of "
+            "the call, so no way of decoding it agrees with another. Use transformers' own `generate`."
+        )
 
 
-def keeps_state_in_its_layers(module: nn.Module) -> bool:
-    """Whether layers store a recurrent state on themselves. It cannot be forked, so the model runs uncached."""
-    return any("recurrent_states" in vars(layer) for layer in module.modules())
+def cannot_be_cached(module: PreTrainedModel) -> bool:
+    """Whether layers keep a recurrence on themselves, count on an image's columns, or group tokens into patches."""
+    has_sign = any(vars(layer).keys() & {"recurrent_states", "image_patch_tokens"} for layer in module.modules())
+    return has_sign or "patch_lengths" in inputs_of(module.base_model)
+
+
+def names_in_source(module: nn.Module) -> frozenset[str]:
+    """All that the files of its transformers models define or import."""
+    kinds = {type(layer) for layer in module.modules() if isinstance(layer, PreTrainedModel)}
+    files = {inspect.getmodule(base) for kind in kinds for base in kind.__mro__ if base not in PreTrainedModel.__mro__}
+    return frozenset(name for file in files - {inspect.getmodule(GenerationMixin), None} for name in vars(file))
+
+
+def habits_of(module: PreTrainedModel) -> Habits:
+    return Habits(
+        takes_use_cache="use_cache" in parameter_names(module.forward),
+        counts_with_masks="create_causal_mask" not in names_in_source(module),
+        one_token_at_a_time="decoder_causal_mask" in parameter_names(decoder_of(module).forward),
+    )
+
+
+def placeholders_of(module: PreTrainedModel) -> dict[str, int]:
+    """The id that stands for each modality in a prompt."""
+    config = module.config
+    parts = [getattr(config, name, None) for name in config.sub_configs]
+    owners = [config, *parts, getattr(module.base_model, "vocabulary_mapping", None)]
+    found: dict[str, int] = {}
+    for owner, kind, suffix in itertools.product(owners, ("image", "video", "audio"), ("id", "index")):
+        if isinstance(token := getattr(owner, f"{kind}_token_{suffix}", None), int):
+            found.setdefault(kind, token)
+    return found
+
+
+def _media_inputs(module: PreTrainedModel, names: frozenset[str]) -> frozenset[str]:
+    encoders = [getattr(module.base_model, f"get_{kind}_features", None) for kind in ("image", "video", "audio")]
+    encoded = {name for encoder in encoders if encoder for name in parameter_names(encoder)} - _OUTPUT_FLAGS
+    known = encoded - {"input_ids", "attention_mask", "position_ids"} | set(MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL)
+    return frozenset(
+        name for name in names if (name in known or _MEDIA.search(name)) and not name.startswith("vision_")
+    )
 
 
 def positions_of(stack: nn.Module, config: PreTrainedConfig) -> Positions:
-    for layer in stack.modules():
-        for name, table in (*layer.named_children(), *layer.named_buffers(recurse=False)):
-            if _POSITION_TABLE.fullmatch(name):
-                return _table_positions(table, config)
-    return Positions(limit=getattr(config, "max_seq_len", None))  # the size of a precomputed ALiBi bias
+    parts = [*_parts_for_text(stack)]
+    if tables := [table for name, table in parts if _POSITION_TABLE.fullmatch(name)]:
+        return _table_positions(tables[0], config)
+    # `max_seq_len` is the size of a precomputed ALiBi bias.
+    return Positions(any("rotary" in name for name, _ in parts), getattr(config, "max_seq_len", None))
+
+
+def _parts_for_text(layer: nn.Module) -> Iterator[tuple[str, object]]:
+    """Its layers and buffers by name, but for the towers that read images or sounds."""
+    yield from (*layer.named_children(), *layer.named_buffers(recurse=False))
+    for child in layer.children():
+        config = getattr(child, "config", None)
+        if not isinstance(config, PreTrainedConfig) or hasattr(config.get_text_config(), "vocab_size"):
+            yield from _parts_for_text(child)
 
 
 def _table_positions(table: object, config: PreTrainedConfig) -> Positions:
     if isinstance(table, torch.Tensor):
         return Positions(True, len(table))
-    if not isinstance(table, nn.Embedding):
-        return Positions(True)  # computed, and extended on demand
     # A table with a padding entry counts its positions from after that entry.
+    if not isinstance(table, nn.Embedding):  # computed, and extended on demand
+        skips_padding = hasattr(table, "create_position_ids_from_input_ids")
+        return Positions(True, offset=vars(table)["padding_idx"] + 1 if skips_padding else 0)
     offset = 0 if table.padding_idx is None else table.padding_idx + 1
     return Positions(True, table.num_embeddings - offset - getattr(table, "offset", 0), offset)
 
@@ -108,15 +196,12 @@ def signature_of(module: PreTrainedModel, positions: Positions, *, known_cache: 
     # A cache of the model's own making may be a recurrence that takes a mask and ignores it.
     relative = known_cache and not positions.absolute
     masks = getattr(module, "create_masks_for_generate", None)
-    placeholders = {getattr(module.config, name, None) for name in _PLACEHOLDERS}
     return Signature(
         inputs=names | {"rewindable", "use_cache"},
         cache_keyword=cache_keyword,
         left_padding="attention_mask" in names and ("position_ids" in names or relative),
-        media=frozenset(
-            name for name in names if name in MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL or _MEDIA.search(name)
-        ),
-        placeholder_ids=tuple(sorted(token for token in placeholders if isinstance(token, int))),
+        media=_media_inputs(module, names),
+        placeholder_ids=tuple(sorted(set(placeholders_of(module).values()))),
         types_shape_attention=masks is not None and any("token_type_ids" in name for name in parameter_names(masks)),
         new_token_type=_new_token_type(module) if "token_type_ids" in names else None,
         position_offset=positions.offset,

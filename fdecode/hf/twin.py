@@ -12,7 +12,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from fdecode.core.base.torch_internals import COMPILED, hooks_in, registries, uncompiled
+from fdecode.core.base.torch_internals import hooks_in, registries
+from fdecode.core.model.layers import Layers
+from fdecode.core.model.steering import is_idle
 
 T = TypeVar("T")
 
@@ -23,31 +25,20 @@ def shallow(original: T, changes: Mapping[str, object]) -> T:
     return copy
 
 
-class Survey:
-    """A module's layers as they were. It is consulted at every step, so its loops are those of the standard library."""
+class Survey(Layers):
+    """A module's layers as they were, and the ways to those that twins change."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.layers = list(module.modules())
-        self.attributes = list(map(vars, self.layers))
-        self.registries = [registries(layer)[2] for layer in self.layers]
-        self.children, self.kinds = self._children(), tuple(map(type, self.layers))
-        self.has_compiled = any(uncompiled(layer) is not layer for layer in self.layers)
+        super().__init__(module)
+        self.kinds = tuple(map(type, self.layers))
         self.ways: dict[object, list[tuple[nn.Module, bool, dict[str, nn.Module]]]] = {}
-
-    def _children(self) -> list[nn.Module | None]:
-        return list(chain.from_iterable(map(dict.values, self.registries)))
-
-    def is_current(self) -> bool:
-        return self._children() == self.children
 
     def is_watched(self) -> bool:
         """Whether a layer has a hook, a replaced `forward` or `torch.compile`."""
-        if self.has_compiled:
-            return True
-        if any(any(map(contains, self.attributes, repeat(name))) for name in ("forward", COMPILED)):
+        if self.is_compiled() or any(map(contains, self.attributes, repeat("forward"))):
             return True
         kinds = list(chain.from_iterable(map(hooks_in, self.attributes)))
-        return not all(_is_idle(hook) for hooks in compress(kinds, kinds) for hook in hooks.values())
+        return not all(is_idle(hook) for hooks in compress(kinds, kinds) for hook in hooks.values())
 
     def twin(
         self, chosen: Callable[[nn.Module], bool], changes: Callable[[nn.Module], Mapping[str, object]]
@@ -91,9 +82,3 @@ def _ways_to(
             yield from ways
     if children or chosen(layer):
         yield layer, chosen(layer), children
-
-
-def _is_idle(hook: object) -> bool:
-    """transformers' own hooks only collect outputs, or let gradient checkpointing reach an adapter."""
-    name = f"{getattr(hook, '__module__', '')} {getattr(hook, '__name__', '')}"
-    return name.startswith(("transformers.utils.output_capturing ", "transformers.modeling_utils make_inputs_require"))

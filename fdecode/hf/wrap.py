@@ -5,81 +5,76 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from fdecode.core.base.torch_internals import PyTree, uncompiled
-from fdecode.core.base.tracing import is_traced
-from fdecode.core.model.model import Encoder, ModelParts, amend
+from fdecode.core.base.tracing import is_traced, with_grad
+from fdecode.core.model.model import Encoder, ModelParts, amend, device_of
 from fdecode.core.model.weights import weights_of
-from fdecode.core.public import Model, Signature, SpecialTokens
+from fdecode.core.public import DecodeError, Model, Signature, SpecialTokens
 from fdecode.hf import structure
+from fdecode.hf.adapters import PeftAdapters, adapters_of, virtual_tokens
 from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
 from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
 from fdecode.hf.twin import Surveyor
-
-
-def inner_model(module: object) -> PreTrainedModel | None:
-    """The transformers model that `module` is, or that PEFT or `torch.compile` has wrapped in it."""
-    module = uncompiled(module)
-    if not isinstance(module, PreTrainedModel) and hasattr(module, "get_base_model"):
-        module = module.get_base_model()  # pyright: ignore[reportAttributeAccessIssue]
-    return module if isinstance(module, PreTrainedModel) else None
+from fdecode.hf.wrappers import generation_config_of, without_data_parallel
 
 
 def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFreedom | None = None) -> Model:
     """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps."""
     structure.check_predicts_next_token(inner)
+    module, ddp = without_data_parallel(module)
+    adapters = adapters_of(cast(nn.Module, uncompiled(module)))
     config, decoder = inner.config.get_text_config(decoder=True), structure.decoder_of(inner)
     kinds, positions = layer_kinds(inner), structure.positions_of(decoder, config)
     signature = structure.signature_of(inner, positions, known_cache=kinds is not None)
+    if adapters is not None:
+        signature = dataclasses.replace(signature, inputs=signature.inputs | {"adapter_names"})
     limit = positions.limit
-    if (virtual := _virtual_tokens(module)) or structure.keeps_state_in_its_layers(inner):
+    if (virtual := virtual_tokens(module)) and inner.config.is_encoder_decoder:
+        raise DecodeError("PEFT's prompt learning is served only for decoder-only models. Use PEFT's own `generate`.")
+    if virtual or structure.cannot_be_cached(inner):
         signature, limit = _without_cache(signature), limit and limit - virtual
     embeddings = _embeddings(decoder) or inner.get_input_embeddings()
-    takes_use_cache = "use_cache" in structure.parameter_names(inner.forward)
     path = next((path for path, layer in module.named_modules() if layer is decoder and layer is not inner), None)
     surveyor, has_encoder = Surveyor(module), inner.config.is_encoder_decoder
-    call = DecoderCall(module, signature, kinds, has_encoder, takes_use_cache, surveyor, config, path)
+    habits = structure.habits_of(inner)
+    call = DecoderCall(module, signature, kinds, has_encoder, habits, surveyor, config, path, adapters, ddp)
     freedom = known or FreedomOf(call, inner)
     if not is_traced():
-        freedom(False)  # its trial belongs here, and not in the first step
+        with_grad(False, partial(freedom, False))  # its trial belongs here, and not in the first step
     model = Model(
         call,
         vocab_size=_vocab_size(inner, config),
-        special_tokens=special_tokens_of(inner),
+        special_tokens=_special_tokens(generation_config_of(module)),
         max_positions=limit,
-        device=inner.device,
+        device=device_of(inner),
         signature=signature,
     )
     parts = ModelParts(
         module=module,
         embed=embeddings,
-        encoder=_encoder(inner) if has_encoder else None,
+        encoder=_encoder(inner, habits, adapters) if has_encoder else None,
         locate=_locator(inner),
+        placeholders=structure.placeholders_of(inner),
+        adapters=adapters,
         prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
         stable_positions=structure.stable_positions(config),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
         freedom=freedom,
     )
-    adapted = next((layer for layer in module.modules() if hasattr(type(layer), "merged_adapters")), None)
-    weights = dataclasses.replace(weights_of(module), adapters=partial(_adapters_in, adapted))
-    return amend(model, parts=parts, weights=weights)
+    return amend(model, parts=parts, weights=weights_of(module))
 
 
-def _adapters_in(layer: Any) -> str:
-    """PEFT switches all its layers together, so one of them tells."""
-    return "" if layer is None else repr((layer.disable_adapters, layer.active_adapters, layer.merged_adapters))
-
-
-def special_tokens_of(module: PreTrainedModel) -> SpecialTokens:
-    """The special tokens of the generation config, which is where transformers' `generate` reads them."""
+def _special_tokens(config: object) -> SpecialTokens:
+    """Those of the generation config, which is where transformers' `generate` reads them."""
     names = ("bos", "eos", "pad", "decoder_start")
-    return SpecialTokens(**{name: getattr(module.generation_config, f"{name}_token_id", None) for name in names})
+    return SpecialTokens(**{name: getattr(config, f"{name}_token_id", None) for name in names})
 
 
 def _vocab_size(module: PreTrainedModel, config: PreTrainedConfig) -> int:
@@ -93,25 +88,20 @@ def _embeddings(stack: Any) -> nn.Module | None:
         return None
 
 
-def _virtual_tokens(module: nn.Module) -> int:
-    adapter = getattr(module, "active_peft_config", None)
-    return adapter.num_virtual_tokens if adapter is not None and adapter.is_prompt_learning else 0
-
-
 def _without_cache(signature: Signature) -> Signature:
     """The signature for running whole rows, as PEFT's prompt learning needs: it prepends tokens to every input."""
     inputs = signature.inputs - {"position_ids", "token_type_ids", "logits_to_keep"}
     return dataclasses.replace(signature, inputs=inputs, cache_keyword=None, left_padding=False)
 
 
-def _encoder(module: PreTrainedModel) -> Encoder:
+def _encoder(module: PreTrainedModel, habits: structure.Habits, adapters: PeftAdapters | None) -> Encoder:
     encoder = module.get_encoder()
     inputs = structure.inputs_of(encoder) - {"output_attentions", "output_hidden_states"}
     main_input = module.main_input_name if module.main_input_name in inputs else encoder.main_input_name
     text = main_input == "input_ids"
     return Encoder(
-        fn=EncoderCall(encoder),
-        inputs=inputs,
+        fn=EncoderCall(encoder, habits, adapters),
+        inputs=inputs if adapters is None else inputs | {"adapter_names"},
         main_input=main_input,
         vocab_size=getattr(_embeddings(encoder), "num_embeddings", None) if text else None,
         max_positions=structure.positions_of(encoder, module.config).limit if text else None,

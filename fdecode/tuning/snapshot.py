@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from fdecode.core.base.torch_internals import forward_hooks
+from fdecode.core.base.torch_internals import own_forward_hooks
 from fdecode.tuning.layers.adapters import merged_lora, only_calls_its_base
 from fdecode.tuning.layers.linear import Layout, lay_out_linear
 from fdecode.tuning.layers.merged import merge
@@ -56,4 +56,4 @@ def _without_lora(layer: nn.Module) -> nn.Module:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Nothing was added to it that a replacement would lose."""
-    return not (forward_hooks(layer) or "forward" in vars(layer))
+    return not (any(own_forward_hooks(vars(layer))) or "forward" in vars(layer))

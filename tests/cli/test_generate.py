@@ -9,6 +9,7 @@ import pytest
 from fdecode.cli.main import main
 from fdecode.cli.terminal import write
 from tests.support import real
+from tests.support.marks import slow_but
 
 
 def command(capsys, *arguments):
@@ -51,7 +52,10 @@ def test_a_seed_repeats_a_sample(capsys):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("search", [[], ["--num-beams", "3"], ["--lookup"], ["--draft", real.T5]])
+@pytest.mark.parametrize(
+    "search",
+    slow_but([[], ["--num-beams", "3"], ["--lookup"], ["--draft", real.T5]], ["--num-beams", "3"], ["--lookup"]),
+)
 def test_an_encoder_decoder_is_served(capsys, search):
     result = command(capsys, "translate English to German: Thank you.", "--model", real.T5, *search)
     assert result[:2] == (0, "Vielen Dank.\n")

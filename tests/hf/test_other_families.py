@@ -48,6 +48,7 @@ def prompt_tuned():
 OTHERS |= {"lora": lora, "prompt_tuning": prompt_tuned}
 
 
+@pytest.mark.table
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_cache_is_invisible(name):
     module = sensitive(OTHERS[name]())
@@ -63,24 +64,6 @@ def test_positions_that_start_after_the_padding_entry():
     state = fd.forward(tiny.model, fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=5))
     logits = fd.forward(tiny.model, fd.append(state, [7, 7])).logits
     assert_close(logits, torch.stack([tiny.oracle(row, [7]) for row in rows]))
-
-
-def test_images_with_a_multimodal_rope():
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-    vision = {"depth": 1, "embed_dim": 8, "hidden_size": WIDTH, "num_heads": 2, "patch_size": 2}
-    config = hf.Qwen2VLConfig(text_config=LLAMA | {"rope_parameters": rope}, vision_config=vision, image_token_id=47)
-    module = sensitive(hf.Qwen2VLForConditionalGeneration(config))
-    prompts, grids = [[3, *[47] * 4, 5], [*[47] * 2, 6]], torch.tensor([[1, 4, 4], [1, 2, 4]])
-    pixels = [torch.randn(16, 24).double(), torch.randn(8, 24).double()]
-    ids, mask = families.pad(prompts)
-    images = {"pixel_values": torch.cat(pixels), "image_grid_thw": grids, "mm_token_type_ids": (ids == 47).long()}
-    model = fd.wrap(module)
-    state = fd.select_rows(fd.init(model, ids, mask, **images, max_new_tokens=9), [1, 0])
-    state = fd.forward(model, fd.append(fd.forward(model, state), [[7, 8], [7, 8]]))
-    for logits, row in zip(state.logits, (1, 0), strict=True):
-        ids = torch.tensor([[*prompts[row], 7, 8]])
-        own = {"pixel_values": pixels[row], "image_grid_thw": grids[row][None], "mm_token_type_ids": (ids == 47).long()}
-        assert_close(logits, module(ids, **own).logits[0, -1])
 
 
 def test_a_decoder_reads_another_models_encoder_output():

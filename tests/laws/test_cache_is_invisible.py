@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.families import ALL, Row, family
+from tests.support.families import ALL, KINDS, Row, family
+from tests.support.marks import slow_but
 from tests.support.walk import Walk
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
 @given(seed=st.integers(0, 2**16), keep=st.booleans())
 def test_any_mix_of_functions_matches_the_oracle(name, seed, keep):
     walk = Walk(family(name), seed)

@@ -39,7 +39,7 @@ def assist(model, state, drafter, do_sample, plain, **schedule):
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
-@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("do_sample", slow_but([False, True], True))
 @few
 @given(seed=st.integers(0, 2**16))
 def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sample, seed):
@@ -54,7 +54,7 @@ def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sa
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
-@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("do_sample", slow_but([False, True], True))
 @few
 @given(seed=st.integers(0, 2**16))
 def test_a_draft_model_of_the_same_family(name, do_sample, seed):

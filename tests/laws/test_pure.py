@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils import _pytree
 
 import fdecode as fd
-from tests.support.families import ALL, KINDS, TRANSFORMERS, assert_close, family
+from tests.support.families import ALL, KINDS, TRANSFORMERS, WIDTH, assert_close, family
 from tests.support.loops import LOOPS, sampled, serves
 from tests.support.marks import slow_but
 from tests.support.toys import counter
@@ -98,6 +98,14 @@ def test_a_state_does_not_follow_later_changes_to_the_callers_tensors():
         tensor.zero_()
     state = fd.run(partial(fd.greedy_step, counter()), state)
     assert (state.ids.tolist(), state.extras["extra"].tolist()) == ([[1, 2, 3, 4]], [0.5])
+
+
+def test_nor_to_the_callers_encoder_outputs():
+    model, encoded, mask = family("t5").model, torch.randn(1, 3, WIDTH).double(), torch.tensor([[True, True, False]])
+    state = fd.init(model, encoder_outputs=encoded, attention_mask=mask, max_new_tokens=2)
+    expected = fd.forward(model, state).logits
+    encoded.zero_(), mask.fill_(True)
+    assert torch.equal(fd.forward(model, state).logits, expected)
 
 
 def test_a_processor_that_writes_into_its_argument_harms_no_state():

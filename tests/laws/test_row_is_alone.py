@@ -6,13 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fdecode as fd
-from tests.support.families import ALL, EOS, TEXT_DECODERS, family
+from tests.support.families import ALL, EOS, KINDS, TEXT_DECODERS, build, family
 from tests.support.loops import LOOPS, greedy, serves
+from tests.support.spies import calls_to
 
 shapes = st.lists(st.tuples(st.integers(1, 7), st.integers(2, 6)), min_size=2, max_size=3, unique=True)
 
 
-@pytest.mark.parametrize(("name", "loop"), [(n, loop) for n in ALL for loop in LOOPS if serves(loop, family(n))])
+CASES = [
+    pytest.param(name, loop, marks=() if name in KINDS else pytest.mark.slow)
+    for name in ALL
+    for loop in LOOPS
+    if serves(loop, family(name))
+]
+
+
+@pytest.mark.parametrize(("name", "loop"), CASES)
 @settings(max_examples=settings().max_examples // 3)
 @given(shapes=shapes, side=st.sampled_from(["right", "left"]), seed=st.integers(0, 2**16))
 def test_a_row_gives_what_it_gives_alone(name, loop, shapes, side, seed):
@@ -54,3 +63,20 @@ def test_rows_that_each_just_fit_the_position_table_share_a_batch(name):
     rows = tiny.rows([126, 2])
     state = fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=[2, 6], eos_token_id=[])
     assert fd.completions(greedy(tiny.model, state)) == [tiny.greedy(rows[0], 2), tiny.greedy(rows[1], 6)]
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom", "mamba", "t5"])
+def test_padding_cannot_overflow_in_half_precision(name):
+    """No row holds the lowest ids, whose embeddings are not finite."""
+    tiny = build(name)
+    embed = tiny.module.half().get_input_embeddings()
+    embed.weight = torch.nn.Parameter(embed.weight.detach().index_fill(0, torch.tensor([0, 1, 2]), torch.inf))
+    tiny.module.generation_config.decoder_start_token_id = 9
+    model, prompts = fd.wrap(tiny.module), [[5, 6], [7, 8, 9, 10, 11]]
+
+    def logits(prompts):
+        with calls_to(tiny.module):  # which rules out packing
+            state = fd.forward(model, fd.init(model, prompts, max_new_tokens=3))
+            return fd.forward(model, fd.append(state, [[5, 6]] * len(prompts))).logits[0]
+
+    torch.testing.assert_close(logits(prompts), logits(prompts[:1]), atol=0.05, rtol=0.05)

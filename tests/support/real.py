@@ -39,11 +39,14 @@ def tokenizer(name):
     return loaded
 
 
-def speech_features(processor, name):
-    """Whisper's input for a recording in tests/data (16 kHz, 8 bits; see the README there)."""
+def recording(name):
+    """The samples of a file in tests/data (16 kHz, 8 bits; see the README there)."""
     with wave.open(str(DATA / f"{name}.wav")) as audio:
-        samples = np.frombuffer(audio.readframes(audio.getnframes()), dtype=np.uint8) / 128 - 1
-    return processor(samples, sampling_rate=16_000, return_tensors="pt").input_features
+        return np.frombuffer(audio.readframes(audio.getnframes()), dtype=np.uint8) / 128 - 1
+
+
+def speech_features(processor, name):
+    return processor(recording(name), sampling_rate=16_000, return_tensors="pt").input_features
 
 
 if __name__ == "__main__":  # download what `make test` needs

@@ -106,12 +106,23 @@ def test_changes_that_torch_does_not_count_are_seen_too(change):
 
 def test_the_kernels_are_never_given_a_pool_of_other_shapes():
     tiny = in_float32("llama")
+    state = fd.greedy_step(tiny.model, fd.init(tiny.model, [[3, 4]], max_new_tokens=3))
+    for layer in tiny.module.model.layers:  # the same weights, as twice the heads of half the size
+        layer.self_attn.head_dim = 4
+    tiny.module.model.rotary_emb.inv_freq = tiny.module.model.rotary_emb.inv_freq[:2]
+    with pytest.raises(fd.DecodeError, match="other shapes"):
+        fd.forward(fd.optimize(tiny.model), state)
+
+
+def test_layers_of_other_shapes_are_recorded_again():
+    tiny = in_float32("llama")
     old = fd.optimize(tiny.model)
     state = fd.greedy_step(old, fd.init(old, [[3, 4]], max_new_tokens=3))
     tiny.module.model = in_float32("llama", causal("llama", **LLAMA | {"num_key_value_heads": 2})).module.model
-    assert_close(logits_of(fd.refresh(old, tiny.model), tiny), logits_of(fd.wrap(tiny.module), tiny))
-    with pytest.raises(fd.DecodeError, match="other shapes"):
-        fd.forward(fd.optimize(tiny.model), state)
+    new = fd.refresh(old, tiny.model)
+    assert_close(logits_of(new, tiny), logits_of(fd.wrap(tiny.module), tiny))
+    with pytest.raises(fd.DecodeError, match="other tensors"):
+        fd.forward(new, state)
 
 
 def test_the_wrong_models_are_refused():

@@ -1,24 +1,25 @@
 """The drop-in for transformers' `generate`. It only translates options into the public steps."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.api.generate.options import KNOWN, GenerationConfig, Options, resolve
-from fdecode.api.generate.outputs import GenerateOutput, OutputCollector, sequences_of
+from fdecode.api.generate.options import BY_POSITION, KNOWN, GenerationConfig, Options, resolve
+from fdecode.api.generate.outputs import OutputCollector, sequences_of
 from fdecode.api.generate.processing import build_processor, build_stop
-from fdecode.api.generate.request import first_state
+from fdecode.api.generate.request import first_state, has_speech_prompt
 from fdecode.api.generate.searches import choose_search
-from fdecode.api.generate.streaming import run_with_streamer
+from fdecode.api.generate.streaming import ending, run_with_streamer
 from fdecode.api.wrap import LogitsFn, pretrained_in, wrap
-from fdecode.core.base.errors import check_names
-from fdecode.core.base.torch_internals import is_sharded
+from fdecode.core.base.torch_internals import PyTree, is_sharded
 from fdecode.core.forward.synced import is_synced
-from fdecode.core.inputs.init import accepted_inputs
+from fdecode.core.inputs.init import check_inputs
 from fdecode.core.model.model import ModelInputs, amend
-from fdecode.core.public import DecodeError, Model, synced, with_stop
+from fdecode.core.public import DecodeError, Model, SpecialTokens, synced, with_stop
 from fdecode.extend import TensorLike
 from fdecode.loops.run import run
 
@@ -29,6 +30,7 @@ def generate(
     model: Model | LogitsFn,
     inputs: TensorLike | None = None,
     generation_config: GenerationConfig | None = None,
+    *ordered: object,
     **arguments: object,
 ) -> Any:
     """Decode with the arguments, defaults and output shapes of transformers' `generate`, and a `seed`.
@@ -42,19 +44,32 @@ def generate(
         model: A `Model`, or anything that `wrap` takes.
         inputs: The model's main input: mostly `input_ids`, and for speech `input_features`.
         generation_config: Settings that override the model's own generation config.
+        *ordered: What transformers takes next by position: `logits_processor`, `stopping_criteria` and so on.
         **arguments: Options, which override both, and the model's other inputs.
 
     Returns:
-        The prompts as they were given, then the new tokens. With `return_dict_in_generate`, an object that holds those
+        The prompts as they were given, then the new tokens. With `return_dict_in_generate`, a `ModelOutput` with those
         as `sequences`, what the `output_*` options ask for, and the last `state`.
     """
-    model = wrap(model)
-    stored = getattr(pretrained_in(model.parts.module), "generation_config", None)
-    model_inputs = _model_inputs(model, inputs, arguments)
+    if len(ordered) > len(BY_POSITION):
+        raise DecodeError(f"`generate` takes at most {3 + len(BY_POSITION)} arguments by position. Name the others.")
+    for name, value in zip(BY_POSITION, ordered, strict=False):
+        if value is not None and arguments.get(name) is not None:
+            raise DecodeError(f"`{name}` was given twice: by name, and by position.")
+        arguments[name] = arguments.get(name) if value is None else value
+    with ending(arguments.get("streamer")):
+        return _generate(wrap(model), inputs, generation_config, arguments)
+
+
+def _generate(
+    model: Model, inputs: TensorLike | None, config: GenerationConfig | None, arguments: dict[str, object]
+) -> Int[Tensor, "batch length"] | Mapping[str, PyTree]:
+    stored, model_inputs = _stored_config(model), _model_inputs(model, inputs, arguments)
     given = {name: arguments[name] for name in KNOWN & arguments.keys()}
-    options = resolve(_configured(stored, generation_config), given)
-    starts = {"bos": options.bos_token_id, "decoder_start": options.decoder_start_token_id}
-    model = amend(model, special_tokens=model.special_tokens.override(model.device, **starts))
+    if has_speech_prompt(model, stored):
+        given |= _speech_sampling(given.get("temperature"))
+    options = resolve(_configured(stored, config), given)
+    model = amend(model, special_tokens=_special_tokens(model, options, drops_pad=given.get("pad_token_id", 0) is None))
     if not _must_sync(model, options):
         return _decode(model, model_inputs, options, stored)
     drafts = [] if options.assistant_model is None else [wrap(options.assistant_model)]
@@ -64,14 +79,49 @@ def generate(
 
 
 def _must_sync(model: Model, options: Options) -> bool:
-    """As in transformers, a model that FSDP has sharded is synced by default."""
-    sharded = is_sharded(model.parts.module)
-    return bool(sharded if options.synced_gpus is None else options.synced_gpus) and not is_synced(model)
+    """As in transformers, a model that FSDP or ZeRO-3 has sharded is synced by default."""
+    wanted = options.synced_gpus
+    if wanted is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+        wanted = is_sharded(model.parts.module) or _uses_zero3(model)
+    return bool(wanted) and not is_synced(model)
+
+
+def _uses_zero3(model: Model) -> bool:
+    if pretrained_in(model.parts.module) is None:
+        return False
+    from fdecode.hf.generate.config import uses_zero3
+
+    return uses_zero3()
+
+
+def _stored_config(model: Model) -> Any:
+    if pretrained_in(model.parts.module) is None:
+        return None
+    from fdecode.hf.wrappers import generation_config_of
+
+    return generation_config_of(model.parts.module)
+
+
+def _speech_sampling(temperature: object) -> dict[str, object]:
+    """Whisper's own `generate` samples if its temperature is above 0. Of several, the others are for fallbacks."""
+    temperature = temperature[0] if isinstance(temperature, list | tuple) and temperature else temperature
+    if not isinstance(temperature, int | float):
+        return {}
+    if temperature == 0:
+        return {"temperature": None, "do_sample": False}
+    return {"temperature": temperature, "do_sample": True, "num_beams": 1}
+
+
+def _special_tokens(model: Model, options: Options, *, drops_pad: bool) -> SpecialTokens:
+    """As in transformers, `pad_token_id=None` takes the model's pad id away, and the first eos then pads."""
+    own = model.special_tokens
+    own = SpecialTokens(bos=own.bos, eos=own.eos, decoder_start=own.decoder_start) if drops_pad else own
+    return own.override(model.device, bos=options.bos_token_id, decoder_start=options.decoder_start_token_id)
 
 
 def _decode(
     model: Model, inputs: ModelInputs, options: Options, stored: GenerationConfig | None
-) -> Int[Tensor, "batch length"] | GenerateOutput:
+) -> Int[Tensor, "batch length"] | Mapping[str, PyTree]:
     state, prompts = first_state(model, inputs, options, stored)
     outputs = OutputCollector(build_processor(options, state, prompts.shape[1]), options)
     state = with_stop(state, build_stop(options, prompts.shape[1], outputs.scores))
@@ -84,7 +134,7 @@ def _decode(
 
 def _model_inputs(model: Model, main: TensorLike | None, arguments: dict[str, object]) -> ModelInputs:
     inputs = {name: value for name, value in arguments.items() if name not in KNOWN and value is not None}
-    check_names(inputs, accepted_inputs(model) | KNOWN)
+    check_inputs(model, inputs, KNOWN)
     name = "input_ids" if model.parts.encoder is None else model.parts.encoder.main_input
     if main is not None and name in inputs:
         raise DecodeError(f"`{name}` was given twice: by name, and as the first argument after the model.")

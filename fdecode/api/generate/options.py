@@ -1,7 +1,9 @@
 """The options of transformers' `generate`: which are honoured, which cannot matter, and which are refused."""
 
 from types import SimpleNamespace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from fdecode.core.public import DecodeError
 from fdecode.extend import check_count
@@ -19,6 +21,7 @@ HONOURED: dict[str, object] = {
     **_PROCESSORS,
     "top_k": 50,
     **dict.fromkeys(("max_new_tokens", "max_length", "do_sample", "num_return_sequences", "seed", "language", "task")),
+    **dict.fromkeys(("prompt_ids", "prefill_chunk_size")),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")),
     **dict.fromkeys(("logits_processor", "stopping_criteria", "streamer", "tokenizer", "return_dict_in_generate")),
     **dict.fromkeys(("output_scores", "output_logits", "output_attentions", "output_hidden_states")),
@@ -33,7 +36,8 @@ HONOURED: dict[str, object] = {
 # These choose how transformers computes a result, not which.
 WITHOUT_EFFECT = frozenset(
     {
-        *("use_cache", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config", "disable_compile"),
+        *("use_cache", "cache_config", "max_cache_len", "compile_config", "disable_compile"),
+        *("labels", "logits_to_keep"),
         *("continuous_batching_config", "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
     }
 )
@@ -43,6 +47,9 @@ REFUSED: dict[str, tuple[object, ...]] = {
     "guidance_scale": (1,),
     **dict.fromkeys(("token_healing", "use_mtp", "is_assistant"), (False,)),
     **dict.fromkeys(("return_timestamps", "trust_remote_code"), (False,)),
+    **dict.fromkeys(("return_token_timestamps", "return_segments", "condition_on_prev_tokens"), (False,)),
+    **dict.fromkeys(("logprob_threshold", "no_speech_threshold", "compression_ratio_threshold"), ()),
+    "prompt_condition_type": ("first-segment",),
     **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints"), ()),
     **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight"), ()),
     **dict.fromkeys(("speculation_type", "custom_generate"), ()),
@@ -53,6 +60,11 @@ REFUSED: dict[str, tuple[object, ...]] = {
     ),
 }
 
+# What transformers also takes by position, after the inputs and the config.
+BY_POSITION = (
+    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "synced_gpus", "assistant_model"),
+    *("streamer", "negative_prompt_ids", "negative_prompt_attention_mask"),
+)
 KNOWN = frozenset({*HONOURED, *WITHOUT_EFFECT, *REFUSED})
 # What transformers has turned into processors and criteria by the time that it calls `custom_generate`.
 APPLIED_BY_TRANSFORMERS = (*_PROCESSORS, "top_k", "top_h", "watermarking_config", "guidance_scale")
@@ -63,6 +75,7 @@ class GenerationConfig(Protocol):
     """transformers' class of this name, which only `hf` may import."""
 
     num_beams: int | None
+    pad_token_id: int | None
     penalty_alpha: float | None
     top_k: int | None
 
@@ -73,14 +86,28 @@ class Options(SimpleNamespace):
 
 def resolve(stored: dict[str, object], given: dict[str, object]) -> Options:
     """The options in force: those given, then those stored in generation configs, then the defaults."""
-    settings = stored | given
+    settings = {
+        name: value.item() if isinstance(value, np.generic) else value for name, value in (stored | given).items()
+    }
     for name, value in settings.items():
         if value is not None and name not in HONOURED and name not in WITHOUT_EFFECT and not _is_neutral(name, value):
             remedy = "Leave it out." if name in given else f"A generation config sets it; pass `{name}=None`."
             raise DecodeError(f"`{name}={value!r:.60}` is not supported by `fd.generate`. {remedy}")
     if "eos_token_id" in given and given["eos_token_id"] is None:  # as in transformers, this turns the eos off
         settings["eos_token_id"] = []
+    for name in ("logits_processor", "stopping_criteria"):
+        objects = settings.get(name) or ()
+        settings[name] = list(objects) if isinstance(objects, list | tuple) else [objects]
     return Options(**HONOURED | {name: value for name, value in settings.items() if name in HONOURED})
+
+
+def by_option(objects: list[object]) -> dict[str, Any]:
+    """The user's processors or criteria that stand in for options, under the names of those."""
+    if not objects:
+        return {}
+    from fdecode.hf.generate import replacing
+
+    return replacing.by_option(objects)
 
 
 def _is_neutral(name: str, value: object) -> bool:

@@ -1,5 +1,7 @@
 """What `generate` returns."""
 
+from collections.abc import Mapping
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -20,7 +22,7 @@ _FIELDS = (
 
 
 class GenerateOutput(dict[str, PyTree]):
-    """transformers' output fields, as keys or attributes (None if not asked for), and the last `state`."""
+    """Stands in for a `ModelOutput` where transformers is not installed. A field that was not asked for is None."""
 
     def __getattr__(self, name: str) -> PyTree:
         if name not in _FIELDS:
@@ -56,7 +58,7 @@ class OutputCollector:
     def scores(self) -> tuple[Float[Tensor, "_ _"], ...] | None:
         return tuple(self.steps["scores"]) if "scores" in self.steps else None
 
-    def output(self, prompts: Int[Tensor, "prompts width"], search: Decoding) -> GenerateOutput:
+    def output(self, prompts: Int[Tensor, "prompts width"], search: Decoding) -> Mapping[str, PyTree]:
         state = search.state
         once = {name: getattr(state.record, name) for name in ("encoder_attentions", "encoder_hidden_states")}
         if isinstance(search, BeamState):
@@ -64,7 +66,12 @@ class OutputCollector:
         count = state.new_ids.shape[1] if self.drafts else None
         by_step = {name: tuple(steps[:count]) for name, steps in self.steps.items()}
         once = {name: value for name, value in once.items() if value is not None}
-        return GenerateOutput(sequences=sequences_of(prompts, state), **by_step, **once, state=state)
+        output = GenerateOutput(sequences=sequences_of(prompts, state), **by_step, **once, state=state)
+        try:
+            from fdecode.hf.generate.outputs import model_output
+        except ImportError:
+            return output
+        return model_output(output, has_encoder=state.prompt.encoder is not None)
 
 
 def _write_by_position(steps: list[Logits], scores: Logits, state: State) -> None:

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
-from fdecode.api.generate.options import Options, is_set
+from fdecode.api.generate.options import Options, by_option, is_set
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.public import DecodeError, State, Stop
@@ -33,16 +33,23 @@ _SAMPLING: _Table = {
 
 def build_processor(options: Options, state: State, prompt_width: int) -> Processor | None:
     """The processors that the options ask for. `state` has one row for each prompt."""
-    processors = list(_built(options, _constraints(options, state)))
-    if options.logits_processor:
-        from fdecode.hf.generate.adapters import batch_processor
-
-        processors.append(batch_processor(options.logits_processor, prompt_width))
+    table, others = _constraints(options, state), list(options.logits_processor)
+    for name, own in by_option(others).items():
+        if name in table and is_set(getattr(options, name), table[name][1]):
+            table[name] = lambda _, own=own: _adapted([own], prompt_width), table[name][1]
+            others.remove(own)
+    processors = [*_built(options, table), *([_adapted(others, prompt_width)] if others else [])]
     if options.do_sample:
         processors += _built(options, _SAMPLING)
     if options.renormalize_logits:
         processors.append(lambda logits, _: logits.log_softmax(-1))
     return chain(*processors) if processors else None
+
+
+def _adapted(processors: list[Any], prompt_width: int) -> Processor:
+    from fdecode.hf.generate.adapters import batch_processor
+
+    return batch_processor(processors, prompt_width)
 
 
 def _built(options: Options, table: _Table) -> Iterator[Processor]:
@@ -112,18 +119,19 @@ def _suppress_first_free_token(state: State, options: Options, ids: TensorLike) 
 
 
 def build_stop(options: Options, prompt_width: int, scores: Callable[[], PyTree]) -> Stop | None:
-    stops = []
-    if options.stop_strings is not None:
+    stops, replaced = [], by_option(options.stopping_criteria)
+    if options.stop_strings is not None and "stop_strings" not in replaced:
         if options.tokenizer is None:
             raise DecodeError("`stop_strings` needs the model's `tokenizer` as well.")
         stops.append(stop_strings(options.stop_strings, options.tokenizer))
-    if options.max_time is not None:
+    if options.max_time is not None and "max_time" not in replaced:
         if not isinstance(options.max_time, int | float) or not options.max_time >= 0:
             raise DecodeError(f"`max_time` must be a number of seconds, got {options.max_time!r}.")
         deadline = time.monotonic() + options.max_time
         stops.append(lambda state: torch.full_like(state.finished, time.monotonic() > deadline))
-    if options.stopping_criteria:
+    in_state = [replaced[name] for name in ("max_length", "eos_token_id") if name in replaced]
+    if criteria := [each for each in options.stopping_criteria if each not in in_state]:
         from fdecode.hf.generate.adapters import batch_stop
 
-        stops.append(batch_stop(options.stopping_criteria, prompt_width, scores))
+        stops.append(batch_stop(criteria, prompt_width, scores))
     return any_of(*stops) if stops else None

@@ -1,11 +1,13 @@
 """Translate the inputs of `generate` into a first state."""
 
+import warnings
+
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.api.generate.options import GenerationConfig, Options
-from fdecode.core.base.convert import as_counts, as_mask, as_token_rows
+from fdecode.api.generate.options import GenerationConfig, Options, by_option
+from fdecode.core.base.convert import as_counts, as_integers, as_mask, as_token_rows
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import align_right, last_columns
 from fdecode.core.model.model import ModelInputs
@@ -18,10 +20,12 @@ def first_state(
     model: Model, inputs: ModelInputs, options: Options, stored: GenerationConfig | None
 ) -> tuple[State, Int[Tensor, "batch width"]]:
     """The state to decode from, and the prompt as the output shows it. `stored` is the model's generation config."""
-    is_speech = model.is_encoder_decoder and _has_speech_prompt(stored)
+    is_speech = has_speech_prompt(model, stored)
     builds_prompt = is_speech and inputs.get("decoder_input_ids") is None
-    if not builds_prompt and (options.language is not None or options.task is not None):
-        raise DecodeError("`language` and `task` build a speech model's prompt, and only without `decoder_input_ids`.")
+    if not builds_prompt and any(each is not None for each in (options.language, options.task, options.prompt_ids)):
+        raise DecodeError(
+            "`language`, `task` and `prompt_ids` build a speech model's prompt, and only without `decoder_input_ids`."
+        )
     if model.is_encoder_decoder and not is_speech:
         inputs = _with_decoder_start(model, inputs)
     state = init(
@@ -29,20 +33,32 @@ def first_state(
         **inputs,
         max_new_tokens=1 if builds_prompt else 0,  # the real budget may depend on the checked prompt's length
         seed=options.seed if options.do_sample else 0,  # a search that draws nothing leaves torch's generator alone
-        eos_token_id=options.eos_token_id,
+        eos_token_id=_eos(options),
         pad_token_id=options.pad_token_id,
         record=[kind for kind in ("hidden_states", "attentions") if _outputs(options, kind)],
     )
     if builds_prompt:
         from fdecode.hf.generate.speech import speech_prompt
 
-        tokens = speech_prompt(model, state, stored, options.language, options.task)
-        state = evolve(next_turn(state, tokens, max_new_tokens=0), key=state.key)
-    return _with_budget(state, options), _prompt_for_output(model, state, inputs)
+        earlier = as_integers([] if options.prompt_ids is None else options.prompt_ids, "prompt_ids", model.device)
+        if earlier.ndim != 1:
+            raise DecodeError(f"`prompt_ids` must be one row of ids, for all rows; got shape {list(earlier.shape)}.")
+        own = [state.ids, speech_prompt(model, state, stored, options.language, options.task)]
+        tokens = torch.cat([earlier.expand(state.batch_size, -1), *own], dim=1)
+        state = evolve(next_turn(state, tokens, max_new_tokens=0, whole=True), key=state.key)
+    prompts = _prompt_for_output(model, state, inputs)
+    return _with_budget(state, options, prompts.shape[1]), prompts
 
 
-def _has_speech_prompt(stored: GenerationConfig | None) -> bool:
-    return getattr(stored, "no_timestamps_token_id", None) is not None
+def has_speech_prompt(model: Model, stored: GenerationConfig | None) -> bool:
+    return model.is_encoder_decoder and getattr(stored, "no_timestamps_token_id", None) is not None
+
+
+def _eos(options: Options) -> Int[Tensor, "_"] | None:
+    """A negative id is the usual way to have none."""
+    criterion = by_option(options.stopping_criteria).get("eos_token_id")
+    given = options.eos_token_id if criterion is None else criterion.eos_token_id
+    return None if given is None else (ids := as_integers(given, "eos_token_id").flatten())[ids >= 0]
 
 
 def _outputs(options: Options, kind: str) -> bool:
@@ -64,10 +80,11 @@ def _with_decoder_start(model: Model, inputs: ModelInputs) -> ModelInputs:
     return inputs | {"decoder_input_ids": ids, "decoder_attention_mask": mask}
 
 
-def _with_budget(state: State, options: Options) -> State:
-    """`max_length` counts a row's own tokens, not its padding."""
+def _with_budget(state: State, options: Options, width: int) -> State:
     length, limit = state.prompt.length, state.limits.max_positions
-    if options.max_new_tokens is not None:
+    if (criterion := by_option(options.stopping_criteria).get("max_length")) is not None:
+        budget = _within(limit, length, int(criterion.max_length) - width)
+    elif options.max_new_tokens is not None:
         budget = as_counts(options.max_new_tokens, "max_new_tokens", state.batch_size, length.device)
     elif options.max_length is not None:
         budget = as_counts(options.max_length, "max_length", state.batch_size, length.device) - length
@@ -76,11 +93,21 @@ def _with_budget(state: State, options: Options) -> State:
                 f"`max_length` is {options.max_length}, but the prompt already has {int(length.max())} tokens. "
                 "Set `max_new_tokens` instead."
             )
+        if (length < width).any():
+            warnings.warn(
+                "`max_length` counts each row's own tokens, where transformers counts its padding too, so padded rows "
+                "may get more new tokens here. Set `max_new_tokens` for transformers' result.",
+                stacklevel=5,
+            )
     else:
-        budget = torch.full_like(length, _DEFAULT_BUDGET)
-        budget = budget if limit is None else budget.minimum(limit - length).clamp(min=1)
+        budget = _within(limit, length, _DEFAULT_BUDGET)
     state.limits.check_length(length, budget)
     return evolve(state, max_new_tokens=budget, finish_reason=(budget == 0).long())
+
+
+def _within(limit: int | None, length: Int[Tensor, "batch"], count: int) -> Int[Tensor, "batch"]:
+    budget = torch.full_like(length, count)
+    return (budget if limit is None else budget.minimum(limit - length)).clamp(min=1)
 
 
 def _prompt_for_output(model: Model, state: State, inputs: ModelInputs) -> Int[Tensor, "batch width"]:

@@ -35,6 +35,8 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
     if assisted and (beams > 1 or asked not in ([], ["do_sample"])):
         raise DecodeError("Drafts serve greedy decoding and sampling, not other searches. Leave out one or the other.")
     low_memory = bool(options.low_memory)
+    if options.prefill_chunk_size is not None and model.signature.cache_keyword:
+        state = forward(model, state, chunk=positive_integer(options, "prefill_chunk_size"))
     if beams > 1:
         return partial(beam_step, low_memory=low_memory), _beams(state, options, beams, copies)
     if asked in (["num_beam_groups"], ["force_words_ids"]):

@@ -12,16 +12,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fdecode.api.saving.files import write_atomically
-from fdecode.api.saving.state_format import Header, from_format, to_format
+from fdecode.api.saving.state_format import VERSIONS, Header, from_format, to_format, version_of
 from fdecode.core.base.pytrees import Tensors
 from fdecode.core.forward.encoder import encode
 from fdecode.core.forward.forward import in_grad_mode
-from fdecode.core.model.fingerprint import fingerprint_of
+from fdecode.core.model.fingerprint import Fingerprint
+from fdecode.core.model.model import fingerprint
 from fdecode.core.public import DecodeError, Model, State, Stop, forward, init
 from fdecode.core.state.state import check_runnable
 from fdecode.extend import check_model
 
-_FORMAT, _VERSION = "fdecode.state", "1"
+_FORMAT = "fdecode.state"
 
 
 def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None:
@@ -44,15 +45,16 @@ def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None
     stale = state.cache is not None and not state.cache.version.matches(model.weights.version())
     if stale or state.vocab_size != model.vocab_size:
         raise DecodeError("`state` was computed with other weights than `model` has now. Give the model that made it.")
-    tensors, header = to_format(state)
-    header["model"] = fingerprint(model)
+    tensors, header = to_format(model, state)
+    header["model"], header["weights"] = fingerprint(model) or (None, {})
+    header["adapters"] = model.weights.version().adapters
     if header["model"] is None and model.parts.encoder is None:
         tensors["probe"] = _probe(model)
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
     text = json.dumps(header)
-    metadata = {"format": _FORMAT, "version": _VERSION, "header": text, "sha256": _checksum(tensors, text)}
+    metadata = {"format": _FORMAT, "version": version_of(tensors), "header": text, "sha256": _checksum(tensors, text)}
     try:
         write_atomically(Path(path), [safetensors.torch.save(tensors, metadata)])
     except OSError as error:
@@ -80,19 +82,15 @@ def load_state(model: Model, path: str | os.PathLike[str], *, stop: Stop | None 
     check_model(model)
     tensors, header = _read(path)
     tensors = {name: tensor.to(model.device) for name, tensor in tensors.items()}
-    if not _is_same_model(model, tensors, header):
+    if not _is_same_model(model, own := fingerprint(model), tensors, header):
         raise DecodeError(f"{path} was saved with another model. Load it with the same weights, in the same dtype.")
+    _check_adapters(path, header, model, own)
     if not callable(stop) and (header["has_stop"] or stop is not None):
         raise DecodeError(f"A file cannot hold a state's stop. Give it as `stop=`, a function, to load {path}.")
     state = from_format(model, tensors, header, stop)
     if state.prompt.encoder is None or state.prompt.encoder.outputs is not None:
         return state
     return in_grad_mode(model, lambda: encode(model, state))
-
-
-def fingerprint(model: Model) -> str | None:
-    """The fingerprint of the model's weights. A snapshot has that of the module that it was made from."""
-    return model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
@@ -111,9 +109,9 @@ def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
 def _check_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
     if metadata.get("format") != _FORMAT:
         raise DecodeError(f"{path} is a safetensors file, but not one that `fd.save_state` wrote.")
-    if metadata.get("version") != _VERSION:
+    if metadata.get("version") not in VERSIONS:
         raise DecodeError(
-            f"{path} has format version {metadata.get('version')!r:.20}, and this release reads {_VERSION}. "
+            f"{path} has format version {metadata.get('version')!r:.20}, and this release reads up to {VERSIONS[-1]}. "
             "Upgrade fdecode."
         )
 
@@ -127,13 +125,22 @@ def _checksum(tensors: Tensors, header: str) -> str:
     return digest.hexdigest()
 
 
-def _is_same_model(model: Model, tensors: Tensors, header: Header) -> bool:
+def _check_adapters(path: str | os.PathLike[str], header: Header, model: Model, own: Fingerprint | None) -> None:
+    """Adapters may be loaded under other names, so these are compared only if the weights have kept theirs."""
+    saved, is_named_alike = header.get("adapters"), own and own.by_name.keys() == header.get("weights", {}).keys()
+    if is_named_alike and saved != list(model.weights.version().adapters):
+        raise DecodeError(
+            f"{path} was saved with other adapters switched on: {saved!r:.80}. Switch to those to load it."
+        )
+
+
+def _is_same_model(model: Model, own: Fingerprint | None, tensors: Tensors, header: Header) -> bool:
     has_encoder = header["encoder_options"] is not None
     if header["vocab_size"] != model.vocab_size or has_encoder != (model.parts.encoder is not None):
         return False
     if "probe" in tensors:
         return torch.allclose(_probe(model), tensors["probe"], rtol=1e-3, atol=1e-3, equal_nan=True)
-    return header["model"] in (None, fingerprint(model))
+    return header["model"] is None or bool(own and own.matches(Fingerprint(header["model"], header.get("weights", {}))))
 
 
 def _probe(model: Model) -> Float[Tensor, "1 vocab"]:

@@ -1,23 +1,26 @@
-"""A state as named tensors and a JSON header: version 1 of the format that docs/saving.md describes.
+"""A state as named tensors and a JSON header: the format that docs/saving.md describes.
 
 The names belong to the format. When the classes in `core` change, change the translation here, never the names.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from fdecode.core.base.pytrees import Tensors, tensors_in
+from fdecode.core.base.pytrees import Tensors, evolve, tensors_in
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.inputs.media import assign_to_rows
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.public import DecodeError, Model, State, Stop
-from fdecode.core.state.media import Media
+from fdecode.core.state.media import Media, fit_one_call, joined_inputs
 from fdecode.core.state.prompt import EncoderState, Prompt
 from fdecode.core.state.record import Record, record_kinds
 from fdecode.core.state.state import finish_reasons_by_id, limits_of
 from fdecode.extend import eos_mask
 
+VERSIONS = ("1", "1.1")
 Header: TypeAlias = dict[str, Any]  # as JSON has it
 
 # The name in the file, and the field that it is today.
@@ -27,15 +30,19 @@ _OPTIONAL = {name: name for name in ("embeds", "embeds_length", "positions", "bl
 _LOGPROBS = ("raw_logprobs", "processed_logprobs")
 
 
-def to_format(state: State) -> tuple[Tensors, Header]:
+def version_of(tensors: Tensors) -> str:
+    """The earliest that has all of these, so that a reader which would pass over some refuses the file."""
+    return "1.1" if any(name.startswith(("row_media/", "row_masks/")) for name in tensors) else "1"
+
+
+def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
     prompt, encoder = state.prompt, state.prompt.encoder
     inputs, options = _split(prompt.inputs | dict(prompt.options))
     encoder_inputs, encoder_options = _split(encoder.inputs if encoder else {})
     groups = {
         "types": {name: types[:, :-1] for name, types in prompt.types.items()},
         "new_types": {name: types[:, -1] for name, types in prompt.types.items()},
-        "media": {name: media.values for name, media in prompt.media.items()},
-        "media_counts": {name: media.counts for name, media in prompt.media.items()},
+        **_media_groups(model, prompt.media),
         "inputs": inputs,
         "encoder_inputs": encoder_inputs,
         "extras": state.extras,
@@ -60,6 +67,29 @@ def to_format(state: State) -> tuple[Tensors, Header]:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}, header
 
 
+def _media_groups(model: Model, media: Sequence[Media]) -> dict[str, Tensors]:
+    """Row by row, or as one batch if the rows' cannot be told apart."""
+    if any(each.together for each in media):
+        is_whole = fit_one_call(media, in_order=bool(model.signature.placeholder_ids))
+        if is_whole and not any(each.masks for each in media):
+            return {"media": joined_inputs(media)}
+        raise DecodeError(
+            "The media of this `state` cannot be told apart from those of other rows that `init` was given, which the "
+            "file would have to hold too. Save all those rows, in their order, or give each row its own `init`."
+        )
+    groups = {f"row_media/{row}": each.inputs for row, each in enumerate(media)}
+    return groups | {f"row_masks/{row}": each.masks for row, each in enumerate(media)}
+
+
+def _with_media(model: Model, prompt: Prompt, tensors: Tensors) -> Prompt:
+    rows = range(len(prompt.length))
+    if version_of(tensors) == "1.1":
+        media = tuple(Media(_group(tensors, f"row_media/{row}"), _group(tensors, f"row_masks/{row}")) for row in rows)
+        return evolve(prompt, media=media)
+    # Version 1 may have `media_counts`, but they were a guess, so the rows' shares are found again.
+    return evolve(prompt, media=assign_to_rows(model, prompt, _group(tensors, "media"), [{} for _ in rows]))
+
+
 def _split(inputs: ModelInputs) -> tuple[Tensors, Header]:
     """The tensors, and the plain values."""
     for name, value in inputs.items():
@@ -73,7 +103,7 @@ def from_format(model: Model, tensors: Tensors, header: Header, stop: Stop | Non
     """The state, whose encoder has not run yet."""
     return State(
         **{field: tensors[name] for name, field in _STATE.items()},  # pyright: ignore[reportArgumentType]
-        prompt=_prompt(tensors, header),
+        prompt=_with_media(model, _prompt(tensors, header), tensors),
         endings=finish_reasons_by_id(tensors["eos_ids"], model.vocab_size),
         pad=tensors["pad_id"],
         record=Record(record_kinds(model, header["record"]), tensors.get(_LOGPROBS[0]), tensors.get(_LOGPROBS[1])),
@@ -90,13 +120,11 @@ def _prompt(tensors: Tensors, header: Header) -> Prompt:
     if header["encoder_options"] is not None:
         inputs = _group(tensors, "encoder_inputs") | header["encoder_options"]
         fields["encoder"] = EncoderState(inputs, tensors.get("encoder_output"), None)
-    counts = _group(tensors, "media_counts")
     return Prompt(
         **fields,
         types={name: torch.cat([types[name], new_types[name][:, None]], dim=1) for name in types},
         inputs=_group(tensors, "inputs"),
         origin=torch.arange(len(fields["ids"]), device=fields["ids"].device),
-        media={name: Media(values, counts.get(name)) for name, values in _group(tensors, "media").items()},
         options=tuple(header["options"].items()),
     )
 

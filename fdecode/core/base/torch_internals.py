@@ -33,6 +33,7 @@ update_count = operator.attrgetter("_version")  # of a tensor's in-place updates
 registries = operator.attrgetter("_parameters", "_buffers", "_modules")  # a module's own three dicts
 COMPILED = "_compiled_call_impl"  # the attribute that `module.compile()` sets
 hooks_in = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+own_forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")  # these two take a module's `vars`
 
 # Contexts with no Python in them, which an interrupt cannot leave half entered. There is no fallback. The second spares
 # each operator autograd's bookkeeping, as inference mode does, but its tensors can still be used in training.
@@ -100,8 +101,8 @@ def global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
 
-def forward_hooks(layer: nn.Module) -> list[object]:
-    return [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+def global_forward_hooks() -> tuple[Any, Any]:
+    return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
 def uncompiled(module: object) -> object:
@@ -109,9 +110,17 @@ def uncompiled(module: object) -> object:
     return getattr(module, "_orig_mod", module)
 
 
+def inside_fsdp(module: object) -> object:
+    """The module inside `FullyShardedDataParallel`. Falls back as `uncompiled` does."""
+    return getattr(module, "_modules", {}).get("_fsdp_wrapped_module", module)
+
+
 def is_sharded(module: object) -> bool:
-    """Whether FSDP manages the module. Falls back to False, and `synced_gpus=True` must then be given."""
-    return getattr(module, "_is_fsdp_managed_module", False)
+    """Whether FSDP or DeepSpeed's ZeRO-3 manages it. Falls back to False, and `synced_gpus=True` must then be given."""
+    if not isinstance(module, nn.Module):
+        return False
+    is_fsdp = any(vars(layer).get("_is_fsdp_managed_module") for layer in module.modules())
+    return is_fsdp or any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
 def mark_dynamic_axes(tensor: Shaped[Tensor, "..."], axes: set[int]) -> None:

@@ -85,16 +85,27 @@ class Cache:
     left_padding: bool = static()  # whether its model lets rows start at different positions
     differentiable: bool = static()
     rows: Int[Tensor, "batch"] | None = None  # the row of `kv` that each row reads, if not its own
+    adapted_from: Int[Tensor, "batch"] | None = None  # where an activated adapter was switched on, if anywhere
+
+    def check_weights(self, version: WeightsVersion) -> None:
+        if (difference := self.version.difference(version)) is not None:
+            raise DecodeError(
+                f"The cache of this `state` was computed with other weights than `model` has now: {difference}. Keep a "
+                "state for each model, and after a change go on from `fd.with_logits(fd.without_cache(state), None)`."
+            )
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cache:
-        mask, length, pending = take_rows((self.mask, self.cached_length, self.pending), rows)
+        mask, length, pending, adapted = take_rows(
+            (self.mask, self.cached_length, self.pending, self.adapted_from), rows
+        )
         rows = rows if self.rows is None else self.rows[rows]
+        selected = evolve(self, mask=mask, cached_length=length, pending=pending, rows=rows, adapted_from=adapted)
         if is_traced() or not self.kv.is_table() or not len(rows) or (kv := self.kv.select(rows)) is None:
-            return evolve(self, mask=mask, cached_length=length, pending=pending, rows=rows)
+            return selected
         if not mask[:, 0].any():  # padding that no row needs any more
             mask = mask[:, -max(1, int(mask.sum(1).max())) :]
             kv = kv.only(mask)
-        return evolve(self, kv=kv, mask=mask, cached_length=length, pending=pending, rows=None)
+        return evolve(selected, kv=kv, mask=mask, rows=None)
 
     def selected_kv(self) -> KVCache | None:
         return self.kv if self.rows is None else self.kv.select(self.rows)
@@ -110,7 +121,10 @@ class Cache:
         if (kv := self.kv.blank(rows, 1)) is None:
             return None
         mask, length = self.mask.new_zeros(rows, 1), self.cached_length.new_zeros(rows)
-        return evolve(self, kv=kv, mask=mask, cached_length=length, pending=None, rows=None)
+        return evolve(self, kv=kv, mask=mask, cached_length=length, pending=None, rows=None, adapted_from=None)
+
+    def switched_on(self) -> Int[Tensor, "batch"]:
+        return torch.full_like(self.cached_length, UNLIMITED) if self.adapted_from is None else self.adapted_from
 
     def __repr__(self) -> str:
         return f"Cache(positions={self.mask.shape[-1]})"
@@ -207,7 +221,10 @@ def join_caches(caches: Sequence[Cache]) -> Cache | None:
 
     if not width or (kv := with_grad(differentiable, joined)) is None:
         return None
-    return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
+    is_adapted = any(cache.adapted_from is not None for cache in caches)
+    adapted = torch.cat([cache.switched_on() for cache in caches]) if is_adapted else None
+    mask = last_columns(lengths, width)
+    return evolve(caches[0], kv=kv, mask=mask, cached_length=lengths, pending=None, rows=None, adapted_from=adapted)
 
 
 def _cropped(cache: Cache, kept: list[int], new_width: int) -> KVCache | None:

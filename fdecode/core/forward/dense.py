@@ -8,13 +8,22 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, mark_dynamic
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.tracing import is_traced, require_values
 from fdecode.core.cache.cache import Cache, as_kv_cache
+from fdecode.core.forward.activated import adapted_from, without_stale_tokens
+from fdecode.core.forward.apart import (
+    later_placeholders,
+    media_fit,
+    media_groups,
+    needs_several_calls,
+    run_apart,
+    run_with_stand_ins,
+)
 from fdecode.core.forward.model_inputs import build_inputs
 from fdecode.core.forward.plan import CallPlan, plan_call
-from fdecode.core.model.model import Model, Recorded
+from fdecode.core.model.model import Model, NeedsMedia, Recorded
 from fdecode.core.model.weights import WeightsVersion
-from fdecode.core.ops.turns import with_prompt
+from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.state import State
 
 
@@ -22,22 +31,54 @@ def run_dense(
     model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None = None
 ) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
     """The logits at each row's `wanted` indices (its last, if None), and the state with its new cache and record."""
-    first_needed = None if wanted is None else wanted[:, 0]
-    if state.cache is None:
-        state = _pad_for_compile(state)
-    plan = plan_call(model, state, first_needed)
-    if plan.kv is None and (block := media_block(model, state)) is not None:
-        cache = run_dense(model, block, version)[1].cache
-        plan = plan_call(model, evolve(state, cache=cache and evolve(cache, pending=None)), first_needed)
+    state = _pad_for_compile(state) if state.cache is None else without_stale_tokens(state, adapted_from(model, state))
+    plan = plan_call(model, state, None if wanted is None else wanted[:, 0])
+    if plan.kv is None and needs_several_calls(model, state):
+        return _prefill_media(model, evolve(state, cache=None), version, wanted)
+    try:
+        return _run_planned(model, state, version, wanted, plan)
+    except NeedsMedia:
+        if plan.kv is None or not state.prompt.media or any(later_placeholders(model, state)):
+            raise
+    return run_dense(model, evolve(state, cache=None), version, wanted)
+
+
+def _prefill_media(
+    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None
+) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
+    def run(rows: State, wanted: Int[Tensor, "_ _"] | None) -> tuple[Float[Tensor, "_ _ _"], State]:
+        return run_dense(model, rows, version, wanted)
+
+    require_values(state.new_length, "A prefill of rows with unlike media", "Call `fd.forward` before the transform.")
+    if len(groups := media_groups(model, state)) > 1:
+        return run_apart(run, state, groups, wanted)
+    if not media_fit(model, state):
+        return run_with_stand_ins(run, state, wanted)
+    # The media and what precedes them run first, so that the later placeholder ids stay tokens.
+    assert state.prompt.block_length is not None
+    cache = run(first_tokens(state, state.prompt.block_length.clamp(min=1)), None)[1].cache
+    state = evolve(state, cache=cache and evolve(cache, pending=None))
+    return _run_planned(
+        model, state, version, wanted, plan_call(model, state, None if wanted is None else wanted[:, 0])
+    )
+
+
+def _run_planned(
+    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None, plan: CallPlan
+) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
     length = state.length
     if wanted is None and not plan.aligned:
         wanted = length[:, None] - 1
     logits, cache, recorded, mask = call_model(model, state, plan, wanted)
+    if plan.kv is not None and state.cache is not None and version.hooks:  # a new one may just have steered
+        state.cache.check_weights(version)
     if (kv := as_kv_cache(cache, mask, model.cache_length_axis)) is not None:
         if plan.kv is None:  # a model may finish setting up its weights in its first call, as RWKV does
             version = model.weights.version()
         pending = () if plan.aligned else None
         cache = Cache(kv, mask, length, pending, version, model.signature.left_padding, model.differentiable)
+        if (starts := adapted_from(model, state)) is not None:
+            cache = evolve(cache, adapted_from=starts)
     if recorded:
         positions = plan.index.where((plan.index >= 0) & (plan.index < length[:, None]), -1)
         state = evolve(state, record=evolve(state.record, **recorded, positions=positions))
@@ -60,7 +101,8 @@ def call_model(
         if back is not None and not is_traced() and needed - 1 > back.numel():  # a few positions, far apart
             kept, order = (query - 1 - back).unique(return_inverse=True)
             inputs["logits_to_keep"], needed, back = kept, len(kept), len(kept) - 1 - order
-    outputs = model.fn(*arguments, **inputs, **flags)
+    with model.weights.watching_hooks():
+        outputs = model.fn(*arguments, **inputs, **flags)
     _check_outputs(outputs, mask.shape[0], needed, model.vocab_size)
     logits = outputs[0]
     if back is not None:
@@ -86,25 +128,6 @@ def _check_outputs(outputs: object, batch: int, needed: int, vocab_size: int) ->
             f"The model must return logits of shape [batch={batch}, length, vocab_size={vocab_size}], with a column "
             f"for each token that it is given; got {list(shape)}."
         )
-
-
-def media_block(model: Model, state: State) -> State | None:
-    """The state cut to its media and what precedes them, if that part needs a prefill of its own; otherwise None.
-
-    It does if a later token happens to be a placeholder id, since the model would put media in that token's place.
-    """
-    length = state.prompt.block_length
-    if length is None or not state.prompt.media or is_traced():
-        return None
-    later = state.ids[state.mask & (state.mask.cumsum(1) > length[:, None])]
-    if not torch.isin(later, later.new_tensor(model.signature.placeholder_ids)).any():
-        return None
-    return first_tokens(evolve(state, cache=None), length.clamp(min=1))
-
-
-def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
-    nothing = state.new_ids[:, :0]
-    return with_prompt(state, length, nothing, nothing.bool())
 
 
 def _pad_for_compile(state: State) -> State:

@@ -1,11 +1,12 @@
 """The logits after each of several tokens, from one model call."""
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.forward.activated import adapted_from
 from fdecode.core.forward.forward import check_pair, forward, in_grad_mode, run_with_cache
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
@@ -34,6 +35,9 @@ def forward_each(
     trials = [evolve(state, stop=None, record=Record(state.record.kinds))]
     for column, column_mask in columns:
         trials.append(append(trials[-1], column, mask=column_mask))
+    starts = [adapted_from(model, each) for each in (trials[0], trials[-1])]
+    if starts[0] is not None and starts[1] is not None and not torch.equal(starts[0], starts[1]):
+        return _one_by_one(model, state, columns)  # these tokens switch an adapter on, which changes earlier ones
     logits, ran = _logits_after(model, trials, version)
     recorded = {name: value for name, value in vars(ran.record).items() if value is not None}
     state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []
@@ -44,6 +48,15 @@ def forward_each(
             state = append(states[-1], columns[index - 1][0], mask=columns[index - 1][1])
         cache = None if ran.cache is None else ran.cache.forget_after(state.length)
         states.append(evolve(state, cache=cache, logits=zero_finished(logits[:, index], state)))
+    return tuple(states)
+
+
+def _one_by_one(
+    model: Model, state: State, columns: list[tuple[Int[Tensor, "batch"], Bool[Tensor, "batch"] | None]]
+) -> tuple[State, ...]:
+    states = [forward(model, state)]
+    for column, mask in columns:
+        states.append(forward(model, append(states[-1], column, mask=mask)))
     return tuple(states)
 
 

@@ -14,8 +14,12 @@ def encode(model: Model, state: State) -> State:
     old, encoder = state.prompt.encoder, model.parts.encoder
     if old is None or encoder is None:
         raise DecodeError("`state` and `model` do not go together: only one of them has an encoder.")
-    version = model.weights.version()
-    outputs, recorded = encoder.fn(**old.inputs, **output_flags(state.record.kinds))
+    version, inputs = model.weights.version(), old.inputs | output_flags(state.record.kinds)
+    ids, mask = old.inputs.get("input_ids"), old.inputs.get("attention_mask")
+    if ids is not None and mask is not None:  # as in the decoder, padding repeats a real token
+        inputs["input_ids"] = ids.where(mask, ids[:, :1])
+    with model.weights.watching_hooks():
+        outputs, recorded = encoder.fn(**inputs)
     prompt = evolve(state.prompt, encoder=EncoderState(old.inputs, outputs, version))
     return evolve(state, prompt=prompt, record=evolve(state.record, **recorded))
 

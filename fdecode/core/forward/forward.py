@@ -55,11 +55,8 @@ def check_pair(model: Model, state: State, version: WeightsVersion | None = None
     check_model(model)
     check_runnable(state)
     version = version or model.weights.version()
-    if state.cache is not None and not state.cache.version.matches(version):
-        raise DecodeError(
-            "The cache of this `state` was computed with other weights than `model` has now. Keep a state for each "
-            "model, and after an update go on from `fd.with_logits(fd.without_cache(state), None)`."
-        )
+    if state.cache is not None:
+        state.cache.check_weights(version)
     if state.vocab_size != model.vocab_size:
         raise DecodeError(f"`state` was made for {state.vocab_size} tokens, but `model` has {model.vocab_size}.")
     return version
@@ -118,7 +115,7 @@ def _run_freely(
         return run_packed(model, store, pack(jobs), version, limit)[0]
     if chunk is not None:
         return run_split(model, state, version, limit)
-    # Inputs that are not tensors may have an entry for each row, and media may not be told apart by row.
+    # Inputs that are not tensors may have an entry for each row, and media may have to run together.
     if wanted is None and not state.prompt.options and not state.prompt.media and state.record.kinds <= {"logprobs"}:
         return run_split(model, state, version, limit if freedom >= Freedom.CHUNKS else Chunk())
     return run_dense(model, state, version, wanted)

@@ -6,8 +6,10 @@ from torch import Tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.shapes import resize_mask, resize_token_type_ids, take_columns
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.forward.activated import adapted_from
 from fdecode.core.forward.plan import CallPlan
 from fdecode.core.model.model import Model, ModelInputs
+from fdecode.core.state.media import joined_inputs, masks_at
 from fdecode.core.state.record import output_flags
 from fdecode.core.state.state import State
 
@@ -20,8 +22,10 @@ def build_inputs(
     inputs = dict(prompt.options, **prompt.inputs) | token_inputs(model, state, plan.index, plan.ids, is_prefill)
     if state.record.kinds:
         inputs |= output_flags(state.record.kinds)
-    if is_prefill:
-        inputs |= {name: media.values for name, media in prompt.media.items() if media.values.shape[0]}
+    if prompt.media:
+        inputs |= masks_at(prompt.media, plan.index) | (joined_inputs(prompt.media) if is_prefill else {})
+    if (starts := adapted_from(model, state)) is not None:
+        inputs["adapted_tokens"] = (plan.index[:, -1] + 1 - starts).clamp(0, plan.index.shape[1])
     if prompt.encoder is not None:
         inputs["encoder_outputs"] = prompt.encoder.outputs
         inputs["encoder_attention_mask"] = prompt.encoder.inputs.get("attention_mask")
@@ -61,10 +65,14 @@ def sequence_arguments(inputs: ModelInputs) -> tuple[PyTree, PyTree]:
 
 def _input_ids(model: Model, state: State, index: Int[Tensor, "batch query"]) -> Int[Tensor, "batch query"]:
     real = (index >= 0) & (index < state.length[:, None])
-    # Padding gets the lowest id that is no placeholder, since the pad id may be outside the vocabulary.
+    # Padding repeats a token of its row. An id that was never trained may overflow, and no mask hides a NaN.
+    ids, text = state.ids, state.mask
     placeholders = model.signature.placeholder_ids
-    filler = min(token for token in range(len(placeholders) + 1) if token not in placeholders)
-    return take_columns(state.ids, state.prompt.columns_of(index)).where(real, filler)
+    for placeholder in placeholders:
+        text = text & (ids != placeholder)
+    lowest = min(token for token in range(len(placeholders) + 1) if token not in placeholders)
+    filler = ids.gather(1, text.long().argmax(1, keepdim=True)).where(text.any(1, keepdim=True), lowest)
+    return take_columns(ids, state.prompt.columns_of(index)).where(real, filler)
 
 
 def _inputs_embeds(

@@ -37,6 +37,8 @@ def is_packable(state: State) -> bool:
     prompt, cache = state.prompt, state.cache
     if is_traced() or prompt.inputs or prompt.options or prompt.encoder or "attentions" in state.record.kinds:
         return False
+    if any(media.masks for media in prompt.media):
+        return False
     if prompt.block_length is not None:
         reused = 0 if cache is None else cache.cached_length.minimum(state.length - 1)
         if (prompt.block_length > reused).any():
@@ -63,8 +65,7 @@ def open_jobs(
 
 
 def _pool_key(model: Model, version: WeightsVersion) -> Hashable:
-    """Casting or moving a module does not count as an update, but its keys and values then get another pool."""
-    return version, autocast_type(model), *((weight.dtype, weight.device) for weight in model.weights.watched[:1])
+    return version._replace(hooks=frozenset(), contents=None), autocast_type(model), model.weights.placement()
 
 
 def autocast_type(model: Model) -> torch.dtype | None:

@@ -1,9 +1,10 @@
 """Score completions under any model, for gradients."""
 
+import functools
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -12,7 +13,9 @@ from fdecode.core.base.pytrees import evolve, tensors_in
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.tape import Tape
-from fdecode.core.forward.dense import as_logits, call_model, media_block, run_dense
+from fdecode.core.forward.activated import scoring_passes
+from fdecode.core.forward.apart import needs_several_calls
+from fdecode.core.forward.dense import as_logits, call_model, run_dense
 from fdecode.core.forward.encoder import encode, ensure_encoded
 from fdecode.core.forward.fast_step import fast_step_for
 from fdecode.core.forward.forward import check_traceable, freedom_of
@@ -55,8 +58,20 @@ def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) ->
         check_vocabulary(tokens, "state", model.vocab_size)
         check_vocabulary(last_tokens(state, state.ids.shape[1]).clamp(min=0), "state", limits.prompt_vocab_size)
     index = state.prompt.length[:, None] + torch.arange(mask.shape[1], device=mask.device)
-    head, rows = _uncached_pass(model, state, index.minimum(state.length[:, None]) - 1)
     divisor = divisor.to(mask.device).expand_as(mask)
+    scores = (_scores(model, rows, index, tokens, divisor, own) for rows, own in scoring_passes(model, state, index))
+    return functools.reduce(torch.add, scores)
+
+
+def _scores(
+    model: Model,
+    state: State,
+    index: Int[Tensor, "batch new"],
+    tokens: Int[Tensor, "batch new"],
+    divisor: Shaped[Tensor, "batch new"],
+    mask: Bool[Tensor, "batch new"],
+) -> Float[Tensor, "batch new"]:
+    head, rows = _uncached_pass(model, state, index.minimum(state.length[:, None]) - 1)
     if is_traced():  # which hides the mask's values, and cannot recompute
         return _logprobs(model, head, rows.flatten(), tokens.flatten(), divisor.flatten()).view_as(mask).where(mask, 0)
     slices = zip(*(each[mask].split(_SLICE) for each in (rows, tokens, divisor)), strict=True)
@@ -81,7 +96,7 @@ def _uncached_pass(
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
     if freedom is Freedom.PACK and is_packable(state):
         return _packed_pass(model, state, wanted)
-    if media_block(model, state) is not None:
+    if needs_several_calls(model, state):
         logits = run_dense(model, state, version, wanted)[0]
     else:
         # With padding on the right no query is fully masked, which could put NaN into a gradient.

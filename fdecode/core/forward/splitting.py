@@ -8,14 +8,14 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.forward.dense import first_tokens, run_dense
+from fdecode.core.forward.apart import run_apart
+from fdecode.core.forward.dense import run_dense
 from fdecode.core.forward.packed import Result
 from fdecode.core.forward.packed_calls import Chunk
 from fdecode.core.forward.plan import plan_call
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
-from fdecode.core.ops.join import concat_rows
-from fdecode.core.ops.rows import select_rows
+from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.state import State
 
 # Another call has its own cost, so this much padding is free: in a call's new tokens, and in each row's past.
@@ -27,11 +27,7 @@ def run_split(model: Model, state: State, version: WeightsVersion, chunk: Chunk)
     state = state if chunk.by_row else with_usable_cache(model, state)
     if state.batch_size == 1 or len(groups := list(_groups(model, state, chunk))) == 1:
         return _run_in_chunks(model, state, version, chunk)
-    results = [_run_in_chunks(model, select_rows(state, rows), version, chunk) for rows in groups]
-    order = torch.tensor([row for rows in groups for row in rows], device=state.device).argsort()
-    joined = select_rows(concat_rows(result.state for result in results), order)
-    logits = torch.cat([result.logits for result in results])[order]
-    return Result(logits, evolve(state, cache=joined.cache, record=joined.record))
+    return Result(*run_apart(lambda rows, _: _run_in_chunks(model, rows, version, chunk), state, groups))
 
 
 def reused_lengths(model: Model, state: State) -> Int[Tensor, "batch"]:

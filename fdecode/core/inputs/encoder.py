@@ -6,7 +6,7 @@ from fdecode.core.base.convert import as_mask, as_tensor, check_vocabulary
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.base.shapes import align_left
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, tree_map_only
 from fdecode.core.inputs.sequences import SequenceReader
 from fdecode.core.model.model import Encoder, ModelInputs
 from fdecode.core.state.prompt import EncoderState
@@ -58,6 +58,7 @@ def _given_outputs(outputs: PyTree, inputs: ModelInputs, reader: SequenceReader)
         kept = {"input_ids": sequence.ids, "attention_mask": as_mask(sequence.mask, "input_ids", like)}
     elif mask is not None:  # an audio encoder's mask is longer than its output
         kept = {"attention_mask": as_tensor(mask, "attention_mask", reader.device).bool()}
+    kept, outputs = tree_map_only(Tensor, lambda leaf: leaf.to(reader.device, copy=True), (kept, outputs))
     return EncoderState(kept, outputs, None)
 
 

@@ -1,7 +1,7 @@
 """Check a user's input and build the first state."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import with_grad
 from fdecode.core.forward.encoder import encode
 from fdecode.core.inputs.encoder import batch_size_of, read_encoder_inputs
+from fdecode.core.inputs.media import check_one_item_each
 from fdecode.core.inputs.prompt import build_prompt
 from fdecode.core.inputs.sequences import SequenceReader
 from fdecode.core.model.model import Encoder, Model, ModelInputs, check_model
@@ -107,18 +108,21 @@ def _reader(model: Model, tokens: SpecialTokens) -> SequenceReader:
 
 def _read_prompt(model: Model, reader: SequenceReader, inputs: ModelInputs) -> Prompt:
     inputs = {name: value for name, value in inputs.items() if value is not None}
+    check_inputs(model, inputs)
+    if model.parts.adapters is not None and "adapter_names" in inputs:
+        inputs["adapter_names"] = model.parts.adapters.numbers(inputs["adapter_names"])
     if model.parts.encoder is not None:
         return _read_encoder_decoder(model, model.parts.encoder, reader, inputs)
-    check_names(inputs, accepted_inputs(model))
     sequence = reader.read(*(inputs.pop(name, None) for name in _SEQUENCE))
     return build_prompt(model, sequence, reader.filler, inputs, "")
 
 
 def _read_encoder_decoder(model: Model, encoder: Encoder, reader: SequenceReader, inputs: ModelInputs) -> Prompt:
-    check_names(inputs, accepted_inputs(model))
     names = [name for name in inputs if name.startswith("decoder_")]
     decoder = {name.removeprefix("decoder_"): inputs.pop(name) for name in names}
+    decoder |= {name: inputs[name] for name in inputs.keys() & {"adapter_names"}}
     encoded = read_encoder_inputs(encoder, reader, inputs)
+    check_one_item_each(model, encoded.inputs)
     batch = batch_size_of(encoded)
     # The start token may be the pad id, so the decoder's mask is never inferred.
     reader = replace(reader, prefix="decoder_", start=model.special_tokens.decoder_start, infer_mask=False)
@@ -129,8 +133,14 @@ def _read_encoder_decoder(model: Model, encoder: Encoder, reader: SequenceReader
     return evolve(prompt, encoder=encoded)
 
 
-def accepted_inputs(model: Model) -> frozenset[str]:
-    """The names that `init` passes on to this model."""
+def check_inputs(model: Model, names: Collection[str], options: frozenset[str] = frozenset()) -> None:
+    """Raise unless each is a name that `init` passes on to this model, or one of the `options`."""
+    if "adapter_names" in names and model.parts.optimized and model.parts.adapters is None:
+        raise DecodeError("A snapshot has its LoRA merged, so it takes no `adapter_names`. Use `fd.wrap(module)`.")
+    check_names(names, _accepted_inputs(model) | options)
+
+
+def _accepted_inputs(model: Model) -> frozenset[str]:
     decoder = (model.signature.inputs | {"input_ids", "attention_mask"}) - _SET_BY_FORWARD
     if model.parts.encoder is None:
         return decoder

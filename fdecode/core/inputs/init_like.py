@@ -11,6 +11,7 @@ from fdecode.core.base.shapes import align_left
 from fdecode.core.inputs.init import init
 from fdecode.core.model.model import Model, ModelInputs, check_model
 from fdecode.core.ops.turns import next_turn
+from fdecode.core.state.media import fit_one_call, joined_inputs, masks_at
 from fdecode.core.state.prompt import EncoderState, Prompt
 from fdecode.core.state.state import State, check_state, limits_of
 
@@ -45,7 +46,10 @@ def _first_state(draft: Model, prompt: Prompt, ids: Int[Tensor, "batch n"], mask
     if _reads_embeddings(draft, prompt):
         inputs["inputs_embeds"] = prompt.embeds
     inputs |= {name: align_left(types[:, :-1], mask) for name, types in prompt.types.items() if name in draft.signature}
-    others = prompt.inputs | {name: media.values for name, media in prompt.media.items()}
+    others = {name: value for name, value in prompt.inputs.items() if name != "adapter_names"}
+    if fit_one_call(prompt.media, in_order=bool(draft.signature.placeholder_ids)):  # or else it guesses without them
+        columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        others |= joined_inputs(prompt.media) | masks_at(prompt.media, columns)
     inputs |= {name: value for name, value in others.items() if name in draft.signature}
     if draft.is_encoder_decoder:
         inputs = {f"decoder_{name}": value for name, value in inputs.items()}
@@ -72,7 +76,7 @@ def _encoder_inputs(draft: Model, encoded: EncoderState | None) -> ModelInputs:
     if encoder is not None:
         if not {encoder.main_input, "inputs_embeds"} & encoded.inputs.keys():
             raise DecodeError(f"The draft model's encoder needs `{encoder.main_input}`. Give that to `fd.init`.")
-        return {name: value for name, value in encoded.inputs.items() if name in encoder.inputs}
+        return {name: value for name, value in encoded.inputs.items() if name in encoder.inputs - {"adapter_names"}}
     hidden = tensors_in(encoded.outputs)[0]
     if "encoder_outputs" in draft.signature:
         return {"encoder_outputs": hidden}

@@ -1,17 +1,17 @@
 """Build a `Prompt` from a checked sequence and the model's other inputs."""
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.convert import as_tensor, as_token_rows, check_vocabulary
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.pytrees import evolve, tensors_in
+from fdecode.core.base.pytrees import Tensors, evolve, tensors_in
 from fdecode.core.base.shapes import align_left, align_right, first_columns, last_columns
 from fdecode.core.base.torch_internals import tree_map_only
+from fdecode.core.inputs.media import assign_to_rows, is_placeholder, row_masks
 from fdecode.core.inputs.sequences import TokenSequence, fitted_embeds
 from fdecode.core.model.model import Model, ModelInputs
-from fdecode.core.state.media import assign_to_rows
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.state import limits_of
 
@@ -24,7 +24,7 @@ def build_prompt(
     ids = ids.where(last_columns(length, ids.shape[1]), pad)
     prompt = Prompt(ids, length, origin=torch.arange(len(ids), device=ids.device))
     if sequence.embeds is None:
-        real = sequence.ids[sequence.mask & ~_is_placeholder(model, sequence.ids)]
+        real = sequence.ids[sequence.mask & ~is_placeholder(model, sequence.ids)]
         check_vocabulary(real, f"{prefix}input_ids", limits_of(model).prompt_vocab_size)
     else:
         embed = model.parts.embed
@@ -33,19 +33,28 @@ def build_prompt(
     for name in [name for name in inputs if name.endswith("token_type_ids")]:
         types = _per_column(inputs.pop(name), name, sequence)
         prompt = _with_types(model, prompt, name, align_right(types, sequence.mask))
-    positions = inputs.pop("position_ids", None)
-    prompt = _with_other_inputs(model, prompt, inputs)
+    if model.signature.types_shape_attention and model.signature.new_token_type and not prompt.types:
+        # Such a model attends both ways within a prompt. Without types, it would do so only if no row is padded.
+        prompt = _with_types(model, prompt, "token_type_ids", torch.zeros_like(ids))
+    positions, media = inputs.pop("position_ids", None), _taken_media(model, inputs)
+    masks, prompt = row_masks(media, sequence.mask), _with_other_inputs(model, prompt, inputs)
     if positions is not None:
         positions = align_left(_per_column(positions, f"{prefix}position_ids", sequence), sequence.mask)[..., None]
-    elif model.parts.locate is not None and prompt.media:
-        media = {name: each.values for name, each in prompt.media.items()}
+    elif model.parts.locate is not None and media:
         types = {name: each[:, :-1] for name, each in prompt.types.items()}
         positions = align_left(model.parts.locate(ids, prompt.mask, **types, **media), prompt.mask)
-    return evolve(prompt, positions=_with_later_positions(positions, length), block_length=_block_length(model, prompt))
+    block_length = _block_length(model, prompt, has_media=bool(media))
+    prompt = evolve(prompt, positions=_with_later_positions(positions, length), block_length=block_length)
+    return evolve(prompt, media=assign_to_rows(model, prompt, media, masks))
 
 
-def _is_placeholder(model: Model, ids: Int[Tensor, "batch width"]) -> Bool[Tensor, "batch width"]:
-    return torch.isin(ids, ids.new_tensor(model.signature.placeholder_ids))
+def _taken_media(model: Model, inputs: ModelInputs) -> Tensors:
+    names = [
+        name
+        for name, each in inputs.items()
+        if name in model.signature.media and not isinstance(each, int | float | str)
+    ]
+    return {name: torch.atleast_1d(as_tensor(inputs.pop(name), name, model.device)) for name in names}
 
 
 def _per_column(value: object, name: str, sequence: TokenSequence) -> Int[Tensor, "batch width"]:
@@ -65,12 +74,9 @@ def _with_types(model: Model, prompt: Prompt, name: str, types: Int[Tensor, "bat
 
 
 def _with_other_inputs(model: Model, prompt: Prompt, inputs: ModelInputs) -> Prompt:
-    media, per_row, options = {}, {}, {}
-    placeholders = _is_placeholder(model, prompt.ids) & prompt.mask
+    per_row, options = {}, {}
     for name, value in inputs.items():
-        if name in model.signature.media and not isinstance(value, int | float | str):
-            media[name] = assign_to_rows(as_tensor(value, name, model.device).clone(), placeholders)
-        elif hasattr(value, "__array__") and not isinstance(value, Tensor):
+        if hasattr(value, "__array__") and not isinstance(value, Tensor):
             per_row[name] = as_tensor(value, name, model.device)
         elif tensors_in(value):
             per_row[name] = tree_map_only(Tensor, lambda leaf: leaf.to(model.device, copy=True), value)
@@ -79,7 +85,7 @@ def _with_other_inputs(model: Model, prompt: Prompt, inputs: ModelInputs) -> Pro
     for name, value in per_row.items():
         if any(leaf.shape[:1] != prompt.length.shape for leaf in tensors_in(value)):
             raise DecodeError(f"`{name}` must have one entry for each of the prompt's {len(prompt.ids)} rows.")
-    return evolve(prompt, media=media, inputs=per_row, options=tuple(options.items()))
+    return evolve(prompt, inputs=per_row, options=tuple(options.items()))
 
 
 def _with_later_positions(
@@ -94,11 +100,11 @@ def _with_later_positions(
     return positions.where(real, (after[:, None] + torch.arange(positions.shape[1], device=length.device))[..., None])
 
 
-def _block_length(model: Model, prompt: Prompt) -> Int[Tensor, "batch"] | None:
+def _block_length(model: Model, prompt: Prompt, *, has_media: bool) -> Int[Tensor, "batch"] | None:
     """How many of each row's first tokens can only run together, in a prefill."""
     bound = torch.zeros_like(prompt.mask)
-    if prompt.media:
-        placeholders = _is_placeholder(model, prompt.ids) & prompt.mask
+    if has_media:
+        placeholders = is_placeholder(model, prompt.ids) & prompt.mask
         bound = placeholders if placeholders.any() and prompt.embeds is None else prompt.mask
     if model.signature.types_shape_attention:
         for types in prompt.types.values():

@@ -1,29 +1,58 @@
 """Tell one model from another across processes, by the contents of its weights.
 
-Saved states and results files hold this value, so it must never change for the same weights.
+Saved states and results files hold these values, so they must never change for the same weights.
 """
 
+from __future__ import annotations
+
 import hashlib
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from fdecode.core.model.updates import is_plain
+
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint_of(module: nn.Module | None) -> str | None:
-    """A hash of the module's weights, or None if they cannot be read, as in a bare function or a sharded module."""
-    tensors = [] if module is None else list(module.parameters()) or list(module.buffers())
-    if not tensors or not all(_is_readable(tensor) for tensor in tensors):
-        return None
-    # Names, order and ties are left out, since a later release of the model's own library may change them.
-    return hashlib.sha256(b"".join(sorted({_digest(tensor) for tensor in tensors if tensor.numel()}))).hexdigest()
+class Fingerprint(NamedTuple):
+    """A later release of the model's own library may rename, reorder or tie its weights, and it is still the same."""
+
+    whole: str  # of the set of the tensors' contents
+    by_name: dict[str, str]
+
+    def matches(self, other: Fingerprint) -> bool:
+        return self.whole == other.whole and all(
+            other.by_name.get(name, own) == own for name, own in self.by_name.items()
+        )
 
 
-def _is_readable(tensor: Shaped[Tensor, "..."]) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return plain and not tensor.is_meta and tensor.element_size() in _WORDS
+def fingerprint_of(module: nn.Module | None) -> Fingerprint | None:
+    """None if the weights cannot be read, as in a bare function or a sharded module."""
+    digests = {}
+    for name, tensor in () if module is None else _weights(module):
+        if not is_plain(tensor) or tensor.element_size() not in _WORDS:
+            return None
+        if tensor.numel():
+            digests[name] = _digest(tensor)
+    by_name = {name.replace("_orig_mod.", ""): digest[:8].hex() for name, digest in digests.items()}
+    whole = hashlib.sha256(b"".join(sorted(set(digests.values())))).hexdigest()
+    return Fingerprint(whole, by_name) if digests else None
+
+
+def _weights(module: nn.Module) -> Iterator[tuple[str, Shaped[Tensor, "..."]]]:
+    """Its parameters, or its buffers if it has none. Those that accelerate has offloaded are loaded one by one."""
+    for name, tensor in (dict(module.named_parameters()) or dict(module.named_buffers())).items():
+        path, _, own = name.rpartition(".")
+        if tensor.is_meta and "_hf_hook" in vars(layer := module.get_submodule(path)):
+            from accelerate.utils import align_module_device
+
+            with align_module_device(layer, torch.device("cpu")):
+                tensor = getattr(layer, own).detach()
+        yield name, tensor
 
 
 def _digest(tensor: Shaped[Tensor, "..."]) -> bytes:

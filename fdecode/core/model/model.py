@@ -1,9 +1,9 @@
 """A model, as the steps know it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from jaxtyping import Float, Int
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of
 from fdecode.core.model.signature import Signature, signature_of
 from fdecode.core.model.special_tokens import SpecialTokens
 from fdecode.core.model.weights import Weights, weights_of
@@ -36,11 +37,28 @@ class Encoder:
     max_positions: int | None
 
 
+class NeedsMedia(DecodeError):
+    """Raised by a call without media that the model rejects. Some want theirs every time, and so whole rows are run."""
+
+
 class Head(NamedTuple):
     """A call's last hidden states, and the rest of the model: the way from some of them to their logits."""
 
     hidden: Float[Tensor, "batch n width"]
     logits_of: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]]
+
+
+@runtime_checkable
+class Adapters(Protocol):
+    """A model's adapters, if each row may have another."""
+
+    def numbers(self, names: object) -> Int[Tensor, "_"]:
+        """The `adapter_names` that `init` was given, as a state holds them."""
+        ...
+
+    def invocations(self, numbers: Int[Tensor, "_"] | None, rows: int) -> Sequence[Sequence[int]]:
+        """The tokens that switch each row's adapter on. There are none if it is always on."""
+        ...
 
 
 class Freedom(IntEnum):
@@ -60,12 +78,14 @@ class ModelParts:
     embed: Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n hidden"]] | None = None  # its input embeddings
     encoder: Encoder | None = None
     locate: Callable[..., Int[Tensor, "batch length axes"]] | None = None  # the positions of a prompt with media
+    placeholders: Mapping[str, int] = field(default_factory=dict)  # the id that stands for each modality
+    adapters: Adapters | None = None
     prompt_vocab_size: int | None = None  # the ids that a prompt may hold, if more than those that it predicts
     stable_positions: int | None = None  # the length past which it rescales its positions
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
     freedom: Callable[[bool], Freedom] | None = None  # given whether the call is to leave a cache with a graph
     method: object = None  # for a snapshot, how it was made
-    fingerprint: str | None = None  # and that of the weights that it stands for
+    fingerprint: Fingerprint | None = None  # and that of the weights that it stands for
     fast_step: object = None  # and its `FastStep` for packed calls, if it has one
 
     @property
@@ -164,9 +184,19 @@ def amend(model: Model, **fields: object) -> Model:
     return copy
 
 
+def fingerprint(model: Model) -> Fingerprint | None:
+    """That of the model's weights. A snapshot has that of the module that it was made from."""
+    return model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
+
+
 def device_of(owner: object) -> torch.device:
-    tensors = (*owner.parameters(), *owner.buffers()) if isinstance(owner, nn.Module) else ()
-    return tensors[0].device if tensors else torch.device("cpu")
+    """Where its first tensor is. If accelerate has offloaded that, where it is brought to for a call."""
+    for layer in owner.modules() if isinstance(owner, nn.Module) else ():
+        if (device := getattr(vars(layer).get("_hf_hook"), "execution_device", None)) is not None:
+            return torch.device(device)
+        for parameter in layer.parameters(recurse=False):
+            return parameter.device
+    return next(owner.buffers(), torch.empty(0)).device if isinstance(owner, nn.Module) else torch.device("cpu")
 
 
 def check_model(model: object) -> None:

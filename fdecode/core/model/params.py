@@ -7,8 +7,10 @@ them into a shallow copy of the module tree instead.
 import copy
 import types
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError, check_names
@@ -29,7 +31,33 @@ def with_params(module: object, params: Mapping[str, object]) -> nn.Module:
     for name, tensor in params.items():
         if replacements.setdefault(id(own[name]), tensor) is not tensor:
             raise DecodeError(f"`params[{name!r}]` is tied to another entry, but is given a different tensor.")
+    if params:
+        _check_bindable(module, own, params)
     return _shallow_copy(module, replacements)
+
+
+def _check_bindable(module: nn.Module, own: Mapping[str, Shaped[Tensor, "..."]], params: Mapping[str, object]) -> None:
+    for path, layer in module.named_modules():
+        inside = (
+            [name for name in params if not path or name.startswith(f"{path}.")] if "forward" in vars(layer) else []
+        )
+        if "_hf_hook" in vars(layer) and (offloaded := [name for name in inside if own[name].is_meta]):
+            raise DecodeError(f"`params[{offloaded[0]!r}]` cannot be used: accelerate loads that weight in each call.")
+        forwards = [vars(layer)[name] for name in ("forward", "_old_forward") if inside and name in vars(layer)]
+        if any(_rebound(forward, layer, layer) is forward for forward in forwards):
+            raise DecodeError(
+                f"`params[{inside[0]!r}]` cannot be used: the `forward` of {path or 'the module'} has been replaced, "
+                "and would still read the module's own weights. Make it a method, or use a hook."
+            )
+
+
+def _rebound(value: object, layer: nn.Module, clone: nn.Module) -> object:
+    """A new function that is bound to the clone, if `value` is one that is bound to the layer."""
+    if isinstance(value, types.MethodType) and value.__self__ is layer:
+        return types.MethodType(value.__func__, clone)
+    if isinstance(value, partial) and value.args and value.args[0] is layer:
+        return partial(value.func, clone, *value.args[1:], **value.keywords)
+    return value
 
 
 def _shallow_copy(layer: nn.Module, replacements: dict[int, Any]) -> nn.Module:
@@ -37,9 +65,7 @@ def _shallow_copy(layer: nn.Module, replacements: dict[int, Any]) -> nn.Module:
         return replacements[id(layer)]
     replacements[id(layer)] = clone = object.__new__(type(layer))
     for name, value in vars(layer).items():
-        if isinstance(value, types.MethodType) and value.__self__ is layer:
-            value = types.MethodType(value.__func__, clone)
-        vars(clone)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
+        vars(clone)[name] = copy.copy(value) if isinstance(value, dict | set | list) else _rebound(value, layer, clone)
     parameters, buffers, children = registries(clone)
     for tensors in (parameters, buffers):
         tensors.update({name: replacements.get(id(tensor), tensor) for name, tensor in tensors.items()})

@@ -110,6 +110,6 @@ def tokens_only(state: State) -> State:
     if encoder is not None:
         text = {name: value for name, value in encoder.inputs.items() if name in ("input_ids", "attention_mask")}
         encoder = EncoderState(text, None, None)
-    prompt = evolve(prompt, embeds=None, media={}, inputs={}, encoder=encoder, stripped=stripped)
+    prompt = evolve(prompt, embeds=None, media=(), inputs={}, encoder=encoder, stripped=stripped)
     record = Record(record.kinds, record.raw_logprobs, record.processed_logprobs)
     return evolve(state, prompt=prompt, record=record, cache=None)

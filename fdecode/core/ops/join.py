@@ -1,7 +1,6 @@
 """Join states into one batch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,6 +36,7 @@ def concat_rows(states: Iterable[State]) -> State:
     first = states[0]
     if len(states) == 1:
         return first
+    states = _ready_for_media(states)
     _check_alike(states)
     pad = int(first.pad)
     return evolve(
@@ -48,6 +48,21 @@ def concat_rows(states: Iterable[State]) -> State:
         record=joined_record([state.record for state in states]),
         cache=_joined_cache(states),
     )
+
+
+def _ready_for_media(states: list[State]) -> list[State]:
+    """If some have types that mark media or positions with several axes, the others get those of plain text."""
+    prompts = [state.prompt for state in states]
+    marks = {name for prompt in prompts for name in prompt.types if name != "token_type_ids"}
+    axes = max(1 if prompt.positions is None else prompt.positions.shape[2] for prompt in prompts)
+
+    def ready(prompt: Prompt) -> Prompt:
+        batch, width = prompt.ids.shape
+        prompt = evolve(prompt, types={name: prompt.ids.new_zeros(batch, width + 1) for name in marks} | prompt.types)
+        lacks_positions = prompt.positions is None and axes > 1
+        return evolve(prompt, positions=prompt.ids.new_zeros(batch, 1, axes)) if lacks_positions else prompt
+
+    return [evolve(state, prompt=ready(state.prompt)) for state in states] if marks or axes > 1 else states
 
 
 def _check_alike(states: Sequence[State]) -> None:
@@ -95,7 +110,6 @@ def joined_record(records: Sequence[Record]) -> Record:
 def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
     length = _joined(prompts, "length")
     prompts = list(_with_optional_parts(prompts))
-    names = {name for prompt in prompts for name in prompt.media}
     return evolve(
         prompts[0],
         **{name: _joined(prompts, name) for name in ("embeds", "embeds_length", "positions", "block_length", "inputs")},
@@ -103,7 +117,7 @@ def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
         types=_joined(prompts, "types", left=True),
         length=length,
         origin=torch.arange(len(length), device=length.device),
-        media={name: _joined_media(prompts, name) for name in sorted(names)},
+        media=_joined_media(prompts),
         encoder=prompts[0].encoder and _joined_encoder([prompt.encoder for prompt in prompts if prompt.encoder]),
     )
 
@@ -126,22 +140,20 @@ def _with_optional_parts(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
         yield prompt
 
 
-def _joined_media(prompts: Sequence[Prompt], name: str) -> Media:
-    present = [prompt.media[name] for prompt in prompts if name in prompt.media]
-    if len({media.values.shape[1:] for media in present}) > 1:
-        raise DecodeError(f"`states` hold `{name}` of different shapes, so they cannot share a batch.")
-    empty = partial(Media, present[0].values[:0])
-    parts = [prompt.media.get(name) or empty(torch.zeros_like(prompt.length)) for prompt in prompts]
-    return Media(_joined(parts, "values"), _joined(parts, "counts"))
+def _joined_media(prompts: Sequence[Prompt]) -> tuple[Media, ...]:
+    if not any(prompt.media for prompt in prompts):
+        return ()
+    return tuple(media for prompt in prompts for media in prompt.media or (Media(),) * len(prompt.length))
 
 
 def _joined_encoder(encoders: Sequence[EncoderState]) -> EncoderState:
     lengths = {tensors_in(encoder.outputs)[0].shape[1] for encoder in encoders}
     if len(lengths) > 1 and "attention_mask" not in encoders[0].inputs:
         raise DecodeError("`states` have encoder outputs of different lengths. Give `init` their `attention_mask`.")
-    if len({encoder.version for encoder in encoders}) > 1:
+    first, *others = (encoder.version for encoder in encoders)
+    if not all(first.matches(other) if first and other else first is other for other in others):
         raise DecodeError("`states` were encoded by different weights, so they cannot share a batch.")
-    return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), encoders[0].version)
+    return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), first)
 
 
 def _joined_cache(states: Sequence[State]) -> Cache | None:

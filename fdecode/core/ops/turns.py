@@ -65,6 +65,11 @@ def _matching_prefix(
     return matching
 
 
+def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
+    nothing = state.new_ids[:, :0]
+    return with_prompt(state, length, nothing, nothing.bool())
+
+
 def with_prompt(
     state: State, kept: Int[Tensor, "batch"], tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"]
 ) -> State:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.base.shapes import take_columns
+from fdecode.core.state.media import Media
 from fdecode.core.state.state import State
 
 
@@ -43,17 +44,25 @@ def row_contexts(state: State) -> list[Hashable]:
     if encoder is not None:  # outputs have no version if the user gave them
         inputs |= {"encoder": encoder.inputs, "encoder_outputs": None if encoder.version else encoder.outputs}
     entries = [(name, tensor.split(1)) for name in sorted(inputs) for tensor in tensors_in(inputs[name])]
-    # A list among the options, or media that cannot be told apart, may mean something else for each place in the batch.
+    # A list among the options may mean something else for each place in the batch.
     by_place = any(isinstance(value, list | tuple) for _, value in prompt.options)
-    for name, media in sorted(prompt.media.items()):
-        by_place |= media.counts is None
-        entries.append(
-            (name, [media.values for _ in rows] if media.counts is None else media.values.split(media.counts.tolist()))
-        )
     common = kinds_of_input(state), repr(sorted(map(repr, prompt.options)))
     blocks = [0] * len(rows) if prompt.block_length is None else prompt.block_length.tolist()
-    digests = [[(name, _digest(each[row])) for name, each in entries if len(each[row])] for row in rows]
-    return [(common, by_place and row + 1, blocks[row], *digests[row]) for row in rows]
+    media = {each: _media_identity(each) for each in set(prompt.media)}
+    digests = [[(name, _digest(each[row])) for name, each in entries] for row in rows]
+    return [
+        (common, by_place and row + 1, blocks[row], *digests[row], *(media[prompt.media[row]] if media else ()))
+        for row in rows
+    ]
+
+
+def _media_identity(media: Media) -> list[Hashable]:
+    if media.together is not None:
+        return [(media.together.name, media.together.place)]
+    # A mask ends in equal entries, as many as its prompt happened to have tokens there.
+    changes = {name: (mask != mask[-1]).view(len(mask), -1).any(1).nonzero() for name, mask in media.masks.items()}
+    masks = {name: media.masks[name][: 1 + (int(at[-1]) + 1 if len(at) else 0)] for name, at in changes.items()}
+    return [(name, _digest(each)) for name, each in sorted((media.inputs | masks).items())]
 
 
 def _digest(tensor: Shaped[Tensor, "..."], salt: bytes = b"") -> bytes:

@@ -1,37 +1,66 @@
-"""Images and audio, which follow their rows although a row may have any number of them."""
+"""A row's images, videos and audio. Each row holds its own, so they follow it without being copied."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
+from dataclasses import field
+
 import torch
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
-from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.pytrees import state_dataclass
+from fdecode.core.base.pytrees import Tensors, state_dataclass, static
+from fdecode.core.base.shapes import stack_padded
+from fdecode.core.base.torch_internals import PyTree
+
+
+@state_dataclass
+class Together:
+    """A row's place among rows whose media cannot be told apart. The model is always given all of those rows."""
+
+    prompts: PyTree  # their `Prompt`
+    place: int = static()
+    name: str = static()  # the same for all of them
 
 
 @state_dataclass
 class Media:
-    """The entries of all rows, one after another, and how many each row has (None if that cannot be told)."""
+    """`inputs` are as the model takes them for this row alone, or for all the rows that it is `together` with."""
 
-    values: Shaped[Tensor, "entries ..."]
-    counts: Int[Tensor, "batch"] | None
+    inputs: Tensors = field(default_factory=dict)
+    masks: dict[str, Shaped[Tensor, "_tokens ..."]] = field(default_factory=dict)  # later tokens have the last entry
+    together: Together | None = None
 
-    def select(self, rows: Int[Tensor, "rows"], name: str) -> Media:
-        if self.counts is None:
-            raise DecodeError(f"Cannot tell which entries of `{name}` belong to which row. Give each row a state.")
-        pieces = self.values.split(self.counts.tolist())
-        return Media(torch.cat([pieces[row] for row in rows.tolist()]), self.counts[rows])
+    def shapes(self) -> Hashable:
+        """Rows that agree in this can be given to the model in one call."""
+        return tuple(sorted((name, each.shape[1:], each.dtype) for name, each in (self.inputs | self.masks).items()))
 
 
-def assign_to_rows(values: Shaped[Tensor, "entries ..."], placeholders: Bool[Tensor, "batch length"]) -> Media:
-    """Find each row's share from its placeholders: one entry for each run of them, or entries in proportion."""
-    entries, tokens = len(values), placeholders.sum(1)
-    runs = placeholders[:, 0] + (placeholders[:, 1:] & ~placeholders[:, :-1]).sum(1)
-    if len(tokens) == 1:
-        return Media(values, torch.full_like(tokens, entries))
-    if runs.sum() == entries:
-        return Media(values, runs)
-    if tokens.any() and not (tokens * entries % tokens.sum()).any():
-        return Media(values, tokens * entries // tokens.sum())
-    return Media(values, torch.ones_like(tokens) if entries == len(tokens) else None)
+def fit_one_call(media: Sequence[Media], *, in_order: bool) -> bool:
+    """Whether `joined_inputs` is right for these rows. If the model takes media `in_order`, a row may lack some."""
+    held = [each for each in media if each.inputs or each.masks or not in_order]
+    if first := next((each.together for each in held if each.together), None):
+        places = [each.together and (each.together.name, each.together.place) for each in held]
+        return places == [(first.name, place) for place in range(len(first.prompts.length))]
+    if not in_order or any(each.masks for each in held):
+        return len({each.shapes() for each in media}) <= 1
+    shapes = {(name, tensor.shape[1:], tensor.dtype) for each in held for name, tensor in each.inputs.items()}
+    return len(shapes) == len({name for name, *_ in shapes})
+
+
+def joined_inputs(media: Sequence[Media]) -> Tensors:
+    """The media of rows that fit one call, as a processor would have given them."""
+    if whole := next((each.inputs for each in media if each.together), None):
+        return whole
+    names = dict.fromkeys(name for each in media for name in each.inputs)
+    return {name: torch.cat([each.inputs[name] for each in media if name in each.inputs]) for name in names}
+
+
+def masks_at(media: Sequence[Media], index: Int[Tensor, "batch n"]) -> dict[str, Shaped[Tensor, "batch n ..."]]:
+    """The masks' entries for each row's tokens at `index`. Padding on the left, and a row with no mask, have zeros."""
+    masks = {}
+    for name, some in {name: mask for each in media for name, mask in each.masks.items()}.items():
+        rows = [each.masks.get(name, torch.zeros_like(some[:1])) for each in media]
+        taken = stack_padded([row[own.clamp(0, len(row) - 1)][None] for row, own in zip(rows, index, strict=True)])
+        masks[name] = taken * (index >= 0).view(*index.shape, *[1] * (taken.ndim - 2))
+    return masks

@@ -40,7 +40,7 @@ class Prompt:
     embeds_length: Int[Tensor, "batch"] | None = None  # how many of a row's first tokens `embeds` stands for
     positions: Int[Tensor, "batch located axes"] | None = None  # `position_ids`; later ones count on by one
     block_length: Int[Tensor, "batch"] | None = None  # first tokens that must run together, such as an image's
-    media: dict[str, Media] = field(default_factory=dict)
+    media: tuple[Media, ...] = ()  # for each row, if any has some
     inputs: ModelInputs = field(default_factory=dict)  # batch-first, for every call
     encoder: EncoderState | None = None
     options: tuple[tuple[str, object], ...] = static(())  # the inputs that are not tensors
@@ -62,11 +62,12 @@ class Prompt:
     def select(self, rows: Int[Tensor, "rows"]) -> Prompt:
         if only_swaps_copies(self.origin, rows):
             return self
-        taken = take_rows(evolve(self, media={}), rows)
+        taken = take_rows(evolve(self, media=()), rows)
+        media = tuple(self.media[row] for row in rows.tolist()) if self.media else ()
         unused = 0 if is_traced() or not len(rows) else taken.ids.shape[1] - int(taken.length.max())
         return evolve(
             taken,
             ids=taken.ids[:, unused:],
             types={name: types[:, unused:] for name, types in taken.types.items()},
-            media={name: media.select(rows, name) for name, media in self.media.items()},
+            media=media if any(each.inputs or each.masks for each in media) else (),
         )

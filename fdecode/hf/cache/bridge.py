@@ -1,5 +1,6 @@
 """Build a transformers cache around our immutable one for a single call, and take the result back."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,14 +8,16 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 from transformers import cache_utils
-from transformers.cache_utils import DummyLayer, DynamicCache, EncoderDecoderCache, LinearAttentionLayer
+from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, EncoderDecoderCache, LinearAttentionLayer
 
 from fdecode.core.cache.extension import PlainExtension, extend
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.hf.cache.layer_cache import Cross, LayerCache
 from fdecode.hf.cache.layers import AttentionLayer, HybridLayer, filled_layer
 from fdecode.hf.cache.recurrent import LONGEST_HISTORY, collect
+from fdecode.hf.structure import cannot_be_cached, names_in_layers, names_in_source
 
+_WINDOWED_MASK = re.compile("create_(sliding_window_causal_mask|chunked_causal_mask|masks_for_generate)")
 _KNOWN = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
@@ -30,22 +33,31 @@ class LayerKind:
     attends: bool = True
     window: int | None = None
     recurrent_states: int = 0
+    across: bool = False  # it attends to images in place of the row
+    resumes: bool = True  # several tokens at once go on from its recurrent state
 
 
 def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
     """What each layer caches, by transformers' own reading of the config. None if it needs a cache of its own."""
-    if not module._supports_default_dynamic_cache():
+    if cannot_be_cached(module) or not module._supports_default_dynamic_cache():
         return None
     layers = DynamicCache(config=module.config).layers
-    if not layers or any(type(layer) not in _KNOWN for layer in layers):
+    loops = hasattr(module.config, "n_recurrent_layers")  # then it adds layers to its cache as it runs
+    if not layers or loops or any(type(layer) not in _KNOWN for layer in layers):
         return None
+    names = names_in_layers(module)
+    across = getattr(module.config.get_text_config(decoder=True), "cross_attention_layers", None) or ()
+    # A config may name a window that the model's own masks do not have.
+    has_windows = any(_WINDOWED_MASK.match(name) for name in names_in_source(module))
     kinds = tuple(
         LayerKind(
-            isinstance(layer, cache_utils.DynamicLayer),
-            getattr(layer, "sliding_window", None),
+            isinstance(layer, cache_utils.DynamicLayer) and index not in across,
+            getattr(layer, "sliding_window", None) if has_windows else None,
             getattr(layer, "number_of_states", 0),
+            index in across,
+            "mamba_selective_scan" not in names,  # called directly, it starts from zero
         )
-        for layer in layers
+        for index, layer in enumerate(layers)
     )
     # A config that serves an encoder too may count the encoder's layers.
     depth = max(getattr(module.config, name, None) or 0 for name in ("decoder_layers", "num_decoder_layers"))
@@ -53,7 +65,10 @@ def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
 
 
 class OpenCache:
-    """The cache of one call, which runs the last `query` positions of `mask` and may have to rewind `rewindable`."""
+    """The cache of one call, which runs the last `query` positions of `mask` and may have to rewind `rewindable`.
+
+    `images` is how many its cross-attention mask has room for, if there is one.
+    """
 
     def __init__(
         self,
@@ -62,12 +77,15 @@ class OpenCache:
         mask: Bool[Tensor, "batch width"],
         query: int,
         rewindable: int,
+        images: int,
         *,
         has_encoder: bool,
         uses_sdpa: bool,
     ) -> None:
         self.past = past = LayerCache(past, None, None) if isinstance(past, KeyValues) else past
-        self.mask, self.has_encoder, self.query = mask, has_encoder, query
+        self.mask, self.has_encoder, self.query, self.images = mask, has_encoder, query, images
+        self.resumes = all(kind.resumes for kind in kinds)
+        self.across: dict[int, DynamicLayer] = {}
         attention, self.extension = None if past is None else past.attention, PlainExtension(None, mask, query)
         if any(kind.attends for kind in kinds):
             self.extension = extend(attention, mask, query, splits=uses_sdpa and mask.is_cpu)
@@ -80,6 +98,8 @@ class OpenCache:
 
     def _layer(self, index: int, kind: LayerKind, width: int) -> object:
         arguments = (self.extension, index, width, kind.window)
+        if kind.across:
+            return self.across.setdefault(index, self._image_layer(index))
         if not kind.recurrent_states:
             return AttentionLayer(*arguments) if kind.attends else DummyLayer()
         layer = HybridLayer(*arguments) if kind.attends else LinearAttentionLayer.__new__(LinearAttentionLayer)
@@ -87,6 +107,13 @@ class OpenCache:
         layer.cumulative_length_linear = torch.full((), width, device=self.mask.device)
         self.recurrent[index] = layer
         return layer
+
+    def _image_layer(self, index: int) -> DynamicLayer:
+        cross = None if self.past is None else self.past.cross
+        if cross is None or 2 * index not in cross.slots or (cross.per_image and not self.images):
+            return DynamicLayer()
+        end = cross.per_image and cross.per_image * self.images  # the rest is left from a join with other rows
+        return filled_layer(cross.slots[2 * index][:, :, :end], cross.slots[2 * index + 1][:, :, :end])
 
     def _prepare_recurrent(self, query: int, rewindable: int) -> int:
         history = recorded = min(rewindable, LONGEST_HISTORY)
@@ -112,12 +139,15 @@ class OpenCache:
         if not used and not self.recurrent:
             return None
         start = self.past.recurrent if self.past is not None and self.history == self.query else None
-        recurrent = collect(self.recurrent, self.history, start) if self.recurrent else None
+        recurrent = collect(self.recurrent, self.history, start, resumes=self.resumes) if self.recurrent else None
         attention, cross = self.extension.finish(), self._closed_cross()
         return attention if recurrent is None and cross is None else LayerCache(attention, recurrent, cross)
 
     def _closed_cross(self) -> Cross | None:
-        if self.past is not None or not self.has_encoder:
+        if self.past is not None or not (self.has_encoder or self.across):
             return None if self.past is None else self.past.cross
-        tensors = [tensor for layer in self.cross.layers for tensor in (layer.keys, layer.values)]
-        return Cross(dict(enumerate(tensors)), torch.arange(self.mask.shape[0], device=self.mask.device))
+        layers = dict(enumerate(self.cross.layers)) if self.has_encoder else self.across
+        pairs = {index: (layer.keys, layer.values) for index, layer in layers.items() if layer.is_initialized}
+        slots: dict[int, Any] = {2 * index + part: pair[part] for index, pair in pairs.items() for part in (0, 1)}
+        per_image = next((each.shape[2] // self.images for each in slots.values() if self.images), None)
+        return Cross(slots, torch.arange(self.mask.shape[0], device=self.mask.device), self.has_encoder, per_image)

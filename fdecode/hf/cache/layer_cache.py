@@ -17,15 +17,32 @@ from fdecode.core.cache.keyvalues import KeyValues, may_write_in_place
 from fdecode.core.cache.pool import Rows
 from fdecode.core.cache.split import SplitRows, find_sharing
 from fdecode.extend import state_dataclass, static
-from fdecode.hf.cache.recurrent import LONGEST_HISTORY, Recurrent
+from fdecode.hf.cache.recurrent import Recurrent
 
 
 @state_dataclass
 class Cross:
-    """The keys and values of an encoder's output. They are computed once, and beams do not move them."""
+    """The keys and values of an encoder's output, or of images. They are computed once, and beams do not move them."""
 
     slots: dict[int, Rows]
     origin: Int[Tensor, "batch"]  # equal among the copies of one row
+    of_encoder: bool = static()
+    per_image: int | None = static()  # how many keys each image has, if a mask says which images a token sees
+
+    def join(self, others: Sequence[Cross]) -> Cross | None:
+        """Rows with fewer keys are padded, if a mask will hide that."""
+        parts = [self, *others]
+        fullest = max(parts, key=lambda part: len(part.slots))
+        shapes = {tuple(each.shape[1:] for each in part.slots.values()) for part in parts}
+        if len(shapes) > 1 and not self.of_encoder and any(part.slots and not part.per_image for part in parts):
+            return None
+
+        def slot_of(part: Cross, slot: int) -> Rows:
+            return part.slots[slot] if part.slots else fullest.slots[slot].new_zeros(len(part.origin), 1, 0, 1)
+
+        slots = {slot: stack_padded([slot_of(part, slot) for part in parts]) for slot in fullest.slots}
+        origin = torch.arange(sum(len(part.origin) for part in parts), device=self.origin.device)
+        return evolve(fullest, slots=slots, origin=origin)
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cross:
         return self if only_swaps_copies(self.origin, rows) else take_rows(self, rows)
@@ -55,7 +72,7 @@ class LayerCache(KVCache):
         return self.attention.is_pooled()
 
     def max_query_length(self) -> int:
-        return UNLIMITED if self.recurrent is None else LONGEST_HISTORY
+        return UNLIMITED if self.recurrent is None else self.recurrent.longest_query
 
     def select(self, rows: Int[Tensor, "rows"]) -> KVCache:
         cross = None if self.cross is None else self.cross.select(rows)
@@ -70,10 +87,8 @@ class LayerCache(KVCache):
         recurrent, cross = None, None
         if self.recurrent is not None:
             recurrent = join_rows([part.recurrent for part in parts])
-        if self.cross is not None:
-            slots = {slot: stack_padded([part.cross.slots[slot] for part in parts]) for slot in self.cross.slots}
-            rows = sum(len(part.cross.origin) for part in parts)
-            cross = Cross(slots, torch.arange(rows, device=self.cross.origin.device))
+        if self.cross is not None and (cross := self.cross.join([part.cross for part in others])) is None:
+            return None
         attention = self.attention.join([part.attention for part in others])
         return None if attention is None else LayerCache(attention, recurrent, cross)
 

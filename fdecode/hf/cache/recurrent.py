@@ -22,6 +22,7 @@ class Recurrent:
     inputs: dict[tuple[int, int], Shaped[Tensor, "_batch _time _channels"]]
     states: dict[tuple[int, int], Shaped[Tensor, "_batch _time ..."]]
     history: int = static()
+    longest_query: int = static()
 
     def crop(self, back: list[int]) -> Recurrent:
         def earlier(tensor: Shaped[Tensor, "batch _ ..."]) -> Shaped[Tensor, "batch _ ..."]:
@@ -32,6 +33,7 @@ class Recurrent:
             {key: earlier(tensor) for key, tensor in self.inputs.items()},
             {key: earlier(tensor) for key, tensor in self.states.items()},
             0,
+            self.longest_query,
         )
 
     def restore(self, layers: Mapping[int, LinearAttentionLayer]) -> None:
@@ -48,7 +50,9 @@ class Recurrent:
             layer.is_recurrent_states_initialized[part] = layer.has_previous_state[part] = True
 
 
-def collect(layers: Mapping[int, LinearAttentionLayer], history: int, start: Recurrent | None) -> Recurrent:
+def collect(
+    layers: Mapping[int, LinearAttentionLayer], history: int, start: Recurrent | None, *, resumes: bool
+) -> Recurrent:
     """What the layers hold after a call in which they recorded at least `history` tokens.
 
     `start` is what they held before, if the history reaches back that far. Mamba overwrites its own record of that.
@@ -68,4 +72,4 @@ def collect(layers: Mapping[int, LinearAttentionLayer], history: int, start: Rec
         if past and start is not None:
             past = [start.states[index, part][:, -1], *past[1:]]
         states[index, part] = torch.stack([*past, latest], dim=1) if past else latest[:, None]
-    return Recurrent(inputs, states, history)
+    return Recurrent(inputs, states, history, LONGEST_HISTORY if resumes else 1)

@@ -1,8 +1,13 @@
-"""Read transformers' generation configs, without changing them."""
+"""Read transformers' configs, without changing them."""
 
 from transformers import GenerationConfig
+from transformers.integrations import deepspeed
 
 from fdecode.core.public import DecodeError
+
+
+def uses_zero3() -> bool:
+    return deepspeed.is_deepspeed_zero3_enabled()
 
 
 def set_fields(config: object) -> dict[str, object]:

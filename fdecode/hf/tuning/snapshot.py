@@ -9,7 +9,8 @@ from fdecode.core.model.model import Model, amend
 from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
 from fdecode.hf.tuning.fast_step import Step, find_step, with_step
 from fdecode.hf.tuning.rules import tuned_copy
-from fdecode.hf.wrap import inner_model, wrap_pretrained
+from fdecode.hf.wrap import wrap_pretrained
+from fdecode.hf.wrappers import inner_model
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.linear import Layout
 from fdecode.tuning.native.kernels import Kernels

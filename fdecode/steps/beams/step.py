@@ -29,6 +29,7 @@ class _Choice:
     cum_logprob: Float[Tensor, "batch width"]
     path: Int[Tensor, "batch width steps"]
     ended: Hypotheses
+    taken: Int[Tensor, "batch _"]  # the tokens of those that go on and of those that end, or -1
     failed: Bool[Tensor, "batch"]
 
 
@@ -107,7 +108,9 @@ def _choose(
     search, (batch, count) = beams.search, beams.ranks.shape
     first = len(earlier) * search.width
     own = slice(first, first + search.width)
-    cum_logprobs, failed = _accumulate(beams, step_logprobs.reshape(batch, count, -1)[:, own], own, earlier)
+    own_logprobs = step_logprobs.reshape(batch, count, -1)[:, own]
+    penalties = _diversity_penalties(beams, earlier, step_logprobs) if earlier else None
+    cum_logprobs, failed = _accumulate(beams, own_logprobs, own, penalties)
     members = torch.arange(count, device=cum_logprobs.device)[own].expand(batch, -1)
     group = live if search.groups == 1 else fd.select_rows(live, rows_of(members, count))
     extensions = search.propose(group, cum_logprobs, beams.ranks[:, own])
@@ -123,21 +126,35 @@ def _choose(
 
     priority, may_end = search.prioritize(candidates, rank)
     over = candidates.finished.reshape(rank.shape)
+    if penalties is not None:  # an eos has competed with its penalty, but is scored without, as in transformers
+        refund = (penalties * extend.eos_mask(live)).gather(1, extensions.token)
+        cum_logprob = cum_logprob + refund
+        rank = rank + refund if score is None else rank
     final = search.final_rank(rank, candidates.new_length.reshape(rank.shape)).where(over & may_end, -torch.inf)
     kept = priority.masked_fill(over, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, : search.width]
     going_on = (each[prompts, kept] for each in (beam, token, rank.masked_fill(over, -torch.inf), cum_logprob, path))
-    return _Choice(*going_on, hypotheses_of(candidates, final, cum_logprob, path), failed)  # pyright: ignore[reportCallIssue]
+    taken = torch.cat([token.where(rank.isfinite() & ~over, -1)[prompts, kept], token.where(final.isfinite(), -1)], 1)
+    return _Choice(*going_on, hypotheses_of(candidates, final, cum_logprob, path), taken, failed)  # pyright: ignore[reportCallIssue]
+
+
+def _diversity_penalties(
+    beams: BeamState, earlier: list[_Choice], like: Float[Tensor, "rows vocab"]
+) -> Float[Tensor, "batch vocab"]:
+    taken = _joined(earlier, "taken")
+    counts = by_token(taken, torch.ones_like(taken, dtype=like.dtype), like.shape[1], "sum")
+    return beams.search.diversity_penalty * counts
 
 
 def _accumulate(
-    beams: BeamState, step_logprobs: Float[Tensor, "batch width vocab"], own: slice, earlier: list[_Choice]
+    beams: BeamState,
+    step_logprobs: Float[Tensor, "batch width vocab"],
+    own: slice,
+    penalties: Float[Tensor, "batch vocab"] | None,
 ) -> tuple[Float[Tensor, "batch width vocab"], Bool[Tensor, "batch"]]:
     """The cumulative log-probability of each extension of one group, and the prompts in which a live beam has NaN."""
     cum_logprobs = beams.cum_logprobs[:, own, None] + step_logprobs
-    if earlier:
-        taken = torch.cat([choice.token.where(choice.rank.isfinite(), -1) for choice in earlier], dim=1)
-        counts = by_token(taken, torch.ones_like(taken, dtype=cum_logprobs.dtype), cum_logprobs.shape[2], "sum")
-        cum_logprobs = cum_logprobs - beams.search.diversity_penalty * counts[:, None]
+    if penalties is not None:
+        cum_logprobs = cum_logprobs - penalties[:, None]
     alive, broken = beams.ranks[:, own].isfinite(), ~(cum_logprobs.amax(2) < torch.inf)
     if not extend.on_host(cum_logprobs) or (broken | ~alive).any():  # on the host, skip a pass that bans nothing
         cum_logprobs = cum_logprobs.masked_fill((broken | ~alive)[..., None], -torch.inf)

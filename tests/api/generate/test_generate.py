@@ -1,12 +1,14 @@
 """`generate` as a drop-in."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
 
 import fdecode as fd
 from tests.support.families import EOS, TRANSFORMERS, WIDTH, assert_close, build, family
-from tests.support.spies import calls_to
+from tests.support.spies import calls_to, tokens_run
 from tests.support.toys import counter
 
 
@@ -119,3 +121,52 @@ def test_half_precision_scores_are_processed_in_float32():
 def test_what_cannot_be_honoured_is_refused(arguments, named):
     with pytest.raises(fd.DecodeError, match=named):
         fd.generate(counter(), [[1, 2]], **arguments)
+
+
+def test_the_output_is_a_model_output():
+    module = family("gpt2").module
+    output = fd.generate(module, [[3, 4]], max_new_tokens=2, return_dict_in_generate=True, output_scores=True)
+    assert isinstance(output, hf.generation.GenerateDecoderOnlyOutput)
+    assert output[0] is output.sequences is output["sequences"]
+    assert output.to_tuple()[1] is output.scores
+    assert output.state.new_length == 2
+
+
+def test_processors_and_criteria_may_be_given_by_position():
+    module, ids = family("gpt2").module, torch.tensor([[3, 4]])
+    processors = hf.LogitsProcessorList([hf.SuppressTokensLogitsProcessor(range(40))])
+    given = (ids, hf.GenerationConfig(max_new_tokens=3), processors, hf.StoppingCriteriaList([hf.MaxLengthCriteria(8)]))
+    assert torch.equal(fd.generate(module, *given), module.generate(*given))
+    with pytest.raises(fd.DecodeError, match="`logits_processor` was given twice"):
+        fd.generate(module, *given, logits_processor=processors)
+
+
+def test_max_length_on_a_padded_batch_warns_of_the_difference():
+    with pytest.warns(UserWarning, match="counts each row's own tokens"):
+        assert fd.generate(counter(), [[1], [1, 2, 3]], max_length=5, pad_token_id=0).shape == (2, 7)
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_a_prefill_runs_in_chunks_of_the_given_size(name):
+    module, ids = family(name).module, torch.randint(3, 40, (2, 30))
+    with tokens_run(module) as counts:
+        chunked = fd.generate(module, ids, max_new_tokens=3, prefill_chunk_size=8)
+    assert max(counts) == 8
+    assert torch.equal(chunked, fd.generate(module, ids, max_new_tokens=3))
+
+
+def test_ranks_are_kept_in_step_under_zero3(monkeypatch, tmp_path):
+    def rounds():
+        with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as spy:
+            fd.generate(family("gpt2").module, [[3]], max_new_tokens=3, eos_token_id=-1)
+        return spy.call_count
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert rounds() == 0
+        config = hf.integrations.deepspeed.HfDeepSpeedConfig.__new__(hf.integrations.deepspeed.HfDeepSpeedConfig)
+        config.is_zero3 = lambda: True
+        monkeypatch.setattr("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", lambda: config)
+        assert rounds() >= 3
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,11 +1,12 @@
 """`model.generate(custom_generate=fd.custom_generate)`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
 
 import fdecode as fd
-from tests.support import real
 from tests.support.families import WIDTH, family
 
 HOOK = {"custom_generate": fd.custom_generate}
@@ -55,13 +56,20 @@ def test_what_the_hook_cannot_carry_is_refused():
         gpt2.module.generate(torch.tensor([[3]]), cache=hf.DynamicCache(), **HOOK)
 
 
-@pytest.mark.real
-def test_a_pipeline_works():
-    module, tokenizer = real.load(real.DISTILGPT2)
-    stored = module.generation_config
-    try:
-        pipe = hf.pipeline("text-generation", model=module, tokenizer=tokenizer)
-        arguments = {"max_new_tokens": 8, "do_sample": False}
-        assert pipe("Once upon a time", **arguments, **HOOK) == pipe("Once upon a time", **arguments)
-    finally:
-        module.generation_config = stored
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_given_positions_come_through(num_beams):
+    module = family("gpt2").module
+    arguments = {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 6, "num_beams": num_beams}
+    moved = arguments | {"position_ids": torch.tensor([[40, 41, 50]])}
+    assert torch.equal(module.generate(**moved, **HOOK), module.generate(**moved))
+    assert not torch.equal(module.generate(**moved), module.generate(**arguments))
+
+
+def test_a_streamer_gets_what_transformers_would_give_it_and_is_ended_after_an_error():
+    module, ours, theirs = family("gpt2").module, mock.Mock(), mock.Mock()
+    module.generate(torch.tensor([[3, 4]]), max_new_tokens=3, streamer=ours, **HOOK)
+    module.generate(torch.tensor([[3, 4]]), max_new_tokens=3, streamer=theirs)
+    assert str(ours.mock_calls) == str(theirs.mock_calls)
+    with pytest.raises(fd.DecodeError, match="banned"):
+        module.generate(torch.tensor([[3]]), suppress_tokens=range(48), streamer=ours, **HOOK)
+    assert ours.end.call_count == 2

@@ -1,6 +1,8 @@
 """Saving a state, and going on from it."""
 
+import dataclasses
 import json
+import math
 import subprocess
 import sys
 from functools import partial
@@ -11,7 +13,7 @@ import safetensors.torch
 import torch
 
 import fdecode as fd
-from tests.support import families, toys
+from tests.support import families, media, toys
 
 SAMPLE = Path(__file__).parents[2] / "data" / "formats" / "state-1.safetensors"
 
@@ -81,6 +83,31 @@ def test_the_first_format_still_opens():
     loaded = fd.load_state(model, SAMPLE)
     assert (loaded.extras["reward"].tolist(), loaded.finished.all()) == ([0.5, 2.0], False)
     assert fd.completions(finish(model, loaded)) == fd.completions(finish(model, under_way(model)))
+
+
+def patterned(*shape):
+    return ((torch.arange(math.prod(shape)) * 7 % 11 - 5) / 8).double().view(shape)
+
+
+def with_images(name):
+    """A model and the rows of a sample, all the same on every machine."""
+    family = dataclasses.replace(media.MEDIA[name])
+    for parameter in family.module.parameters():
+        parameter.data = patterned(*parameter.shape)
+    rows = [family.row(*sizes) for sizes in [(1, 2), (3,), ()]]
+    for index, row in enumerate(rows):
+        row.prompt[:] = [token if token == families.IMAGE else 3 + index for token in row.prompt]
+        if row.inputs:
+            row.inputs["pixel_values"] = patterned(*row.inputs["pixel_values"].shape) * (index + 1)
+    return family, rows
+
+
+@pytest.mark.parametrize(("name", "file"), [("idefics3", "state-1-media"), ("pixtral", "state-1.1")])
+def test_stored_images_still_open_with_their_rows(name, file):
+    family, rows = with_images(name)
+    loaded = fd.select_rows(fd.load_state(family.model, SAMPLE.with_name(f"{file}.safetensors")), [1, 2, 0])
+    expected = torch.stack([family.oracle(rows[index]) for index in (1, 2, 0)])
+    families.assert_close(fd.forward(family.model, loaded).logits, expected)
 
 
 @pytest.mark.parametrize("change", [lambda weight: weight[3, 5].add_(1e-6), torch.Tensor.neg_])

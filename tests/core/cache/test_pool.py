@@ -49,6 +49,7 @@ def test_logits_have_the_same_bits_whatever_else_is_alive(name):
 
 def test_a_row_of_nan_spoils_neither_its_batch_nor_those_who_get_its_room():
     tiny = build("llama")
+    tiny.module.get_input_embeddings().weight.data[9] = torch.nan
     embeds = torch.randn(3, 40, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     embeds[1] = torch.nan
     mask = torch.arange(40) < torch.tensor([[30], [40], [25]])
@@ -58,7 +59,6 @@ def test_a_row_of_nan_spoils_neither_its_batch_nor_those_who_get_its_room():
         tiny.model, fd.append(fd.init(tiny.model, [[3] * 40, [4] * 40], max_new_tokens=30), [[3] * 9] * 2)
     )
     # A rewound row goes on with NaN, and is then rewound again.
-    tiny.module.get_input_embeddings().weight.data[9] = torch.nan
     broken = fd.forward(tiny.model, fd.append(fd.rewind(healthy, [8, 0]), [[9] * 8] * 2, mask=[[1] * 8, [0] * 8]))
     assert broken.logits.isnan().any(1).tolist() == [True, False]
     assert_goes_on(tiny, fd.rewind(broken, [8, 0]))

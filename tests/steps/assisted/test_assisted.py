@@ -123,7 +123,7 @@ def test_a_draft_that_cannot_serve_is_refused_with_the_remedy(target, options, r
 
 @pytest.mark.real
 @pytest.mark.parametrize("target", slow_but([real.GPT2, real.SMOLLM], real.SMOLLM))
-@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("do_sample", slow_but([False, True], True))
 def test_real_text_models_with_the_same_and_with_another_tokenizer(target, do_sample):
     tokenizer, model, draft = real.tokenizer(target), real.optimized(target), real.DISTILGPT2
     drafter = fd.draft_model(real.optimized(draft), tokenizer=tokenizer, draft_tokenizer=real.tokenizer(draft))

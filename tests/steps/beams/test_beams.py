@@ -186,3 +186,10 @@ def test_the_prompt_runs_once_and_reordering_copies_no_prompt_or_encoder_tensor(
 def test_settings_that_make_no_sense_are_refused(options, named):
     with pytest.raises(fd.DecodeError, match=named):
         fd.generate(counter(), [[1]], max_new_tokens=3, **options)
+
+
+def test_a_token_that_ends_a_hypothesis_counts_towards_diversity():
+    model = markov(torch.tensor([0, -0.1, -0.2, -0.3]).expand(4, 4))
+    groups = {"num_beams": 3, "num_beam_groups": 3, "num_return_sequences": 3, "diversity_penalty": 5.0}
+    assert fd.generate(model, [[3]], max_new_tokens=1, **groups)[:, 1].tolist() == [0, 1, 2]
+    assert fd.generate(model, [[3]], max_new_tokens=2, eos_token_id=[0, 1, 2], **groups)[:, 1].tolist() == [0, 1, 2]

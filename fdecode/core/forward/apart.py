@@ -1,0 +1,81 @@
+"""Run a state's rows in several calls, and put the results together again."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.tracing import is_traced
+from fdecode.core.model.model import Model
+from fdecode.core.ops.join import concat_rows
+from fdecode.core.ops.rows import select_rows
+from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.media import Media, fit_one_call
+from fdecode.core.state.state import State
+
+Run: TypeAlias = Callable[[State, Int[Tensor, "_ _"] | None], tuple[Float[Tensor, "_ _ _"], State]]
+"""From a state and its wanted indices to their logits, and the state with its new cache and record."""
+
+
+def run_apart(
+    run: Run, state: State, groups: Sequence[list[int]], wanted: Int[Tensor, "batch wanted"] | None = None
+) -> tuple[Float[Tensor, "batch _ vocab"], State]:
+    results = [run(select_rows(state, rows), None if wanted is None else wanted[rows]) for rows in groups]
+    order = torch.tensor([row for rows in groups for row in rows], device=state.device).argsort()
+    joined = select_rows(concat_rows(ran for _, ran in results), order)
+    logits = torch.cat([logits for logits, _ in results])[order]
+    return logits, evolve(state, cache=joined.cache, record=joined.record)
+
+
+def media_fit(model: Model, state: State) -> bool:
+    return fit_one_call(state.prompt.media, in_order=bool(model.signature.placeholder_ids))
+
+
+def needs_several_calls(model: Model, state: State) -> bool:
+    """Whether the state's media rule out one plain prefill."""
+    return bool(state.prompt.media) and (not media_fit(model, state) or any(later_placeholders(model, state)))
+
+
+def later_placeholders(model: Model, state: State) -> list[bool]:
+    """The rows in which a token after the media happens to be a placeholder id. A prefill would put media there."""
+    block = state.prompt.block_length
+    if block is None or is_traced() or any(each.masks for each in state.prompt.media):
+        return [False] * state.batch_size
+    later = state.mask & (state.mask.cumsum(1) > block[:, None])
+    return (torch.isin(state.ids, block.new_tensor(model.signature.placeholder_ids)) & later).any(1).tolist()
+
+
+def media_groups(model: Model, state: State) -> list[list[int]]:
+    """Rows whose media can share a prefill. Of rows that are `Together`, a group has each place at most once."""
+    groups: dict[Hashable, list[int]] = {}
+    copies, fit = Counter[Hashable](), media_fit(model, state)
+    for row, (media, later) in enumerate(zip(state.prompt.media, later_placeholders(model, state), strict=True)):
+        if media.together is None:
+            key = later, fit or media.shapes()
+        else:
+            copies[place := (media.together.name, media.together.place)] += 1
+            key = media.together.name, copies[place]
+        groups.setdefault(key, []).append(row)
+    return list(groups.values())
+
+
+def run_with_stand_ins(
+    run: Run, state: State, wanted: Int[Tensor, "batch wanted"] | None
+) -> tuple[Float[Tensor, "batch _ vocab"], State]:
+    """Run some of the rows that are `Together`, in their places, with the first prompts standing in for the others."""
+    some, places = state.prompt.media[0], [each.together.place for each in state.prompt.media if each.together]
+    assert some.together is not None
+    prompts, count = some.together.prompts, len(some.together.prompts.length)
+    media = tuple(Media(some.inputs, {}, evolve(some.together, place=place)) for place in range(count))
+    blank = first_tokens(select_rows(evolve(state, cache=None), [0] * count), torch.ones_like(prompts.length))
+    order = [count + places.index(place) if place in places else place for place in range(count)]
+    filled = concat_rows([evolve(blank, prompt=evolve(prompts, media=media)), evolve(state, cache=None)])
+    if wanted is not None:
+        wanted = torch.cat([(prompts.length[:, None] - 1).expand(-1, wanted.shape[1]), wanted])[order]
+    logits, ran = run(select_rows(filled, order), wanted)
+    ran = select_rows(ran, places)
+    return logits[places], evolve(state, cache=ran.cache, record=ran.record)

@@ -1,0 +1,40 @@
+"""A module's layers, listed once, so that looking them over at every step is cheap."""
+
+from collections.abc import Sequence
+from itertools import chain, repeat
+from operator import contains, is_
+
+from jaxtyping import Shaped
+from torch import Tensor, nn
+
+from fdecode.core.base.torch_internals import COMPILED, registries, uncompiled
+
+
+class Layers:
+    """The layers as they were when it was made. Its loops are those of the standard library, for speed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        named = dict(module.named_modules())
+        self.paths, self.layers = list(named), list(named.values())
+        self.attributes = list(map(vars, self.layers))
+        self.own_parameters, _, self.own_children = zip(*map(registries, self.layers), strict=True)
+        self.children = self._children()
+        self.has_compiled = any(uncompiled(layer) is not layer for layer in self.layers)
+
+    def _children(self) -> list[nn.Module | None]:
+        return list(chain.from_iterable(map(dict.values, self.own_children)))
+
+    def is_current(self) -> bool:
+        """Whether no layer has been added, removed or replaced since."""
+        return self._children() == self.children
+
+    def parameters(self) -> list[Shaped[Tensor, "..."] | None]:
+        """What their parameters are now, with repeats."""
+        return list(chain.from_iterable(map(dict.values, self.own_parameters)))
+
+    def is_compiled(self) -> bool:
+        return self.has_compiled or any(map(contains, self.attributes, repeat(COMPILED)))
+
+
+def are_same(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))

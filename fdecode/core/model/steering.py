@@ -1,0 +1,93 @@
+"""Tell hooks that steer a model from those that only look on, by what they do when it runs."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from itertools import chain, compress
+from typing import TypeAlias
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+from fdecode.core.base.torch_internals import PyTree, global_forward_hooks, own_forward_hooks, tree_leaves, update_count
+from fdecode.core.model.layers import Layers, are_same
+from fdecode.core.model.serials import serial
+from fdecode.core.model.updates import is_plain
+
+Hook: TypeAlias = Callable[..., PyTree]
+HookKey: TypeAlias = tuple[Hashable, ...]
+"""Where a hook is and which function it is, so that it is the same when it is registered again."""
+
+_WATCHED = "fdecode_watched"
+_steering: set[HookKey] = set()
+
+
+def is_idle(hook: object) -> bool:
+    """transformers' own hooks only collect outputs, or let gradient checkpointing reach an adapter."""
+    name = f"{getattr(hook, '__module__', '')} {getattr(hook, '__name__', '')}"
+    return name.startswith(("transformers.utils.output_capturing ", "transformers.modeling_utils make_inputs_require"))
+
+
+def hooks_on(layers: Layers) -> frozenset[HookKey]:
+    return frozenset(key for key, *_ in _hooks(layers))
+
+
+def any_steers(keys: frozenset[HookKey]) -> bool:
+    """Whether one of these hooks has ever changed what it was given."""
+    return not _steering.isdisjoint(keys)
+
+
+@contextmanager
+def watching(layers: Layers) -> Iterator[None]:
+    """In this context each hook is called as ever, and noted if it changes anything."""
+    swapped = []
+    try:
+        for key, hooks, handle, hook, is_before in _hooks(layers):
+            if key not in _steering and hooks.get(handle) is hook:  # another thread may be watching it already
+                swapped.append((hooks, handle, hook))
+                hooks[handle] = _watched(key, hook, is_before)
+        yield
+    finally:
+        for hooks, handle, hook in swapped:
+            if handle in hooks:  # it may have removed itself
+                hooks[handle] = hook
+
+
+def _hooks(layers: Layers) -> Iterator[tuple[HookKey, dict[int, Hook], int, Hook, bool]]:
+    kinds = [*global_forward_hooks(), *chain.from_iterable(map(own_forward_hooks, layers.attributes))]
+    for place, hooks in compress(enumerate(kinds), kinds):
+        is_before, seen = place % 2 == 0, []
+        # PEFT moves a layer down to `base_layer` when it adds an adapter.
+        path = layers.paths[place // 2 - 1].replace(".base_layer", "") if place > 1 else None
+        for handle, found in list(hooks.items()):
+            if not is_idle(hook := getattr(found, "__dict__", {}).get(_WATCHED, found)):
+                parts = map(serial, (getattr(hook, "__self__", hook), getattr(hook, "__func__", hook)))
+                seen.append(key := (path, is_before, *(-handle if part is None else part for part in parts)))
+                yield (*key, seen.count(key)), hooks, handle, hook, is_before
+
+
+def _watched(key: HookKey, hook: Hook, is_before: bool) -> Hook:
+    @functools.wraps(hook, updated=())
+    def watched(layer: object, *given: PyTree) -> PyTree:
+        seen = given if is_before else given[-1]  # the layer's arguments, or its output
+        leaves = tree_leaves(seen)
+        were_written = [_write_check(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        result = hook(layer, *given)
+        is_replaced = not are_same(tree_leaves(seen if result is None else result), leaves)
+        sets_weights = type(hook).__module__.startswith("torch.nn.utils.")  # as pruning does
+        if is_replaced or sets_weights or any(check() for check in were_written):
+            _steering.add(key)
+        return result
+
+    setattr(watched, _WATCHED, hook)
+    return watched
+
+
+def _write_check(tensor: Shaped[Tensor, "..."]) -> Callable[[], bool]:
+    """A function that tells whether it has been written into since. A copy shows a write through `.data` too."""
+    if not is_plain(tensor):
+        count = None if tensor.is_inference() else update_count(tensor)
+        return lambda: count is not None and update_count(tensor) != count
+    before = tensor.detach().clone()
+    return lambda: not torch.allclose(tensor.detach(), before, rtol=0, atol=0, equal_nan=True)
