@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-all lint docs bench
+.PHONY: demo test test-all census lint docs bench
 
 demo: .venv/hf
 	$(BIN)/fdecode generate "Explain in three sentences why the sky is blue."
@@ -16,6 +16,9 @@ test: .venv/dev
 
 test-all: .venv/dev
 	CHECK_ALL_SHAPES=1 $(PYTEST)
+
+census: .venv/dev
+	$(BIN)/python -m tests.census
 
 lint: .venv/dev
 	$(BIN)/ruff check .

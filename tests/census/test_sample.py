@@ -1,0 +1,36 @@
+"""A fixed sample of the census: a family for each way of going wrong that it has found."""
+
+import re
+
+import pytest
+
+from tests.census import check
+from tests.census.__main__ import PAGE, short
+from tests.census.check import REFUSED, RIGHT, SHARED
+
+SAMPLE = {
+    "OlmoForCausalLM": SHARED,
+    "MoshiForCausalLM": SHARED,  # its config names a window that its masks lack
+    "Phi4MultimodalForCausalLM": SHARED,  # it has towers with position tables of their own
+    "RwkvForCausalLM": RIGHT,  # its cache serves one row
+    "FSMTForConditionalGeneration": RIGHT,  # it has no causal mask once it has a cache
+    "ReformerModelWithLMHead": RIGHT,  # it does arithmetic on its mask
+    "ZambaForCausalLM": RIGHT,  # its scan starts from zero
+    "DoryForCausalLM": RIGHT,  # it adds layers to its cache
+    "MossTranscribeDiarizeForConditionalGeneration": RIGHT,  # it has a RoPE, and takes no positions
+    "GitForCausalLM": RIGHT,  # it counts on an image in its cache
+    "LlavaOnevision15ForConditionalGeneration": SHARED,  # its token types reach its attention
+    "Blip2ForConditionalGeneration": RIGHT,  # it cannot run without an image
+    "ProphetNetForCausalLM": REFUSED,
+    "MusicgenForCausalLM": REFUSED,
+    "XLNetLMHeadModel": REFUSED,
+}
+
+
+@pytest.mark.parametrize(("name", "kind"), SAMPLE.items())
+def test_a_family_is_as_the_manual_says(name, kind):
+    verdict = check.verdict(name)
+    assert verdict.kind == kind, verdict.reason
+    assert kind != REFUSED or name in verdict.reason
+    listed = re.search(rf"^\| {kind.capitalize()} \| \d+ \| (.*) \|$", PAGE.read_text(), re.M)
+    assert short(name) + "†" * verdict.with_media in listed[1].split(", ")
