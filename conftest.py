@@ -1,5 +1,6 @@
 """Shared by the tests and the doctests."""
 
+import gc
 import os
 from functools import partial
 
@@ -13,6 +14,8 @@ import fdecode as fd
 from fdecode.core.base import shape_checks
 from fdecode.tuning.layers import packed
 from tests.support.toys import counter
+
+_IS_CHECKED = pytest.StashKey()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores
@@ -42,11 +45,18 @@ def _seeded_with_doctest_names(doctest_namespace):
     doctest_namespace.update(fd=fd, torch=torch, partial=partial, counter=counter())
 
 
+def pytest_collection_finish(session):
+    """Checking shapes doubles a test's time, so all but `make test-all` do it only in a short test's first case."""
+    first = {item.nodeid.partition("[")[0]: item for item in reversed(session.items)}
+    for item in first.values():
+        item.stash[_IS_CHECKED] = "real" not in item.keywords and item.path.parent.name not in ("laws", "census")
+    gc.freeze()  # or every full collection walks all of torch and transformers
+
+
 @pytest.fixture(autouse=True)
-def _shapes_of_long_tests_only_on_request(request, monkeypatch):
-    """Checking shapes doubles a test's time, so for the long kinds only `make test-all` does it."""
-    is_long = request.path.parent.name in ("laws", "census") or {"real", "table"} & set(request.keywords)
-    if is_long and "CHECK_ALL_SHAPES" not in os.environ:
+def _shapes_checked_or_not(request, monkeypatch):
+    is_wanted = "CHECK_ALL_SHAPES" in os.environ or request.path.name == "test_shape_checks.py"
+    if not is_wanted and not request.node.stash.get(_IS_CHECKED, False):
         monkeypatch.setattr(shape_checks, "ENABLED", False)
 
 

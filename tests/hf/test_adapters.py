@@ -51,7 +51,6 @@ def test_adapter_names_follow_their_rows(tmp_path):
     check(module, borrowed, ["__base__", "default"])
 
 
-@pytest.mark.table
 @pytest.mark.parametrize(("name", "loop"), [*(("llama", loop) for loop in LOOPS), ("t5", "beams")])
 def test_each_row_gets_what_its_adapter_gives_alone(name, loop):
     module = adapted(name)

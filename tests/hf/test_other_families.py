@@ -48,7 +48,6 @@ def prompt_tuned():
 OTHERS |= {"lora": lora, "prompt_tuning": prompt_tuned}
 
 
-@pytest.mark.table
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_cache_is_invisible(name):
     module = sensitive(OTHERS[name]())

@@ -77,7 +77,7 @@ def test_a_decoder_that_reads_the_targets_encoder(name, kind, lengths, do_sample
     assert done.accepted.tolist() == done.drafted.tolist() == [6] * len(lengths)
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name not in ("plain", "bart")])
+@pytest.mark.parametrize("name", slow_but([name for name in ALL if name not in ("plain", "bart")], *KINDS))
 def test_rejections_cost_linearly_many_tokens(name):
     tiny, state = family(name), begin(family(name), [3, 5], 0, max_new_tokens=48)
     plain = plainly(tiny.model, state, False)

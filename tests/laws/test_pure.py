@@ -49,7 +49,7 @@ def test_no_loop_changes_its_arguments_the_module_or_the_generator(name, seed):
     assert fingerprint(tiny.module, inputs) == before
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
 def test_one_prefilled_state_is_continued_from_several_threads(name):
     tiny = family(name)
     fresh = fd.init(tiny.model, **tiny.batch(tiny.rows([9, 12])), max_new_tokens=6, eos_token_id=[], seed=0)

@@ -14,9 +14,9 @@ shapes = st.lists(st.tuples(st.integers(1, 7), st.integers(2, 6)), min_size=2, m
 
 
 CASES = [
-    pytest.param(name, loop, marks=() if name in KINDS else pytest.mark.slow)
-    for name in ALL
-    for loop in LOOPS
+    pytest.param(name, loop, marks=() if name in KINDS and (row + column) % 2 == 0 else pytest.mark.slow)
+    for row, name in enumerate(ALL)
+    for column, loop in enumerate(LOOPS)
     if serves(loop, family(name))
 ]
 

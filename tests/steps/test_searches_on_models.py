@@ -73,7 +73,6 @@ class TestRealModels:
             assert re.fullmatch(" ?([0-6]{1,3}x|[0-6]*7[0-7]*)", text)
 
 
-@pytest.mark.table
 @pytest.mark.parametrize("name", ["gpt2", "bart"])
 @pytest.mark.parametrize("early_stopping", [False, True, "never"])
 @pytest.mark.parametrize("length_penalty", [0.0, 1.0, 2.5])

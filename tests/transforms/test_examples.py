@@ -13,6 +13,7 @@ def example(name):
     return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "transforms" / f"{name}.py"))
 
 
+@pytest.mark.slow
 def test_a_soft_prompt_makes_the_model_say_the_phrase():
     names = example("soft_prompt")
     assert names["said"] == names["PHRASE"]

@@ -139,7 +139,6 @@ def assert_same(ours, expected, case):
 
 
 @pytest.mark.filterwarnings("ignore:`max_length` counts")
-@pytest.mark.table
 @pytest.mark.parametrize(("case", "name"), in_turns(CASES, ["llama", "gpt2", "bart"]))
 def test_the_result_is_transformers_or_the_difference_is_declared(case, name):
     for lengths in ((4,), (2, 4, 3)):

@@ -109,7 +109,6 @@ def test_a_cache_is_refused_after_a_change_and_the_remedy_works(change):
     assert_close(again.logits, module(input_ids=state.ids, use_cache=False).logits[:, -1])
 
 
-@pytest.mark.table
 @pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("change", CHANGES)
 def test_snapshots_from_before_and_after_a_change_refuse_each_other(change):

@@ -142,6 +142,7 @@ def test_real_text_models_with_the_same_and_with_another_tokenizer(target, do_sa
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_whisper_with_its_own_decoder_accepts_every_token():
     module, processor = real.load(real.WHISPER)
     features, model = real.speech_features(processor, "weather"), fd.wrap(module)
