@@ -7,20 +7,13 @@ import pytest
 import torch
 
 import fdecode as fd
+from tests.support.adapters import adapted
 from tests.support.families import assert_close, build, sensitive
 from tests.support.loops import LOOPS
 from tests.support.spies import tokens_run
 
 NAMES, PROMPTS = ["other", "__base__", "default"], [[3, 4], [5, 6, 7, 8], [3, 4]]
 INVOCATION = [20, 21]
-
-
-def adapted(name="llama", **options):
-    kind, targets = ("SEQ_2_SEQ_LM", ["q", "v"]) if name == "t5" else ("CAUSAL_LM", ["q_proj", "v_proj"])
-    config = partial(peft.LoraConfig, task_type=kind, target_modules=targets, **options)
-    module = peft.get_peft_model(build(name).module, config())
-    module.add_adapter("other", config())
-    return sensitive(module)
 
 
 def begin(model, prompts, **inputs):

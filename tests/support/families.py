@@ -22,8 +22,8 @@ BART = {
     **{"d_model": WIDTH, "encoder_layers": 1, "decoder_layers": 2, "decoder_start_token_id": BOS},
     **{"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24},
 }
-_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-_VISION |= {"image_size": 4, "patch_size": 2}  # four tokens an image
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION |= {"image_size": 4, "patch_size": 2}  # four tokens an image
 
 
 def causal(name, **config):
@@ -41,14 +41,14 @@ def _whisper():
 
 
 def _llava():
-    text, vision = hf.LlamaConfig(**LLAMA), hf.CLIPVisionConfig(**_VISION)
+    text, vision = hf.LlamaConfig(**LLAMA), hf.CLIPVisionConfig(**VISION)
     return hf.LlavaForConditionalGeneration(
         hf.LlavaConfig(text_config=text, vision_config=vision, image_token_id=IMAGE)
     )
 
 
 def _paligemma():
-    text, vision = hf.GemmaConfig(**LLAMA), hf.SiglipVisionConfig(**_VISION, vision_use_head=False)
+    text, vision = hf.GemmaConfig(**LLAMA), hf.SiglipVisionConfig(**VISION, vision_use_head=False)
     sizes = {"vocab_size": VOCAB, "projection_dim": WIDTH, "hidden_size": WIDTH, "image_token_index": IMAGE}
     return hf.PaliGemmaForConditionalGeneration(hf.PaliGemmaConfig(text_config=text, vision_config=vision, **sizes))
 

@@ -8,11 +8,9 @@ import torch
 import transformers as hf
 
 import fdecode as fd
-from tests.support.families import IMAGE, LLAMA, VOCAB, WIDTH, pad, sensitive
+from tests.support.families import IMAGE, LLAMA, VISION, VOCAB, WIDTH, pad, sensitive
 
 VIDEO, TEXT = IMAGE - 1, range(3, IMAGE - 3)
-_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-_VISION = _TOWER | {"image_size": 4, "patch_size": 2}
 _BY_TOKEN = (
     "mm_token_type_ids",
     "token_type_ids",
@@ -156,7 +154,7 @@ def _two_tiles(_):
     return [IMAGE], {"pixel_values": _floats(1, 2, 3, 4, 4), **shape}
 
 
-_LLAMA, _CLIP = LLAMA | {"model_type": "llama"}, _VISION | {"model_type": "clip_vision_model"}
+_LLAMA, _CLIP = LLAMA | {"model_type": "llama"}, VISION | {"model_type": "clip_vision_model"}
 _AUDIO = {"num_mel_bins": 4, "d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
 _AUDIO |= {"max_source_positions": 8, "model_type": "qwen2_audio_encoder"}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
@@ -167,9 +165,7 @@ _MLLAMA_VISION |= {"vision_output_dim": 16, "max_num_tiles": 2, "supported_aspec
 MEDIA = {
     "llava": MediaFamily(_of("llava", text_config=_LLAMA, vision_config=_CLIP, image_token_index=IMAGE), _picture),
     "idefics3": MediaFamily(
-        _of(
-            "idefics3", text_config=_LLAMA, vision_config=_VISION, image_token_id=IMAGE, scale_factor=1, pad_token_id=0
-        ),
+        _of("idefics3", text_config=_LLAMA, vision_config=VISION, image_token_id=IMAGE, scale_factor=1, pad_token_id=0),
         _picture,
         by_row=True,
     ),
@@ -185,7 +181,7 @@ MEDIA = {
         _of(
             "llava",
             **{"text_config": _LLAMA, "image_token_index": IMAGE, "vision_feature_select_strategy": "full"},
-            vision_config=_VISION | {"model_type": "pixtral", "image_size": 8},
+            vision_config=VISION | {"model_type": "pixtral", "image_size": 8},
         ),
         _any_size,
     ),
@@ -202,7 +198,7 @@ MEDIA = {
         _of(
             "gemma3",
             **{"text_config": LLAMA, "image_token_index": IMAGE, "mm_tokens_per_image": 4},
-            vision_config=_VISION | {"vision_use_head": False},
+            vision_config=VISION | {"vision_use_head": False},
         ),
         _picture,
         by_token=lambda ids, _: {"token_type_ids": (ids == IMAGE).long()},
@@ -221,7 +217,7 @@ MEDIA = {
         _of(
             "idefics",
             **{"vocab_size": VOCAB, "hidden_size": WIDTH, "intermediate_size": 24, "num_hidden_layers": 2},
-            **{"num_attention_heads": 2, "vision_config": _VISION | {"embed_dim": 8}},
+            **{"num_attention_heads": 2, "vision_config": VISION | {"embed_dim": 8}},
         ),
         lambda _: ([IMAGE], {"pixel_values": _floats(1, 3, 4, 4)}),
         by_row=True,

@@ -42,12 +42,13 @@ def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None
     """
     check_model(model)
     check_runnable(state)
-    stale = state.cache is not None and not state.cache.version.matches(model.weights.version())
+    version = model.weights.version()
+    stale = state.cache is not None and not state.cache.version.matches(version)
     if stale or state.vocab_size != model.vocab_size:
         raise DecodeError("`state` was computed with other weights than `model` has now. Give the model that made it.")
     tensors, header = to_format(model, state)
     header["model"], header["weights"] = fingerprint(model) or (None, {})
-    header["adapters"] = model.weights.version().adapters
+    header["adapters"] = version.adapters
     if header["model"] is None and model.parts.encoder is None:
         tensors["probe"] = _probe(model)
     tensors = {

@@ -70,8 +70,7 @@ def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
 def _media_groups(model: Model, media: Sequence[Media]) -> dict[str, Tensors]:
     """Row by row, or as one batch if the rows' cannot be told apart."""
     if any(each.together for each in media):
-        is_whole = fit_one_call(media, in_order=bool(model.signature.placeholder_ids))
-        if is_whole and not any(each.masks for each in media):
+        if fit_one_call(media, model.signature) and not any(each.masks for each in media):
             return {"media": joined_inputs(media)}
         raise DecodeError(
             "The media of this `state` cannot be told apart from those of other rows that `init` was given, which the "

@@ -11,6 +11,7 @@ from torch import Tensor
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.model.model import Model
+from fdecode.core.model.signature import is_placeholder
 from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.turns import first_tokens
@@ -31,13 +32,10 @@ def run_apart(
     return logits, evolve(state, cache=joined.cache, record=joined.record)
 
 
-def media_fit(model: Model, state: State) -> bool:
-    return fit_one_call(state.prompt.media, in_order=bool(model.signature.placeholder_ids))
-
-
 def needs_several_calls(model: Model, state: State) -> bool:
     """Whether the state's media rule out one plain prefill."""
-    return bool(state.prompt.media) and (not media_fit(model, state) or any(later_placeholders(model, state)))
+    media = state.prompt.media
+    return bool(media) and (not fit_one_call(media, model.signature) or any(later_placeholders(model, state)))
 
 
 def later_placeholders(model: Model, state: State) -> list[bool]:
@@ -46,13 +44,13 @@ def later_placeholders(model: Model, state: State) -> list[bool]:
     if block is None or is_traced() or any(each.masks for each in state.prompt.media):
         return [False] * state.batch_size
     later = state.mask & (state.mask.cumsum(1) > block[:, None])
-    return (torch.isin(state.ids, block.new_tensor(model.signature.placeholder_ids)) & later).any(1).tolist()
+    return (is_placeholder(model.signature, state.ids) & later).any(1).tolist()
 
 
 def media_groups(model: Model, state: State) -> list[list[int]]:
     """Rows whose media can share a prefill. Of rows that are `Together`, a group has each place at most once."""
     groups: dict[Hashable, list[int]] = {}
-    copies, fit = Counter[Hashable](), media_fit(model, state)
+    copies, fit = Counter[Hashable](), fit_one_call(state.prompt.media, model.signature)
     for row, (media, later) in enumerate(zip(state.prompt.media, later_placeholders(model, state), strict=True)):
         if media.together is None:
             key = later, fit or media.shapes()

@@ -13,7 +13,6 @@ from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.apart import (
     later_placeholders,
-    media_fit,
     media_groups,
     needs_several_calls,
     run_apart,
@@ -24,6 +23,7 @@ from fdecode.core.forward.plan import CallPlan, plan_call
 from fdecode.core.model.model import Model, NeedsMedia, Recorded
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.media import fit_one_call
 from fdecode.core.state.state import State
 
 
@@ -52,7 +52,7 @@ def _prefill_media(
     require_values(state.new_length, "A prefill of rows with unlike media", "Call `fd.forward` before the transform.")
     if len(groups := media_groups(model, state)) > 1:
         return run_apart(run, state, groups, wanted)
-    if not media_fit(model, state):
+    if not fit_one_call(state.prompt.media, model.signature):
         return run_with_stand_ins(run, state, wanted)
     # The media and what precedes them run first, so that the later placeholder ids stay tokens.
     assert state.prompt.block_length is not None

@@ -47,7 +47,7 @@ def _first_state(draft: Model, prompt: Prompt, ids: Int[Tensor, "batch n"], mask
         inputs["inputs_embeds"] = prompt.embeds
     inputs |= {name: align_left(types[:, :-1], mask) for name, types in prompt.types.items() if name in draft.signature}
     others = {name: value for name, value in prompt.inputs.items() if name != "adapter_names"}
-    if fit_one_call(prompt.media, in_order=bool(draft.signature.placeholder_ids)):  # or else it guesses without them
+    if fit_one_call(prompt.media, draft.signature):  # or else it guesses without them
         columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
         others |= joined_inputs(prompt.media) | masks_at(prompt.media, columns)
     inputs |= {name: value for name, value in others.items() if name in draft.signature}

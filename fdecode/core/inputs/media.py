@@ -15,6 +15,7 @@ from torch import Tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import Tensors
 from fdecode.core.model.model import Model, ModelInputs
+from fdecode.core.model.signature import is_placeholder
 from fdecode.core.state.media import Media, Together
 from fdecode.core.state.prompt import Prompt
 
@@ -25,16 +26,12 @@ _BY_TOKEN = re.compile(r"(cross|image)_attention_mask|\w+_position_mask")
 _MODALITIES = {"video": re.compile("video|second"), "audio": re.compile("audio|feature|input_values|padding|sample")}
 
 
-def is_placeholder(model: Model, ids: Int[Tensor, "batch width"]) -> Bool[Tensor, "batch width"]:
-    return torch.isin(ids, ids.new_tensor(model.signature.placeholder_ids))
-
-
 def check_one_item_each(model: Model, inputs: ModelInputs) -> None:
     """An encoder's inputs follow their rows by their first axis, so media among its tokens must be one to a row."""
     media = [each for name, each in inputs.items() if name.startswith("pixel_values")]
     if not media or "input_ids" not in inputs:
         return
-    has = is_placeholder(model, inputs["input_ids"]).any(1)
+    has = is_placeholder(model.signature, inputs["input_ids"]).any(1)
     if has.any() and (not has.all() or any(len(each) != len(has) for each in media)):
         raise DecodeError(
             "An encoder-decoder takes exactly one image in every row. For any other number, run the model's encoder "
@@ -58,12 +55,9 @@ def assign_to_rows(model: Model, prompt: Prompt, inputs: Tensors, masks: list[Te
     """The rows' own copies. `prompt` has no media yet."""
     if not inputs and not any(masks):
         return ()
-    tokens = (
-        prompt.mask
-        if prompt.block_length is None
-        else prompt.mask & (prompt.mask.cumsum(1) <= prompt.block_length[:, None])
-    )
-    marked = is_placeholder(model, prompt.ids) & tokens
+    marked = is_placeholder(model.signature, prompt.ids) & prompt.mask
+    if prompt.block_length is not None:
+        marked &= prompt.mask.cumsum(1) <= prompt.block_length[:, None]
     has_media = marked.any(1) if marked.any() and not any(masks) else torch.ones_like(marked[:, 0])
     if (counts := _counts(model, prompt, inputs, marked, by_row=any(masks))) is None:
         whole, name = {name: each.clone() for name, each in inputs.items()}, uuid.uuid4().hex

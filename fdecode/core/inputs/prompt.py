@@ -9,9 +9,10 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import Tensors, evolve, tensors_in
 from fdecode.core.base.shapes import align_left, align_right, first_columns, last_columns
 from fdecode.core.base.torch_internals import tree_map_only
-from fdecode.core.inputs.media import assign_to_rows, is_placeholder, row_masks
+from fdecode.core.inputs.media import assign_to_rows, row_masks
 from fdecode.core.inputs.sequences import TokenSequence, fitted_embeds
 from fdecode.core.model.model import Model, ModelInputs
+from fdecode.core.model.signature import is_placeholder
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.state import limits_of
 
@@ -24,7 +25,7 @@ def build_prompt(
     ids = ids.where(last_columns(length, ids.shape[1]), pad)
     prompt = Prompt(ids, length, origin=torch.arange(len(ids), device=ids.device))
     if sequence.embeds is None:
-        real = sequence.ids[sequence.mask & ~is_placeholder(model, sequence.ids)]
+        real = sequence.ids[sequence.mask & ~is_placeholder(model.signature, sequence.ids)]
         check_vocabulary(real, f"{prefix}input_ids", limits_of(model).prompt_vocab_size)
     else:
         embed = model.parts.embed
@@ -104,7 +105,7 @@ def _block_length(model: Model, prompt: Prompt, *, has_media: bool) -> Int[Tenso
     """How many of each row's first tokens can only run together, in a prefill."""
     bound = torch.zeros_like(prompt.mask)
     if has_media:
-        placeholders = is_placeholder(model, prompt.ids) & prompt.mask
+        placeholders = is_placeholder(model.signature, prompt.ids) & prompt.mask
         bound = placeholders if placeholders.any() and prompt.embeds is None else prompt.mask
     if model.signature.types_shape_attention:
         for types in prompt.types.values():

@@ -191,12 +191,14 @@ def fingerprint(model: Model) -> Fingerprint | None:
 
 def device_of(owner: object) -> torch.device:
     """Where its first tensor is. If accelerate has offloaded that, where it is brought to for a call."""
-    for layer in owner.modules() if isinstance(owner, nn.Module) else ():
+    if not isinstance(owner, nn.Module):
+        return torch.device("cpu")
+    for layer in owner.modules():
         if (device := getattr(vars(layer).get("_hf_hook"), "execution_device", None)) is not None:
             return torch.device(device)
         for parameter in layer.parameters(recurse=False):
             return parameter.device
-    return next(owner.buffers(), torch.empty(0)).device if isinstance(owner, nn.Module) else torch.device("cpu")
+    return next(owner.buffers(), torch.empty(0)).device
 
 
 def check_model(model: object) -> None:

@@ -38,13 +38,13 @@ def with_params(module: object, params: Mapping[str, object]) -> nn.Module:
 
 def _check_bindable(module: nn.Module, own: Mapping[str, Shaped[Tensor, "..."]], params: Mapping[str, object]) -> None:
     for path, layer in module.named_modules():
-        inside = (
-            [name for name in params if not path or name.startswith(f"{path}.")] if "forward" in vars(layer) else []
-        )
+        if "forward" not in vars(layer):
+            continue
+        inside = [name for name in params if not path or name.startswith(f"{path}.")]
         if "_hf_hook" in vars(layer) and (offloaded := [name for name in inside if own[name].is_meta]):
             raise DecodeError(f"`params[{offloaded[0]!r}]` cannot be used: accelerate loads that weight in each call.")
-        forwards = [vars(layer)[name] for name in ("forward", "_old_forward") if inside and name in vars(layer)]
-        if any(_rebound(forward, layer, layer) is forward for forward in forwards):
+        forwards = [vars(layer)[name] for name in ("forward", "_old_forward") if name in vars(layer)]
+        if inside and any(_rebound(forward, layer, layer) is forward for forward in forwards):
             raise DecodeError(
                 f"`params[{inside[0]!r}]` cannot be used: the `forward` of {path or 'the module'} has been replaced, "
                 "and would still read the module's own weights. Make it a method, or use a hook."

@@ -4,6 +4,10 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
 from fdecode.core.base.errors import DecodeError
 
 
@@ -54,3 +58,7 @@ def signature_of(fn: Callable[..., object]) -> Signature:
     later = list(signature.parameters.values())[4:]
     names = {parameter.name for parameter in later if parameter.kind is not parameter.VAR_KEYWORD}
     return Signature(inputs=Signature().inputs | names)
+
+
+def is_placeholder(signature: Signature, ids: Int[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+    return torch.isin(ids, ids.new_tensor(signature.placeholder_ids))

@@ -37,7 +37,8 @@ class WeightsVersion(NamedTuple):
             return None
         if self.switches != other.switches:
             return "an adapter has been switched or merged"
-        if dict(self.held) | dict(other.held) != dict(other.held) | dict(self.held):  # in those that both hold
+        theirs = dict(other.held)
+        if any(theirs[name] != own for name, own in self.held if name in theirs):
             return "an adapter has been updated, scaled or replaced"
         if self._steers_beyond(other) or other._steers_beyond(self):
             return "a hook that changes activations has been added or removed"

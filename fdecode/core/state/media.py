@@ -12,6 +12,7 @@ from torch import Tensor
 from fdecode.core.base.pytrees import Tensors, state_dataclass, static
 from fdecode.core.base.shapes import stack_padded
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.model.signature import Signature
 
 
 @state_dataclass
@@ -36,8 +37,9 @@ class Media:
         return tuple(sorted((name, each.shape[1:], each.dtype) for name, each in (self.inputs | self.masks).items()))
 
 
-def fit_one_call(media: Sequence[Media], *, in_order: bool) -> bool:
-    """Whether `joined_inputs` is right for these rows. If the model takes media `in_order`, a row may lack some."""
+def fit_one_call(media: Sequence[Media], signature: Signature) -> bool:
+    """Whether `joined_inputs` is right for these rows."""
+    in_order = bool(signature.placeholder_ids)  # the media then fill the placeholders, and a row may lack some
     held = [each for each in media if each.inputs or each.masks or not in_order]
     if first := next((each.together for each in held if each.together), None):
         places = [each.together and (each.together.name, each.together.place) for each in held]

@@ -17,6 +17,7 @@ from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.reads import Segment
 from fdecode.core.forward.packed_calls import step_tokens
 from fdecode.core.model.model import Freedom, Model, ModelInputs, amend
+from fdecode.core.model.signature import is_placeholder
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.freedom import is_close
@@ -108,7 +109,7 @@ def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_siz
 
 def _some_ids(count: int, vocab_size: int, call: DecoderCall) -> Int[Tensor, "1 count"]:
     ids = torch.randint(vocab_size, (1, count), generator=torch.Generator().manual_seed(0))
-    return ids.masked_fill(torch.isin(ids, ids.new_tensor(call.signature.placeholder_ids)), 0)
+    return ids.masked_fill(is_placeholder(call.signature, ids), 0)
 
 
 def _compare(ours: tuple[PyTree, KeyValues] | None, expected: tuple[PyTree, KeyValues]) -> None:

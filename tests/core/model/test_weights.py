@@ -9,16 +9,11 @@ import torch
 from torch.nn.utils import prune
 
 import fdecode as fd
+from tests.support.adapters import adapted
 from tests.support.families import WIDTH, assert_close, build, sensitive
 
 PROMPT = [[3, 4, 5]]
 LORA = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"]}
-
-
-def with_two_adapters():
-    module = peft.get_peft_model(build("llama").module, peft.LoraConfig(**LORA))
-    module.add_adapter("other", peft.LoraConfig(**LORA))
-    return sensitive(module)
 
 
 def layer_of(module):
@@ -98,7 +93,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_cache_is_refused_after_a_change_and_the_remedy_works(change):
-    module = with_two_adapters()
+    module = adapted()
     model = fd.wrap(module)
     state = stepped(model)
     CHANGES[change](module)
@@ -112,7 +107,7 @@ def test_a_cache_is_refused_after_a_change_and_the_remedy_works(change):
 @pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("change", CHANGES)
 def test_snapshots_from_before_and_after_a_change_refuse_each_other(change):
-    module = with_two_adapters().float()
+    module = adapted().float()
     before, twin = (fd.optimize(fd.wrap(module)) for _ in range(2))
     CHANGES[change](module)
     after = fd.optimize(fd.wrap(module))
@@ -132,7 +127,7 @@ def test_snapshots_notice_an_edit_of_one_value():
 
 
 def test_a_cache_is_good_again_when_the_adapter_or_the_hook_is_back():
-    module = with_two_adapters()
+    module = adapted()
     model = fd.wrap(module)
     hook = layer_of(module).mlp.register_forward_hook(steer_in_place)
     state = stepped(model)
@@ -159,7 +154,7 @@ def test_a_cache_is_good_again_when_the_adapter_or_the_hook_is_back():
     ],
 )
 def test_what_changes_no_result_costs_no_cache(change):
-    module = with_two_adapters()
+    module = adapted()
     model = fd.wrap(module)
     layer_of(module).mlp.up_proj.register_forward_hook(lambda _, __, output: output + 1)
     state = stepped(model)
@@ -199,10 +194,10 @@ def test_a_switch_between_adapters_of_other_methods_is_noticed(config, tmp_path)
 
 @pytest.mark.parametrize(("change", "named"), [(swap_layers, "another model"), (CHANGES["set_adapter"], "adapters")])
 def test_a_file_is_refused_by_the_same_tensors_in_other_places(change, named, tmp_path):
-    module = with_two_adapters()
+    module = adapted()
     model = fd.wrap(module)
     fd.save_state(model, stepped(model), tmp_path / "state")
-    assert fd.load_state(fd.wrap(with_two_adapters()), tmp_path / "state").new_length == 1
+    assert fd.load_state(fd.wrap(adapted()), tmp_path / "state").new_length == 1
     change(module)
     with pytest.raises(fd.DecodeError, match=named):
         fd.load_state(model, tmp_path / "state")
