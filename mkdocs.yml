@@ -18,10 +18,12 @@ nav:
   - searches.md
   - assisted.md
   - extending.md
+  - text.md
   - loops.md
   - saving.md
   - transforms.md
   - cli.md
+  - batch.md
   - recipes.md
   - api.md
   - performance.md

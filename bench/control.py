@@ -81,12 +81,12 @@ def _grammar(repeats: int) -> tuple[str, Timing, Timing]:
 
 def _streaming(repeats: int) -> tuple[str, Timing, Timing]:
     smol = load("SmolLM2-135M")
-    script, model = smol.prompts(1, 1500).repeat(1, 2), _idle_model(len(smol.tokenizer))
-    start = fd.init(model, [[1]], max_new_tokens=2100, stop=fd.stop_strings(["Beautiful is worse"], smol.tokenizer))
+    script, model = smol.prompts(1, 1500).repeat(1, 7), _idle_model(len(smol.tokenizer))
+    start = fd.init(model, [[1]], max_new_tokens=10_100, stop=fd.stop_strings(["Beautiful is worse"], smol.tokenizer))
     early, late = Timing([], None), Timing([], None)
     for _ in range(4 * repeats):
         pieces = fd.stream(lambda state: fd.append(state, script[:, int(state.new_length)]), start, smol.tokenizer)
         clock = [time.perf_counter() for _ in pieces]
-        early.seconds.append((clock[250] - clock[150]) / 100)
-        late.seconds.append((clock[2050] - clock[1950]) / 100)
-    return "Streaming token 2,000 with a stop string, against token 200", early, late
+        early.seconds.append((clock[150] - clock[50]) / 100)
+        late.seconds.append((clock[10_050] - clock[9950]) / 100)
+    return "Streaming token 10,000 with a stop string, against token 100", early, late

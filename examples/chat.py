@@ -24,7 +24,7 @@ def chat(
         else:  # a template may rewrite old turns, so give it all: the cache is kept for what still matches
             state = fd.next_turn(state, ids, max_new_tokens=max_new_tokens, whole=True)
         state = fd.run(partial(fd.greedy_step, model), state)
-        answer = tokenizer.decode(fd.completions(state)[0], skip_special_tokens=True)
+        (answer,) = fd.texts(state, tokenizer)
         messages.append({"role": "assistant", "content": answer})
         yield answer
 

@@ -12,11 +12,11 @@ from fdecode.api.wrap import wrap
 from fdecode.core.public import *
 from fdecode.loops.continuous import run_continuous
 from fdecode.loops.run import iterate, run
-from fdecode.loops.stream import stream
+from fdecode.loops.stream import stream, texts
 from fdecode.processors.bans import bad_words_ids, logit_bias, prefix_allowed_tokens_fn, sequence_bias, suppress_tokens
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.cutoffs import epsilon_cutoff, eta_cutoff, min_p, mirostat, top_n_sigma, xtc
-from fdecode.processors.grammar import choice, json_schema, lark, regex
+from fdecode.processors.grammars.builders import choice, json_schema, lark, regex
 from fdecode.processors.lengths import (
     exponential_decay_length_penalty,
     forced_bos_token_id,
@@ -67,7 +67,7 @@ __all__ = [  # noqa: RUF022
     "constrained_beam_init", "beam_step", "ContrastiveState", "contrastive_init", "contrastive_step", "AssistedState",
     "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup",
     # Loops, and the rest
-    "run", "iterate", "stream", "run_continuous", "generate", "custom_generate", "DecodeError", "extend",
+    "run", "iterate", "stream", "texts", "run_continuous", "generate", "custom_generate", "DecodeError", "extend",
 ]  # fmt: skip
 
 

@@ -37,11 +37,12 @@ def test_every_option_of_generate_is_listed():
     assert [name for name in options.KNOWN if f"`{name}`" not in PAGES["generate.md"]] == []
 
 
-def test_every_option_of_the_command_line_is_listed(capsys):
+@pytest.mark.parametrize("command", ["batch", "chat"])
+def test_every_option_of_the_command_line_is_listed(capsys, command):
     with pytest.raises(SystemExit):
-        main(["batch", "--help"])
+        main([command, "--help"])
     flags = set(re.findall(r"--[a-z-]+[a-z]", capsys.readouterr().out)) - {"--help"}
-    assert [flag for flag in flags if flag not in PAGES["cli.md"]] == []
+    assert [flag for flag in flags if flag not in PAGES["cli.md"] + PAGES["batch.md"]] == []
 
 
 def test_every_page_and_recipe_is_listed():

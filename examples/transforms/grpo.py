@@ -21,7 +21,7 @@ def rollouts(seed: int) -> fd.State:
 
 def reward(state: fd.State) -> Float[torch.Tensor, "batch"]:
     """The number of digits."""
-    return torch.tensor([float(sum(map(str.isdigit, text))) for text in tokenizer.batch_decode(fd.completions(state))])
+    return torch.tensor([float(sum(map(str.isdigit, text))) for text in fd.texts(state, tokenizer)])
 
 
 ratios, before = [], reward(rollouts(seed=99)).mean()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import dataclasses
 import hashlib
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from fdecode.api.wrap import bound_to_copy, pretrained_in
+from fdecode.api.wrap import bound_to_copy, pretrained_in, wrap
 from fdecode.core.base.torch_internals import inference_mode
 from fdecode.core.base.tracing import with_grad
 from fdecode.core.model.fingerprint import Fingerprint
@@ -55,26 +57,35 @@ class Method:
         )
 
 
-def build_snapshot(model: Model, method: Method) -> Model:
+def into_snapshot(module: nn.Module, method: Method) -> Model:
+    """A snapshot that takes each layer's weights from a transformers model as it goes, and so leaves that spoilt."""
+    model = wrap(module)
+    # Live weights would keep the memory of every parameter alive, to watch it.
+    model = amend(model, weights=FixedWeights(model.weights.version(), model.weights.size, model.weights.placement()))
+    tuned = build_snapshot(model, method, consume=True)
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it, and keeps what was freed
+        ctypes.CDLL(None).malloc_trim(0)
+    return tuned
+
+
+def build_snapshot(model: Model, method: Method, *, consume: bool = False) -> Model:
     module = model.parts.module
     assert module is not None
     method = dataclasses.replace(method, kernels=method.kernels or kernels_for(model.device, method.compiles))
-    # Tensors made in inference mode would hide from a recording what their operators consist of.
-    with inference_mode(False), torch.autocast("cpu", enabled=False):
-        tuned, findings = with_grad(False, partial(_tuned, model, module, method))
-    parts = dataclasses.replace(
-        tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=fingerprint(model)
-    )
+    origin, placement = fingerprint(model), model.weights.placement()
     version, size = model.weights.version(), model.weights.size
     if not model.parts.optimized:
-        contents = _hash(repr((parts.fingerprint, outline(parts_of(module)))))
-        version = version._replace(contents=contents)
+        version = version._replace(contents=_hash(repr((origin, outline(parts_of(module))))))
+    # Tensors made in inference mode would hide from a recording what their operators consist of.
+    with inference_mode(False), torch.autocast("cpu", enabled=False):
+        tuned, findings = with_grad(False, partial(_tuned, model, module, method, consume))
+    parts = dataclasses.replace(tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=origin)
     if method.bits is not None:  # each kind of kernel rounds in its own way
         kind = f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
         whole, by_name = parts.fingerprint or (None, {})
         parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), by_name))
         version, size = version._replace(identity=f"{version.identity} at {kind}"), _bytes_of(tuned)
-    weights = FixedWeights(version, size, model.weights.placement())
+    weights = FixedWeights(version, size, placement)
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
 
 
@@ -91,7 +102,7 @@ def kernels_for(device: torch.device, compiles: bool) -> Kernels | str:
         return str(error)
 
 
-def _tuned(model: Model, module: nn.Module, method: Method) -> tuple[Model, Findings | None]:
+def _tuned(model: Model, module: nn.Module, method: Method, consume: bool) -> tuple[Model, Findings | None]:
     kernels = method.kernels if isinstance(method.kernels, Kernels) else None
     layout = _layout(model, kernels, method.bits)
     if pretrained_in(module) is None:
@@ -100,7 +111,7 @@ def _tuned(model: Model, module: nn.Module, method: Method) -> tuple[Model, Find
     else:
         from fdecode.hf.tuning.snapshot import snapshot_pretrained
 
-        result = snapshot_pretrained(module, layout, kernels, method.findings)
+        result = snapshot_pretrained(module, layout, kernels, method.findings, consume)
     if isinstance(layout, Quantizing) and not layout.count:
         raise DecodeError("`quantize` found no plain `nn.Linear` or `Conv1D` layers without hooks in this model.")
     return result

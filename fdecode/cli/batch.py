@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -13,51 +13,71 @@ from pathlib import Path
 from tqdm import tqdm
 
 import fdecode as fd
+from fdecode.cli.answers import Answerer
+from fdecode.cli.fields import Json
 from fdecode.cli.jobs import Jobs
-from fdecode.cli.options import SETTINGS, add_decoding_options, load_model, positive, sampler
-from fdecode.cli.prompts import MAX_LINE, Json, Line, read_prompts, short_hash
+from fdecode.cli.loading import Loaded, load_model
+from fdecode.cli.options import DEFAULT_BUDGET, SAMPLING, add_decoding_options, positive
+from fdecode.cli.prompts import Request, read_prompts, short_hash
 from fdecode.cli.ranks import Ranks
 from fdecode.cli.results import Results, result_of
 from fdecode.cli.terminal import error_line
 from fdecode.core.model.model import fingerprint
 
+# The flags that decide the results, besides those that have defaults.
+_HASHED = (
+    *(*SAMPLING, "stop", "json_schema", "regex", "repetition_penalty", "max_digits", "system", "template_option"),
+    *("keep_special_tokens", "lenient"),
+)
+
 
 def add_command(commands: argparse._SubParsersAction) -> None:
     summary = "Answer a file of prompts. Run it again to go on after an interruption."
     parser = commands.add_parser("batch", help=summary, description=summary, allow_abbrev=False)
-    about = f"text with a prompt on each line, or JSON Lines if named .jsonl; at most {MAX_LINE:,} characters a line"
+    about = "a .jsonl, .json, .csv or .tsv file, or else text with a prompt on each line"
     parser.add_argument("prompts", type=Path, metavar="PROMPTS", help=about)
     parser.add_argument("--output", type=Path, required=True, metavar="RESULTS", help="the JSON Lines file to add to")
     parser.add_argument("--batch-size", type=positive, default=8, metavar="N", help="prompts at once (default: 8)")
+    about = "of the prompts, such as windows-1252 (default: UTF-8, UTF-16 or UTF-32)"
+    parser.add_argument("--encoding", type=_encoding, metavar="NAME", help=about)
     add_decoding_options(parser)
     parser.set_defaults(run=_batch)
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"must be an encoding of text, such as windows-1252; got {name!r}") from None
+    return name
+
+
 def _batch(arguments: argparse.Namespace) -> int:
-    # What is cheap to check comes before the model loads.
-    sampler(arguments)
-    digests = [line.digest for line in read_prompts(arguments.prompts)]
+    digests = [request.digest for request in read_prompts(arguments.prompts, arguments.encoding)]
     if not digests:
         raise fd.DecodeError(f"{arguments.prompts} holds no prompts.")
     with Ranks() as ranks:
-        model, tokenizer = load_model(arguments.model, arguments.compile)
-        jobs, settings = Jobs(model, tokenizer, arguments), _settings_hash(arguments, model)
-        job = short_hash(settings + "".join(digests))
+        loaded = load_model(arguments.model, arguments)
+        answerer = Answerer(loaded, arguments)
+        flags = _hash_of_flags(arguments, loaded.model)
+        current = _hash_with_stored(flags, loaded, answerer)
+        job = short_hash(current + "".join(digests))
 
-        def work(done: set[int], keep: Callable[[Json], None]) -> None:
-            left = (line for line in _unchanged(arguments.prompts, digests) if line.index not in done)
-            outcomes = _outcomes(jobs, islice(left, ranks.rank, None, ranks.count))
-            ranks.collect((result_of(line, settings, outcome) for line, outcome in outcomes), keep)
+        def work(done: set[int], settings: str, keep: Callable[[Json], None]) -> None:
+            jobs = Jobs(answerer if settings == current else answerer.with_flags_alone())
+            left = (request for request in _unchanged(arguments, digests) if request.index not in done)
+            outcomes = jobs.outcomes(islice(left, ranks.rank, None, ranks.count))
+            ranks.collect((result_of(request, settings, outcome) for request, outcome in outcomes), keep)
 
         if ranks.rank:
-            done, first_job = ranks.from_first(None)
+            done, settings, first_job = ranks.from_first(None)
             if job != first_job:
                 raise fd.DecodeError(f"Rank {ranks.rank} has other prompts, settings or weights than rank 0.")
-            work(done, lambda _: None)
+            work(done, settings, lambda _: None)
             return 0
-        with closing(Results(arguments.output, settings, digests)) as results:
-            done, _ = ranks.from_first((set(results.done), job))
-            return _write_results(results, len(digests), lambda keep: work(done, keep))
+        with closing(Results(arguments.output, [current, flags], digests)) as results:
+            done, settings, _ = ranks.from_first((set(results.done), results.settings, job))
+            return _write_results(results, len(digests), lambda keep: work(done, settings, keep))
 
 
 def _write_results(results: Results, total: int, work: Callable[..., None]) -> int:
@@ -72,38 +92,34 @@ def _write_results(results: Results, total: int, work: Callable[..., None]) -> i
 
         work(keep)
     if results.errors:
-        sys.stderr.write(error_line(f"{len(results.errors)} of {total} prompts failed. Mend them, and run again."))
+        advice = "Mend them where they stand, and run again. Do not delete them, since results go by position."
+        sys.stderr.write(error_line(f"{len(results.errors)} of {total} prompts failed. {advice}"))
     return 1 if results.errors else 0
 
 
-def _settings_hash(arguments: argparse.Namespace, model: fd.Model) -> str:
-    """Of all that decides the results. Unset options are left out, so that new ones in a later release do no harm."""
-    settings = {name: getattr(arguments, name) for name in (*SETTINGS, "max_new_tokens", "num_beams")}
+def _hash_of_flags(arguments: argparse.Namespace, model: fd.Model) -> str:
+    """Of the flags and the weights, as the first results files have it. Unset flags are left out, so more can come."""
+    flags = {name: value for name in _HASHED if (value := getattr(arguments, name)) is not None and value is not False}
     weights = fingerprint(model)
-    settings |= {"seed": arguments.seed or 0, "model": weights.whole if weights else arguments.model}
-    return short_hash(json.dumps({name: value for name, value in sorted(settings.items()) if value is not None}))
+    flags |= {"seed": arguments.seed or 0, "model": weights.whole if weights else arguments.model}
+    flags |= {"max_new_tokens": arguments.max_new_tokens or DEFAULT_BUDGET, "num_beams": arguments.num_beams or 1}
+    return short_hash(json.dumps(dict(sorted(flags.items()))))
 
 
-def _unchanged(path: Path, digests: list[str]) -> Iterator[Line]:
-    lines = read_prompts(path)
+def _hash_with_stored(flags: str, loaded: Loaded, answerer: Answerer) -> str:
+    """Of all that decides the results."""
+    beams, vocabulary = answerer.rules({}).options.num_beams or 1, loaded.tokenizer.get_vocab()
+    stored = {**loaded.stored, "num_beams": beams}
+    if answerer.arguments.max_new_tokens is not None:
+        stored = {name: value for name, value in stored.items() if name not in ("max_new_tokens", "max_length")}
+    parts = [flags, stored, loaded.eos, loaded.tokenizer.chat_template, vocabulary, loaded.adapter_scales]
+    return short_hash(json.dumps(parts, sort_keys=True))
+
+
+def _unchanged(arguments: argparse.Namespace, digests: list[str]) -> Iterator[Request]:
+    requests = read_prompts(arguments.prompts, arguments.encoding)
     for digest in digests:
-        line = next(lines, None)
-        if line is None or line.digest != digest:
-            raise fd.DecodeError(f"{path} changed while it was being read. Run again to go on.")
-        yield line
-
-
-def _outcomes(jobs: Jobs, lines: Iterable[Line]) -> Iterator[tuple[Line, dict[str, str]]]:
-    refused: list[tuple[Line, dict[str, str]]] = []
-
-    def states() -> Iterator[fd.State]:
-        for line in lines:
-            try:
-                yield jobs.start(line)
-            except fd.DecodeError as error:
-                refused.append((line, {"error": str(error)}))
-
-    for outcome in jobs.finish(states()):
-        yield from (*refused, outcome)
-        refused.clear()
-    yield from refused
+        request = next(requests, None)
+        if request is None or request.digest != digest:
+            raise fd.DecodeError(f"{arguments.prompts} changed while it was being read. Run again to go on.")
+        yield request

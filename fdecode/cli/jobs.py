@@ -1,105 +1,111 @@
-"""Decode lines of a prompts file in shared batches, each under its own settings."""
+"""Decode the requests of a prompts file in shared batches, each under its own settings."""
 
-import argparse
 import functools
-import json
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
 import fdecode as fd
-from fdecode.cli.options import SETTINGS, begin_search, drafter, encode_prompt, grammar, sampler, stop
-from fdecode.cli.prompts import Line, short_hash
-from fdecode.loops.stream import before_stops
+from fdecode.cli.answers import Answerer, Rules
+from fdecode.cli.fields import Json
+from fdecode.cli.prompts import Request, short_hash
+from fdecode.processors.failures import collecting
 from fdecode.processors.rule import Logits
-from fdecode.processors.stops import strings_of
-from fdecode.text.tokenizer import FastTokenizer
-
-_FAILED = "Decoding failed: every token was banned, or the scores held NaN."
 
 
-@dataclass(frozen=True, eq=False)
-class _Rules:
-    process: fd.Processor
-    stop: fd.Stop | None
-    sampled: bool
+@dataclass
+class _Job:
+    request: Request
+    answers: list[str] = field(default_factory=list)  # to its `turns` so far
+    plain: list[str] = field(default_factory=list)  # the same without special tokens, for the chat template
+    reason: str = "every token was banned, or the scores held NaN."  # if it fails
 
 
 class Jobs:
-    """Each row carries its line's index in `extras`, by which one processor and one stop find its rules."""
+    """Each row carries its request's index in `extras`, by which one processor and one stop find its rules."""
 
-    def __init__(self, model: fd.Model, tokenizer: FastTokenizer, arguments: argparse.Namespace) -> None:
-        self.model, self.tokenizer, self.arguments = model, tokenizer, arguments
-        self.drafter = drafter(arguments, tokenizer)
-        self.running: dict[int, tuple[Line, _Rules]] = {}
-        self.rules = functools.lru_cache(64)(self._rules)  # a grammar is slow to build
-        self.rules("{}")  # a bad option is the command's error, not each line's
+    def __init__(self, answerer: Answerer) -> None:
+        self.answerer, self.arguments = answerer, answerer.arguments
+        self.waiting: deque[_Job] = deque()  # for a later turn
+        self.running: dict[int, tuple[_Job, Rules]] = {}
+        self.ended: deque[tuple[Request, Json]] = deque()
 
-    def start(self, line: Line) -> fd.State:
-        """The line's first state. Raises if the line cannot be served."""
-        if line.error:
-            raise fd.DecodeError(line.error)
-        fields = line.fields
-        rules = self.rules(json.dumps({name: fields[name] for name in SETTINGS if name in fields}))
-        ids = encode_prompt(self.tokenizer, fields.get("messages") or fields["prompt"])
-        if len(ids) > (most := self.tokenizer.model_max_length):
-            raise fd.DecodeError(f"The prompt has {len(ids)} tokens, but the model takes {most}.")
-        budget = fields.get("max_new_tokens", self.arguments.max_new_tokens)
-        seed = fields.get("seed", int(short_hash(f"{self.arguments.seed or 0} {line.index}"), 16))
-        state = fd.init(self.model, ids, [1] * len(ids), max_new_tokens=budget, seed=seed, stop=self._stop)
-        self.running[line.index] = line, rules
-        return fd.with_extras(state, line=[line.index])
+    def outcomes(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Json]]:
+        """Each request with its outcome, in the order in which they end."""
+        jobs, is_first = map(_Job, requests), True
+        while is_first or self.waiting:
+            for row in self._finished_rows(self._states(jobs)):
+                self._end_turn(row)
+                yield from self._take_ended()
+            is_first = False
+        yield from self._take_ended()
 
-    def finish(self, states: Iterable[fd.State]) -> Iterator[tuple[Line, dict[str, str]]]:
-        """Each line with its outcome, in the order in which they end."""
-        if self.arguments.num_beams > 1 or self.drafter is not None:
-            rows = self._searched(states)
-        else:
-            step = functools.partial(fd.sample_step, self.model, process=self._process)
-            rows = (row for _, row in fd.run_continuous(step, states, batch_size=self.arguments.batch_size))
-        for row in rows:
-            line, rules = self.running.pop(int(row.extras["line"]))
-            yield line, self._outcome(row, rules)
+    def _take_ended(self) -> Iterator[tuple[Request, Json]]:
+        while self.ended:
+            yield self.ended.popleft()
 
-    def _rules(self, overrides: str) -> _Rules:
-        own = json.loads(overrides)
-        shape = {"regex": None, "json_schema": None} if own.keys() & {"regex", "json_schema"} else {}
-        settings = argparse.Namespace(**vars(self.arguments) | shape | own)
-        sampling = sampler(settings)
-        # At temperature 0 a row is greedy, so it can share a sampling step with the others.
-        choice = fd.temperature(0) if sampling is None and settings.num_beams == 1 else sampling
-        process = fd.chain(grammar(settings, self.tokenizer), choice)
-        return _Rules(process, stop(settings, self.tokenizer), sampled=choice is not None)
+    def _states(self, jobs: Iterator[_Job]) -> Iterator[fd.State]:
+        while job := self.waiting.popleft() if self.waiting else next(jobs, None):
+            try:
+                state = self._start(job)
+            except fd.DecodeError as error:
+                self.ended.append((job.request, {"error": str(error)}))
+            else:
+                yield state
+
+    def _start(self, job: _Job) -> fd.State:
+        request, turn = job.request, len(job.answers)
+        if request.error:
+            raise fd.DecodeError(request.error)
+        fields = request.fields | _conversation(request.fields.get("turns"), job.plain)
+        seed = fields.get("seed", int(short_hash(f"{self.arguments.seed or 0} {request.index}"), 16))
+        state = self.answerer.start(fields, int(short_hash(f"{seed} {turn}"), 16) if turn else seed)
+        self.running[request.index] = job, self.answerer.rules(fields)
+        return fd.with_extras(fd.with_stop(state, self._stop), request=[request.index])
+
+    def _finished_rows(self, states: Iterable[fd.State]) -> Iterator[fd.State]:
+        if (self.answerer.rules({}).options.num_beams or 1) > 1 or self.answerer.drafter is not None:
+            return self._searched(states)
+        step = functools.partial(fd.sample_step, self.answerer.model, process=fd.chain(self._process, self._greedy))
+        return (row for _, row in fd.run_continuous(step, states, batch_size=self.arguments.batch_size))
 
     def _searched(self, states: Iterable[fd.State]) -> Iterator[fd.State]:
         """A search has a state of its own, which takes no newcomers, so it runs in fixed batches."""
-        for sampled, alike in groupby(states, lambda state: self.running[int(state.extras["line"])][1].sampled):
+        for _, alike in groupby(states, lambda state: self._rules_of(state)[0].options.do_sample):
             while batch := list(islice(alike, self.arguments.batch_size)):
-                step, search = begin_search(
-                    fd.concat_rows(batch), self.arguments.num_beams, self.drafter, sampled=sampled
-                )
+                rules = replace(self._rules_of(batch[0])[0], process=self._process)
                 try:
-                    state = fd.run(functools.partial(step, self.model, process=self._process), search).state
+                    state = fd.run(*self.answerer.search(fd.concat_rows(batch), rules)).state
                 except fd.DecodeError as error:
                     if (state := error.state) is None:
                         raise
                 yield from (fd.select_rows(state, [row]) for row in range(state.batch_size))
 
-    def _by_rules(self, state: fd.State) -> Iterator[tuple[_Rules, Int[Tensor, "_"], fd.State]]:
-        groups: dict[_Rules, list[int]] = {}
-        for row, index in enumerate(state.extras["line"].tolist()):
-            groups.setdefault(self.running[index][1], []).append(row)
+    def _rules_of(self, state: fd.State) -> list[Rules]:
+        return [self.running[index][1] for index in state.extras["request"].tolist()]
+
+    def _by_rules(self, state: fd.State) -> Iterator[tuple[Rules, list[int], fd.State]]:
+        groups: dict[Rules, list[int]] = {}
+        for row, rules in enumerate(self._rules_of(state)):
+            groups.setdefault(rules, []).append(row)
         for rules, rows in groups.items():
-            yield rules, state.new_length.new_tensor(rows), state if len(groups) == 1 else fd.select_rows(state, rows)
+            yield rules, rows, state if len(groups) == 1 else fd.select_rows(state, rows)
 
     def _process(self, logits: Logits, state: fd.State) -> Logits:
         for rules, rows, part in self._by_rules(state):
-            logits[rows] = rules.process(logits[rows], part)
+            logits[rows] = collecting(reasons := [], rules.process, logits[rows], part)
+            for index in part.extras["request"][logits[rows].isneginf().all(1)].tolist() if reasons else ():
+                self.running[index][0].reason = reasons[-1]
         return logits
+
+    def _greedy(self, logits: Logits, state: fd.State) -> Logits:
+        """At temperature 0 a row is greedy, so it can share a sampling step with the others."""
+        return fd.temperature([float(rules.options.do_sample) for rules in self._rules_of(state)])(logits, state)
 
     def _stop(self, state: fd.State) -> Bool[Tensor, "batch"]:
         met = torch.zeros_like(state.finished)
@@ -108,9 +114,25 @@ class Jobs:
                 met[rows] = rules.stop(part)
         return met
 
-    def _outcome(self, row: fd.State, rules: _Rules) -> dict[str, str]:
-        reason = fd.Finish(int(row.finish_reason))
+    def _end_turn(self, row: fd.State) -> None:
+        job, rules = self.running.pop(int(row.extras["request"]))
+        reason, turns = fd.Finish(int(row.finish_reason)), job.request.fields.get("turns", ())
         if reason == fd.Finish.FAILED:
-            return {"error": _FAILED}
-        text = self.tokenizer.decode(fd.completions(row)[0], skip_special_tokens=True)
-        return {"text": before_stops(text, strings_of(rules.stop)), "finish_reason": reason.name.lower()}
+            self.ended.append((job.request, {"error": f"Decoding failed: {job.reason}"}))
+            return
+        skip = not self.arguments.keep_special_tokens
+        job.answers += fd.texts(fd.with_stop(row, rules.stop), self.answerer.tokenizer, skip_special_tokens=skip)
+        if len(job.answers) < len(turns):
+            job.plain += fd.texts(fd.with_stop(row, rules.stop), self.answerer.tokenizer)
+            self.waiting.append(job)
+            return
+        outcome = {"text": job.answers[-1], "finish_reason": reason.name.lower()}
+        self.ended.append((job.request, outcome | {"turns": job.answers} if turns else outcome))
+
+
+def _conversation(turns: list[str] | None, answers: list[str]) -> Json:
+    """The fields that ask the next of the `turns`."""
+    if turns is None or len(turns) == 1:
+        return {} if turns is None else {"prompt": turns[0]}
+    texts = [*(text for pair in zip(turns, answers, strict=False) for text in pair), turns[len(answers)]]
+    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}

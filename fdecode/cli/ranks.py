@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from fdecode.cli.prompts import Json
+from fdecode.cli.fields import Json
 from fdecode.core.public import DecodeError
 
 _PATIENCE = timedelta(days=7)  # a rank that is done waits for the slowest; torchrun itself notices a dead one

@@ -2,43 +2,67 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator, Sequence
-from io import BufferedRandom
+from contextlib import ExitStack
 from pathlib import Path
 
+import filelock
+
 from fdecode.api.saving.files import write_atomically
-from fdecode.cli.prompts import Json, Line
+from fdecode.cli.fields import Json
+from fdecode.cli.prompts import Request
 from fdecode.core.public import DecodeError
 
 VERSION = 1
 _OPENING = b'{"index": '
 _ADVICE = "Choose another --output."
+_NAMES = ("index", "id", "text", "turns", "finish_reason", "error", "format", "settings_hash", "prompt_hash")
 
 
-def result_of(line: Line, settings: str, outcome: dict[str, str]) -> Json:
+def result_of(request: Request, settings: str, outcome: Json) -> Json:
     """`outcome` has `text` and `finish_reason`, or `error`."""
     if "error" in outcome:
-        outcome = {"error": f"line {line.number}: {outcome['error']}"}
-    origin = {"format": VERSION, "settings_hash": settings, "prompt_hash": line.digest}
-    return {"index": line.index, "id": line.fields.get("id"), **outcome, **origin}
+        outcome = {"error": f"{request.place}: {outcome['error']}"}
+    carried = {_free_name(name, request.carried): value for name, value in request.carried.items()}
+    origin = {"format": VERSION, "settings_hash": settings, "prompt_hash": request.digest}
+    return {"index": request.index, "id": request.id, **outcome, **carried, **origin}
+
+
+def _free_name(name: str, carried: Json) -> str:
+    if name in _NAMES:
+        while (name := f"input_{name}") in carried:
+            pass
+    return name
 
 
 class Results:
     """An open, locked results file. Nothing in it changes until all of it is known to belong to this run.
 
-    `digests` are those of the prompts, by index.
+    `digests` are those of the prompts, by index. `settings` is the one of the `accepted` hashes that the file began
+    with, or else the first.
     """
 
-    def __init__(self, path: Path, settings: str, digests: Sequence[str]) -> None:
-        self.path, self.settings, self.digests = path, settings, digests
+    def __init__(self, path: Path, accepted: Sequence[str], digests: Sequence[str]) -> None:
+        self.path, self.accepted, self.digests = path, accepted, digests
         self.done: set[int] = set()
         self.errors: list[str] = []
+        if path.exists() and not path.is_file():
+            raise DecodeError(f"{path} is not a regular file. {_ADVICE}")
         try:
-            while not self._open():
-                pass
+            with ExitStack() as held:
+                path.parent.resolve(strict=True)  # or the lock would make the folder
+                held.enter_context(filelock.FileLock(f"{path.resolve()}.lock", timeout=0))
+                self._read()
+                self.file = path.open("ab")
+                self.held = held.pop_all()
+        except filelock.Timeout:
+            raise DecodeError(f"Another run is writing to {path}. Wait for it, or stop it.") from None
         except OSError as error:
             raise DecodeError(f"Cannot write the results to {path}: {error.strerror or error}.") from error
+
+    @property
+    def settings(self) -> str:
+        return self.accepted[0]
 
     def add(self, result: Json) -> None:
         try:
@@ -51,44 +75,32 @@ class Results:
 
     def close(self) -> None:
         self.file.raw.close()  # all is flushed but what a full disk has refused, and that must not raise again
+        self.held.close()
 
     def _note(self, result: Json) -> None:
         self.done.add(result["index"])
         if "error" in result:
             self.errors.append(result["error"])
 
-    def _open(self) -> bool:
-        """False if the file had to be written anew, without a torn last line or the errors of mended prompts."""
-        if self.path.exists() and not self.path.is_file():
-            raise DecodeError(f"{self.path} is not a regular file. {_ADVICE}")
-        self.file, self.done, self.errors = self.path.open("a+b"), set(), []
-        try:
-            _lock(self.file, self.path)
-            kept = sum(len(line) for line in self._kept_lines(note=True))
-            if kept == self.file.tell() and self._ends_a_line(kept):
-                return True
-            write_atomically(self.path, self._kept_lines(note=False))
-        except BaseException:
-            self.close()
-            raise
-        self.close()
-        return False
-
-    def _ends_a_line(self, size: int) -> bool:
-        self.file.seek(max(size - 1, 0))
-        return self.file.read() in (b"", b"\n")
-
-    def _kept_lines(self, *, note: bool) -> Iterator[bytes]:
-        self.file.seek(0)
-        for number, line in enumerate(self.file, 1):
-            result = self._parsed(line, number) if line.strip() else None
-            if result is None or not self._is_current(result):
-                continue
-            if note and result["index"] in self.done:
+    def _read(self) -> None:
+        """Note what is done. Write the file anew if it has a torn last line, or the errors of mended prompts."""
+        is_clean = True
+        for number, line, result in self._lines() if self.path.exists() else ():
+            is_clean = is_clean and result is not None and line.endswith(b"\n")
+            if result is not None and result["index"] in self.done:
                 raise DecodeError(f"{self.path} has two results for index {result['index']}. Remove line {number}.")
-            if note:
+            if result is not None:
                 self._note(result)
-            yield line.removesuffix(b"\n") + b"\n"
+        if not is_clean:
+            kept = (line.removesuffix(b"\n") + b"\n" for _, line, result in self._lines() if result is not None)
+            write_atomically(self.path, kept)
+
+    def _lines(self) -> Iterator[tuple[int, bytes, Json | None]]:
+        """Each line with its number, and its result if that is to be kept."""
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                result = self._parsed(line, number) if line.strip() else None
+                yield number, line, result if result is not None and self._is_current(result) else None
 
     def _parsed(self, line: bytes, number: int) -> Json | None:
         try:
@@ -105,24 +117,17 @@ class Results:
         return result
 
     def _is_current(self, result: Json) -> bool:
-        if result.get("settings_hash") != self.settings:
-            raise DecodeError(f"{self.path} holds results of another model or other settings. {_ADVICE}")
+        if result.get("settings_hash") not in self.accepted:
+            raise DecodeError(
+                f"{self.path} holds results of another model, another chat template or other settings. {_ADVICE}"
+            )
+        self.accepted = [result["settings_hash"]]
         index = result["index"]
         if 0 <= index < len(self.digests) and result.get("prompt_hash") == self.digests[index]:
             return True
         if "error" not in result:
-            raise DecodeError(f"{self.path} holds a result for another prompt at index {index}. {_ADVICE}")
+            raise DecodeError(
+                f"{self.path} holds a result for another prompt at index {index}. Results go by position, so keep "
+                "every line in its place: put back one that you deleted, even a bad one. Or choose another --output."
+            )
         return False
-
-
-def _lock(file: BufferedRandom, path: Path) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = os.path.samestat(os.fstat(file.fileno()), path.stat())
-        except BlockingIOError:
-            ours = False
-        if not ours:
-            raise DecodeError(f"Another run is writing to {path}. Wait for it, or stop it.")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fdecode.core.public import DecodeError, Finish, State, completions
 from fdecode.extend import require_values
+from fdecode.processors.failures import collecting
 
 
 @runtime_checkable
@@ -31,10 +32,14 @@ def iterate(step: Callable[[S], S], state: S) -> Iterator[S]:
     >>> [fd.completions(each) for each in fd.iterate(partial(fd.greedy_step, counter), state)]
     [[[1]], [[1, 2]]]
     """
+    reasons: list[str] = []
     while not _finished(state):
-        state = step(state)
+        state = collecting(reasons, step, state)
         yield state
-    if (state.state.finish_reason == Finish.FAILED).any():
+    if failed := (state.state.finish_reason.flatten() == Finish.FAILED).nonzero().flatten().tolist():
+        if reasons:
+            message = f"Decoding failed in rows {failed[:10]}, and this error's `.state` has the others."
+            raise DecodeError("\n".join([message, *reasons[-3:]]), state=state.state)
         completions(state.state)  # raises, and says which row failed
 
 

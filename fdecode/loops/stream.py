@@ -1,21 +1,38 @@
-"""Text as it is generated."""
+"""The text of completions: whole, or as it is generated."""
 
 from collections.abc import Callable, Iterator
 
-from fdecode.core.public import DecodeError, State
+from fdecode.core.public import DecodeError, State, completions
+from fdecode.extend import check_state, require_values
 from fdecode.loops.run import S, iterate
 from fdecode.processors.stops import strings_of
 from fdecode.steps.candidates import completions_agree
-from fdecode.text.detokenizer import Detokenizer, partial_match_length
-from fdecode.text.tokenizer import Tokenizer, check_tokenizer
+from fdecode.text.completion import CompletionText, Reader
+from fdecode.text.tokenizer import Tokenizer
 
 
-def stream(step: Callable[[S], S], state: S, tokenizer: Tokenizer) -> Iterator[tuple[S, list[str]]]:
-    """Yield the state after each step, with each row's new text. A row's pieces join to the text of its completion.
+def texts(state: State, tokenizer: Tokenizer, *, skip_special_tokens: bool = True) -> list[str]:
+    """Each completion as text: what it adds to its prompt's text, up to a stop string that ended it.
 
-    Special tokens are left out, and so is the text from one of the state's stop strings on. A character is held back
-    until it is whole, and a possible start of a stop string until it is settled. Nothing runs between two pieces, so
-    leaving the loop stops the work.
+    It is what the pieces of `stream` join to, so a live row gives only its settled text. Raises if a row has failed.
+
+    >>> from types import SimpleNamespace
+    >>> letters = SimpleNamespace(decode=lambda ids, **_: "".join("abcdefghij"[token] for token in ids))
+    >>> state = fd.init(counter, [[0], [5]], max_new_tokens=4, stop=fd.stop_strings("de", letters))
+    >>> fd.texts(fd.run(partial(fd.greedy_step, counter), state), letters)
+    ['bc', 'ghij']
+    """
+    rows = zip(_rows(state, tokenizer, skip_special_tokens), completions(state), state.finished.tolist(), strict=True)
+    return [row.feed(tokens, last=finished) for row, tokens, finished in rows]
+
+
+def stream(
+    step: Callable[[S], S], state: S, tokenizer: Tokenizer, *, skip_special_tokens: bool = True
+) -> Iterator[tuple[S, list[str]]]:
+    """Yield the state after each step, with each row's new text. A row's pieces join to what `texts` gives.
+
+    A character is held back until it is whole, and a possible start of a stop string until it is settled. Nothing
+    runs between two pieces, so leaving the loop stops the work.
 
     >>> from types import SimpleNamespace
     >>> letters = SimpleNamespace(decode=lambda ids, **_: "".join("abcdefghij"[token] for token in ids))
@@ -23,8 +40,7 @@ def stream(step: Callable[[S], S], state: S, tokenizer: Tokenizer) -> Iterator[t
     >>> [pieces for _, pieces in fd.stream(partial(fd.greedy_step, counter), state, letters)]
     [['b', 'e'], ['c', 'f']]
     """
-    check_tokenizer(tokenizer)
-    rows = [_Row(tokenizer, strings_of(state.state.stop)) for _ in range(state.state.batch_size)]
+    rows = _rows(state.state, tokenizer, skip_special_tokens)
     read, before = [0] * len(rows), state.state
     for state in iterate(step, state):  # noqa: B020 (rebinding lets go of the first state's cache)
         now = state.state
@@ -38,24 +54,10 @@ def stream(step: Callable[[S], S], state: S, tokenizer: Tokenizer) -> Iterator[t
         yield state, pieces
 
 
-def before_stops(text: str, stops: tuple[str, ...]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
-
-
-class _Row:
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...]) -> None:
-        self.text, self.stops, self.held, self.over = Detokenizer(tokenizer), stops, "", False
-
-    def feed(self, tokens: list[int], *, last: bool) -> str:
-        if not tokens and (self.over or not last):
-            return ""
-        text, self.over = self.held + self.text.feed(tokens, last=last), last
-        if last:
-            self.held = ""
-            return before_stops(text, self.stops)
-        end = len(text) - partial_match_length(text, self.stops)
-        self.held = text[end:]
-        return text[:end]
+def _rows(state: State, tokenizer: Tokenizer, skip_special_tokens: bool) -> list[CompletionText]:
+    check_state(state)
+    require_values(state.new_ids, "Text")
+    return Reader(tokenizer).rows(state, strings_of(state.stop), skip_special_tokens=skip_special_tokens)
 
 
 def _check_only_grew(before: State, now: State) -> None:

@@ -4,46 +4,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, Stop
 from fdecode.extend import TensorLike, check_result, require_values
 from fdecode.processors.matching import Sequences, sequences
-from fdecode.text.detokenizer import decode_suffix
-from fdecode.text.tokenizer import Tokenizer, check_tokenizer
-
-_END = 64  # characters
+from fdecode.text.completion import Reader
+from fdecode.text.tokenizer import Tokenizer, is_text
 
 
 @dataclass(frozen=True, eq=False)
 class StopStrings:
     strings: tuple[str, ...]
-    tokenizer: Tokenizer
+    reader: Reader
 
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         require_values(state.new_ids, "`stop_strings`")
-        rows = zip(state.new_ids, state.new_length.tolist(), strict=True)
-        return torch.tensor([self._is_met(row[:length]) for row, length in rows], dtype=torch.bool, device=state.device)
-
-    def _is_met(self, tokens: Int[Tensor, "length"]) -> bool:
-        # A long string is looked for only where its end has just appeared.
-        text = self._recent_text(tokens, ends := [string[-_END:] for string in self.strings])
-        near = [string for string, end in zip(self.strings, ends, strict=True) if end in text]
-        if any(len(string) > _END for string in near):
-            text = self._recent_text(tokens, near)
-        return any(string in text for string in near)
-
-    def _recent_text(self, tokens: Int[Tensor, "length"], strings: list[str]) -> str:
-        # A token has at least a byte, so a new match lies within this many; the one more decides a leading space.
-        span = max(len(string.encode()) for string in strings) + 1
-        return decode_suffix(self.tokenizer, tokens[-span - 3 :].tolist(), span)
+        return torch.tensor(self.reader.meets(state, self.strings), dtype=torch.bool, device=state.device)
 
 
 def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:
-    """End a row once the text of its completion holds one of `strings`, however that is split into tokens.
+    """End a row at the token that completes one of `strings` in its completion's text, special tokens spelled out.
 
-    The row keeps the token that completed the string. `stream` leaves the string, and what follows it, out.
+    The row keeps that token. `texts` and `stream` leave the string, and what follows it, out.
 
     >>> from types import SimpleNamespace
     >>> letters = SimpleNamespace(decode=lambda ids, **_: "".join("abcdefghij"[token] for token in ids))
@@ -52,14 +36,9 @@ def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:
     'bcd'
     """
     strings = tuple(strings) if isinstance(strings, Iterable) and not isinstance(strings, str) else (strings,)
-    if not strings or not all(isinstance(string, str) and string and _is_text(string) for string in strings):
+    if not strings or not all(isinstance(string, str) and string and is_text(string) for string in strings):
         raise DecodeError(f"`stop_strings` needs one or more strings of text, none of them empty; got {strings!r:.60}.")
-    check_tokenizer(tokenizer)
-    return StopStrings(strings, tokenizer)
-
-
-def _is_text(string: str) -> bool:
-    return not any("\ud800" <= character <= "\udfff" for character in string)
+    return StopStrings(strings, Reader(tokenizer))
 
 
 @dataclass(frozen=True)

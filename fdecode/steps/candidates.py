@@ -42,5 +42,9 @@ def forward_in_turns(model: fd.Model, state: fd.State, copies: int) -> fd.State:
 def completions_agree(first: fd.State, second: fd.State) -> bool:
     """Whether each row's completions are the same for as far as both go."""
     width = min(first.new_ids.shape[1], second.new_ids.shape[1])
-    both = first.new_mask[:, :width] & second.new_mask[:, :width]
-    return not ((first.new_ids[:, :width] != second.new_ids[:, :width]) & both).any()
+    ours, theirs = first.new_ids[:, :width], second.new_ids[:, :width]
+    # Mostly even the padding is the same, which is much quicker to tell.
+    return (
+        torch.equal(ours, theirs)
+        or not ((ours != theirs) & first.new_mask[:, :width] & second.new_mask[:, :width]).any()
+    )

@@ -1,1 +1,1 @@
-"""Tokens to text."""
+"""The one definition of a completion's text, behind `texts`, `stream`, stop strings and grammars."""

@@ -1,5 +1,6 @@
 """What fdecode asks of a tokenizer. transformers' fast tokenizers have all of it."""
 
+import re
 from typing import Any, Protocol, runtime_checkable
 
 from fdecode.core.public import DecodeError
@@ -31,3 +32,8 @@ class FastTokenizer(TwoWayTokenizer, Protocol):
 def check_tokenizer(tokenizer: object) -> None:
     if not callable(getattr(tokenizer, "decode", None)):
         raise DecodeError(f"`tokenizer` needs `decode(ids, skip_special_tokens=...)`, got {type(tokenizer).__name__}.")
+
+
+def is_text(string: str) -> bool:
+    """False if it holds half a character, as Python's stand-ins for bad bytes are. No tokenizer takes those."""
+    return re.search("[\ud800-\udfff]", string) is None

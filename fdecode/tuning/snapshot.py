@@ -1,7 +1,8 @@
 """Copy a module for inference, putting faster layers in place of those that a rule knows."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -18,35 +19,55 @@ TuningRule: TypeAlias = Callable[[nn.Module], nn.Module | None]
 
 
 def snapshot(
-    module: nn.Module, layout: Layout, rules: Sequence[TuningRule] = (), siblings: Iterable[Sequence[nn.Module]] = ()
+    module: nn.Module,
+    layout: Layout,
+    rules: Sequence[TuningRule] = (),
+    siblings: Iterable[Sequence[nn.Module]] = (),
+    *,
+    consume: bool = False,
 ) -> nn.Module:
     """A deep copy in eval mode. Replaced layers are never copied first, so the weights are not held three times.
 
-    Linear layers get `layout`. Each group of `siblings` is expected to read one input.
+    Linear layers get `layout`. Each group of `siblings` is expected to read one input. With `consume`, the module
+    loses each layer's parameters as that is replaced, so they are not held twice either.
     """
     # deepcopy looks each object up here before it copies it.
     replacements: dict[int, nn.Module] = {}
+    users = Counter(id(parameter) for layer in module.modules() for parameter in layer.parameters(recurse=False))
+
+    def replace(layer: nn.Module, replacement: nn.Module) -> None:
+        replacements[id(layer)] = replacement
+        for parameter in layer.parameters() if consume else ():
+            users[id(parameter)] -= 1
+            if not users[id(parameter)]:  # a tied one is still needed
+                parameter.data = parameter.new_empty(0)
+
     with torch.no_grad():
         for layers in siblings:
-            if all(map(_is_plain, layers)) and (parts := merge([_without_lora(each) for each in layers], layout)):
-                replacements |= dict(zip(map(id, layers), parts, strict=True))
-        _find_replacements(module, [partial(lay_out_linear, layout), *rules], replacements)
+            is_new = not any(id(layer) in replacements for layer in layers)
+            if is_new and all(map(_is_plain, layers)) and (parts := merge([*map(_without_lora, layers)], layout)):
+                for layer, part in zip(layers, parts, strict=True):
+                    replace(layer, part)
+        for layer, replacement in _replacements(module, [partial(lay_out_linear, layout), *rules], replacements):
+            replace(layer, replacement)
     return copy.deepcopy(module, replacements).eval().requires_grad_(False)
 
 
-def _find_replacements(layer: nn.Module, rules: Sequence[TuningRule], found: dict[int, nn.Module]) -> None:
-    if id(layer) in found:
+def _replacements(
+    layer: nn.Module, rules: Sequence[TuningRule], replaced: Container[int]
+) -> Iterator[tuple[nn.Module, nn.Module]]:
+    if id(layer) in replaced:
         return
     if _is_plain(layer):
         plain = _without_lora(layer)
         replacement = next((each for rule in rules if _is_plain(plain) and (each := rule(plain)) is not None), None)
         if replacement is not None or plain is not layer:
-            found[id(layer)] = copy.deepcopy(plain) if replacement is None else replacement
+            yield layer, copy.deepcopy(plain) if replacement is None else replacement
             return
     # An adapter's own matrices stay as they were trained, and some adapters read or edit the layer that they adapt.
     adapted = [layer.get_submodule("base_layer")] if only_calls_its_base(layer) else []
     for child in adapted if hasattr(layer, "base_layer") else layer.children():
-        _find_replacements(child, rules, found)
+        yield from _replacements(child, rules, replaced)
 
 
 def _without_lora(layer: nn.Module) -> nn.Module:

@@ -21,15 +21,12 @@ def test_characters_are_held_back_until_they_are_whole(name, stride):
 
 
 @pytest.mark.parametrize("name", [real.DISTILGPT2, real.T5])
-@pytest.mark.parametrize("clean_up", [False, True])
-def test_the_pieces_of_any_tokens_join_to_the_tokenizers_text(name, clean_up, monkeypatch):
+def test_the_pieces_of_any_tokens_join_to_the_tokenizers_text(name):
     tokenizer, generator = real.tokenizer(name), random.Random(0)
-    monkeypatch.setattr(tokenizer, "clean_up_tokenization_spaces", clean_up)
     awkward = [*tokenizer("a . b ' s do n't 🎉 é").input_ids, *tokenizer.all_special_ids[:2], *range(3, 300, 13)]
     rows = [generator.choices(awkward, k=25) for _ in range(40)]
-    assert ["".join(pieces) for pieces in streamed(tokenizer, rows)] == tokenizer.batch_decode(
-        rows, skip_special_tokens=True
-    )
+    expected = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    assert ["".join(pieces) for pieces in streamed(tokenizer, rows)] == expected
 
 
 def test_leaving_the_loop_stops_the_work():

@@ -67,4 +67,4 @@ def check_names(
         if name not in accepted:
             close = difflib.get_close_matches(name, accepted, n=1)
             advice = f"Did you mean `{close[0]}`?" if close else "Leave it out."
-            raise DecodeError(f"`{name}` is not {what}. {advice}")
+            raise DecodeError(f"`{repr(name)[1:-1]:.80}` is not {what}. {advice}")

@@ -34,5 +34,6 @@ def _siblings(module: nn.Module) -> Iterator[list[nn.Module]]:
             yield from ([children[name] for name in names] for names in _SAME_INPUT if children.keys() >= set(names))
 
 
-def tuned_copy(module: nn.Module, layout: Layout) -> nn.Module:
-    return snapshot(module, layout, [partial(_lay_out_conv1d, layout), _fuse_gelu, fuse_rms_norm], _siblings(module))
+def tuned_copy(module: nn.Module, layout: Layout, consume: bool) -> nn.Module:
+    rules = [partial(_lay_out_conv1d, layout), _fuse_gelu, fuse_rms_norm]
+    return snapshot(module, layout, rules, _siblings(module), consume=consume)

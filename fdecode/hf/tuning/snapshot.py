@@ -26,9 +26,9 @@ class Findings(NamedTuple):
 
 
 def snapshot_pretrained(
-    module: nn.Module, layout: Layout, kernels: Kernels | None, findings: Findings | None
+    module: nn.Module, layout: Layout, kernels: Kernels | None, findings: Findings | None, consume: bool
 ) -> tuple[Model, Findings]:
-    parts = parts_of(copy := tuned_copy(module, layout))
+    parts = parts_of(copy := tuned_copy(module, layout, consume))
     inner = inner_model(copy)
     assert inner is not None
     shape = outline(parts)

@@ -1,0 +1,82 @@
+"""Read a table of prompts, as a spreadsheet saves it."""
+
+import contextlib
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fdecode.cli.fields import FIELDS, INTEGER, LIST, NUMBER, OBJECT, PROMPTS, Json
+from fdecode.cli.lines import MAX_LINE
+from fdecode.core.public import DecodeError
+
+_TITLE_LINES = 20  # how far down the header is looked for
+_NO_DELIMITER = "\x1f"
+
+
+class Header(NamedTuple):
+    names: list[str]  # empty for a column without one
+    delimiter: str
+    is_spaced: bool  # typed with a space after each delimiter
+
+    def record(self, cells: list[str]) -> Json:
+        if any(cell.strip() for cell in cells[len(self.names) :]):
+            raise DecodeError(f"It has more cells than the header. Put a cell that holds {self.delimiter!r} in quotes.")
+        columns = enumerate(itertools.zip_longest(self.names, cells[: len(self.names)], fillvalue=""), 1)
+        named = {name or f"column {number}": cell for number, (name, cell) in columns if name or cell.strip()}
+        return {name: _value(name, cell) if cell.strip() else None for name, cell in named.items()}
+
+
+def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, list[str]]]:
+    """Each row that is not empty, with the number of its first line."""
+    for skipped, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):  # noqa: B007
+        if (header := _header(line)) is not None:
+            break
+    else:
+        raise DecodeError(f"{path} needs a header with a `prompt` column. Name it .txt if each line is a prompt.")
+    if twice := [name for name in header.names if name and header.names.count(name) > 1]:
+        raise DecodeError(f"{path} has two columns named `{twice[0]:.60}`.")
+    csv.field_size_limit(MAX_LINE)
+    layout = {"delimiter": header.delimiter, "skipinitialspace": header.is_spaced}
+    rows, number = csv.reader((line + "\n" for line in lines), strict=True, **layout), skipped + 1
+    try:
+        for cells in rows:
+            is_header = len(cells) > 1 and list(map(_name, cells)) == header.names  # joined files have several
+            if any(cell.strip() for cell in cells) and not is_header:
+                yield number, header, cells
+            number = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise DecodeError(f"The row at line {number} of {path} is not valid CSV: {error}. Check its quotes.") from None
+
+
+def _header(line: str) -> Header | None:
+    """With one column there is no telling which delimiter the spreadsheet would have quoted, so none counts."""
+    found = []
+    for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+        with contextlib.suppress(csv.Error):
+            names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+            if set(names) & set(PROMPTS):
+                found.append(Header(names, delimiter, delimiter + " " in line))
+    return max(found, key=lambda header: len(header.names), default=None)
+
+
+def _name(cell: str) -> str:
+    """Our names may be written as headings are: `Max new tokens`."""
+    ours = re.sub(r"[\s-]+", "_", cell.strip().lower())
+    return ours if ours in FIELDS else cell.strip()
+
+
+def _value(name: str, cell: str) -> object:
+    """A cell that is not of its column's type stays text, and is refused as that. So does 1.000, which is ambiguous."""
+    kind, text = FIELDS.get(name), cell.strip()
+    if kind == INTEGER and (whole := re.fullmatch(r"([+-]?[0-9]{1,30})([.,]00?)?", text)):
+        return int(whole[1])
+    if kind == NUMBER and re.fullmatch(r"[+-]?([0-9]{1,9}[.,]?[0-9]*|[.,][0-9]+)([eE]-?[0-9]{1,2})?", text):
+        return int(number) if (number := float(text.replace(",", "."))).is_integer() else number
+    if kind in (LIST, OBJECT) or (name == "stop" and re.fullmatch(r'\[".*"\]', text, re.S)):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return cell

@@ -1,0 +1,1 @@
+"""Structured output: keep only the tokens that can continue a grammar. llguidance does the parsing."""

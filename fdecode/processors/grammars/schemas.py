@@ -1,0 +1,97 @@
+"""What JSON needs beyond llguidance's grammar: a bound on digits, and a last check if keywords were left out."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from fdecode.core.public import DecodeError
+from fdecode.text.vocabulary import Vocabulary
+
+_QUOTE, _BACKSLASH, _DIGITS = ord('"'), ord("\\"), b"0123456789"
+_OUTSIDE, _IN_STRING, _ESCAPED = range(3)
+
+
+class Scan(NamedTuple):
+    """Where a JSON text has got to."""
+
+    place: int = _OUTSIDE
+    digits: int = 0  # in a row, at its end, outside a string
+    most_digits: int = 0
+
+    def after(self, text: bytes) -> Scan:
+        place, digits, most = self
+        for byte in text:
+            if place == _OUTSIDE:
+                place, digits = _IN_STRING if byte == _QUOTE else place, digits + 1 if byte in _DIGITS else 0
+            elif place == _IN_STRING:
+                place = {_QUOTE: _OUTSIDE, _BACKSLASH: _ESCAPED}.get(byte, place)
+            else:
+                place = _IN_STRING
+            most = max(most, digits)
+        return Scan(place, digits, most)
+
+
+class _Numerals(NamedTuple):
+    """The tokens that hold a digit."""
+
+    ids: Int[Tensor, "tokens"]
+    leading: Int[Tensor, "tokens"]  # how many digits each starts with
+    most: Int[Tensor, "places tokens"]  # its most digits in a row outside a string, from each place
+    zeros: Bool[Tensor, "tokens"]  # whether it is nothing but zeros
+
+
+@functools.lru_cache(4)
+def _numerals(vocabulary: Vocabulary) -> _Numerals:
+    texts = enumerate(vocabulary.tokens[: vocabulary.own.vocab_size])
+    found = {token: text for token, text in texts if re.search(b"[0-9]", text)}
+    leading = [len(text) - len(text.lstrip(_DIGITS)) for text in found.values()]
+    most = [[Scan(place).after(text).most_digits for text in found.values()] for place in range(3)]
+    zeros = torch.tensor([not text.strip(b"0") for text in found.values()], dtype=torch.bool)
+    integers = functools.partial(torch.tensor, dtype=torch.long)
+    return _Numerals(integers(list(found)), integers(leading), integers(most), zeros)
+
+
+class JsonRules:
+    def __init__(self, vocabulary: Vocabulary, max_digits: int | None, checked: Mapping[str, object] | None) -> None:
+        """`checked` is the schema, if the grammar may allow more than it does."""
+        self.numerals, self.max_digits = _numerals(vocabulary), max_digits
+        self.validator = None
+        if checked is not None:
+            try:
+                from jsonschema.validators import validator_for
+                from referencing import Registry
+            except ImportError:
+                raise DecodeError("`lenient` needs jsonschema. Install fdecode with its `grammar` extra.") from None
+            # With a registry of its own, it fetches nothing that a schema names.
+            self.validator = validator_for(checked)(checked, registry=Registry())
+
+    def within_digits(self, allowed: Bool[Tensor, "tokens"], scan: Scan, may_end: bool) -> Bool[Tensor, "tokens"]:
+        """Less the tokens that make too many digits in a row, unless the schema leaves no other way on."""
+        if self.max_digits is None:
+            return allowed
+        ids, leading, most, zeros = self.numerals
+        over = most[scan.place].maximum((leading + scan.digits) * (leading > 0) * (scan.place == _OUTSIDE))
+        over = over > self.max_digits
+        # A number that may not be 0 could go on as 0.000... for ever, so zeros are the last resort.
+        for banned in (over, over & zeros):
+            if (fewer := allowed.index_fill(0, ids[banned], False)).any() or may_end:
+                return fewer
+        return allowed
+
+    def fault(self, text: bytes) -> str | None:
+        """How a whole JSON text breaks the schema, if it does."""
+        if self.validator is None:
+            return None
+        try:
+            errors = self.validator.iter_errors(json.loads(text))
+            return next((f"`{each.validator}` fails at {each.json_path:.60}: {each.message}" for each in errors), None)
+        except Exception as error:  # a schema is a program, and a faulty one may raise anything
+            return f"jsonschema cannot check it: {error}"
