@@ -78,8 +78,9 @@ def _record(entry: _Entry) -> Json:
     record = entry.parse()
     try:
         json.dumps(record, ensure_ascii=False, allow_nan=False).encode()  # an escape can spell half a character
-    except (ValueError, RecursionError):
-        raise DecodeError("It is not usable JSON: it holds half a character, or a number that is not finite.") from None
+    except (ValueError, RecursionError) as error:
+        cause = {UnicodeEncodeError: "half a character", ValueError: "a number that is not finite"}.get(type(error))
+        raise DecodeError(f"It is not usable JSON: it holds {cause or 'too many levels'}.") from None
     if not isinstance(record, dict | str):
         raise DecodeError('It must be a JSON object, such as {"prompt": "Hello"}.')
     return {"prompt": record} if isinstance(record, str) else record
@@ -108,6 +109,12 @@ def _text(path: Path, encoding: str | None, parse: Callable[[str], object] = str
             yield _Entry(f"line {number}", text, partial(parse, text))
 
 
+def _json_lines(path: Path, encoding: str | None) -> Iterator[_Entry]:
+    """An array under this name is read as what it is."""
+    first = next(filter(None, map(str.strip, read_lines(path, encoding))), "")
+    return _json(path, encoding) if first == "[" or first.startswith("[{") else _text(path, encoding, _parse_line)
+
+
 def _table(path: Path, encoding: str | None) -> Iterator[_Entry]:
     for number, header, cells in read_table(path, read_lines(path, encoding)):
         yield _Entry(f"line {number}", " ".join([*header.names, *cells]), partial(header.record, cells))
@@ -130,7 +137,7 @@ def _json(path: Path, encoding: str | None) -> Iterator[_Entry]:
 
 
 _READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson"), partial(_text, parse=_parse_line)),
+    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
     **dict.fromkeys((".csv", ".tsv"), _table),
     ".json": _json,
 }

@@ -98,7 +98,8 @@ class Results:
     def _lines(self) -> Iterator[tuple[int, bytes, Json | None]]:
         """Each line with its number, and its result if that is to be kept."""
         with self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
+            lines = (line for chunk in file for line in chunk.splitlines(keepends=True))  # at a lone \r too
+            for number, line in enumerate(lines, 1):
                 result = self._parsed(line, number) if line.strip() else None
                 yield number, line, result if result is not None and self._is_current(result) else None
 
@@ -108,7 +109,11 @@ class Results:
         except (ValueError, RecursionError):
             result = None
         # A kill leaves the start of a line, and a power cut may leave zeros.
-        if result is None and not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
+        if (
+            result is None
+            and not line.endswith((b"\n", b"\r"))
+            and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)])
+        ):
             return None
         if not isinstance(result, dict) or "format" not in result or type(result.get("index")) is not int:
             raise DecodeError(f"Line {number} of {self.path} is not a result of `fdecode batch`. {_ADVICE}")

@@ -74,7 +74,7 @@ def _value(name: str, cell: str) -> object:
     kind, text = FIELDS.get(name), cell.strip()
     if kind == INTEGER and (whole := re.fullmatch(r"([+-]?[0-9]{1,30})([.,]00?)?", text)):
         return int(whole[1])
-    if kind == NUMBER and re.fullmatch(r"[+-]?([0-9]{1,9}[.,]?[0-9]*|[.,][0-9]+)([eE]-?[0-9]{1,2})?", text):
+    if kind == NUMBER and re.fullmatch(r"[+-]?([0-9]{1,9}[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?", text):
         return int(number) if (number := float(text.replace(",", "."))).is_integer() else number
     if kind in (LIST, OBJECT) or (name == "stop" and re.fullmatch(r'\[".*"\]', text, re.S)):
         with contextlib.suppress(ValueError, RecursionError):

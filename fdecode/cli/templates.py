@@ -59,6 +59,8 @@ def _plain(message: Json) -> Json:
     """One of OpenAI's messages as templates expect it: with one text as content, and objects as arguments."""
     content: str | Sequence[Json] = message.get("content") or ""
     plain = message | {"content": content if isinstance(content, str) else "".join(part["text"] for part in content)}
+    if (role := message["role"].strip().lower()) in ("system", "user", "assistant", "tool"):
+        plain["role"] = role
     return plain | {"tool_calls": list(map(_parsed, message["tool_calls"]))} if message.get("tool_calls") else plain
 
 

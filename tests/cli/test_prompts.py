@@ -30,6 +30,7 @@ def test_the_way_that_a_file_is_saved_changes_nothing(requests, encoding, newlin
         "prompts.txt": TEXTS,
         "prompts.JSONL": map(json.dumps, records),
         "array.json": json.dumps(records, indent=2).splitlines(),
+        "array.jsonl": json.dumps(records, indent=2).splitlines(),
         "strings.json": [json.dumps(TEXTS)],
         "lines.json": map(json.dumps, records),
         "prompts.csv": ["prompt", *TEXTS],
@@ -45,7 +46,7 @@ def test_the_way_that_a_file_is_saved_changes_nothing(requests, encoding, newlin
         f"id,prompt,temperature,seed\na,{CELL},0.5,3\nb,Hi,,\n",
         f"sep=;\r\nID;Prompt;Temperature ;Seed;;\r\na;{CELL};0,5;3,0;;\r\n;;;;;\r\nb;Hi\r\n".replace(",\n", ",\r\n"),
         f"My prompts\t\t\t\n\n\ufeffid\tprompt\ttemperature\tseed\na\t{CELL}\t.5\t 3 \nb\tHi\t\t",
-        f"id, prompt, temperature, seed\na, {CELL}, 0.5, 3\nid, prompt, temperature, seed\nb, Hi, ,",
+        f"id, prompt, temperature, seed\na, {CELL}, 0.5E+00, 3\nid, prompt, temperature, seed\nb, Hi, ,",
     ],
 )
 def test_a_table_means_what_its_json_does(requests, table):

@@ -30,6 +30,14 @@ def test_it_goes_on_from_any_cut(batch, output):
         assert read(output) == expected
 
 
+@pytest.mark.parametrize("newline", [b"\r\n", b"\r", b"\n\n"])
+def test_results_that_were_saved_with_other_line_endings_are_kept(batch, output, newline):
+    batch(prompts_of(TEXTS[:2]))
+    output.write_bytes(output.read_bytes().replace(b"\n", newline).replace(b'"text": "', b'"text": "mine'))
+    assert batch(prompts_of(TEXTS[:3]))[0] == 0
+    assert [result["text"].startswith("mine") for result in read(output)] == [True, True, False]
+
+
 def test_nothing_else_is_mixed_in_or_harmed(batch, output, tmp_path):
     batch(prompts_of(TEXTS[:2]))
     ours, templated = output.read_bytes(), save_model(tmp_path / "templated")
