@@ -44,7 +44,12 @@ class Answerer:
             raise fd.DecodeError("This model has no chat template, so it cannot take --system.")
         self.drafter = drafter or self._drafter()
         self._cached_rules = functools.lru_cache(64)(self._rules)  # a grammar is slow to build
-        self.rules({})  # a bad option is the command's error, not each request's
+        try:
+            self.rules({})  # a bad option is the command's error, not each request's
+        except fd.DecodeError as error:
+            if not any(f"`{name}`" in str(error) for name in loaded.stored):
+                raise
+            raise fd.DecodeError(f"{error} The model stores it; --ignore-stored-settings leaves it out.") from error
 
     def with_flags_alone(self) -> "Answerer":
         """Without the stored settings and the tokenizer's eos, which the first results files did not follow."""
@@ -56,7 +61,7 @@ class Answerer:
 
     def start(self, request: Json, seed: int | None) -> fd.State:
         variables = self.variables | request.get("chat_template_kwargs", {})
-        ids = encode(self.tokenizer, request | {"system": self.arguments.system, "chat_template_kwargs": variables})
+        ids = encode(self.tokenizer, {"system": self.arguments.system} | request | {"chat_template_kwargs": variables})
         budget = request.get("max_new_tokens") or self.arguments.max_new_tokens or self._default_budget(len(ids))
         settings = {"max_new_tokens": budget, "seed": seed, "stop": self.rules(request).stop}
         state = fd.init(self.model, ids, [1] * len(ids), eos_token_id=self.loaded.eos, **settings)
@@ -115,6 +120,8 @@ class Answerer:
         size = self.model.vocab_size
         if not all(token.isdecimal() and len(token) < 20 and int(token) < size for token in biases):
             raise fd.DecodeError(f"The keys of `logit_bias` must be this model's token ids, which are below {size}.")
+        if not all(type(bias) in (int, float) and abs(bias) < 1e30 for bias in biases.values()):
+            raise fd.DecodeError("The values of `logit_bias` must be numbers, below 1e30.")
         return fd.logit_bias({int(token): bias for token, bias in biases.items()})
 
     def _drafter(self) -> fd.Drafter | None:

@@ -26,8 +26,8 @@ from fdecode.core.model.model import fingerprint
 
 # The flags that decide the results, besides those that have defaults.
 _HASHED = (
-    *(*SAMPLING, "stop", "json_schema", "regex", "repetition_penalty", "max_digits", "system", "template_option"),
-    *("keep_special_tokens", "lenient"),
+    *(*SAMPLING, "stop", "json_schema", "regex", "repetition_penalty", "max_digits"),
+    *("system", "template_option", "keep_special_tokens"),
 )
 
 
@@ -75,7 +75,8 @@ def _batch(arguments: argparse.Namespace) -> int:
                 raise fd.DecodeError(f"Rank {ranks.rank} has other prompts, settings or weights than rank 0.")
             work(done, settings, lambda _: None)
             return 0
-        with closing(Results(arguments.output, [current, flags], digests)) as results:
+        advice_taken = "--lenient" if arguments.lenient else None  # it changes no answer that could be given without it
+        with closing(Results(arguments.output, [current, flags], digests, advice_taken)) as results:
             done, settings, _ = ranks.from_first((set(results.done), results.settings, job))
             return _write_results(results, len(digests), lambda keep: work(done, settings, keep))
 

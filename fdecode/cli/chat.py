@@ -17,6 +17,7 @@ from fdecode.cli.fields import Json, check_messages
 from fdecode.cli.generate import report
 from fdecode.cli.loading import load_model
 from fdecode.cli.options import add_decoding_options
+from fdecode.cli.templates import turn_text
 from fdecode.cli.terminal import error_line, printable, write
 
 _HELP = """\
@@ -40,8 +41,9 @@ def add_command(commands: argparse._SubParsersAction) -> None:
 
 
 class Chat:
-    def __init__(self, answerer: Answerer, messages: list[Json], files: set[Path]) -> None:
-        self.answerer, self.messages = answerer, messages
+    def __init__(self, answerer: Answerer, saved: Json, files: set[Path]) -> None:
+        self.answerer, self.saved = answerer, saved  # it may have `tools`, and fields that are not ours
+        self.messages: list[Json] = saved["messages"]
         self.files = files  # those that hold this conversation, and so may be written over
         self.states: deque[fd.State] = deque(maxlen=3)  # the older ones serve caches that cannot be cropped
         seed = answerer.arguments.seed
@@ -56,7 +58,7 @@ class Chat:
         self._answer(self.messages[: self._last_question() + 1], {} if samples else {"temperature": _RETRY_TEMPERATURE})
 
     def back(self) -> None:
-        question = self.messages[index := self._last_question()]["content"]
+        question = self.messages[index := self._last_question()].get("content")
         self.messages = self.messages[:index]
         _say(f"Took back {question!r:.60}.")
 
@@ -67,7 +69,7 @@ class Chat:
             path = Path(name).expanduser().resolve()
             if path.exists() and path not in self.files:
                 raise fd.DecodeError(f"{name} exists, and does not hold this conversation. Choose another name.")
-            write_atomically(path, [json.dumps({"messages": self.messages}).encode() + b"\n"])
+            write_atomically(path, [json.dumps(self.saved | {"messages": self.messages}).encode() + b"\n"])
         except (OSError, RuntimeError) as error:
             raise fd.DecodeError(f"Cannot write {name}: {getattr(error, 'strerror', error)}.") from error
         self.files.add(path)
@@ -79,39 +81,47 @@ class Chat:
         return places[-1]
 
     def _answer(self, messages: list[Json], settings: Json) -> None:
-        answerer, request, started = self.answerer, {"messages": messages, **settings}, time.perf_counter()
-        state = fd.with_cache(answerer.start(request, next(self.seeds)), *self.states)
+        """The conversation takes each piece before it is shown, so it is whole wherever an interrupt comes."""
+        answerer, before, answer = self.answerer, self.messages, {"role": "assistant", "content": ""}
+        after, started, state = [*messages, answer], time.perf_counter(), None
+        self.messages = after if len(messages) > len(before) else before  # a retry keeps the old answer for now
+        request = {"messages": messages, "tools": self.saved.get("tools"), **settings}
         skip = not answerer.arguments.keep_special_tokens
         try:
+            state = fd.with_cache(answerer.start(request, next(self.seeds)), *self.states)
             step, search = answerer.search(state, answerer.rules(request))
             for search, (text,) in fd.stream(step, search, answerer.tokenizer, skip_special_tokens=skip):  # noqa: B020
                 state = search.state
+                answer["content"] += text
+                self.messages = after if text or state.finished else self.messages
                 write(text)
         except KeyboardInterrupt:
             pass
+        except fd.DecodeError:
+            self.messages = before
+            raise
         finally:
-            write("\n")
-        (text,) = fd.texts(state, answerer.tokenizer)
-        if text or state.finished or len(messages) > len(self.messages):  # a retry that was stopped at once is undone
-            self.messages = [*messages, {"role": "assistant", "content": text}]
-        if state.cache is not None:
-            self.states.append(state)
-        report(state, time.perf_counter() - started)
+            write("" if state is None else "\n")
+        if state is not None:
+            answer["content"] = turn_text(state, answerer.tokenizer)
+            self.states.extend([] if state.cache is None else [state])
+            report(state, time.perf_counter() - started)
 
 
 def _chat(arguments: argparse.Namespace) -> int:
+    saved, files = {"messages": []}, set()
     if arguments.resume is not None:
-        messages, files = _saved_messages(arguments.resume), {arguments.resume.resolve()}
-    else:
-        messages, files = [], set()
+        saved, files = _read_saved(arguments.resume), {arguments.resume.resolve()}
     if arguments.system is not None:
-        if messages[:1] and messages[0]["role"] == "system" and messages[0].get("content") != arguments.system:
+        first = next(iter(saved["messages"]), {})
+        if first.get("role") != "system":
+            saved["messages"].insert(0, {"role": "system", "content": arguments.system})
+        elif first.get("content") != arguments.system:
             raise fd.DecodeError(f"{arguments.resume} has another system message. Leave out --system.")
-        messages = messages if messages[:1] and messages[0]["role"] == "system" else [_system(arguments), *messages]
     loaded = load_model(arguments.model, arguments)
     if not loaded.tokenizer.chat_template:
         raise fd.DecodeError(f"{arguments.model} has no chat template. Use a chat model, or `fdecode generate`.")
-    chat = Chat(Answerer(loaded, arguments), messages, files)
+    chat = Chat(Answerer(loaded, arguments), saved, files)
     _prepare_input()
     while True:
         try:
@@ -123,10 +133,6 @@ def _chat(arguments: argparse.Namespace) -> int:
             _say("\nType /quit or Ctrl-D to leave.")
         except fd.DecodeError as error:
             sys.stderr.write(error_line(str(error)))
-
-
-def _system(arguments: argparse.Namespace) -> Json:
-    return {"role": "system", "content": arguments.system}
 
 
 def _obey(chat: Chat, line: str) -> bool:
@@ -156,7 +162,9 @@ def _prepare_input() -> None:
         sys.stdin.reconfigure(errors="surrogateescape")  # so that bad bytes spoil one message, and not the chat
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):  # Windows' console edits lines by itself
-            import readline  # noqa: F401 (importing it gives `input` editing and history)
+            import readline  # importing it gives `input` editing and history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
         _say("Type a message, or /help.")
 
 
@@ -168,15 +176,16 @@ def _read_message() -> str:
     return "\n".join([*lines, line])
 
 
-def _saved_messages(path: Path) -> list[Json]:
+def _read_saved(path: Path) -> Json:
     try:
         saved = json.loads(path.read_bytes())
-        check_messages(messages := saved.get("messages") if isinstance(saved, dict) else saved)
+        saved = saved if isinstance(saved, dict) else {"messages": saved}
+        check_messages(saved.get("messages"))
     except OSError as error:
         raise fd.DecodeError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise fd.DecodeError(f"{path} is not a saved conversation: {error}") from error
-    return list(messages or ())
+    return saved
 
 
 def _say(text: str) -> None:

@@ -23,14 +23,18 @@ SETTINGS: dict[str, tuple[tuple[type, ...], str]] = {
 }
 FIELDS = SETTINGS | {
     "id": ((str, int, float), "a string or a number"),
-    "prompt": STRING,
+    **dict.fromkeys(("prompt", "system"), STRING),
     **dict.fromkeys(("messages", "turns", "tools"), LIST),
     **dict.fromkeys(("seed", "max_new_tokens"), INTEGER),
     "chat_template_kwargs": OBJECT,
 }
 PROMPTS = ("prompt", "messages", "turns")
 # What other programs call our fields.
-_SYNONYMS = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "temp": "temperature"}
+_SYNONYMS = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("stop_sequences", "stop_strings"), "stop"),
+    **{"temp": "temperature", "repeat_penalty": "repetition_penalty", "system_prompt": "system"},
+}
 
 
 def split_fields(record: Json) -> tuple[Json, Json]:
@@ -44,7 +48,7 @@ def check_carried(carried: Json) -> None:
     for name in (name for name, value in carried.items() if value is not None):
         if (meant := near_miss(name)) is not None:
             raise DecodeError(f"`{name:.60}` is not a field that a prompt can have. Did you mean `{meant}`?")
-        if (name in HONOURED and "_" in name) or name in ("system", "response_format"):
+        if (name in HONOURED and "_" in name) or name == "response_format":
             raise DecodeError(f"`{name}` cannot be set for one prompt. Rename it, if it is only to be carried along.")
 
 
@@ -65,23 +69,23 @@ def _is_slip(typed: str, meant: str) -> bool:
     """Among short names, one letter more or another letter makes a real word: `speed`, `step`."""
     if len(meant) < 6:
         swapped = {meant[:at] + meant[at + 1] + meant[at] + meant[at + 2 :] for at in range(len(meant) - 1)}
-        return typed in (meant + "s", meant + "p", meant.removesuffix("s"), *swapped)
+        return typed in (meant + "s", meant + "p", *swapped)
     return abs(len(typed) - len(meant)) < 3 and difflib.SequenceMatcher(None, typed, meant).ratio() > 0.82
 
 
 def check_fields(fields: Json) -> None:
     for name, value in fields.items():
         kinds, description = FIELDS[name]
-        if kinds == (int,) and type(value) in (int, float) and abs(value) >= (2**64 if name == "seed" else 2**62):
-            raise DecodeError(f"`{name}` is too large: {value!s:.40}.")
+        if kinds == (int,) and type(value) is float and value.is_integer():
+            raise DecodeError(f"`{name}` is too large to be exact as {value}. Write it in digits.")
         if type(value) not in kinds:
             raise DecodeError(f"`{name}` must be {description}, got {json.dumps(value):.40}.")
     if sum(name in fields for name in PROMPTS) != 1:
         raise DecodeError("It must have one of `prompt`, `messages` and `turns`.")
     if "regex" in fields and "json_schema" in fields:
         raise DecodeError("It cannot have both `regex` and `json_schema`.")
-    if fields.get("max_new_tokens", 1) < 1:
-        raise DecodeError("`max_new_tokens` must be a positive integer.")
+    if not 0 < fields.get("max_new_tokens", 1) < 2**62:
+        raise DecodeError("`max_new_tokens` must be a positive integer, below 2**62.")
     if "turns" in fields and not (fields["turns"] and all(isinstance(turn, str) for turn in fields["turns"])):
         raise DecodeError("`turns` must be one or more strings.")
     if "messages" in fields:

@@ -14,6 +14,7 @@ import fdecode as fd
 from fdecode.cli.answers import Answerer, Rules
 from fdecode.cli.fields import Json
 from fdecode.cli.prompts import Request, short_hash
+from fdecode.cli.templates import turn_text
 from fdecode.processors.failures import collecting
 from fdecode.processors.rule import Logits
 
@@ -22,7 +23,7 @@ from fdecode.processors.rule import Logits
 class _Job:
     request: Request
     answers: list[str] = field(default_factory=list)  # to its `turns` so far
-    plain: list[str] = field(default_factory=list)  # the same without special tokens, for the chat template
+    history: list[str] = field(default_factory=list)  # the same, as the chat template gets them
     reason: str = "every token was banned, or the scores held NaN."  # if it fails
 
 
@@ -62,7 +63,7 @@ class Jobs:
         request, turn = job.request, len(job.answers)
         if request.error:
             raise fd.DecodeError(request.error)
-        fields = request.fields | _conversation(request.fields.get("turns"), job.plain)
+        fields = request.fields | _conversation(request.fields.get("turns"), job.history)
         seed = fields.get("seed", int(short_hash(f"{self.arguments.seed or 0} {request.index}"), 16))
         state = self.answerer.start(fields, int(short_hash(f"{seed} {turn}"), 16) if turn else seed)
         self.running[request.index] = job, self.answerer.rules(fields)
@@ -120,10 +121,10 @@ class Jobs:
         if reason == fd.Finish.FAILED:
             self.ended.append((job.request, {"error": f"Decoding failed: {job.reason}"}))
             return
-        skip = not self.arguments.keep_special_tokens
-        job.answers += fd.texts(fd.with_stop(row, rules.stop), self.answerer.tokenizer, skip_special_tokens=skip)
+        row, skip = fd.with_stop(row, rules.stop), not self.arguments.keep_special_tokens
+        job.answers += fd.texts(row, self.answerer.tokenizer, skip_special_tokens=skip)
         if len(job.answers) < len(turns):
-            job.plain += fd.texts(fd.with_stop(row, rules.stop), self.answerer.tokenizer)
+            job.history.append(turn_text(row, self.answerer.tokenizer))
             self.waiting.append(job)
             return
         outcome = {"text": job.answers[-1], "finish_reason": reason.name.lower()}

@@ -52,7 +52,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 def _was_appended_as_utf8(line: str) -> bool:
     """Any even number of bytes is valid UTF-16. But its text does not read as words, or end in a one-byte newline."""
-    signs = r"[A-Za-z]{2} [A-Za-z]{2}|\"prompt\"" + ("" if line.endswith("\n") else r"|\S\S\s*\n\Z")
+    signs = r"[A-Za-z]{2} [A-Za-z]{2}|[a-z]{5}|[^\x00-\x7f]{3}" + ("" if line.endswith("\n") else r"|\S\S\s*\n\Z")
     for order in ("utf-16-le", "utf-16-be"):
         raw = line.removesuffix("\n").encode(order, "surrogatepass").partition(b"\0")[0]
         if "\ufffd" not in (text := raw.decode(errors="replace")) and re.search(signs, text):

@@ -117,7 +117,8 @@ def _json_lines(path: Path, encoding: str | None) -> Iterator[_Entry]:
 
 def _table(path: Path, encoding: str | None) -> Iterator[_Entry]:
     for number, header, cells in read_table(path, read_lines(path, encoding)):
-        yield _Entry(f"line {number}", " ".join([*header.names, *cells]), partial(header.record, cells))
+        text = " ".join([*header.names, *cells]) if isinstance(cells, list) else str(cells)
+        yield _Entry(f"line {number}", text, partial(header.record, cells))
 
 
 def _json(path: Path, encoding: str | None) -> Iterator[_Entry]:

@@ -39,11 +39,11 @@ class Results:
     """An open, locked results file. Nothing in it changes until all of it is known to belong to this run.
 
     `digests` are those of the prompts, by index. `settings` is the one of the `accepted` hashes that the file began
-    with, or else the first.
+    with, or else the first. Prompts whose errors gave the `advice_taken` are tried again.
     """
 
-    def __init__(self, path: Path, accepted: Sequence[str], digests: Sequence[str]) -> None:
-        self.path, self.accepted, self.digests = path, accepted, digests
+    def __init__(self, path: Path, accepted: Sequence[str], digests: Sequence[str], advice_taken: str | None) -> None:
+        self.path, self.accepted, self.digests, self.advice_taken = path, accepted, digests, advice_taken
         self.done: set[int] = set()
         self.errors: list[str] = []
         if path.exists() and not path.is_file():
@@ -129,7 +129,7 @@ class Results:
         self.accepted = [result["settings_hash"]]
         index = result["index"]
         if 0 <= index < len(self.digests) and result.get("prompt_hash") == self.digests[index]:
-            return True
+            return self.advice_taken is None or self.advice_taken not in str(result.get("error"))
         if "error" not in result:
             raise DecodeError(
                 f"{self.path} holds a result for another prompt at index {index}. Results go by position, so keep "

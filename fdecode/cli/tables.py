@@ -22,16 +22,21 @@ class Header(NamedTuple):
     delimiter: str
     is_spaced: bool  # typed with a space after each delimiter
 
-    def record(self, cells: list[str]) -> Json:
+    def record(self, cells: list[str] | csv.Error) -> Json:
+        if isinstance(cells, csv.Error):
+            raise DecodeError(f"Its quotes are not valid: {cells}. Quote the whole cell, and double the quotes in it.")
         if any(cell.strip() for cell in cells[len(self.names) :]):
             raise DecodeError(f"It has more cells than the header. Put a cell that holds {self.delimiter!r} in quotes.")
         columns = enumerate(itertools.zip_longest(self.names, cells[: len(self.names)], fillvalue=""), 1)
         named = {name or f"column {number}": cell for number, (name, cell) in columns if name or cell.strip()}
-        return {name: _value(name, cell) if cell.strip() else None for name, cell in named.items()}
+        return {
+            name: _value(name, cell) if cell.strip(" " if name == "stop" else None) else None
+            for name, cell in named.items()
+        }
 
 
-def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, list[str]]]:
-    """Each row that is not empty, with the number of its first line."""
+def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, list[str] | csv.Error]]:
+    """Each row that is not empty, with the number of its first line. A row of one line may be an error instead."""
     for skipped, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):  # noqa: B007
         if (header := _header(line)) is not None:
             break
@@ -42,14 +47,20 @@ def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, 
     csv.field_size_limit(MAX_LINE)
     layout = {"delimiter": header.delimiter, "skipinitialspace": header.is_spaced}
     rows, number = csv.reader((line + "\n" for line in lines), strict=True, **layout), skipped + 1
-    try:
-        for cells in rows:
+    while True:
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            if skipped + rows.line_num > number or "expected after" not in str(error):
+                raise DecodeError(f"Line {number} of {path} starts a row that is not valid: {error}.") from None
+            yield number, header, error
+        else:
+            if cells is None:
+                return
             is_header = len(cells) > 1 and list(map(_name, cells)) == header.names  # joined files have several
             if any(cell.strip() for cell in cells) and not is_header:
                 yield number, header, cells
-            number = skipped + rows.line_num + 1
-    except csv.Error as error:
-        raise DecodeError(f"The row at line {number} of {path} is not valid CSV: {error}. Check its quotes.") from None
+        number = skipped + rows.line_num + 1
 
 
 def _header(line: str) -> Header | None:

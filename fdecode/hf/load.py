@@ -1,11 +1,14 @@
 """Load a text model and its tokenizer by name."""
 
 import importlib.util
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from jaxtyping import Shaped
+from torch import Tensor, nn
 from transformers.utils import GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
@@ -22,7 +25,8 @@ def load(name: str, device: torch.device, dtype: str) -> tuple[nn.Module, FastTo
         module, tokenizer = (_adapted if _has(name, ADAPTER_CONFIG_NAME) else _whole)(name, dtype)
         return module.to(device), tokenizer
     except Exception as error:  # the hub's client, JSON, safetensors and transformers each raise their own kinds
-        cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+        cause = " ".join(lines[: 2 if lines[0].endswith(":") else 1])
         raise DecodeError(f"Cannot load the model {name!r} from a folder or the hub: {cause}") from error
 
 
@@ -51,11 +55,18 @@ def _adapted(name: str, dtype: str) -> tuple[Any, Any]:
         raise DecodeError(f"It is an adapter for {base_name!r}: {error}") from error
     if _has(name, "tokenizer_config.json"):
         tokenizer = _tokenizer(name)
-    if len(tokenizer) > base.get_input_embeddings().num_embeddings:  # the adapter holds the rows that it added
-        base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    if (size := _saved_vocab_size(base, peft.load_peft_weights(name, device="cpu"))) is not None:
+        base.resize_token_embeddings(size, mean_resizing=False)
     if _has(name, GENERATION_CONFIG_NAME):
         base.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return peft.PeftModel.from_pretrained(base, name, torch_device="cpu"), tokenizer
+
+
+def _saved_vocab_size(base: Any, weights: Mapping[str, Shaped[Tensor, "..."]]) -> int | None:
+    """An adapter that was trained with more tokens holds its whole embedding."""
+    path = next(path for path, layer in base.named_modules() if layer is base.get_input_embeddings())
+    pattern = re.compile(rf"\.{re.escape(path)}(\.token_adapter)?(\.base_layer)?\.weight$")
+    return next((len(tensor) for key, tensor in weights.items() if pattern.search(key)), None)
 
 
 def _tokenizer(name: str) -> Any:

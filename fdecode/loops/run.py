@@ -38,8 +38,7 @@ def iterate(step: Callable[[S], S], state: S) -> Iterator[S]:
         yield state
     if failed := (state.state.finish_reason.flatten() == Finish.FAILED).nonzero().flatten().tolist():
         if reasons:
-            message = f"Decoding failed in rows {failed[:10]}, and this error's `.state` has the others."
-            raise DecodeError("\n".join([message, *reasons[-3:]]), state=state.state)
+            raise DecodeError("\n".join([f"Decoding failed in rows {failed[:10]}.", *reasons[-3:]]), state=state.state)
         completions(state.state)  # raises, and says which row failed
 
 

@@ -36,11 +36,18 @@ class Decoder:
 
     def tail(self, tokens: Sequence[int]) -> tuple[list[int], str]:
         """The last few tokens, after which any others have the text that they have after all, and their own text."""
-        recent = [*islice(filter(self.has_text, reversed(tokens)), 2 * CONTEXT - 1)][::-1]
-        start = max(0, len(recent) - CONTEXT)
+        kept = (
+            token for age, token in enumerate(reversed(tokens)) if self.has_text(token) or self._may_join(token, age)
+        )
+        recent = [*islice(kept, 3 * CONTEXT)][::-1]
+        start = max(0, len(recent) - CONTEXT - sum(not self.has_text(token) for token in recent))
         while (text := self(recent[start:])).startswith(INVALID) and start:  # go back to the start of a character
             start -= 1
         return recent[start:], text
+
+    def _may_join(self, token: int, age: int) -> bool:
+        """Some tokenizers give no text at all for the first bytes of a character."""
+        return age < CONTEXT - 1 and not self.tokenizer.decode([token], skip_special_tokens=False)
 
     def _with_valid_bytes(self, tokens: list[int]) -> list[int] | None:
         """The tokens with each bad byte replaced, if they have byte tokens. SentencePiece would spoil the whole run."""

@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Bool
 from torch import Tensor
@@ -15,6 +15,20 @@ from fdecode.text.detokenizer import Detokenizer
 from fdecode.text.tokenizer import FastTokenizer
 
 _vocabularies = WeakIdKeyDictionary()  # preparing one takes about a second
+
+
+@runtime_checkable
+class Matcher(Protocol):
+    """llguidance's parser. It is imported only when a grammar is built."""
+
+    def deep_copy(self) -> "Matcher": ...
+    def consume_tokens(self, tokens: list[int], /) -> bool: ...
+    def validate_tokens(self, tokens: list[int], /) -> int: ...
+    def compute_logit_bias(self) -> bytes: ...
+    def compute_ff_bytes(self) -> bytes: ...
+    def is_accepting(self) -> bool: ...
+    def is_error(self) -> bool: ...
+    def get_error(self) -> str: ...
 
 
 def llguidance() -> ModuleType:
@@ -48,7 +62,7 @@ class Vocabulary:
         # What follows is how llguidance asks for a tokenizer.
         self.tokens = [self._bytes(token) for token in (*ids, *ordinary)]
         for token in spelled:  # it may have been normalized, and so bring a space
-            self.tokens[token] = Detokenizer(decoder, [token]).feed([token]).encode() or self.tokens[token]
+            self.tokens[token] = Detokenizer(decoder, [token]).feed([token], last=True).encode() or self.tokens[token]
         self.special_token_ids = [*self.special, *self.aliases.values()]
         self.eos_token_id, self.bos_token_id = self.own.eos_token, None
         self.parsed: Any = None  # llguidance tries a call while it is built

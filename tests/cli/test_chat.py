@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import transformers as hf
@@ -56,14 +57,14 @@ def test_a_retry_replaces_the_answer_with_another(chat, tmp_path):
     assert saved(tmp_path / "chat.json") == ["Be kind", "hi", answers[4]]
 
 
-@pytest.mark.parametrize(("after", "kept"), [(0, 0), (3, 3)])
-def test_an_interrupt_stops_the_answer_and_loses_nothing(chat, generate, monkeypatch, tmp_path, after, kept):
+@pytest.mark.parametrize("kept", [0, 3])
+def test_an_interrupt_stops_the_answer_and_loses_nothing(chat, generate, monkeypatch, tmp_path, kept):
     expected, calls, greedy = generate("hi", "--max-new-tokens", kept) if kept else "", [], fd.greedy_step
 
     def interrupted(*arguments, **settings):
         state = greedy(*arguments, **settings)
         calls.append(state)
-        if len(calls) == after + 1:
+        if len(calls) == kept + 1:
             raise KeyboardInterrupt
         return state
 
@@ -72,10 +73,20 @@ def test_an_interrupt_stops_the_answer_and_loses_nothing(chat, generate, monkeyp
     assert answers[0] == expected and saved(tmp_path / "chat.json") == ["hi", expected, "more", answers[1]]
 
 
+@pytest.mark.parametrize("place", ["fdecode.with_cache", "fdecode.cli.chat.turn_text"])
+def test_an_interrupt_before_or_after_the_steps_loses_nothing_either(chat, monkeypatch, tmp_path, place):
+    monkeypatch.setattr(place, Mock(side_effect=KeyboardInterrupt))
+    answers, _ = chat(["hi", "/save chat.json"])
+    assert saved(tmp_path / "chat.json") == ["hi", "".join(answers)]
+
+
 def test_a_saved_conversation_goes_on(chat, tmp_path):
     shutil.copy(real.DATA / "formats" / "chat-1.json", tmp_path / "chat.json")
     (answer,), _ = chat(["And then?", "/save chat.json"], "--resume", "chat.json")
     assert saved(tmp_path / "chat.json") == ["Be brief.", "Héllo", "Hi.", "And then?", answer]
+    (tmp_path / "chat.json").write_text('{"id": 7, "messages": [{"role": "user", "content": "a"}]}')
+    chat(["/retry", "/save chat.json"], "--resume", "chat.json")
+    assert json.loads((tmp_path / "chat.json").read_text())["id"] == 7
 
 
 def test_a_mistake_gets_one_line_and_the_chat_goes_on(chat, tmp_path):

@@ -85,6 +85,13 @@ def test_the_default_budget_is_the_stored_one_or_what_fits(tmp_path, capsys, sto
     assert capsys.readouterr().err.splitlines()[-1].startswith(f"{count} tokens")
 
 
+def test_a_flag_wakes_no_stored_leftovers_and_a_bad_stored_value_is_named(generate, options, tmp_path, capsys):
+    flags = ["--temperature", 9, "--seed", 1]
+    assert generate("hi", "--model", save_model(tmp_path, top_k=1), *flags) == generate("hi", *flags)
+    assert status_of("generate", "hi", *options, "--model", save_model(tmp_path, do_sample=True, top_k=-1)) == 1
+    assert "The model stores it" in capsys.readouterr().err
+
+
 def test_a_prompt_past_the_trained_positions_gets_a_warning(generate, tmp_path):
     with pytest.warns(UserWarning, match="longer than the 200 positions"):
         assert generate("a" * 200, "--model", save_model(tmp_path, tokenizer={"model_max_length": 999}))
@@ -137,9 +144,10 @@ def test_a_snapshot_for_a_command_frees_each_layer_before_it_is_done(monkeypatch
 
 def test_a_lora_adapters_folder_is_a_model(generate, batch, folder, tmp_path):
     config = peft.LoraConfig(target_modules=["v_proj", "up_proj"], init_lora_weights=False, lora_alpha=64)
-    adapted = peft.get_peft_model(tiny_llama(), config).eval()
+    (base := tiny_llama()).resize_token_embeddings(len(TOKENIZER) + 5, mean_resizing=False)
+    adapted = peft.get_peft_model(base, config).eval()
     config.base_model_name_or_path = str(folder)
-    adapted.save_pretrained(tmp_path)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=True)
     assert generate("hi", "--model", tmp_path) == by_the_library(adapted) != generate("hi")
     assert batch([{"prompt": "hi"}], "--model", tmp_path)[0] == 0
     path = tmp_path / "adapter_config.json"

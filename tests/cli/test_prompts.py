@@ -57,10 +57,15 @@ def test_a_table_means_what_its_json_does(requests, table):
 
 
 def test_a_bad_row_spoils_only_itself(requests):
-    found = requests("prompts.csv", 'prompt,seed\n"a\nb",1\nc,1,d\ne,1.000\n,2\nf,2')
-    assert [each.place for each in found] == [f"line {number}" for number in (2, 4, 5, 6, 7)]
-    causes = zip(found[1:4], ("more cells", "integer", "`prompt`"), strict=True)
-    assert all(cause in each.error for each, cause in causes) and found[4].error is None
+    found = requests("prompts.csv", 'prompt,seed\n"a\nb",1\nc,1,d\ne,1.000\n,2\n"g" h,2\nf,2')
+    assert [each.place for each in found] == [f"line {number}" for number in (2, 4, 5, 6, 7, 8)]
+    causes = zip(found[1:5], ("more cells", "integer", "`prompt`", "quotes"), strict=True)
+    assert all(cause in each.error for each, cause in causes) and found[5].error is None
+    assert requests("prompts.csv", 'prompt,stop\na,"\n"')[0].fields["stop"] == "\n"
+
+
+def test_a_seed_may_be_as_long_as_a_hash(requests):
+    assert requests("prompts.jsonl", json.dumps({"prompt": "a", "seed": 2**128}))[0].error is None
 
 
 def test_another_encoding_is_read_when_it_is_named(requests, batch, output):
@@ -77,12 +82,20 @@ def test_another_encoding_is_read_when_it_is_named(requests, batch, output):
     [
         *(
             ("mixed.txt", "First\r\n".encode("utf-16") + added.encode(), "one encoding")
-            for added in ("Hello\n", "Hello!\n", "Hi there", "Où est le café?\n", "ab\ncd\nef\n\n")
+            for added in (
+                "Hello\n",
+                "Hello!\n",
+                "Hi there",
+                "Summarize.",
+                "Привет мир!",
+                "Où est le café?\n",
+                "ab\ncd\nef\n\n",
+            )
         ),
         ("mixed.txt", "A\n".encode("utf-16") + b"Hi there!\n" + "B\n".encode("utf-16-le"), "line 2 looks like UTF-8"),
         ("prompts.csv", "id,question\n1,Why?", "`prompt` column"),
         ("prompts.csv", "prompt,Prompt\na,b", "two columns"),
-        ("prompts.csv", 'id,prompt\n1,a\n2,"b\n3,c', "line 3"),
+        ("prompts.csv", 'id,prompt\n1,a\n2,"b\n3,c', "Line 3"),
         ("prompts.json", '[{"prompt": "a"},\n]', "line 2"),
         ("prompts.json", "[" * 100_000, "not valid JSON"),
     ],

@@ -6,14 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers as hf
 
 import fdecode as fd
+from tests.support.marks import in_turns
 from tests.support.tokenizers import ORDINARY, SORTS, SPECIAL, tokenizer_of
 
 WORDS = ["The", " sky", " .", " ,", " 's", "é", "🎉", " 日本語", "  ", "\n", "\ufffd", *ORDINARY, *SPECIAL[4:]]
 ANY = fd.Model(lambda *_: None, vocab_size=400)  # more ids than the tokenizers have
 
-pytestmark = pytest.mark.parametrize("sort", SORTS)
+every_sort = pytest.mark.parametrize("sort", SORTS)
 
 
 def drawn(tokenizer, generator, *, valid):
@@ -39,7 +41,7 @@ def streamed(tokenizer, state, completion, stride, **options):
     return state, text
 
 
-@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(("sort", "skip"), in_turns(SORTS, [True, False]))
 def test_the_prompts_text_and_the_completions_are_that_of_the_whole(sort, skip):
     tokenizer, generator = tokenizer_of(sort), random.Random(0)
     options = {"skip_special_tokens": skip, "clean_up_tokenization_spaces": False}
@@ -54,7 +56,7 @@ def test_the_prompts_text_and_the_completions_are_that_of_the_whole(sort, skip):
         assert before + text == whole or tokenizer.decode(prompt).endswith("\ufffd")
 
 
-@pytest.mark.parametrize("valid", [True, False])
+@pytest.mark.parametrize(("sort", "valid"), in_turns(SORTS, [True, False]))
 def test_a_stop_string_ends_the_row_where_the_text_is_cut(sort, valid):
     tokenizer, generator, spelled = tokenizer_of(sort), random.Random(1), {"skip_special_tokens": False}
     for _ in range(20):
@@ -74,6 +76,7 @@ def test_a_stop_string_ends_the_row_where_the_text_is_cut(sort, valid):
             assert plain.replace(" ", "") == re.sub("|".join(map(re.escape, [*SPECIAL, " "])), "", text)
 
 
+@every_sort
 def test_the_first_word_keeps_its_space_after_a_prompt_that_has_text(sort):
     tokenizer = tokenizer_of(sort)
     prompt = tokenizer.encode("The sky")
@@ -84,6 +87,7 @@ def test_the_first_word_keeps_its_space_after_a_prompt_that_has_text(sort):
     assert texts[2] == tokenizer.backend_tokenizer.decode(completion)
 
 
+@every_sort
 def test_a_stop_that_comes_later_ignores_what_was_said_before(sort):
     tokenizer = tokenizer_of(sort)
     early, late = tokenizer.encode("is!a"), tokenizer.encode("sky!")
@@ -93,9 +97,16 @@ def test_a_stop_that_comes_later_ignores_what_was_said_before(sort):
     assert fd.texts(state, tokenizer)[0].replace(" ", "") == "is!asky"
 
 
+def test_a_tokenizer_that_gives_no_text_for_part_of_a_character():
+    tokenizer, text = hf.ByT5Tokenizer(), "日本語のテキストです。Как дела 🦊🦊 сегодня"
+    completion = tokenizer.encode(text)
+    assert streamed(tokenizer, started([0], completion), completion, 1)[1] == text
+    stopped = started([0], completion, fd.stop_strings("дела 🦊", tokenizer))
+    assert streamed(tokenizer, stopped, completion, 1)[1] == text.partition("дела")[0]
+
+
+@pytest.mark.parametrize("sort", SORTS[:2])
 def test_bad_bytes_spoil_no_whole_character(sort):
-    if not sort.startswith("byte"):
-        pytest.skip("it has no tokens for bytes")
     tokenizer = tokenizer_of(sort)
     names = "ð Ł ¦ Ĭ" if sort == "byte level" else "<0xF0> <0x9F> <0xA6> <0x8A>"
     one, two, three, four = tokenizer.convert_tokens_to_ids(names.split())

@@ -1,5 +1,6 @@
 """A grammar matches the text of a completion, on each sort of tokenizer."""
 
+import copy
 import json
 import re
 from functools import partial
@@ -32,6 +33,12 @@ def test_the_text_matches_the_grammar(sort, pattern):
     assert [text for text in fd.texts(state, tokenizer) if not re.fullmatch(pattern, text)] == []
 
 
+def test_an_added_token_is_the_text_that_it_decodes_to():
+    tokenizer = copy.deepcopy(tokenizer_of("byte level"))
+    tokenizer.add_tokens(["café"])  # a byte-level decoder garbles it
+    assert set(fd.texts(decoded(tokenizer, fd.regex("café", tokenizer), likes=["café"]), tokenizer)) == {"café"}
+
+
 def test_a_text_may_start_with_the_token_that_the_model_would_choose():
     tokenizer = tokenizer_of("t5")
     state = decoded(tokenizer, fd.choice(["yes", "no"], tokenizer), likes=["▁yes"], prompts=[""], copies=1)
@@ -54,6 +61,7 @@ def test_an_ordinary_added_token_can_be_named_or_spelled(grammar):
         ({"type": "number", "maximum": 10}, {}, r"0\.0{20}"),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, {"max_digits": 2}, r"0\.00[1-9]+"),
         ({"type": "integer", "minimum": 1000}, {"max_digits": 2}, "[1-9][0-9]{3,6}"),
+        ({"type": "integer", "minimum": 1, "multipleOf": 7}, {"max_digits": 2}, "[1-9][0-9]{0,4}"),
         ({"type": "string", "pattern": '^"0{9}$'}, {"max_digits": 2}, r'"\\"0{9}"'),
     ],
 )

@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Bool
@@ -17,7 +16,7 @@ from fdecode.processors.rule import Logits
 from fdecode.text.completion import prompt_tails
 from fdecode.text.decoder import Decoder
 from fdecode.text.tokenizer import FastTokenizer
-from fdecode.text.vocabulary import llguidance, vocabulary_of
+from fdecode.text.vocabulary import Matcher, llguidance, vocabulary_of
 
 _LONGEST_SEARCH = 64  # how far back a remembered prefix is looked for, before parsing from the start
 
@@ -26,7 +25,7 @@ _LONGEST_SEARCH = 64  # how far back a remembered prefix is looked for, before p
 class _Parse:
     """Where some tokens have led. It is copied before it moves."""
 
-    matcher: Any  # llguidance's, or None after a token that the grammar does not allow
+    matcher: Matcher | None  # None after a token that the grammar does not allow
     at_start: bool  # no text precedes, not even the prompt's
     scan: Scan
     first_tokens: Bool[Tensor, "_"] | None = None  # remembered, since they are tried one by one
@@ -75,14 +74,15 @@ class Grammar:
         if known < len(tokens) and parse.matcher is not None:
             parse = _Parse(parse.matcher.deep_copy(), parse.at_start, parse.scan)
             for token in tokens[known:]:
-                if parse.matcher is not None and not parse.matcher.is_error():
-                    self._advance(parse, token)
+                self._advance(parse, token)
         self.parses[starts, tokens] = parse
         self.parses.move_to_end((starts, tokens))
         return parse
 
     def _advance(self, parse: _Parse, token: int) -> None:
         vocabulary, matcher = self.vocabulary, parse.matcher
+        if matcher is None or matcher.is_error():
+            return
         spelling = vocabulary.respelled_at_start.get(token, [token]) if parse.at_start else [token]
         if token in vocabulary.aliases and matcher.validate_tokens([vocabulary.aliases[token]]):
             spelling = [vocabulary.aliases[token]]
@@ -118,13 +118,10 @@ class Grammar:
             if not allowed.any():
                 needed = matcher.compute_ff_bytes().decode(errors="replace")
                 report(f"The grammar needs {needed!r:.40} next, and the tokenizer has no token that starts it.")
-        return allowed if self.json is None else self.json.within_digits(allowed, parse.scan, self._accepts(parse))
-
-    def _accepts(self, parse: _Parse) -> bool:
-        return parse.matcher is not None and parse.matcher.is_accepting() and not parse.matcher.is_error()
+        return allowed if self.json is None else self.json.within_digits(allowed, parse.scan, matcher)
 
     def _may_end(self, parse: _Parse, tokens: list[int], *, must: bool) -> bool:
-        if not self._accepts(parse):
+        if parse.matcher is None or not parse.matcher.is_accepting() or parse.matcher.is_error():
             return False
         fault = (
             None if self.json is None else self.json.fault(b"".join(self.vocabulary.tokens[each] for each in tokens))
@@ -134,6 +131,6 @@ class Grammar:
         return fault is None
 
 
-def _cause(matcher: Any) -> str:
+def _cause(matcher: Matcher) -> str:
     """llguidance's message quotes the grammar, which may be long, before it gives the cause."""
     return "\n".join(line[:200] for line in matcher.get_error().split("<state>")[0].splitlines()[:12])

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError
-from fdecode.text.vocabulary import Vocabulary
+from fdecode.text.vocabulary import Matcher, Vocabulary
 
 _QUOTE, _BACKSLASH, _DIGITS = ord('"'), ord("\\"), b"0123456789"
 _OUTSIDE, _IN_STRING, _ESCAPED = range(3)
@@ -45,7 +45,7 @@ class _Numerals(NamedTuple):
     ids: Int[Tensor, "tokens"]
     leading: Int[Tensor, "tokens"]  # how many digits each starts with
     most: Int[Tensor, "places tokens"]  # its most digits in a row outside a string, from each place
-    zeros: Bool[Tensor, "tokens"]  # whether it is nothing but zeros
+    closers: list[int]  # the tokens that can follow a number
 
 
 @functools.lru_cache(4)
@@ -54,9 +54,9 @@ def _numerals(vocabulary: Vocabulary) -> _Numerals:
     found = {token: text for token, text in texts if re.search(b"[0-9]", text)}
     leading = [len(text) - len(text.lstrip(_DIGITS)) for text in found.values()]
     most = [[Scan(place).after(text).most_digits for text in found.values()] for place in range(3)]
-    zeros = torch.tensor([not text.strip(b"0") for text in found.values()], dtype=torch.bool)
+    closers = [vocabulary.eos_token_id, *(token for text in (b",", b"]", b"}") for token in vocabulary(text))]
     integers = functools.partial(torch.tensor, dtype=torch.long)
-    return _Numerals(integers(list(found)), integers(leading), integers(most), zeros)
+    return _Numerals(integers(list(found)), integers(leading), integers(most), closers)
 
 
 class JsonRules:
@@ -73,18 +73,18 @@ class JsonRules:
             # With a registry of its own, it fetches nothing that a schema names.
             self.validator = validator_for(checked)(checked, registry=Registry())
 
-    def within_digits(self, allowed: Bool[Tensor, "tokens"], scan: Scan, may_end: bool) -> Bool[Tensor, "tokens"]:
-        """Less the tokens that make too many digits in a row, unless the schema leaves no other way on."""
+    def within_digits(self, allowed: Bool[Tensor, "tokens"], scan: Scan, matcher: Matcher) -> Bool[Tensor, "tokens"]:
+        """Less the tokens that make too many digits in a row. If the schema needs more, those that let it end."""
         if self.max_digits is None:
             return allowed
-        ids, leading, most, zeros = self.numerals
+        ids, leading, most, closers = self.numerals
         over = most[scan.place].maximum((leading + scan.digits) * (leading > 0) * (scan.place == _OUTSIDE))
-        over = over > self.max_digits
-        # A number that may not be 0 could go on as 0.000... for ever, so zeros are the last resort.
-        for banned in (over, over & zeros):
-            if (fewer := allowed.index_fill(0, ids[banned], False)).any() or may_end:
-                return fewer
-        return allowed
+        fewer = allowed.index_fill(0, ids[over > self.max_digits], False)
+        if fewer.any() or matcher.is_accepting():
+            return fewer
+        for token in ids[allowed[ids]].tolist():
+            fewer[token] = any(matcher.validate_tokens([token, closer]) == 2 for closer in closers)
+        return fewer if fewer.any() else allowed
 
     def fault(self, text: bytes) -> str | None:
         """How a whole JSON text breaks the schema, if it does."""
