@@ -1,6 +1,7 @@
 """A tokenizer's tokens as llguidance reads them: each one as the text that it adds to a completion."""
 
 import json
+import weakref
 from functools import cached_property
 from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
@@ -66,7 +67,8 @@ class Vocabulary:
         self.special_token_ids = [*self.special, *self.aliases.values()]
         self.eos_token_id, self.bos_token_id = self.own.eos_token, None
         self.parsed: Any = None  # llguidance tries a call while it is built
-        self.parsed = llguidance().LLTokenizer(llguidance().TokenizerWrapper(self))
+        # A cycle through llguidance's object would never be collected.
+        self.parsed = llguidance().LLTokenizer(llguidance().TokenizerWrapper(weakref.proxy(self)))
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens for `text`: the tokenizer's own, unless those have another text, as when one of them is special."""

@@ -1,14 +1,17 @@
 """A grammar matches the text of a completion, on each sort of tokenizer."""
 
 import copy
+import gc
 import json
 import re
+import weakref
 from functools import partial
 
 import pytest
 import torch
 
 import fdecode as fd
+from fdecode.text.vocabulary import vocabulary_of
 from tests.support.tokenizers import SORTS, tokenizer_of
 
 every_sort = pytest.mark.parametrize("sort", SORTS[:3])  # llguidance cannot read WordPiece
@@ -37,6 +40,15 @@ def test_an_added_token_is_the_text_that_it_decodes_to():
     tokenizer = copy.deepcopy(tokenizer_of("byte level"))
     tokenizer.add_tokens(["café"])  # a byte-level decoder garbles it
     assert set(fd.texts(decoded(tokenizer, fd.regex("café", tokenizer), likes=["café"]), tokenizer)) == {"café"}
+
+
+def test_a_vocabulary_goes_with_its_tokenizer():
+    tokenizer = copy.deepcopy(tokenizer_of("t5"))
+    vocabulary = weakref.ref(vocabulary_of(tokenizer))
+    assert vocabulary() is vocabulary_of(tokenizer)
+    del tokenizer
+    gc.collect()
+    assert vocabulary() is None
 
 
 def test_a_text_may_start_with_the_token_that_the_model_would_choose():

@@ -70,6 +70,8 @@ class JsonRules:
                 from referencing import Registry
             except ImportError:
                 raise DecodeError("`lenient` needs jsonschema. Install fdecode with its `grammar` extra.") from None
+            if not isinstance(checked.get("$schema", ""), str):
+                raise DecodeError("The `$schema` of `schema` must be a string.")
             # With a registry of its own, it fetches nothing that a schema names.
             self.validator = validator_for(checked)(checked, registry=Registry())
 
