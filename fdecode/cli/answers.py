@@ -17,6 +17,7 @@ from fdecode.cli.loading import Loaded, load_model
 from fdecode.cli.options import DEFAULT_BUDGET, SAMPLING
 from fdecode.cli.templates import check_variables, encode
 from fdecode.loops.run import Decoding
+from fdecode.processors.grammars.builders import MAX_DIGITS
 
 _OF_GENERATE = (*SAMPLING, "repetition_penalty", "num_beams")
 # The stored settings that force or ban tokens, and so could leave a grammar no way on.
@@ -51,6 +52,10 @@ class Answerer:
                 raise
             raise fd.DecodeError(f"{error} The model stores it; --ignore-stored-settings leaves it out.") from error
 
+    @property
+    def num_beams(self) -> int:
+        return self.rules({}).options.num_beams or 1
+
     def with_flags_alone(self) -> "Answerer":
         """Without the stored settings and the tokenizer's eos, which the first results files did not follow."""
         loaded = replace(self.loaded, stored={}, eos=self.model.special_tokens.eos.tolist())
@@ -80,7 +85,7 @@ class Answerer:
 
     def _default_budget(self, prompt_length: int) -> int:
         """The stored budget, or ours, as far as the model's positions go."""
-        stored, used = resolve(dict(self.loaded.stored), {}), 1 if self.model.is_encoder_decoder else prompt_length
+        stored, used = self.rules({}).options, 1 if self.model.is_encoder_decoder else prompt_length
         left = 0 if stored.max_length is None else stored.max_length - used
         budget = stored.max_new_tokens or (left if left > 0 else DEFAULT_BUDGET)
         return budget if self.model.max_positions is None else max(1, min(budget, self.model.max_positions - used))
@@ -113,8 +118,8 @@ class Answerer:
     def _grammar(self, settings: Json) -> fd.Processor | None:
         if settings["json_schema"] is None:
             return None if settings["regex"] is None else fd.regex(settings["regex"], self.tokenizer)
-        digits = {} if settings["max_digits"] is None else {"max_digits": settings["max_digits"]}
-        return fd.json_schema(settings["json_schema"], self.tokenizer, lenient=settings["lenient"], **digits)
+        digits = settings["max_digits"] or MAX_DIGITS
+        return fd.json_schema(settings["json_schema"], self.tokenizer, lenient=settings["lenient"], max_digits=digits)
 
     def _logit_bias(self, biases: Json) -> fd.Processor:
         size = self.model.vocab_size

@@ -16,7 +16,7 @@ import fdecode as fd
 from fdecode.cli.answers import Answerer
 from fdecode.cli.fields import Json
 from fdecode.cli.jobs import Jobs
-from fdecode.cli.loading import Loaded, load_model
+from fdecode.cli.loading import load_model
 from fdecode.cli.options import DEFAULT_BUDGET, SAMPLING, add_decoding_options, positive
 from fdecode.cli.prompts import Request, read_prompts, short_hash
 from fdecode.cli.ranks import Ranks
@@ -57,10 +57,9 @@ def _batch(arguments: argparse.Namespace) -> int:
     if not digests:
         raise fd.DecodeError(f"{arguments.prompts} holds no prompts.")
     with Ranks() as ranks:
-        loaded = load_model(arguments.model, arguments)
-        answerer = Answerer(loaded, arguments)
-        flags = _hash_of_flags(arguments, loaded.model)
-        current = _hash_with_stored(flags, loaded, answerer)
+        answerer = Answerer(load_model(arguments.model, arguments), arguments)
+        flags = _hash_of_flags(arguments, answerer.model)
+        current = _hash_with_stored(flags, answerer)
         job = short_hash(current + "".join(digests))
 
         def work(done: set[int], settings: str, keep: Callable[[Json], None]) -> None:
@@ -107,10 +106,10 @@ def _hash_of_flags(arguments: argparse.Namespace, model: fd.Model) -> str:
     return short_hash(json.dumps(dict(sorted(flags.items()))))
 
 
-def _hash_with_stored(flags: str, loaded: Loaded, answerer: Answerer) -> str:
+def _hash_with_stored(flags: str, answerer: Answerer) -> str:
     """Of all that decides the results."""
-    beams, vocabulary = answerer.rules({}).options.num_beams or 1, loaded.tokenizer.get_vocab()
-    stored = {**loaded.stored, "num_beams": beams}
+    loaded, vocabulary = answerer.loaded, answerer.tokenizer.get_vocab()
+    stored = {**loaded.stored, "num_beams": answerer.num_beams}
     if answerer.arguments.max_new_tokens is not None:
         stored = {name: value for name, value in stored.items() if name not in ("max_new_tokens", "max_length")}
     parts = [flags, stored, loaded.eos, loaded.tokenizer.chat_template, vocabulary, loaded.adapter_scales]

@@ -104,7 +104,8 @@ class Chat:
             write("" if state is None else "\n")
         if state is not None:
             answer["content"] = turn_text(state, answerer.tokenizer)
-            self.states.extend([] if state.cache is None else [state])
+            if state.cache is not None:
+                self.states.append(state)
             report(state, time.perf_counter() - started)
 
 

@@ -1,6 +1,7 @@
 """The fields of one request in a prompts file: which are ours, what they may hold, and which are only carried along."""
 
 import difflib
+import functools
 import json
 import re
 from typing import Any, TypeAlias
@@ -29,9 +30,11 @@ FIELDS = SETTINGS | {
     "chat_template_kwargs": OBJECT,
 }
 PROMPTS = ("prompt", "messages", "turns")
-# What other programs call our fields.
-_SYNONYMS = {
-    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
+OPENAI_NAMES = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
+# Each of our fields, under its own name and under those that other programs give it.
+_SPELLINGS = {
+    **{name: name for name in FIELDS},
+    **OPENAI_NAMES,
     **dict.fromkeys(("stop_sequences", "stop_strings"), "stop"),
     **{"temp": "temperature", "repeat_penalty": "repetition_penalty", "system_prompt": "system"},
 }
@@ -46,17 +49,18 @@ def split_fields(record: Json) -> tuple[Json, Json]:
 def check_carried(carried: Json) -> None:
     """Refuse a field that was meant to have an effect, since carrying it would ignore it."""
     for name in (name for name, value in carried.items() if value is not None):
-        if (meant := near_miss(name)) is not None:
+        if (meant := _near_miss(name)) is not None:
             raise DecodeError(f"`{name:.60}` is not a field that a prompt can have. Did you mean `{meant}`?")
         if (name in HONOURED and "_" in name) or name == "response_format":
             raise DecodeError(f"`{name}` cannot be set for one prompt. Rename it, if it is only to be carried along.")
 
 
-def near_miss(name: str) -> str | None:
+@functools.lru_cache(1024)  # every row of a table has the same names
+def _near_miss(name: str) -> str | None:
     """The field that this name misspells. A name that adds a word to one of ours, as `prompt_id` does, is another."""
     words = re.findall("[a-z0-9]+", name[:60].lower())
     letters = "".join(words)
-    for ours, meant in (dict(zip(FIELDS, FIELDS, strict=True)) | _SYNONYMS).items():
+    for ours, meant in _SPELLINGS.items():
         own = ours.replace("_", "")
         if letters == own:
             return meant

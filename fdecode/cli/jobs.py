@@ -70,7 +70,7 @@ class Jobs:
         return fd.with_extras(fd.with_stop(state, self._stop), request=[request.index])
 
     def _finished_rows(self, states: Iterable[fd.State]) -> Iterator[fd.State]:
-        if (self.answerer.rules({}).options.num_beams or 1) > 1 or self.answerer.drafter is not None:
+        if self.answerer.num_beams > 1 or self.answerer.drafter is not None:
             return self._searched(states)
         step = functools.partial(fd.sample_step, self.answerer.model, process=fd.chain(self._process, self._greedy))
         return (row for _, row in fd.run_continuous(step, states, batch_size=self.arguments.batch_size))
@@ -133,7 +133,9 @@ class Jobs:
 
 def _conversation(turns: list[str] | None, answers: list[str]) -> Json:
     """The fields that ask the next of the `turns`."""
-    if turns is None or len(turns) == 1:
-        return {} if turns is None else {"prompt": turns[0]}
+    if turns is None:
+        return {}
+    if len(turns) == 1:  # which a model with no chat template can take too
+        return {"prompt": turns[0]}
     texts = [*(text for pair in zip(turns, answers, strict=False) for text in pair), turns[len(answers)]]
     return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}

@@ -12,6 +12,7 @@ from fdecode.core.public import DecodeError
 
 MAX_LINE = 1_000_000  # characters
 ADVICE = "Save the file as UTF-8, or name its encoding, as in --encoding windows-1252."
+_MARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}  # what `json` finds by a byte-order mark
 
 
 @contextmanager
@@ -21,11 +22,10 @@ def opened(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
         if path.exists() and not path.is_file():
             raise DecodeError(f"{path} must be a regular file of prompts, since it is read more than once.")
         with path.open("rb") as raw:
-            start = raw.peek(4)[:4]
-            found = json.detect_encoding(start)
-            has_mark = found in ("utf-8-sig", "utf-16", "utf-32")
-            if encoding is not None and has_mark and not codecs.lookup(encoding).name.startswith(found[:6].rstrip("-")):
-                raise DecodeError(f"{path} starts with the mark of {found[:6].rstrip('-')}. Leave out --encoding.")
+            found = json.detect_encoding(raw.peek(4)[:4])
+            marked = _MARKED.get(found)
+            if encoding is not None and marked is not None and not codecs.lookup(encoding).name.startswith(marked):
+                raise DecodeError(f"{path} starts with the mark of {marked}. Leave out --encoding.")
             yield io.TextIOWrapper(raw, encoding or found, errors="surrogateescape")
     except OSError as error:
         raise DecodeError(f"Cannot read the prompts in {path}: {error.strerror}.") from error

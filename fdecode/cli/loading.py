@@ -11,16 +11,14 @@ from torch import nn
 
 import fdecode as fd
 from fdecode.api.generate.options import APPLIED_BY_TRANSFORMERS, REFUSED
+from fdecode.api.generate.processing import SAMPLING_OPTIONS
 from fdecode.api.snapshots import Method, into_snapshot
-from fdecode.cli.options import SAMPLING
 from fdecode.text.tokenizer import FastTokenizer
 
 _FOLLOWED = {
     *APPLIED_BY_TRANSFORMERS,
     *("do_sample", "max_new_tokens", "max_length", "num_beams", "length_penalty", "early_stopping"),
 } - {*REFUSED, "max_time"}
-# Without a stored `do_sample` these are leftovers, such as a temperature of 0, and a flag must not wake them.
-_ONLY_IF_SAMPLED = {*SAMPLING, "typical_p", "epsilon_cutoff", "eta_cutoff"}
 # Each with the values at which it changes nothing.
 _NOT_FOLLOWED = REFUSED | {"num_beam_groups": (1,), "penalty_alpha": (0,), "force_words_ids": (), "max_time": ()}
 
@@ -69,5 +67,6 @@ def _followed(stored: dict[str, object]) -> dict[str, object]:
     for name in sorted(stored.keys() & _NOT_FOLLOWED.keys()):
         if stored[name] not in _NOT_FOLLOWED[name]:
             warnings.warn(f"The model's stored `{name}` is not supported, and is left out.", stacklevel=1)
-    followed = _FOLLOWED if stored.get("do_sample") else _FOLLOWED - _ONLY_IF_SAMPLED
+    # Without a stored `do_sample`, a stored temperature is a leftover, and a flag must not wake it.
+    followed = _FOLLOWED if stored.get("do_sample") else _FOLLOWED - SAMPLING_OPTIONS.keys()
     return {name: value for name, value in stored.items() if name in followed}

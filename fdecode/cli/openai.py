@@ -2,12 +2,11 @@
 
 import json
 
-from fdecode.cli.fields import FIELDS, Json
+from fdecode.cli.fields import FIELDS, OPENAI_NAMES, Json
 from fdecode.core.base.errors import check_names
 from fdecode.core.public import DecodeError
 
 _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
-_RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 _WITHOUT_EFFECT = ("model", "user", "metadata", "store", "stream", "service_tier", "parallel_tool_calls")
 # Each is refused unless it has this value, with which it changes nothing.
 _NEUTRAL = {"n": 1, "best_of": 1, "logprobs": False, "top_logprobs": 0, "echo": False, "tool_choice": "auto"}
@@ -29,9 +28,9 @@ def from_batch_line(record: Json) -> tuple[Json, bool]:
         if (value := body.pop(name, neutral)) != neutral:
             raise DecodeError(f"`{name}` can only be {json.dumps(neutral)} here, got {json.dumps(value):.40}.")
     schema = _schema(body.pop("response_format", {"type": "text"}))
-    check_names(body, [*FIELDS, *_RENAMED], "a field of `body` that is supported")
+    check_names(body, [*FIELDS, *OPENAI_NAMES], "a field of `body` that is supported")
     others = {name: value for name, value in record.items() if name not in ("body", "url", "method")}
-    fields = {_RENAMED.get(name) or name: value for name, value in body.items()}
+    fields = {OPENAI_NAMES.get(name) or name: value for name, value in body.items()}
     return {"id": record["custom_id"]} | others | fields | schema, not url.endswith(_CHAT)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import fdecode as fd
+from fdecode.processors.grammars.builders import MAX_DIGITS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BUDGET = 256
@@ -42,7 +43,8 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--json-schema", type=_schema_file, metavar="FILE", help="write JSON that fits this schema")
     shape.add_argument("--regex", metavar="PATTERN", help="write text that matches this pattern")
     add("--lenient", action="store_true", help="take schema keywords that can be checked only at the end")
-    add("--max-digits", type=positive, metavar="N", help="the most digits in a row in a JSON number (default: 20)")
+    about = f"the most digits in a row in a JSON number (default: {MAX_DIGITS})"
+    add("--max-digits", type=positive, metavar="N", help=about)
 
     about = "The model's stored settings apply unless these override them. Any of the first four turns sampling on."
     add = (choosing := parser.add_argument_group("choosing tokens", about)).add_argument

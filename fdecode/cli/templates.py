@@ -31,7 +31,9 @@ def encode(tokenizer: FastTokenizer, request: Json) -> list[int]:
 
 def check_variables(tokenizer: FastTokenizer, variables: Mapping[str, object]) -> None:
     """Refuse those that the chat template would ignore."""
-    read = set(re.findall(r"\w+", f"{tokenizer.chat_template}".replace("\\n", " "))) if variables else set()
+    if not variables:
+        return
+    read = set(re.findall(r"\w+", f"{tokenizer.chat_template}".replace("\\n", " ")))
     read -= {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
     for name in variables:
         if name not in read:
@@ -42,9 +44,9 @@ def turn_text(state: fd.State, tokenizer: FastTokenizer) -> str:
     """One row's answer as the next turn's template needs it: with its markers, but with no other special token."""
     added = tokenizer.added_tokens_decoder
     special = {added[token].content for token in added.keys() & fd.completions(state)[0] if added[token].special}
-    others = special - (markers := _markers(tokenizer))
-    (text,) = fd.texts(state, tokenizer, skip_special_tokens=special.isdisjoint(markers))
-    return text if special.isdisjoint(markers) else _without(others, text)
+    if special.isdisjoint(markers := _markers(tokenizer)):
+        return fd.texts(state, tokenizer)[0]
+    return _without(special - markers, fd.texts(state, tokenizer, skip_special_tokens=False)[0])
 
 
 def _markers(tokenizer: FastTokenizer) -> set[str]:

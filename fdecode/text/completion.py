@@ -21,10 +21,13 @@ class Reader:
 
     def rows(self, state: State, stops: Sequence[str], *, skip_special_tokens: bool) -> list["CompletionText"]:
         """A text for each row, still to be fed its completion."""
-        decoder = self.plain if skip_special_tokens else self.spelled
+        plain = prompt_tails(state, self.plain)
+        decoder, tails = (
+            (self.plain, plain) if skip_special_tokens else (self.spelled, prompt_tails(state, self.spelled))
+        )
         return [
             CompletionText(Detokenizer(decoder, shown), Detokenizer(self.spelled, searched), stops)
-            for shown, searched in zip(prompt_tails(state, decoder), prompt_tails(state, self.plain), strict=True)
+            for shown, searched in zip(tails, plain, strict=True)
         ]
 
     def meets(self, state: State, stops: Sequence[str]) -> list[bool]:

@@ -1,4 +1,4 @@
-"""The text of a list of tokens. All of fdecode asks a tokenizer for it here."""
+"""The text of a list of tokens."""
 
 import re
 from collections.abc import Sequence

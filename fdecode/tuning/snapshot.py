@@ -33,7 +33,8 @@ def snapshot(
     """
     # deepcopy looks each object up here before it copies it.
     replacements: dict[int, nn.Module] = {}
-    users = Counter(id(parameter) for layer in module.modules() for parameter in layer.parameters(recurse=False))
+    owners = module.modules() if consume else ()
+    users = Counter(id(parameter) for layer in owners for parameter in layer.parameters(recurse=False))
 
     def replace(layer: nn.Module, replacement: nn.Module) -> None:
         replacements[id(layer)] = replacement

@@ -45,6 +45,7 @@ def test_an_added_token_is_the_text_that_it_decodes_to():
 def test_a_vocabulary_goes_with_its_tokenizer():
     tokenizer = copy.deepcopy(tokenizer_of("t5"))
     vocabulary = weakref.ref(vocabulary_of(tokenizer))
+    fd.json_schema({}, tokenizer)
     assert vocabulary() is vocabulary_of(tokenizer)
     del tokenizer
     gc.collect()

@@ -20,7 +20,7 @@ from fdecode.processors.stops import any_of, stop_strings
 
 # Each option's builder, and the value at which it does nothing. In transformers' order.
 _Table: TypeAlias = dict[str, tuple[Callable[..., Processor], float | None]]
-_SAMPLING: _Table = {
+SAMPLING_OPTIONS: _Table = {
     "temperature": (truncation.temperature, 1),
     "top_k": (truncation.top_k, 0),
     "top_p": (truncation.top_p, 1),
@@ -40,7 +40,7 @@ def build_processor(options: Options, state: State, prompt_width: int) -> Proces
             others.remove(own)
     processors = [*_built(options, table), *([_adapted(others, prompt_width)] if others else [])]
     if options.do_sample:
-        processors += _built(options, _SAMPLING)
+        processors += _built(options, SAMPLING_OPTIONS)
     if options.renormalize_logits:
         processors.append(lambda logits, _: logits.log_softmax(-1))
     return chain(*processors) if processors else None
@@ -59,7 +59,7 @@ def _built(options: Options, table: _Table) -> Iterator[Processor]:
 
 
 def _constraints(options: Options, state: State) -> _Table:
-    """As `_SAMPLING`, for the options that apply to every search."""
+    """As `SAMPLING_OPTIONS`, for the options that apply to every search."""
     return {
         "sequence_bias": (bans.sequence_bias, None),
         "encoder_repetition_penalty": (repetition.encoder_repetition_penalty, 1),

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Int
@@ -48,7 +49,9 @@ class _Numerals(NamedTuple):
     closers: list[int]  # the tokens that can follow a number
 
 
-@functools.lru_cache(4)
+_known_numerals: WeakKeyDictionary[Vocabulary, _Numerals] = WeakKeyDictionary()
+
+
 def _numerals(vocabulary: Vocabulary) -> _Numerals:
     texts = enumerate(vocabulary.tokens[: vocabulary.own.vocab_size])
     found = {token: text for token, text in texts if re.search(b"[0-9]", text)}
@@ -62,7 +65,9 @@ def _numerals(vocabulary: Vocabulary) -> _Numerals:
 class JsonRules:
     def __init__(self, vocabulary: Vocabulary, max_digits: int | None, checked: Mapping[str, object] | None) -> None:
         """`checked` is the schema, if the grammar may allow more than it does."""
-        self.numerals, self.max_digits = _numerals(vocabulary), max_digits
+        if vocabulary not in _known_numerals:
+            _known_numerals[vocabulary] = _numerals(vocabulary)
+        self.numerals, self.max_digits = _known_numerals[vocabulary], max_digits
         self.validator = None
         if checked is not None:
             try:
