@@ -110,9 +110,17 @@ def _text(path: Path, encoding: str | None, parse: Callable[[str], object] = str
 
 
 def _json_lines(path: Path, encoding: str | None) -> Iterator[_Entry]:
-    """An array under this name is read as what it is."""
-    first = next(filter(None, map(str.strip, read_lines(path, encoding))), "")
-    return _json(path, encoding) if first == "[" or first.startswith("[{") else _text(path, encoding, _parse_line)
+    return _json(path, encoding) if _is_one_array(path, encoding) else _text(path, encoding, _parse_line)
+
+
+def _is_one_array(path: Path, encoding: str | None) -> bool:
+    if not next(filter(None, map(str.strip, read_lines(path, encoding))), "").startswith("["):
+        return False
+    with opened(path, encoding) as file:
+        try:
+            return bool(_JSON.decode(file.read().lstrip("\ufeff")))
+        except (ValueError, RecursionError):
+            return False
 
 
 def _table(path: Path, encoding: str | None) -> Iterator[_Entry]:

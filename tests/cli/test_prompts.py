@@ -64,6 +64,12 @@ def test_a_bad_row_spoils_only_itself(requests):
     assert requests("prompts.csv", 'prompt,stop\na,"\n"')[0].fields["stop"] == "\n"
 
 
+@pytest.mark.parametrize("first", ['[{"role": "user", "content": "Hi"}]', '[{"role": "us', "["])
+def test_a_first_line_that_looks_like_an_array_is_one_bad_line(requests, first):
+    found = requests("prompts.jsonl", f'{first}\n{{"prompt": "fine"}}\n')
+    assert [(each.place, each.error is None) for each in found] == [("line 1", False), ("line 2", True)]
+
+
 def test_a_seed_may_be_as_long_as_a_hash(requests):
     assert requests("prompts.jsonl", json.dumps({"prompt": "a", "seed": 2**128}))[0].error is None
 
