@@ -3,7 +3,7 @@
 from fdecode.core.base import shape_checks as _shape_checks  # noqa: F401 (first, to see the other modules load)
 
 # isort: split
-from fdecode import extend
+from fdecode import extend, testing
 from fdecode.api.generate.generate import generate
 from fdecode.api.generate.hook import custom_generate
 from fdecode.api.optimize import optimize, quantize, refresh
@@ -24,6 +24,7 @@ from fdecode.processors.lengths import (
     min_length,
     min_new_tokens,
 )
+from fdecode.processors.markers import after, before, thinking_budget
 from fdecode.processors.repetition import (
     dry,
     encoder_no_repeat_ngram_size,
@@ -34,6 +35,7 @@ from fdecode.processors.repetition import (
     repetition_penalty,
 )
 from fdecode.processors.stops import any_of, stop_sequences, stop_strings
+from fdecode.processors.tracks import entropy, top_logprobs
 from fdecode.processors.truncation import temperature, top_k, top_p, typical_p
 from fdecode.steps.assisted.lookup import prompt_lookup
 from fdecode.steps.assisted.models import draft_model
@@ -47,11 +49,11 @@ from fdecode.steps.simple import greedy_step, sample_step
 
 __all__ = [  # noqa: RUF022
     # Models
-    "Model", "Signature", "SpecialTokens", "wrap", "optimize", "quantize", "refresh", "synced",
+    "Model", "Signature", "SpecialTokens", "wrap", "optimize", "quantize", "refresh", "combine", "synced",
     # States, and the functions over them
-    "State", "Finish", "init", "forward", "forward_each", "forward_all", "append", "rewind", "select_rows",
-    "concat_rows", "next_turn", "with_extras", "with_stop", "with_logits", "with_cache", "without_cache", "completions",
-    "last_tokens", "token_logprobs",
+    "State", "Finish", "init", "forward", "forward_each", "forward_all", "append", "insert", "rewind",
+    "select_rows", "concat_rows", "next_turn", "with_extras", "with_stop", "with_logits", "with_cache", "without_cache",
+    "completions", "last_tokens", "token_logprobs", "prompt_logprobs", "score",
     "greedy", "sample", "noise", "reseed", "resize_mask", "resize_token_type_ids", "save_state", "load_state",
     # Processors
     "Processor", "chain", "temperature", "top_k", "top_p", "typical_p", "min_p", "epsilon_cutoff", "eta_cutoff",
@@ -59,7 +61,9 @@ __all__ = [  # noqa: RUF022
     "frequency_penalty", "dry", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_new_tokens", "min_length",
     "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "suppress_tokens",
     "bad_words_ids", "logit_bias", "sequence_bias", "prefix_allowed_tokens_fn", "json_schema", "regex", "choice",
-    "lark",
+    "lark", "after", "before", "thinking_budget",
+    # Tracks
+    "entropy", "top_logprobs",
     # Stops
     "Stop", "any_of", "stop_sequences", "stop_strings",
     # Steps and searches
@@ -68,6 +72,7 @@ __all__ = [  # noqa: RUF022
     "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup",
     # Loops, and the rest
     "run", "iterate", "stream", "texts", "run_continuous", "generate", "custom_generate", "DecodeError", "extend",
+    "testing",
 ]  # fmt: skip
 
 

@@ -7,8 +7,9 @@ from fdecode.core.base.tracing import host_array, on_host, require_values
 from fdecode.core.inputs.init_like import init_like
 from fdecode.core.model.model import check_model
 from fdecode.core.ops.choose import add_gumbel_noise
-from fdecode.core.ops.completion import completion_of, with_completion
+from fdecode.core.ops.completion import completion_from, completion_of, with_completion
 from fdecode.core.ops.fields import tokens_only, with_record
+from fdecode.core.ops.insert import last_insertion_end
 from fdecode.core.ops.read import encoder_tokens, eos_mask
 from fdecode.core.ops.rewind import rewind_limit, trim
 from fdecode.core.ops.settings import Range, RowSetting, Setting
@@ -21,9 +22,9 @@ __all__ = [  # noqa: RUF022
     "TensorLike", "Setting", "Range", "RowSetting", "as_integers", "check_count", "check_model", "check_state",
     "check_result",
     # Reading a state
-    "eos_mask", "encoder_tokens", "rewind_limit", "completion_of", "add_gumbel_noise",
+    "eos_mask", "encoder_tokens", "rewind_limit", "completion_of", "last_insertion_end", "add_gumbel_noise",
     # Deriving a state
-    "with_completion", "with_record", "tokens_only", "trim", "init_like",
+    "with_completion", "completion_from", "with_record", "tokens_only", "trim", "init_like",
     # Whether values can be read
     "on_host", "host_array", "require_values",
 ]  # fmt: skip

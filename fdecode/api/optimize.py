@@ -1,10 +1,12 @@
 """Snapshots of a `Model`, for inference."""
 
 import warnings
+from functools import partial
 from typing import cast
 
 from fdecode.api.snapshots import Method, build_snapshot, kernels_for
 from fdecode.api.wrap import pretrained_in
+from fdecode.core.model.combine import map_members
 from fdecode.core.public import DecodeError, Model
 from fdecode.extend import check_model
 
@@ -24,6 +26,8 @@ def optimize(model: Model, *, compile: bool | None = None) -> Model:
         compile: By default, our kernels are compiled for this CPU if they can be, and the model takes the fast step if
             it can. True also warns with the reason if either fails. False never calls a compiler.
     """
+    if _is_combined(model):
+        return map_members(partial(optimize, compile=compile), model)
     _check_module(model, "optimize")
     if (method := _method_of(model)) is None:
         model = build_snapshot(model, Method(compiles=compile is None or bool(compile)))
@@ -52,6 +56,8 @@ def quantize(model: Model, bits: int = 8) -> Model:
         model: From `wrap` or `optimize`, or a `Model` of a module.
         bits: 8 or 4. The output layer keeps 8 either way.
     """
+    if _is_combined(model):
+        return map_members(partial(quantize, bits=bits), model)
     _check_module(model, "quantize")
     if isinstance(bits, bool) or not hasattr(bits, "__index__") or bits not in (8, 4):
         raise DecodeError(f"`bits` must be 8 or 4, got {bits!r}.")
@@ -73,7 +79,8 @@ def refresh(snapshot: Model, model: Model) -> Model:
     >>> fd.generate(fd.refresh(old, fd.wrap(module)), [[1]], max_new_tokens=2).tolist()
     [[1, 5, 5]]
     """
-    check_model(snapshot)
+    if _is_combined(snapshot) | _is_combined(model):
+        return map_members(lambda member, old: refresh(old, member), model, snapshot)
     _check_module(model, "refresh")
     if (method := _method_of(snapshot)) is None:
         raise DecodeError("`snapshot` must come from `fd.optimize` or `fd.quantize`. The order is (snapshot, model).")
@@ -92,8 +99,12 @@ def _kind_of(model: Model) -> str:
     return f"a {type(pretrained_in(module) or module).__name__} of {model.vocab_size} tokens on {model.device}"
 
 
-def _check_module(model: Model, function: str) -> None:
+def _is_combined(model: Model) -> bool:
     check_model(model)
+    return model.parts.combination is not None
+
+
+def _check_module(model: Model, function: str) -> None:
     if model.parts.module is None:
         raise DecodeError(f"`{function}` cannot find the weights of a bare function. Give it a module, or its method.")
 

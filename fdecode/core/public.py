@@ -2,12 +2,14 @@
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.shapes import resize_mask, resize_token_type_ids
+from fdecode.core.forward.choices import score
 from fdecode.core.forward.each import forward_each
 from fdecode.core.forward.forward import forward
-from fdecode.core.forward.scoring import token_logprobs
+from fdecode.core.forward.scoring import prompt_logprobs, token_logprobs
 from fdecode.core.forward.synced import synced
 from fdecode.core.forward.together import forward_all
 from fdecode.core.inputs.init import init
+from fdecode.core.model.combine import combine
 from fdecode.core.model.model import Model
 from fdecode.core.model.signature import Signature
 from fdecode.core.model.special_tokens import SpecialTokens
@@ -15,6 +17,7 @@ from fdecode.core.ops.append import append
 from fdecode.core.ops.choose import greedy, sample
 from fdecode.core.ops.donors import with_cache
 from fdecode.core.ops.fields import with_extras, with_logits, with_stop, without_cache
+from fdecode.core.ops.insert import insert
 from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.noise import noise, reseed
 from fdecode.core.ops.read import completions, last_tokens

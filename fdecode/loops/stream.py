@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from fdecode.core.public import DecodeError, State, completions
-from fdecode.extend import check_state, require_values
+from fdecode.extend import check_state, last_insertion_end, require_values
 from fdecode.loops.run import S, iterate
 from fdecode.processors.stops import strings_of
 from fdecode.steps.candidates import completions_agree
@@ -22,8 +22,9 @@ def texts(state: State, tokenizer: Tokenizer, *, skip_special_tokens: bool = Tru
     >>> fd.texts(fd.run(partial(fd.greedy_step, counter), state), letters)
     ['bc', 'ghij']
     """
-    rows = zip(_rows(state, tokenizer, skip_special_tokens), completions(state), state.finished.tolist(), strict=True)
-    return [row.feed(tokens, last=finished) for row, tokens, finished in rows]
+    rows = _rows(state, tokenizer, skip_special_tokens)
+    completions(state)  # raises if a row has failed
+    return _pieces(rows, state, [0] * len(rows))
 
 
 def stream(
@@ -45,13 +46,19 @@ def stream(
     for state in iterate(step, state):  # noqa: B020 (rebinding lets go of the first state's cache)
         now = state.state
         _check_only_grew(before, now)
-        lengths, finished = now.new_length.tolist(), now.finished.tolist()
-        pieces = [
-            row.feed(now.new_ids[index, read[index] : lengths[index]].tolist(), last=finished[index])
-            for index, row in enumerate(rows)
-        ]
-        read, before = lengths, now
+        pieces, read, before = _pieces(rows, now, read), now.new_length.tolist(), now
         yield state, pieces
+
+
+def _pieces(rows: list[CompletionText], state: State, read: list[int]) -> list[str]:
+    """The text of each row's tokens after the first `read`."""
+    lengths, finished, inserted = (
+        each.tolist() for each in (state.new_length, state.finished, last_insertion_end(state))
+    )
+    return [
+        row.feed(state.new_ids[at, read[at] : lengths[at]].tolist(), last=finished[at], settled=inserted[at] - read[at])
+        for at, row in enumerate(rows)
+    ]
 
 
 def _rows(state: State, tokenizer: Tokenizer, skip_special_tokens: bool) -> list[CompletionText]:

@@ -105,7 +105,7 @@ def _mirostat(logits: Logits, state: State, tau: RowFloats, eta: RowFloats) -> L
     logprobs = state.record.processed_logprobs
     if logprobs is None:
         raise DecodeError('`mirostat` reads the recorded log-probabilities. Pass `record="logprobs"` to `fd.init`.')
-    sampled = state.new_mask & logprobs.isfinite()  # a token that was forced in says nothing
+    sampled = state.generated_mask & logprobs.isfinite()  # a token that was forced in says nothing
     error = (-logprobs / math.log(2) - tau).where(sampled, 0).sum(-1, keepdim=True)
     most_bits = 2 * tau - eta * error
     return _above(logits, logits.logsumexp(-1, keepdim=True) - most_bits * math.log(2))

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, last_tokens
-from fdecode.extend import TensorLike, as_integers, host_array, on_host
+from fdecode.extend import TensorLike, as_integers, host_array, last_insertion_end, on_host
 from fdecode.processors.rule import Logits
 
 IdsLike: TypeAlias = TensorLike | set[int] | frozenset[int]
@@ -108,16 +108,19 @@ class Sequences:
         return _ends_with(last_tokens(state, prefixes.shape[1]), prefixes)
 
     def completed(self, state: State) -> Bool[Tensor, "batch count"]:
-        """Whether each row's completion ends with each sequence."""
-        ids = self.tokens.ids.to(state.device)
-        return _ends_with(last_tokens(state, ids.shape[1]), ids) & (state.new_length[:, None] >= (ids >= 0).sum(1))
+        """Whether each row's completion ends with each sequence, all of it after the last insertion."""
+        ids, since = self.tokens.ids.to(state.device), state.new_length - last_insertion_end(state)
+        return _ends_with(last_tokens(state, ids.shape[1]), ids) & (since[:, None] >= (ids >= 0).sum(1))
 
     def found(self, state: State) -> Bool[Tensor, "batch count"]:
         """Whether each row's completion contains each sequence."""
-        ids = self.tokens.ids.to(state.device)
-        text = torch.constant_pad_nd(state.new_ids.where(state.new_mask, -1), (ids.shape[1], 0), -1)
-        windows = text.unfold(1, ids.shape[1], 1)
-        return _ends_with(windows.flatten(0, 1), ids).unflatten(0, windows.shape[:2]).any(1)
+        return self.ends_in(state.new_ids.where(state.new_mask, -1)).any(1)
+
+    def ends_in(self, text: Int[Tensor, "batch n"]) -> Bool[Tensor, "batch n+1 count"]:
+        """Whether the first 0, 1, ... n tokens of each row end with each sequence."""
+        ids = self.tokens.ids.to(text.device)
+        windows = torch.constant_pad_nd(text, (ids.shape[1], 0), -1).unfold(1, ids.shape[1], 1)
+        return _ends_with(windows.flatten(0, 1), ids).unflatten(0, windows.shape[:2])
 
 
 def _ends_with(tails: Int[Tensor, "batch n"], endings: Int[Tensor, "count n"]) -> Bool[Tensor, "batch count"]:

@@ -8,7 +8,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, Stop
-from fdecode.extend import TensorLike, check_result, require_values
+from fdecode.extend import TensorLike, check_result, completion_from, last_insertion_end, require_values
 from fdecode.processors.matching import Sequences, sequences
 from fdecode.text.completion import Reader
 from fdecode.text.tokenizer import Tokenizer, is_text
@@ -21,13 +21,15 @@ class StopStrings:
 
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         require_values(state.new_ids, "`stop_strings`")
-        return torch.tensor(self.reader.meets(state, self.strings), dtype=torch.bool, device=state.device)
+        met = self.reader.meets(completion_from(state, last_insertion_end(state)), self.strings)
+        return torch.tensor(met, dtype=torch.bool, device=state.device)
 
 
 def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:
     """End a row at the token that completes one of `strings` in its completion's text, special tokens spelled out.
 
-    The row keeps that token. `texts` and `stream` leave the string, and what follows it, out.
+    The row keeps that token. `texts` and `stream` leave the string, and what follows it, out. It sees only the tokens
+    after the last `insert`.
 
     >>> from types import SimpleNamespace
     >>> letters = SimpleNamespace(decode=lambda ids, **_: "".join("abcdefghij"[token] for token in ids))
@@ -50,7 +52,7 @@ class StopSequences:
 
 
 def stop_sequences(ids: TensorLike) -> Stop:
-    """End a row once its completion ends with one of these sequences of ids.
+    """End a row once its completion ends with one of these sequences of ids, all after the last `insert`.
 
     >>> state = fd.init(counter, [[0]], max_new_tokens=9, stop=fd.stop_sequences([[2, 3]]))
     >>> fd.completions(fd.run(partial(fd.greedy_step, counter), state))

@@ -87,23 +87,32 @@ class CompletionText:
         self.pieces: deque[tuple[int, str]] = deque()  # for each held token: its length there, and its shown text
         self.is_over = False
 
-    def feed(self, tokens: Sequence[int], *, last: bool) -> str:
+    def feed(self, tokens: Sequence[int], *, last: bool, settled: int = 0) -> str:
+        """The text that these tokens settle. No stop string can begin before the first `settled` of them have ended."""
         if not tokens and (self.is_over or not last):
             return ""
         self.is_over = last
         if not self.stops:
             return self.shown.feed(tokens, last=last)
-        added = [self.searched.feed([token]) for token in tokens] or [""]
-        self.pieces.extend((len(text), self.shown.feed([token])) for text, token in zip(added, tokens, strict=False))
-        before = self.held + "".join(added[:-1])
-        self.held = before + added[-1]
+        if settled <= 0:
+            return self._search(tokens, last)
+        self._hold(tokens[:settled])
+        return self._release(len(self.held)) + self._search(tokens[settled:], last)
+
+    def _hold(self, tokens: Sequence[int]) -> str:
+        """Returns the searched text of the last token."""
+        added = [self.searched.feed([token]) for token in tokens]
+        self.pieces.extend((len(text), self.shown.feed([token])) for text, token in zip(added, tokens, strict=True))
+        self.held += "".join(added)
+        return added[-1] if added else ""
+
+    def _search(self, tokens: Sequence[int], last: bool) -> str:
+        added = self._hold(tokens)
         if not last:
             return self._release(len(self.held) - _partial_match_length(self.held, self.stops))
-        if (cut := _start_of_match(before, added[-1], self.stops)) is None:
+        if (cut := _start_of_match(self.held[: len(self.held) - len(added)], added, self.stops)) is None:
             return self._release(len(self.held)) + self.shown.feed([], last=True)
-        text, self.held = self._release(cut), ""
-        self.pieces.clear()
-        return text
+        return self._release(cut)  # the stop string stays held, since an insertion may reopen the row
 
     def _release(self, count: int) -> str:
         """The shown text of the first `count` held characters. A token's two texts differ only at their start."""

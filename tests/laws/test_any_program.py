@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import fdecode as fd
+from fdecode.testing.walk import MOVES
 from tests.support.families import ALL, family
 from tests.support.marks import slow_but
 from tests.support.spies import calls_to
-from tests.support.walk import MOVES, Walk
+from tests.support.walk import Walk
 
 SEEDS = st.integers(0, 2**16)
 

@@ -18,7 +18,7 @@ from fdecode.api.wrap import LogitsFn, pretrained_in, wrap
 from fdecode.core.base.torch_internals import PyTree, is_sharded
 from fdecode.core.forward.synced import is_synced
 from fdecode.core.inputs.init import check_inputs
-from fdecode.core.model.model import ModelInputs, amend
+from fdecode.core.model.model import ModelInputs, amend, leaves_of
 from fdecode.core.public import DecodeError, Model, SpecialTokens, synced, with_stop
 from fdecode.extend import TensorLike
 from fdecode.loops.run import run
@@ -64,7 +64,7 @@ def generate(
 def _generate(
     model: Model, inputs: TensorLike | None, config: GenerationConfig | None, arguments: dict[str, object]
 ) -> Int[Tensor, "batch length"] | Mapping[str, PyTree]:
-    stored, model_inputs = _stored_config(model), _model_inputs(model, inputs, arguments)
+    stored, model_inputs = _stored_config(leaves_of(model)[0]), _model_inputs(model, inputs, arguments)
     given = {name: arguments[name] for name in KNOWN & arguments.keys()}
     if has_speech_prompt(model, stored):
         given |= _speech_sampling(given.get("temperature"))
@@ -82,7 +82,7 @@ def _must_sync(model: Model, options: Options) -> bool:
     """As in transformers, a model that FSDP or ZeRO-3 has sharded is synced by default."""
     wanted = options.synced_gpus
     if wanted is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-        wanted = is_sharded(model.parts.module) or _uses_zero3(model)
+        wanted = any(is_sharded(each.parts.module) or _uses_zero3(each) for each in leaves_of(model))
     return bool(wanted) and not is_synced(model)
 
 

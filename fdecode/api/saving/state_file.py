@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors
@@ -12,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fdecode.api.saving.files import write_atomically
-from fdecode.api.saving.state_format import VERSIONS, Header, from_format, to_format, version_of
+from fdecode.api.saving.state_format import VERSIONS, Header, from_format, to_format, version_of, with_saved_tracks
 from fdecode.core.base.pytrees import Tensors
 from fdecode.core.forward.encoder import encode
 from fdecode.core.forward.forward import in_grad_mode
@@ -20,6 +21,7 @@ from fdecode.core.model.fingerprint import Fingerprint
 from fdecode.core.model.model import fingerprint
 from fdecode.core.public import DecodeError, Model, State, Stop, forward, init
 from fdecode.core.state.state import check_runnable
+from fdecode.core.state.tracks import TrackFn, check_tracks
 from fdecode.extend import check_model
 
 _FORMAT = "fdecode.state"
@@ -37,7 +39,7 @@ def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None
 
     Args:
         model: The model that the state belongs to. The file remembers a fingerprint of its weights.
-        state: A `State`. Its stop is a function, so that is not saved.
+        state: A `State`. Its stop and its `track` functions are not saved, but what those have tracked is.
         path: The file, which is replaced if it exists.
     """
     check_model(model)
@@ -62,7 +64,9 @@ def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None
         raise DecodeError(f"Cannot write the state to {path}: {error.strerror}.") from error
 
 
-def load_state(model: Model, path: str | os.PathLike[str], *, stop: Stop | None = None) -> State:
+def load_state(
+    model: Model, path: str | os.PathLike[str], *, stop: Stop | None = None, track: Mapping[str, TrackFn] | None = None
+) -> State:
     """The state that `save_state` wrote, ready to go on with the same tokens. It has no `logits` until `forward`.
 
     A damaged file, or one that was saved with other weights, is refused.
@@ -79,8 +83,10 @@ def load_state(model: Model, path: str | os.PathLike[str], *, stop: Stop | None 
         model: The same model. A module and its `optimize` snapshot count as the same.
         path: The file.
         stop: The state's stop, if it had one.
+        track: The state's `track` functions, if it had any, under the same names.
     """
     check_model(model)
+    check_tracks(track)
     tensors, header = _read(path)
     tensors = {name: tensor.to(model.device) for name, tensor in tensors.items()}
     if not _is_same_model(model, own := fingerprint(model), tensors, header):
@@ -88,7 +94,7 @@ def load_state(model: Model, path: str | os.PathLike[str], *, stop: Stop | None 
     _check_adapters(path, header, model, own)
     if not callable(stop) and (header["has_stop"] or stop is not None):
         raise DecodeError(f"A file cannot hold a state's stop. Give it as `stop=`, a function, to load {path}.")
-    state = from_format(model, tensors, header, stop)
+    state = with_saved_tracks(from_format(model, tensors, header, stop), tensors, track or {})
     if state.prompt.encoder is None or state.prompt.encoder.outputs is not None:
         return state
     return in_grad_mode(model, lambda: encode(model, state))

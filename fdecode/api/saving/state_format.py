@@ -3,36 +3,47 @@
 The names belong to the format. When the classes in `core` change, change the translation here, never the names.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.pytrees import Tensors, evolve, tensors_in
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.inputs.media import assign_to_rows
 from fdecode.core.model.model import ModelInputs
+from fdecode.core.ops.tracking import with_tracks
 from fdecode.core.public import DecodeError, Model, State, Stop
 from fdecode.core.state.media import Media, fit_one_call, joined_inputs
-from fdecode.core.state.prompt import EncoderState, Prompt
+from fdecode.core.state.per_token import EMBEDDED, EMBEDS, INSERTED, PROCESSED, RAW
+from fdecode.core.state.prompt import EncoderState, Prompt, leading_index
 from fdecode.core.state.record import Record, record_kinds
 from fdecode.core.state.state import finish_reasons_by_id, limits_of
+from fdecode.core.state.tracks import TrackFn
 from fdecode.extend import eos_mask
 
-VERSIONS = ("1", "1.1")
+VERSIONS = ("1", "1.1", "2")
 Header: TypeAlias = dict[str, Any]  # as JSON has it
 
 # The name in the file, and the field that it is today.
 _STATE = {name: name for name in ("new_ids", "new_length", "max_new_tokens", "finish_reason", "key")}
 _PROMPT = {"prompt_ids": "ids", "prompt_length": "length"}
 _OPTIONAL = {name: name for name in ("embeds", "embeds_length", "positions", "block_length")}
-_LOGPROBS = ("raw_logprobs", "processed_logprobs")
+_LOGPROBS = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
+_ON_DEMAND = {"inserted": INSERTED, "new_embeds": EMBEDS, "new_embedded": EMBEDDED}
 
 
 def version_of(tensors: Tensors) -> str:
     """The earliest that has all of these, so that a reader which would pass over some refuses the file."""
-    return "1.1" if any(name.startswith(("row_media/", "row_masks/")) for name in tensors) else "1"
+    if any(name in (*_ON_DEMAND, "embeds_index") or name.startswith("track/") for name in tensors):
+        return "2"
+    return "1.1" if _has_row_media(tensors) else "1"
+
+
+def _has_row_media(tensors: Tensors) -> bool:
+    return any(name.startswith(("row_media/", "row_masks/")) for name in tensors)
 
 
 def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
@@ -50,7 +61,8 @@ def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
     tensors = {
         **{name: getattr(state, field) for name, field in _STATE.items()},
         **{name: getattr(prompt, field) for name, field in (_PROMPT | _OPTIONAL).items()},
-        **{name: getattr(state.record, name) for name in _LOGPROBS},
+        **_per_token_tensors(state.record),
+        "embeds_index": _later_embeds_index(prompt),
         **{f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()},
         "eos_ids": eos_mask(state).nonzero().flatten(),
         "pad_id": state.pad,
@@ -65,6 +77,24 @@ def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
         "encoder_options": encoder_options if encoder else None,
     }
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}, header
+
+
+def _per_token_tensors(record: Record) -> Tensors:
+    """Marks that no token has are left out, so that an earlier version may hold the state."""
+    values = record.per_token
+    unused = [INSERTED] if INSERTED in values and not values[INSERTED].any() else []
+    unused += [EMBEDS, EMBEDDED] if EMBEDDED in values and not values[EMBEDDED].any() else []
+    names = {entry: name for name, entry in (_LOGPROBS | _ON_DEMAND).items()}
+    return {names.get(entry, entry): tensor for entry, tensor in values.items() if entry not in unused}
+
+
+def _later_embeds_index(prompt: Prompt) -> Int[Tensor, "batch embedded"] | None:
+    """None if the embeddings stand only for each row's first `embeds_length` tokens."""
+    if prompt.embeds is None or prompt.embeds_index is None or prompt.embeds_length is None:
+        return None
+    return (
+        None if prompt.embeds_index.equal(leading_index(prompt.embeds, prompt.embeds_length)) else prompt.embeds_index
+    )
 
 
 def _media_groups(model: Model, media: Sequence[Media]) -> dict[str, Tensors]:
@@ -82,7 +112,7 @@ def _media_groups(model: Model, media: Sequence[Media]) -> dict[str, Tensors]:
 
 def _with_media(model: Model, prompt: Prompt, tensors: Tensors) -> Prompt:
     rows = range(len(prompt.length))
-    if version_of(tensors) == "1.1":
+    if _has_row_media(tensors):
         media = tuple(Media(_group(tensors, f"row_media/{row}"), _group(tensors, f"row_masks/{row}")) for row in rows)
         return evolve(prompt, media=media)
     # Version 1 may have `media_counts`, but they were a guess, so the rows' shares are found again.
@@ -99,22 +129,41 @@ def _split(inputs: ModelInputs) -> tuple[Tensors, Header]:
 
 
 def from_format(model: Model, tensors: Tensors, header: Header, stop: Stop | None) -> State:
-    """The state, whose encoder has not run yet."""
+    """The state, whose encoder has not run yet, without its tracks."""
+    per_token = {entry: tensors[name] for name, entry in (_LOGPROBS | _ON_DEMAND).items() if name in tensors}
     return State(
         **{field: tensors[name] for name, field in _STATE.items()},  # pyright: ignore[reportArgumentType]
         prompt=_with_media(model, _prompt(tensors, header), tensors),
         endings=finish_reasons_by_id(tensors["eos_ids"], model.vocab_size),
         pad=tensors["pad_id"],
-        record=Record(record_kinds(model, header["record"]), tensors.get(_LOGPROBS[0]), tensors.get(_LOGPROBS[1])),
+        record=Record(record_kinds(model, header["record"]), (), per_token),
         extras=_group(tensors, "extras"),
         limits=limits_of(model),
         stop=stop,
     )
 
 
+def with_saved_tracks(state: State, tensors: Tensors, track: Mapping[str, TrackFn]) -> State:
+    """The state with these functions, and what the file holds for them."""
+    saved = {name: tensor for name, tensor in tensors.items() if name.startswith("track/")}
+    if (names := sorted({name.split("/", 2)[2] for name in saved})) != sorted(track):
+        raise DecodeError(
+            "A file cannot hold functions, so `track=` must give one for each of the saved state's tracks, "
+            f"{names!r:.200}; got {sorted(track)}."
+        )
+    record = with_tracks(state, track).record
+    for tracker in record.trackers:
+        own = {entry: tensor.shape for entry, tensor in saved.items() if entry.split("/", 2)[2] == tracker.name}
+        if own != {entry: record.per_token[entry].shape for entry in tracker.entries}:
+            raise DecodeError(f"The track {tracker.name!r} was saved with other fields or shapes than `track=` gives.")
+    return evolve(state, record=evolve(record, per_token=record.per_token | saved))
+
+
 def _prompt(tensors: Tensors, header: Header) -> Prompt:
     fields: dict[str, PyTree] = {field: tensors[name] for name, field in _PROMPT.items()}
     fields |= {field: tensors.get(name) for name, field in _OPTIONAL.items()}
+    if fields["embeds"] is not None:
+        fields["embeds_index"] = tensors.get("embeds_index", leading_index(fields["embeds"], fields["embeds_length"]))
     types, new_types = _group(tensors, "types"), _group(tensors, "new_types")
     if header["encoder_options"] is not None:
         inputs = _group(tensors, "encoder_inputs") | header["encoder_options"]

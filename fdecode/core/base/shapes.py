@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.tracing import is_readable, is_traced
 
 
 def resize_mask(mask: Shaped[Tensor, "batch old"], length: int) -> Shaped[Tensor, "batch new"]:
@@ -58,13 +58,13 @@ def take_columns(
 def align_left(
     values: Shaped[Tensor, "batch width *rest"], mask: Bool[Tensor, "batch width"]
 ) -> Shaped[Tensor, "batch longest *rest"]:
-    """Close each row's gaps towards the left, and drop the columns that no row needs.
+    """Close each row's gaps towards the left, and drop the columns that no row needs, if the mask can be read.
 
     [[_, 5, _, 6],      [[5, 6],
      [_, _, 7, _]]  ->   [7, _]]
     """
     order = (~mask).argsort(dim=1, stable=True)
-    return take_columns(values, order[:, : int(mask.sum(1).max())])
+    return take_columns(values, order[:, : int(mask.sum(1).max())] if is_readable(mask) else order)
 
 
 def align_right(

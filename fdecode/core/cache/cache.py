@@ -113,7 +113,7 @@ class Cache:
     def forget_after(self, length: Int[Tensor, "batch"]) -> Cache:
         kv, length = self.kv, torch.minimum(self.cached_length, length)
         if not is_traced() and kv.is_table() and self.rows is None:
-            kv = kv.only(self.mask.cumsum(1) <= length[:, None])
+            kv = kv.only(self.mask & (self.mask.cumsum(1) <= length[:, None]))
         return evolve(self, kv=kv, cached_length=length, pending=None)
 
     def blank(self, rows: int) -> Cache | None:
@@ -225,6 +225,14 @@ def join_caches(caches: Sequence[Cache]) -> Cache | None:
     adapted = torch.cat([cache.switched_on() for cache in caches]) if is_adapted else None
     mask = last_columns(lengths, width)
     return evolve(caches[0], kv=kv, mask=mask, cached_length=lengths, pending=None, rows=None, adapted_from=adapted)
+
+
+def join_or_blank(caches: Sequence[Cache | None], rows: Sequence[int]) -> Cache | None:
+    """`join_caches`, where None stands for so many rows that have run nothing yet."""
+    if (some := next((cache for cache in caches if cache is not None), None)) is None:
+        return None
+    filled = [own for cache, count in zip(caches, rows, strict=True) if (own := cache or some.blank(count))]
+    return join_caches(filled) if len(filled) == len(caches) else None
 
 
 def _cropped(cache: Cache, kept: list[int], new_width: int) -> KVCache | None:

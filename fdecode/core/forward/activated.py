@@ -34,10 +34,9 @@ def _invocations(model: Model, state: State) -> Sequence[Sequence[int]]:
 
 
 def scoring_passes(
-    model: Model, state: State, index: Int[Tensor, "batch new"]
-) -> Iterator[tuple[State, Bool[Tensor, "batch new"]]]:
-    """The rows to run, and the new tokens that they score. A token was chosen before any later invocation acted."""
-    left = state.new_mask
+    model: Model, state: State, index: Int[Tensor, "batch n"], left: Bool[Tensor, "batch n"]
+) -> Iterator[tuple[State, Bool[Tensor, "batch n"]]]:
+    """The rows to run, and which of the tokens `left` they score. A token comes before any later invocation acts."""
     while (starts := adapted_from(model, state)) is not None:
         lengths = starts.new_tensor(list(map(len, _invocations(model, state))))
         ends = (starts + lengths).where(starts < UNLIMITED, 0)

@@ -11,7 +11,7 @@ from fdecode.core.forward.forward import check_pair, forward, in_grad_mode, run_
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.append import append, as_block
-from fdecode.core.state.record import Record
+from fdecode.core.state.record import RECORD_FIELDS, only_inputs
 from fdecode.core.state.state import State, zero_finished
 
 
@@ -32,17 +32,18 @@ def forward_each(
     if not columns or not state.batch_size:
         return (forward(model, state),) * (len(columns) + 1)
     # Append the tokens once with no stop, to find how many each row accepts before an eos or its budget.
-    trials = [evolve(state, stop=None, record=Record(state.record.kinds))]
+    trials = [evolve(state, stop=None, record=only_inputs(state.record, state.record.kinds))]
     for column, column_mask in columns:
         trials.append(append(trials[-1], column, mask=column_mask))
     starts = [adapted_from(model, each) for each in (trials[0], trials[-1])]
     if starts[0] is not None and starts[1] is not None and not torch.equal(starts[0], starts[1]):
         return _one_by_one(model, state, columns)  # these tokens switch an adapter on, which changes earlier ones
     logits, ran = _logits_after(model, trials, version)
-    recorded = {name: value for name, value in vars(ran.record).items() if value is not None}
+    fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
+    recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
     state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []
     for index, trial in enumerate(trials):
-        if state.stop is None and state.record.raw_logprobs is None:
+        if state.stop is None and not state.record.per_token:
             state = evolve(trial, prompt=state.prompt, record=state.record)
         elif index:  # the stop and the record may read the logits, so the token is appended again now that they exist
             state = append(states[-1], columns[index - 1][0], mask=columns[index - 1][1])

@@ -15,6 +15,7 @@ from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.layout import Numbers, Table
 from fdecode.core.cache.pool import Pool, Rows
 from fdecode.core.model.model import Model
+from fdecode.core.state.per_token import EMBEDDED
 from fdecode.core.state.state import State
 
 PerToken: TypeAlias = Sequence[int] | Numbers
@@ -86,6 +87,9 @@ def run_decode_step(model: Model, state: State) -> tuple[Float[Tensor, "batch 1 
     ids, cached = [row[0] for row in rows], cache.cached_length.tolist()
     distinct = len(ids) == 1 or len(set(zip(past.table[:, -1].tolist(), ids, strict=True))) == len(ids)
     if not distinct or any(state.finish_reason.tolist()):
+        return None
+    embedded = state.record.per_token.get(EMBEDDED)
+    if embedded is not None and embedded.gather(1, state.new_length[:, None] - 1).any():
         return None
     with pool.lock:
         written = pool.new_numbers(len(ids))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -15,11 +16,12 @@ from fdecode.core.base.tracing import is_traced, require_values, transforms, wit
 from fdecode.core.forward.dense import run_dense
 from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.fast_step import run_decode_step
+from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed import autocast_type, default_chunk, is_packable, open_jobs, run_packed
 from fdecode.core.forward.packed_calls import Chunk
 from fdecode.core.forward.packing import pack
 from fdecode.core.forward.splitting import run_split
-from fdecode.core.model.model import Freedom, Model, check_model
+from fdecode.core.model.model import Freedom, Model, check_model, leaves_of
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.state import State, check_runnable, zero_finished
 
@@ -75,7 +77,7 @@ def in_grad_mode(model: Model, run: Callable[[], T]) -> T:
 
 
 def check_traceable(model: Model) -> None:
-    if model.parts.optimized:
+    if any(each.parts.optimized for each in leaves_of(model)):
         raise DecodeError(
             "An optimized model's packed weights cannot be differentiated, vmapped or traced by `torch.compile`. "
             "Use `fd.wrap(module)` here."
@@ -92,6 +94,8 @@ def run_with_cache(
     """The logits at each row's `wanted` indices (its last, if None), and the state with its new cache and record."""
     if state.cache is None:
         state = ensure_encoded(model, state, version)
+    if model.parts.combination is not None:
+        return _run_members(model, state, version, wanted, chunk)
     freedom = freedom_of(model)
     if freedom is Freedom.NONE and chunk is None:
         return run_dense(model, state, version, wanted)
@@ -99,6 +103,17 @@ def run_with_cache(
         return result
     with quick_operators(model, freedom):
         return _run_freely(model, state, version, wanted, chunk, freedom)
+
+
+def _run_members(
+    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None, chunk: int | None
+) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
+    results = [
+        in_grad_mode(member.model, partial(run_with_cache, *member, wanted, chunk))
+        for member in members_of(model, state, version)
+    ]
+    logits, states = zip(*results, strict=True)
+    return combined_logits(model, logits), with_members(model, state, version, states)
 
 
 def _run_freely(

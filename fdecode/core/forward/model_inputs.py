@@ -6,10 +6,13 @@ from torch import Tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.shapes import resize_mask, resize_token_type_ids, take_columns
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.tracing import is_readable
 from fdecode.core.forward.activated import adapted_from
 from fdecode.core.forward.plan import CallPlan
 from fdecode.core.model.model import Model, ModelInputs
+from fdecode.core.state.embeds import embeds_at
 from fdecode.core.state.media import joined_inputs, masks_at
+from fdecode.core.state.per_token import EMBEDS
 from fdecode.core.state.record import output_flags
 from fdecode.core.state.state import State
 
@@ -43,7 +46,7 @@ def token_inputs(
     """The inputs that have an entry for each row's tokens at `index`. `pending` are their ids, in a decode step."""
     prompt, signature = state.prompt, model.signature
     ids = _input_ids(model, state, index) if pending is None else pending
-    embeds = _inputs_embeds(model, state, index, ids, is_prefill) if pending is None else None
+    embeds = _inputs_embeds(model, state, index, ids) if pending is None or EMBEDS in state.record.per_token else None
     inputs = {"input_ids": ids} if embeds is None else {"inputs_embeds": embeds}
     for name, types in prompt.types.items():
         # Types that shape attention describe the prompt alone: later tokens are causal.
@@ -76,21 +79,22 @@ def _input_ids(model: Model, state: State, index: Int[Tensor, "batch query"]) ->
 
 
 def _inputs_embeds(
-    model: Model, state: State, index: Int[Tensor, "batch query"], ids: Int[Tensor, "batch query"], is_prefill: bool
+    model: Model, state: State, index: Int[Tensor, "batch query"], ids: Int[Tensor, "batch query"]
 ) -> Float[Tensor, "batch query hidden"] | None:
     """The input embeddings, if the query has any token that was given as an embedding."""
-    embeds, embeds_length = state.prompt.embeds, state.prompt.embeds_length
-    if embeds is None or embeds_length is None:
+    if (found := embeds_at(state, index)) is None or (is_readable(found[1]) and not found[1].any()):
         return None
-    is_embedded = index < embeds_length[:, None]
-    if not is_prefill and not is_embedded.any():
-        return None
-    gathered = take_columns(embeds, index)
-    if model.parts.embed is not None:
-        return gathered.where(is_embedded[..., None], model.parts.embed(ids.where(~is_embedded, 0)))
-    if not (is_embedded | (index >= state.length[:, None])).all():
-        raise DecodeError("This model cannot run `inputs_embeds` and tokens in one call. Call `fd.forward` first.")
-    return gathered
+    if "inputs_embeds" not in model.signature:
+        raise DecodeError("This `state` holds embeddings, but the model takes no `inputs_embeds`.")
+    embeds, is_embedded = found[0], found[1] | (index < 0)
+    if model.parts.embed is None:
+        if is_readable(is_embedded) and not (is_embedded | (index >= state.length[:, None])).all():
+            raise DecodeError("This model cannot run `inputs_embeds` and tokens in one call. Call `fd.forward` first.")
+        return embeds
+    own = model.parts.embed(ids.where(~is_embedded, 0))
+    if own.shape[2] != embeds.shape[2]:
+        raise DecodeError(f"`embeds` has vectors of size {embeds.shape[2]}, but the model's have {own.shape[2]}.")
+    return embeds.to(own).where(is_embedded[..., None].to(own.device), own)
 
 
 def _position_ids(

@@ -1,7 +1,9 @@
-"""Score completions under any model, for gradients."""
+"""Score the tokens that a state has, under any model, for gradients."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -19,90 +21,143 @@ from fdecode.core.forward.dense import as_logits, call_model, run_dense
 from fdecode.core.forward.encoder import encode, ensure_encoded
 from fdecode.core.forward.fast_step import fast_step_for
 from fdecode.core.forward.forward import check_traceable, freedom_of
+from fdecode.core.forward.members import combined_logits, members_of
 from fdecode.core.forward.model_inputs import build_inputs
 from fdecode.core.forward.packed import is_packable
 from fdecode.core.forward.packed_calls import Chunk, PackedCalls
 from fdecode.core.forward.packing import job_for, pack
 from fdecode.core.forward.plan import plan_prefill
 from fdecode.core.model.model import Freedom, Head, Model, check_model
+from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.read import last_tokens
 from fdecode.core.ops.settings import Range, RowSetting, Setting
-from fdecode.core.state.record import Record
+from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.record import only_inputs
 from fdecode.core.state.state import State, check_runnable, limits_of
 
 _SLICE = 128  # positions whose logits are held at a time
+
+_LogitsAt: TypeAlias = Callable[[Int[Tensor, "_"]], Float[Tensor, "_ _"]]
+"""From places among the flattened `[batch, wanted]` to their logits."""
+
+
+class _Targets(NamedTuple):
+    """The tokens to score."""
+
+    at: Int[Tensor, "batch n"]  # the index of each within its row
+    tokens: Int[Tensor, "batch n"]
+    mask: Bool[Tensor, "batch n"]
+    divisor: Shaped[Tensor, "#batch #n"]  # the temperature
 
 
 def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) -> Float[Tensor, "batch new"]:
     """The log-probability of each new token, laid out as `new_ids` with 0 on padding, from one uncached pass.
 
-    The model need not be the one that generated them. The result is differentiable in its parameters and in
-    `inputs_embeds`, whether or not the model was wrapped as `differentiable`. A transformers model with no hooks
-    holds the logits of only a few positions at a time, in the backward pass too.
+    The model need not be the one that generated them, and inserted tokens are scored too: mask a loss with
+    `generated_mask`. The result is differentiable in the model's parameters and in given embeddings, whether or not
+    the model was wrapped as `differentiable`. A transformers model with no hooks holds the logits of only a few
+    positions at a time, in the backward pass too.
 
     >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=2), [[1, 5]])
     >>> fd.token_logprobs(counter, state).exp().round(decimals=2)
     tensor([[0.9400, 0.0100]])
     """
+    _check(model, state)
+    divisor = RowSetting("temperature", temperature, Range(0, exclude_low=True)).per_row(state)
+    index = state.prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
+    return _logprobs_at(model, state, _Targets(index, state.new_ids, state.new_mask, divisor.to(state.device)))
+
+
+def prompt_logprobs(model: Model, state: State) -> Float[Tensor, "batch width"]:
+    """The log-probability of each token of the prompts, laid out as their columns of `ids`, from one uncached pass.
+
+    It is 0 on padding, on a row's first token, and on embeddings or ids that the model cannot predict. In all else it
+    is like `token_logprobs`.
+
+    >>> state = fd.init(counter, [[0, 1, 5], [3, 4]], max_new_tokens=0)
+    >>> fd.prompt_logprobs(counter, state).round(decimals=1)
+    tensor([[ 0.0000, -0.1000, -5.1000],
+            [ 0.0000,  0.0000, -0.1000]])
+    """
+    _check(model, state)
+    prompt = state.prompt
+    index = torch.arange(-prompt.ids.shape[1], 0, device=state.device) + prompt.length[:, None]
+    first = 1 if prompt.embeds_length is None else prompt.embeds_length.clamp(min=1)[:, None]
+    targets = _Targets(index, prompt.ids, (index >= first) & (prompt.ids < state.vocab_size), index.new_ones(1, 1))
+    return _logprobs_at(model, first_tokens(evolve(state, cache=None), prompt.length), targets)
+
+
+def _check(model: Model, state: State) -> None:
     check_model(model)
     check_runnable(state)
-    if is_traced() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(state.prompt))):
+    inputs = (state.prompt, only_inputs(state.record))
+    if is_traced() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs))):
         check_traceable(model)
-    divisor, mask = RowSetting("temperature", temperature, Range(0, exclude_low=True)).per_row(state), state.new_mask
-    if not state.new_ids.numel() or (not is_traced() and not mask.any()):
-        return torch.zeros_like(state.new_ids, dtype=torch.float32)
-    tokens = state.new_ids.where(mask, 0)
-    limits = limits_of(model)
+
+
+def _logprobs_at(model: Model, state: State, targets: _Targets) -> Float[Tensor, "batch n"]:
+    index, mask = targets.at, targets.mask
+    if not mask.numel() or (not is_traced() and not mask.any()):
+        return torch.zeros_like(index, dtype=torch.float32)
+    tokens, limits = targets.tokens.where(mask, 0), limits_of(model)
     limits.check_length(state.prompt.length, state.new_length)
     if model.vocab_size < state.vocab_size:
         check_vocabulary(tokens, "state", model.vocab_size)
         check_vocabulary(last_tokens(state, state.ids.shape[1]).clamp(min=0), "state", limits.prompt_vocab_size)
-    index = state.prompt.length[:, None] + torch.arange(mask.shape[1], device=mask.device)
-    divisor = divisor.to(mask.device).expand_as(mask)
-    scores = (_scores(model, rows, index, tokens, divisor, own) for rows, own in scoring_passes(model, state, index))
+    passes, divisor = scoring_passes(model, state, index, mask), targets.divisor.expand_as(mask)
+    scores = (_scores(model, rows, _Targets(index, tokens, own, divisor)) for rows, own in passes)
     return functools.reduce(torch.add, scores)
 
 
-def _scores(
-    model: Model,
-    state: State,
-    index: Int[Tensor, "batch new"],
-    tokens: Int[Tensor, "batch new"],
-    divisor: Shaped[Tensor, "batch new"],
-    mask: Bool[Tensor, "batch new"],
-) -> Float[Tensor, "batch new"]:
-    head, rows = _uncached_pass(model, state, index.minimum(state.length[:, None]) - 1)
+def _scores(model: Model, state: State, targets: _Targets) -> Float[Tensor, "batch n"]:
+    index, tokens, mask, divisor = targets
+    logits_at = _uncached_logits(model, state, (index.minimum(state.length[:, None]) - 1).clamp(min=0), mask.any(1))
+    places = torch.arange(mask.numel(), device=mask.device).view_as(mask)
     if is_traced():  # which hides the mask's values, and cannot recompute
-        return _logprobs(model, head, rows.flatten(), tokens.flatten(), divisor.flatten()).view_as(mask).where(mask, 0)
-    slices = zip(*(each[mask].split(_SLICE) for each in (rows, tokens, divisor)), strict=True)
+        return _logprobs(logits_at, places.flatten(), tokens.flatten(), divisor.flatten()).view_as(mask).where(mask, 0)
+    slices = zip(*(each[mask].split(_SLICE) for each in (places, tokens, divisor)), strict=True)
     # The backward pass computes each slice's logits again.
-    scores = torch.cat([checkpoint(_logprobs, model, head, *each, use_reentrant=False) for each in slices])  # pyright: ignore
+    scores = torch.cat([checkpoint(_logprobs, logits_at, *each, use_reentrant=False) for each in slices])  # pyright: ignore
     return scores.new_zeros(mask.shape).masked_scatter(mask, scores)
 
 
 def _logprobs(
-    model: Model, head: Head, rows: Int[Tensor, "n"], tokens: Int[Tensor, "n"], divisor: Shaped[Tensor, "n"]
+    logits_at: _LogitsAt, places: Int[Tensor, "n"], tokens: Int[Tensor, "n"], divisor: Shaped[Tensor, "n"]
 ) -> Float[Tensor, "n"]:
-    logits = as_logits(model, head.logits_of(head.hidden.flatten(0, 1)[rows.to(head.hidden.device)]))
+    logits = logits_at(places)
     return (logits / divisor.to(logits)[:, None]).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
-def _uncached_pass(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"]
-) -> tuple[Head, Int[Tensor, "batch wanted"]]:
-    """A pass over everything, the encoder included, and where in its flattened result each wanted token is."""
-    version, state = model.weights.version(), evolve(state, cache=None, record=Record())
-    encoder, freedom = state.prompt.encoder, freedom_of(model, keeps_cache=False)
+def _uncached_logits(
+    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], needed: Bool[Tensor, "batch"]
+) -> _LogitsAt:
+    """Run everything but the output layer, the encoder included. Rows that are not `needed` may be left out."""
+    version, state = model.weights.version(), evolve(state, cache=None, record=only_inputs(state.record))
+    if model.parts.combination is not None:
+        members = [_uncached_logits(*member[:2], wanted, needed) for member in members_of(model, state, version)]
+        return lambda places: combined_logits(model, [logits_at(places) for logits_at in members])
+    encoder = state.prompt.encoder
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
+    freedom = freedom_of(model, keeps_cache=False)
     if freedom is Freedom.PACK and is_packable(state):
-        return _packed_pass(model, state, wanted)
+        head, rows = _packed_pass(model, state, wanted, needed)
+    else:
+        head, rows = _dense_pass(model, state, wanted, version, defers_head=freedom > Freedom.NONE)
+    hidden, rows = head.hidden.flatten(0, 1), rows.flatten()
+    return lambda places: as_logits(model, head.logits_of(hidden[rows[places].to(hidden.device)]))
+
+
+def _dense_pass(
+    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], version: WeightsVersion, *, defers_head: bool
+) -> tuple[Head, Int[Tensor, "batch wanted"]]:
+    """The pass, and where in its flattened result each wanted token is."""
     if needs_several_calls(model, state):
         logits = run_dense(model, state, version, wanted)[0]
     else:
         # With padding on the right no query is fully masked, which could put NaN into a gradient.
         plan = plan_prefill(model, state, left_padding=False)
         flags = {"use_cache": False} if "use_cache" in model.signature else {}
-        if freedom > Freedom.NONE:
+        if defers_head:
             arguments, inputs, _ = build_inputs(model, state, plan)
             head = _as_head(model.fn(*arguments, **inputs, **flags, defer_head=True)[0])
             ends = head.hidden.shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
@@ -112,10 +167,10 @@ def _uncached_pass(
 
 
 def _packed_pass(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"]
+    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], needed: Bool[Tensor, "batch"]
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     # Nothing follows a row's last token, so that one need not run.
-    job = replace(job_for(state, None, wanted), end=((state.length - 1) * (state.new_length > 0)).tolist())
+    job = replace(job_for(state, None, wanted), end=((state.length - 1) * needed).tolist())
     rows = pack([job])
     if (step := fast_step_for(model, [state])) is not None:
         packed = PackedCalls(model, Pool(), rows)

@@ -87,8 +87,12 @@ def advance(model: Model, state: State, version: WeightsVersion, end: Int[Tensor
     return evolve(state, cache=cache and evolve(cache, pending=None))
 
 
+class CannotSplit(DecodeError):
+    """The rows cannot run in parts as small as were asked for."""
+
+
 def no_cache_error(state: State, limit: int) -> DecodeError:
-    return DecodeError(
+    return CannotSplit(
         f"These rows cannot run in parts of {limit} tokens: the model keeps no cache, or none for rows of unequal "
         f"lengths. The longest has {int(state.length.max())}. Raise `chunk` or `max_tokens`, or give each row a state."
     )

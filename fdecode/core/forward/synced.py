@@ -18,7 +18,8 @@ from torch import distributed
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.model.model import Model, ModelFn, ModelInputs, amend, check_model
+from fdecode.core.model.combine import map_members
+from fdecode.core.model.model import Model, ModelFn, ModelInputs, amend, check_model, leaves_of
 
 _AXES = 4  # a vote has room for the shape of one row of an encoder's input or output
 _open_groups: set[object] = set()
@@ -48,7 +49,7 @@ def synced(
 
 
 def is_synced(model: Model) -> bool:
-    return isinstance(model.fn, _Voting)
+    return isinstance(leaves_of(model)[0].fn, _Voting)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +82,7 @@ class _Part:
 class _Block:
     def __init__(self, models: list[Model], group: distributed.ProcessGroup | None, *, single: bool) -> None:
         self.models, self.group, self.single = models, group, single
-        self.parts = [_Part(model, is_encoder) for model in models for is_encoder in (False, True)]
+        self.parts: list[_Part] = []
         self.active = False
         self.in_call = False  # stays set if a call raises: the ranks are then out of step for good
 
@@ -92,7 +93,8 @@ class _Block:
             if self.group in _open_groups:
                 raise DecodeError("`fd.synced` is open on this group already. Give one block a list of all the models.")
             _open_groups.add(self.group)
-            self.active, models = True, [self._voting(model, 2 * index) for index, model in enumerate(models)]
+            self.active, self.parts = True, []
+            models = [self._voting(model) for model in models]
         return models[0] if self.single else models
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -103,8 +105,11 @@ class _Block:
             self.active = False
             _open_groups.discard(self.group)
 
-    def _voting(self, model: Model, part: int) -> Model:
-        encoder = model.parts.encoder
+    def _voting(self, model: Model) -> Model:
+        if model.parts.combination is not None:
+            return map_members(self._voting, model)
+        part, encoder = len(self.parts), model.parts.encoder
+        self.parts += [_Part(model, is_encoder=False), _Part(model, is_encoder=True)]
         encoder = encoder and dataclasses.replace(encoder, fn=_Voting(self, part + 1, encoder.fn))
         return amend(model, fn=_Voting(self, part, model.fn), parts=dataclasses.replace(model.parts, encoder=encoder))
 

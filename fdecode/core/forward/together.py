@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from fdecode.core.forward.forward import (
     quick_operators,
     with_next_logits,
 )
+from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed import default_chunk, is_packable, open_jobs, run_packed
 from fdecode.core.forward.packed_calls import Chunk
 from fdecode.core.forward.packing import pack
@@ -61,19 +63,26 @@ def forward_all(model: Model, states: Iterable[State], *, max_tokens: int | None
 
 
 def _forward_all(model: Model, states: list[State], version: WeightsVersion, limit: int) -> list[State]:
-    packs, left = freedom_of(model) is Freedom.PACK, limit
     states = [state if state.batch_size else forward(model, state) for state in states]
     waiting = [index for index, state in enumerate(states) if state.logits is None]
-    packed = {index for index in waiting if packs and is_packable(states[index])}
     if limit < UNLIMITED:
-        for index in waiting:
-            _check_room(states[index], limit, packed=index in packed)
-        waiting.sort(key=lambda index: _missing(model, states[index], packed=index in packed))
+        missing = _missing(model, [states[index] for index in waiting], version)
+        waiting = [index for _, index in sorted(zip(missing, waiting, strict=True))]
+    results = dict(zip(waiting, _run_in_order(model, [states[at] for at in waiting], version, limit), strict=True))
+    return [results.get(index, state) for index, state in enumerate(states)]
+
+
+def _run_in_order(model: Model, states: list[State], version: WeightsVersion, limit: int) -> list[State]:
+    if model.parts.combination is not None:
+        return _run_members(model, states, version, limit)
+    states, packed, left = list(states), _packed(model, states), limit
     groups: dict[Hashable, list[int]] = {}
-    for index in waiting:
-        groups.setdefault(kinds_of_input(states[index]) if index in packed else index, []).append(index)
+    for index, state in enumerate(states):
+        if limit < UNLIMITED:
+            _check_room(state, limit, packed=packed[index])
+        groups.setdefault(kinds_of_input(state) if packed[index] else index, []).append(index)
     for group in groups.values():
-        if group[0] in packed:
+        if packed[group[0]]:
             with quick_operators(model, Freedom.PACK):
                 results, ran = _run_packed(model, [states[index] for index in group], version, left)
         else:
@@ -85,6 +94,30 @@ def _forward_all(model: Model, states: list[State], version: WeightsVersion, lim
     return states
 
 
+def _run_members(model: Model, states: list[State], version: WeightsVersion, limit: int) -> list[State]:
+    """Each member has the whole limit. All take the states in one order, so the first always gets nearer to done."""
+    states = [state if state.cache else ensure_encoded(model, state, version) for state in states]
+    ran = [in_grad_mode(each[0], partial(_run_in_order, *each, limit)) for each in _by_member(model, states, version)]
+    results = []
+    for state, *members in zip(states, *ran, strict=True):
+        state, logits = with_members(model, state, version, members), [each.logits for each in members]
+        is_done = all(each is not None for each in logits)
+        results.append(with_next_logits(combined_logits(model, logits)[:, None], state) if is_done else state)
+    return results
+
+
+def _by_member(
+    model: Model, states: list[State], version: WeightsVersion
+) -> list[tuple[Model, list[State], WeightsVersion]]:
+    views = zip(*(members_of(model, state, version) for state in states), strict=True)
+    return [(own[0].model, [each.state for each in own], own[0].version) for own in views]
+
+
+def _packed(model: Model, states: Sequence[State]) -> list[bool]:
+    packs = freedom_of(model) is Freedom.PACK
+    return [packs and is_packable(state) for state in states]
+
+
 def _check_room(state: State, limit: int, *, packed: bool) -> None:
     rows = int((~state.finished).sum()) if packed and "hidden_states" not in state.record.kinds else state.batch_size
     if rows > limit:
@@ -94,10 +127,16 @@ def _check_room(state: State, limit: int, *, packed: bool) -> None:
         )
 
 
-def _missing(model: Model, state: State, *, packed: bool) -> int:
-    if packed:
-        return sum(row.own for row in pack(open_jobs(model, [state], model.weights.version())[1]))
-    return state.batch_size * int((state.length - reused_lengths(model, state)).max())
+def _missing(model: Model, states: list[State], version: WeightsVersion) -> list[int]:
+    """How many tokens each state needs to have run."""
+    if model.parts.combination is not None:
+        return list(map(sum, zip(*(_missing(*each) for each in _by_member(model, states, version)), strict=True)))
+    return [
+        sum(row.own for row in pack(open_jobs(model, [state], version)[1]))
+        if packed
+        else state.batch_size * int((state.length - reused_lengths(model, state)).max())
+        for state, packed in zip(states, _packed(model, states), strict=True)
+    ]
 
 
 def _run_packed(model: Model, states: Sequence[State], version: WeightsVersion, limit: int) -> tuple[list[State], int]:

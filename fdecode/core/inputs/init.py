@@ -1,7 +1,7 @@
 """Check a user's input and build the first state."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -16,12 +16,15 @@ from fdecode.core.inputs.encoder import batch_size_of, read_encoder_inputs
 from fdecode.core.inputs.media import check_one_item_each
 from fdecode.core.inputs.prompt import build_prompt
 from fdecode.core.inputs.sequences import SequenceReader
-from fdecode.core.model.model import Encoder, Model, ModelInputs, check_model
+from fdecode.core.model.model import Encoder, Model, ModelInputs, check_model, leaves_of
 from fdecode.core.model.special_tokens import SpecialTokens
 from fdecode.core.ops.noise import seed_keys
+from fdecode.core.ops.tracking import with_tracks
+from fdecode.core.state.per_token import LOGPROBS, PerToken
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Record, record_kinds
 from fdecode.core.state.state import Finish, State, Stop, check_stop, finish_reasons_by_id, limits_of, mark_sizes
+from fdecode.core.state.tracks import TrackFn, check_tracks
 
 _SEQUENCE = ("input_ids", "attention_mask", "inputs_embeds")
 _SET_BY_FORWARD = frozenset({"logits_to_keep", "rewindable", "use_cache", "output_attentions", "output_hidden_states"})
@@ -38,6 +41,7 @@ def init(
     pad_token_id: TensorLike | None = None,
     stop: Stop | None = None,
     record: str | Iterable[str] = (),
+    track: Mapping[str, TrackFn] | None = None,
     **inputs: object,
 ) -> State:
     """Check the input and build the state. An encoder runs here, once; the decoder first runs in `forward`.
@@ -58,16 +62,20 @@ def init(
         pad_token_id: The id that fills short rows. None is the model's.
         stop: A function from the state to `Bool[batch]`, asked after every token.
         record: Any of "logprobs", "hidden_states" and "attentions".
+        track: Functions by name, such as `entropy`. For each chosen token, `fn(logits, state)` gets the raw logits and
+            the state before it, and returns a batch-first tensor or a named tuple of them, which `state.tracks` keeps.
+            Each is called once here, on logits of zero, for its shapes.
         **inputs: Whatever else the model takes: `inputs_embeds`, `token_type_ids`, `decoder_input_ids`,
             `decoder_attention_mask`, `input_features`, `pixel_values`, `encoder_outputs` and so on.
     """
     check_model(model)
     check_stop(stop)
+    check_tracks(track)
     kinds = record_kinds(model, record)
     tokens = model.special_tokens.override(model.device, eos=eos_token_id, pad=pad_token_id)
     if eos_token_id is not None:
         check_vocabulary(tokens.eos, "eos_token_id", model.vocab_size)
-    _warn_of_dropout(model.parts.module)
+    _warn_of_dropout([each.parts.module for each in leaves_of(model)])
 
     def first_state() -> State:
         reader = _reader(model, tokens)
@@ -75,7 +83,9 @@ def init(
         batch, limits = len(prompt.ids), limits_of(model)
         budget = as_counts(max_new_tokens, "max_new_tokens", batch, model.device)
         limits.check_length(prompt.length, budget)
-        logprobs = torch.zeros(batch, 0, device=model.device) if "logprobs" in kinds else None
+        logprobs: PerToken = dict.fromkeys(
+            LOGPROBS if "logprobs" in kinds else (), torch.zeros(batch, 0, device=model.device)
+        )
         state = State(
             prompt=prompt,
             new_ids=prompt.ids.new_zeros(batch, 0),
@@ -85,13 +95,14 @@ def init(
             key=seed_keys(seed, batch, model.device),
             endings=finish_reasons_by_id(tokens.eos, model.vocab_size),
             pad=reader.filler,
-            record=Record(kinds, logprobs, logprobs),
+            record=Record(kinds, (), logprobs),
             extras={},
             limits=limits,
             stop=stop,
         )
         must_encode = prompt.encoder is not None and prompt.encoder.outputs is None
-        return encode(model, state) if must_encode else state
+        state = encode(model, state) if must_encode else state
+        return with_tracks(state, track) if track else state
 
     state = with_grad(model.differentiable, first_state)
     mark_sizes(state)
@@ -147,8 +158,9 @@ def _accepted_inputs(model: Model) -> frozenset[str]:
     return model.parts.encoder.inputs | {"encoder_outputs", *(f"decoder_{name}" for name in decoder)}
 
 
-def _warn_of_dropout(module: nn.Module | None) -> None:
-    if module is not None and any(layer.training and _drops_out(layer) for layer in module.modules()):
+def _warn_of_dropout(modules: list[nn.Module | None]) -> None:
+    layers = (layer for module in modules if module is not None for layer in module.modules())
+    if any(layer.training and _drops_out(layer) for layer in layers):
         warnings.warn(
             "The module is in train mode, so dropout makes its output random. Call `.eval()` on it first.", stacklevel=3
         )

@@ -13,7 +13,7 @@ from fdecode.core.inputs.media import assign_to_rows, row_masks
 from fdecode.core.inputs.sequences import TokenSequence, fitted_embeds
 from fdecode.core.model.model import Model, ModelInputs
 from fdecode.core.model.signature import is_placeholder
-from fdecode.core.state.prompt import Prompt
+from fdecode.core.state.prompt import Prompt, leading_index
 from fdecode.core.state.state import limits_of
 
 
@@ -30,7 +30,7 @@ def build_prompt(
     else:
         embed = model.parts.embed
         embeds = fitted_embeds(sequence, None if embed is None else embed(ids[:1, :1] * 0), f"{prefix}inputs_embeds")
-        prompt = evolve(prompt, embeds=embeds, embeds_length=length)
+        prompt = evolve(prompt, embeds=embeds, embeds_index=leading_index(embeds, length), embeds_length=length)
     for name in [name for name in inputs if name.endswith("token_type_ids")]:
         types = _per_column(inputs.pop(name), name, sequence)
         prompt = _with_types(model, prompt, name, align_right(types, sequence.mask))

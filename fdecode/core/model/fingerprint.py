@@ -6,7 +6,7 @@ Saved states and results files hold these values, so they must never change for 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,6 +41,14 @@ def fingerprint_of(module: nn.Module | None) -> Fingerprint | None:
     by_name = {name.replace("_orig_mod.", ""): digest[:8].hex() for name, digest in digests.items()}
     whole = hashlib.sha256(b"".join(sorted(set(digests.values())))).hexdigest()
     return Fingerprint(whole, by_name) if digests else None
+
+
+def joint_fingerprint(members: Sequence[Fingerprint | None]) -> Fingerprint | None:
+    """That of several models in this order, if each has one."""
+    if len(known := [each for each in members if each is not None]) < len(members):
+        return None
+    by_name = {f"{index}/{name}": digest for index, each in enumerate(known) for name, digest in each.by_name.items()}
+    return Fingerprint(hashlib.sha256(" ".join(each.whole for each in known).encode()).hexdigest(), by_name)
 
 
 def _weights(module: nn.Module) -> Iterator[tuple[str, Shaped[Tensor, "..."]]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of
+from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of, joint_fingerprint
 from fdecode.core.model.signature import Signature, signature_of
 from fdecode.core.model.special_tokens import SpecialTokens
 from fdecode.core.model.weights import Weights, weights_of
@@ -70,6 +70,16 @@ class Freedom(IntEnum):
     PACK = 3  # `fn` also takes the tokens of many rows as one row, with a `PackedAttention` in place of its cache
 
 
+LogitsRule: TypeAlias = Callable[..., Float[Tensor, "n vocab"]]
+"""From several models' logits to one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Combination:
+    rule: LogitsRule
+    models: "tuple[Model, ...]"
+
+
 @dataclass(frozen=True, eq=False)
 class ModelParts:
     """What `wrap` learns of a module, beyond its signature."""
@@ -87,6 +97,7 @@ class ModelParts:
     method: object = None  # for a snapshot, how it was made
     fingerprint: Fingerprint | None = None  # and that of the weights that it stands for
     fast_step: object = None  # and its `FastStep` for packed calls, if it has one
+    combination: Combination | None = None  # for a combined model, which has no module
 
     @property
     def optimized(self) -> bool:
@@ -174,6 +185,7 @@ class Model:
 
     def __repr__(self) -> str:
         name = type(self.parts.module).__name__ if self.parts.module else getattr(self.fn, "__name__", "fn")
+        name = f"{len(self.parts.combination.models)} combined" if self.parts.combination else name
         return f"Model({name}, vocab_size={self.vocab_size}, max_positions={self.max_positions}, device={self.device})"
 
 
@@ -184,8 +196,16 @@ def amend(model: Model, **fields: object) -> Model:
     return copy
 
 
+def leaves_of(model: Model) -> list[Model]:
+    """The models that really run: itself, or those that it combines."""
+    combination = model.parts.combination
+    return [model] if combination is None else [leaf for member in combination.models for leaf in leaves_of(member)]
+
+
 def fingerprint(model: Model) -> Fingerprint | None:
     """That of the model's weights. A snapshot has that of the module that it was made from."""
+    if model.parts.combination is not None:
+        return joint_fingerprint([fingerprint(member) for member in model.parts.combination.models])
     return model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
 
 

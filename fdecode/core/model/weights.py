@@ -28,11 +28,14 @@ class WeightsVersion(NamedTuple):
     switches: int = 0  # a hash of where they act
     hooks: frozenset[steering.HookKey] = frozenset()
     contents: str | None = None  # a hash of all weights and settings, which only a snapshot can afford
+    members: tuple[WeightsVersion, ...] = ()  # of a combined model
 
     def difference(self, other: WeightsVersion) -> str | None:
         """Why what was computed under one version is not good under the other, or None if it is."""
         if self.identity != other.identity:
             return "they are other tensors or layers"
+        if self.members:
+            return next(filter(None, map(WeightsVersion.difference, self.members, other.members)), None)
         if self.updates is None or other.updates is None or self == other:
             return None
         if self.switches != other.switches:

@@ -9,24 +9,34 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike, as_integers, as_mask, as_tensor
-from fdecode.core.base.errors import DecodeError, check_result
-from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.tracing import host_array, is_traced, on_host
+from fdecode.core.base.errors import DecodeError, check_result, describe
+from fdecode.core.base.pytrees import TensorMap, evolve
+from fdecode.core.base.shapes import align_left
+from fdecode.core.base.tracing import host_array, on_host
 from fdecode.core.ops.rewind import trim
-from fdecode.core.state.record import Record, map_logprobs
+from fdecode.core.ops.tracking import observed
+from fdecode.core.state.embeds import embedding_size
+from fdecode.core.state.per_token import EMBEDDED, EMBEDS, extended, write
+from fdecode.core.state.record import map_per_token
 from fdecode.core.state.state import Finish, State, check_state, mark_sizes
 
 _FAILED, _STOP = int(Finish.FAILED), int(Finish.STOP)
 
 
 def append(
-    state: State, tokens: TensorLike, *, mask: TensorLike | None = None, logits: TensorLike | None = None
+    state: State,
+    tokens: TensorLike,
+    *,
+    mask: TensorLike | None = None,
+    logits: TensorLike | None = None,
+    embeds: TensorLike | None = None,
 ) -> State:
     """Add `[batch]` or `[batch, n]` tokens, less those that `mask` leaves out. Finished rows take nothing.
 
     A row finishes at the first token that is an eos, spends its budget or meets the stop. It fails at an id outside
     the vocabulary, such as the -1 of `greedy` and `sample`. `logits` are the processed scores that the tokens were
-    chosen from, for the record.
+    chosen from, for the record. With `embeds`, a vector for each token, the model is fed those in place of the
+    tokens' own embeddings; all else still sees the ids.
 
     >>> state = fd.init(counter, [[0], [0]], max_new_tokens=5, eos_token_id=2)
     >>> fd.completions(fd.append(state, [[1, 2, 3], [4, 5, 6]]))
@@ -34,7 +44,10 @@ def append(
     """
     check_state(state)
     tokens, taken = as_block(state, tokens, mask)
-    block = _Block(tokens, taken, _as_scores(state, logits, tokens.shape[1]))
+    count = tokens.shape[1]
+    block = _Block(tokens, taken, _as_scores(state, logits, count), _as_embeds(state, embeds, count))
+    if taken is not None and count > 1 and state.logits is not None and state.record.per_token and state.batch_size:
+        block = block.map(lambda each: align_left(each, taken))  # the logits belong to each row's first token
     while count := block.tokens.shape[1]:
         if state.stop is None or count == 1:
             state = _asked(state, _appended(state, block))
@@ -50,9 +63,13 @@ class _Block(NamedTuple):
     tokens: Int[Tensor, "batch n"]
     mask: Bool[Tensor, "batch n"] | None
     scores: Shaped[Tensor, "batch n vocab"] | None
+    embeds: Float[Tensor, "batch n hidden"] | None
+
+    def map(self, change: TensorMap) -> _Block:
+        return _Block(*(None if each is None else change(each) for each in self))  # pyright: ignore[reportArgumentType]
 
     def columns(self, which: slice) -> _Block:
-        return _Block(*(None if each is None else each[:, which] for each in self))  # pyright: ignore[reportArgumentType]
+        return self.map(lambda each: each[:, which])
 
 
 def as_block(
@@ -78,6 +95,18 @@ def _as_scores(state: State, logits: TensorLike | None, count: int) -> Shaped[Te
     return None if state.record.raw_logprobs is None else logits.reshape(expected)
 
 
+def _as_embeds(state: State, embeds: TensorLike | None, count: int) -> Float[Tensor, "batch n hidden"] | None:
+    if embeds is None:
+        return None
+    given = as_tensor(embeds, "embeds", state.device)
+    embeds, size = given[:, None] if given.ndim == 2 else given, embedding_size(state)
+    fits = embeds.ndim == 3 and embeds.shape == (state.batch_size, count, size or embeds.shape[2])
+    if not fits or not embeds.is_floating_point():
+        shape = f"[{state.batch_size}, {'' if count == 1 else f'{count}, '}{size or 'hidden'}]"
+        raise DecodeError(f"`embeds` must be floats of shape {shape}, a vector for each token; got {describe(given)}.")
+    return embeds
+
+
 def _asked(before: State, state: State) -> State:
     """The state, after asking its stop about the rows that have grown."""
     if state.stop is None:
@@ -97,7 +126,7 @@ def _up_to_a_stop(state: State, block: _Block) -> tuple[State, int]:
     if block.mask is None and on_host(live) and (state.new_length[live] == width).all():
         ahead, before, count = _appended(state, block), state, 0
         for count in range(1, min(ahead.new_length[live].tolist(), default=width + block.tokens.shape[1]) - width):
-            record = map_logprobs(ahead.record, lambda logprobs, end=width + count: logprobs[:, :end])
+            record = map_per_token(ahead.record, lambda values, end=width + count: values[:, :end])
             grown = evolve(before, new_ids=ahead.new_ids[:, : width + count], new_length=state.new_length + live)
             cache = before.cache and evolve(before.cache, pending=None)
             state = _asked(state, evolve(grown, record=record, logits=None, cache=cache))
@@ -114,8 +143,12 @@ def _appended(state: State, block: _Block) -> State:
     cache, record = state.cache, state.record
     if cache is not None and cache.pending is not None:
         cache = evolve(cache, pending=(*cache.pending, input_ids) if block.mask is None else None)
-    if record.raw_logprobs is not None:
-        record = _with_logprobs(state, input_ids, takes, block.scores)
+    if record.per_token or block.embeds is not None:
+        takes = torch.ones_like(input_ids, dtype=torch.bool) if takes is None else takes
+        values = observed(state, input_ids, takes, block.scores)
+        values |= {} if block.embeds is None else {EMBEDS: block.embeds, EMBEDDED: takes}
+        per_token = extended(record.per_token, state.new_ids.shape[1], state.new_length, values, takes)
+        record = evolve(record, per_token=per_token)
     return evolve(
         state, new_ids=new_ids, new_length=new_length, finish_reason=reason, record=record, logits=None, cache=cache
     )
@@ -145,49 +178,6 @@ def _grow(state: State, tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batc
     ending = state.endings[tokens.clamp(-1, state.vocab_size)].maximum(spent) * live  # True is Finish.LENGTH
     live = live & (ending.cumsum(1) == ending)  # up to each row's first ending
     takes = live & (ending != _FAILED)
-    new_ids = _write(state.new_ids, state.new_length, tokens, takes, state.pad)
+    new_ids = write(state.new_ids, state.new_length, tokens, takes, state.pad)
     reason = state.finish_reason.maximum((ending * live).amax(1))
     return _Growth(tokens * takes, takes, new_ids, state.new_length + takes.sum(1), reason)
-
-
-def _write(
-    rows: Shaped[Tensor, "batch new"],
-    length: Int[Tensor, "batch"],
-    values: Shaped[Tensor, "batch n"],
-    takes: Bool[Tensor, "batch n"],
-    filler: Shaped[Tensor, ""],
-) -> Shaped[Tensor, "batch new+n"]:
-    """Put the values that each row takes after its last. The others become filler, in the last column."""
-    wider = torch.cat([rows, filler.expand(values.shape)], dim=1)
-    places = (takes.cumsum(1) + length[:, None] - 1).where(takes, wider.shape[1] - 1)
-    return (wider.scatter if is_traced() else wider.scatter_)(1, places, values.where(takes, filler))
-
-
-def _with_logprobs(
-    state: State,
-    tokens: Int[Tensor, "batch n"],
-    taken: Bool[Tensor, "batch n"] | None,
-    processed: Shaped[Tensor, "batch n vocab"] | None,
-) -> Record:
-    takes = torch.ones_like(tokens, dtype=torch.bool) if taken is None else taken
-
-    def extended(
-        past: Float[Tensor, "batch new"] | None, logits: Shaped[Tensor, "batch _ vocab"] | None
-    ) -> Float[Tensor, "batch _"]:
-        """Tokens past those that there are logits for get NaN."""
-        assert past is not None
-        values = past.new_zeros(tokens.shape[0], 0)
-        if logits is not None:
-            # A row that takes nothing may have no distribution, and its NaN would spoil a gradient.
-            count = logits.shape[1]
-            logits = logits.to(torch.promote_types(logits.dtype, past.dtype)).where(takes[:, :count, None], 0)
-            values = logits.log_softmax(-1).gather(2, tokens[:, :count, None])[..., 0]
-        values = torch.constant_pad_nd(values, (0, tokens.shape[1] - values.shape[1]), torch.nan)
-        return _write(past.to(values.dtype), state.new_length, values, takes, values.new_zeros(()))
-
-    record, raw = state.record, None if state.logits is None else state.logits[:, None]
-    return evolve(
-        record,
-        raw_logprobs=extended(record.raw_logprobs, raw),
-        processed_logprobs=extended(record.processed_logprobs, raw if processed is None else processed),
-    )

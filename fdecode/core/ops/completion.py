@@ -1,32 +1,38 @@
-"""Take the completions out of a state and put them back, for searches that set results aside."""
+"""Take the completions out of a state, put them back, or begin them later."""
 
 from typing import TypeAlias
 
-from jaxtyping import Shaped
+import torch
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
+from fdecode.core.base.convert import TensorLike, as_counts
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.shapes import common_prefix, first_columns
+from fdecode.core.base.shapes import common_prefix, first_columns, take_columns
 from fdecode.core.base.tracing import on_host
+from fdecode.core.ops.noise import later_keys
 from fdecode.core.ops.rewind import trim
-from fdecode.core.state.record import RECORD_FIELDS
-from fdecode.core.state.state import State, check_state
+from fdecode.core.ops.turns import first_as_prompt
+from fdecode.core.state.embeds import embeds_at
+from fdecode.core.state.per_token import EMBEDS, ON_DEMAND, masked
+from fdecode.core.state.record import map_per_token
+from fdecode.core.state.state import State, check_state, inserted_count
+
+_OF_ROWS = ("new_ids", "new_length", "finish_reason")
 
 Completion: TypeAlias = dict[str, Shaped[Tensor, "..."]]
 """What rows have generated, as batch-first tensors. Those with a second axis have a column for each new token."""
 
 
 def completion_of(state: State) -> Completion:
-    """The state's `new_ids`, `new_length`, `finish_reason`, and whatever it records for each new token.
+    """The state's `new_ids`, `new_length`, `finish_reason`, and whatever it keeps beside each new token.
 
     >>> fd.extend.completion_of(fd.append(fd.init(counter, [[0]], max_new_tokens=2), [5]))
     {'new_ids': tensor([[5]]), 'new_length': tensor([1]), 'finish_reason': tensor([0])}
     """
     check_state(state)
-    completion = {"new_ids": state.new_ids, "new_length": state.new_length, "finish_reason": state.finish_reason}
-    logprobs = {name: getattr(state.record, name) for name in RECORD_FIELDS["logprobs"]}
-    return completion if state.record.raw_logprobs is None else completion | logprobs
+    return {name: getattr(state, name) for name in _OF_ROWS} | state.record.per_token
 
 
 def with_completion(state: State, completion: Completion) -> State:
@@ -43,17 +49,62 @@ def with_completion(state: State, completion: Completion) -> State:
     check_state(state)
     if not isinstance(completion, dict):
         raise DecodeError(f"`completion` must come from `fd.extend.completion_of`, got {describe(completion)}.")
-    rows = {name: tensor.shape[0] for name, tensor in completion.items()}
-    if rows != (expected := dict.fromkeys(completion_of(state), state.batch_size)):
+    rows = {name: tensor.shape[0] for name, tensor in completion.items() if name not in ON_DEMAND}
+    if rows != (expected := {name: state.batch_size for name in completion_of(state) if name not in ON_DEMAND}):
         raise DecodeError(f"`completion` must have these tensors with this many rows: {expected}; got {rows}.")
-    ids, length, cache = completion["new_ids"], completion["new_length"], state.cache
-    if on_host(length) and (length > state.max_new_tokens).any():
-        raise DecodeError("`completion` has more tokens than the `max_new_tokens` of `state` allows.")
-    reason = completion["finish_reason"].maximum(length >= state.max_new_tokens)  # True is Finish.LENGTH
+    ids, length, reason = (completion[name] for name in _OF_ROWS)
     mask = first_columns(length, ids.shape[1])
-    if cache is not None:
-        kept = common_prefix(state.new_ids, ids, state.new_length.minimum(length))
-        cache = cache.forget_after(state.prompt.length + kept)
-    logprobs = {name: completion[name].where(mask, 0) for name in RECORD_FIELDS["logprobs"] if name in completion}
-    state = evolve(state, new_ids=ids.where(mask, state.pad), new_length=length, logits=None, cache=cache)
-    return trim(evolve(state, finish_reason=reason, record=evolve(state.record, **logprobs)))
+    per_token = {name: masked(values, mask) for name, values in completion.items() if name not in _OF_ROWS}
+    record = evolve(state.record, per_token=per_token)
+    new = evolve(state, new_ids=ids.where(mask, state.pad), new_length=length, record=record, logits=None)
+    budget = state.max_new_tokens - inserted_count(state) + inserted_count(new)
+    if on_host(length) and (length > budget).any():
+        raise DecodeError("`completion` has more tokens than the `max_new_tokens` of `state` allows.")
+    cache = state.cache and state.cache.forget_after(state.prompt.length + _agreeing(state, new))
+    reason = reason.maximum(length >= budget)  # True is Finish.LENGTH
+    return trim(evolve(new, max_new_tokens=budget, finish_reason=reason, cache=cache))
+
+
+def _agreeing(old: State, new: State) -> Int[Tensor, "batch"]:
+    """For how many new tokens the model would be given the same."""
+    count = common_prefix(old.new_ids, new.new_ids, old.new_length.minimum(new.new_length))
+    if not any(EMBEDS in each.record.per_token for each in (old, new)):
+        return count
+    index = old.prompt.length[:, None] + torch.arange(old.new_ids.shape[1], device=old.device)
+    first, second = embeds_at(old, index), embeds_at(new, index)
+    if first is None or second is None:
+        some = first or second
+        return count if some is None else (~some[1]).cumprod(1).sum(1).minimum(count)
+    same = (first[1] == second[1]) & (~first[1] | (first[0] == second[0]).all(2))
+    return same.cumprod(1).sum(1).minimum(count)
+
+
+def completion_from(state: State, start: TensorLike) -> State:
+    """The same rows, with their first `start` new tokens (an int, or one for each row) counted as prompt.
+
+    Give it to a processor or a stop that should see only the later ones. Each row has the same tokens, logits, cache
+    and room left. Where `start` is not 0 it has another random key, since its `new_length` counts from 0 again.
+
+    >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=5), [[1, 2, 3]])
+    >>> later = fd.extend.completion_from(state, 2)
+    >>> later.ids.tolist(), later.new_ids.tolist(), later.max_new_tokens.tolist()
+    ([[0, 1, 2, 3]], [[3]], [3])
+    """
+    check_state(state)
+    start = as_counts(start, "start", state.batch_size, state.device)
+    if on_host(start) and not start.any():
+        return state
+    length = state.new_length - start
+    if on_host(length) and (length < 0).any():
+        raise DecodeError(f"`start` is past the {int(state.new_length[length.argmin()])} new tokens of a row.")
+    width = int(length.max()) if on_host(length) else state.new_ids.shape[1]
+    columns, mask = start[:, None] + torch.arange(width, device=state.device), first_columns(length, width)
+    return evolve(
+        state,
+        prompt=first_as_prompt(state, state.prompt.length + start),
+        new_ids=take_columns(state.new_ids, columns).where(mask, state.pad),
+        new_length=length,
+        max_new_tokens=state.max_new_tokens - start,
+        key=later_keys(state.key, start),
+        record=map_per_token(state.record, lambda values: masked(take_columns(values, columns), mask)),
+    )

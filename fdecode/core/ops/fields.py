@@ -8,6 +8,7 @@ from fdecode.core.base.convert import TensorLike, as_tensor
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.model.model import Model, check_model
+from fdecode.core.state.per_token import LOGPROBS
 from fdecode.core.state.prompt import EncoderState
 from fdecode.core.state.record import RECORD_FIELDS, Record, record_kinds
 from fdecode.core.state.state import State, Stop, check_state, check_stop, zero_finished
@@ -79,7 +80,7 @@ def with_extras(state: State, /, **tensors: TensorLike | None) -> State:
 def with_record(model: Model, state: State, record: str | Iterable[str]) -> State:
     """The state, recording just these kinds from now on, as in `init`. `state.record.kinds` has the present ones.
 
-    What it no longer records is dropped. Tokens from before "logprobs" was switched on have NaN.
+    What it no longer records is dropped, and its tracks stay. Tokens from before "logprobs" was switched on have NaN.
 
     >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=2), [1])
     >>> fd.extend.with_record(counter, state, "logprobs").record.raw_logprobs
@@ -89,9 +90,12 @@ def with_record(model: Model, state: State, record: str | Iterable[str]) -> Stat
     check_state(state)
     kinds = record_kinds(model, record)
     fields = {name: getattr(state.record, name) for kind in kinds for name in RECORD_FIELDS[kind]}
-    if "logprobs" in kinds and state.record.raw_logprobs is None:
-        fields |= dict.fromkeys(RECORD_FIELDS["logprobs"], torch.where(state.new_mask, torch.nan, 0))
-    return evolve(state, record=Record(kinds, **fields))
+    per_token = state.record.per_token
+    if "logprobs" not in kinds:
+        per_token = {name: values for name, values in per_token.items() if name not in LOGPROBS}
+    elif state.record.raw_logprobs is None:
+        per_token = per_token | dict.fromkeys(LOGPROBS, torch.where(state.generated_mask, torch.nan, 0))
+    return evolve(state, record=Record(kinds, state.record.trackers, per_token, **fields))
 
 
 def tokens_only(state: State) -> State:
@@ -110,6 +114,6 @@ def tokens_only(state: State) -> State:
     if encoder is not None:
         text = {name: value for name, value in encoder.inputs.items() if name in ("input_ids", "attention_mask")}
         encoder = EncoderState(text, None, None)
-    prompt = evolve(prompt, embeds=None, media=(), inputs={}, encoder=encoder, stripped=stripped)
-    record = Record(record.kinds, record.raw_logprobs, record.processed_logprobs)
+    prompt = evolve(prompt, embeds=None, embeds_index=None, media=(), inputs={}, encoder=encoder, stripped=stripped)
+    record = Record(record.kinds, record.trackers, record.per_token)
     return evolve(state, prompt=prompt, record=record, cache=None)

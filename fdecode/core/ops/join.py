@@ -9,7 +9,9 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, tensors_in
 from fdecode.core.base.shapes import stack_padded
 from fdecode.core.base.torch_internals import PyTree, tree_map
-from fdecode.core.cache.cache import Cache, join_caches
+from fdecode.core.cache.cache import join_or_blank
+from fdecode.core.state import per_token
+from fdecode.core.state.embeds import embedding_size
 from fdecode.core.state.media import Media
 from fdecode.core.state.prompt import EncoderState, Prompt
 from fdecode.core.state.record import Record
@@ -19,8 +21,9 @@ from fdecode.core.state.state import State, check_state
 def concat_rows(states: Iterable[State]) -> State:
     """The rows of all the states, whatever their lengths, with their keys and caches.
 
-    The states must come from one model, with the same eos ids, stop, record and kinds of input. The result has
-    logits only if they all have. A state with no cache costs the others theirs only if that holds more than the keys
+    The states must come from one model, with the same eos ids, stop, record and kinds of input. Their tracks must
+    agree in names and shapes, and the first state's functions go on. The result has logits only if they all have.
+    A state with no cache costs the others theirs only if that holds more than the keys
     and values of self-attention; then run `forward` on it first.
 
     >>> parts = [fd.init(counter, prompt, max_new_tokens=1) for prompt in ([1, 2], [3])]
@@ -45,8 +48,8 @@ def concat_rows(states: Iterable[State]) -> State:
         new_ids=_joined(states, "new_ids", filler=pad),
         logits=_joined(states, "logits"),
         prompt=_joined_prompt([state.prompt for state in states], pad),
-        record=joined_record([state.record for state in states]),
-        cache=_joined_cache(states),
+        record=_joined_record(states),
+        cache=join_or_blank([state.cache for state in states], [state.batch_size for state in states]),
     )
 
 
@@ -71,6 +74,9 @@ def _check_alike(states: Sequence[State]) -> None:
         "eos or pad ids": lambda state: (state.endings.nonzero().tolist(), int(state.pad)),
         "`stop`": lambda state: state.stop,
         "`record`": lambda state: state.record.kinds,
+        "`track`": lambda state: {
+            entry: state.record.per_token[entry].shape[2:] for each in state.record.trackers for entry in each.entries
+        },
         "`extras`": lambda state: {name: tensor.shape[1:] for name, tensor in state.extras.items()},
         "use of `tokens_only`": lambda state: state.prompt.stripped,
         "token types": lambda state: state.prompt.types.keys(),
@@ -82,6 +88,8 @@ def _check_alike(states: Sequence[State]) -> None:
         expected = aspect(states[0])
         if any(aspect(state) != expected for state in states[1:]):
             raise DecodeError(f"`states` differ in their {name}, so they cannot share a batch.")
+    if len({embedding_size(state) for state in states} - {None}) > 1:
+        raise DecodeError("`states` hold embeddings of different sizes, so they cannot share a batch.")
     versions = [state.cache.version for state in states if state.cache is not None]
     if not all(version.matches(versions[0]) for version in versions):
         raise DecodeError("`states` hold caches of different weights, so they cannot share a batch.")
@@ -99,12 +107,13 @@ def _joined(nodes: Sequence[object], name: str, left: bool = False, filler: int 
     return tree_map(join, *values)
 
 
-def joined_record(records: Sequence[Record]) -> Record:
-    # The tokens of the last `forward` are right-aligned; new tokens and an encoder's are left-aligned.
-    last = ("hidden_states", "attentions", "cross_attentions")
-    first = ("raw_logprobs", "processed_logprobs", "encoder_hidden_states", "encoder_attentions")
+def _joined_record(states: Sequence[State]) -> Record:
+    records = [state.record for state in states]
+    values = per_token.joined([record.per_token for record in records], [state.new_ids.shape for state in states])
+    # The tokens of the last `forward` are right-aligned, and an encoder's are left-aligned.
+    last, first = ("hidden_states", "attentions", "cross_attentions"), ("encoder_hidden_states", "encoder_attentions")
     fields = {name: _joined(records, name, left=name in last) for name in (*first, *last)}
-    return Record(records[0].kinds, **fields, positions=_joined(records, "positions", left=True, filler=-1))
+    return evolve(records[0], **fields, per_token=values, positions=_joined(records, "positions", left=True, filler=-1))
 
 
 def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
@@ -113,6 +122,7 @@ def _joined_prompt(prompts: Sequence[Prompt], pad: int) -> Prompt:
     return evolve(
         prompts[0],
         **{name: _joined(prompts, name) for name in ("embeds", "embeds_length", "positions", "block_length", "inputs")},
+        embeds_index=_joined(prompts, "embeds_index", filler=-1),
         ids=_joined(prompts, "ids", left=True, filler=pad),
         types=_joined(prompts, "types", left=True),
         length=length,
@@ -130,7 +140,8 @@ def _with_optional_parts(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
     for prompt in prompts:
         nothing = torch.zeros_like(prompt.length)
         if prompt.embeds is None and embeds is not None:
-            prompt = evolve(prompt, embeds=embeds.new_zeros(len(nothing), 1, embeds.shape[2]), embeds_length=nothing)
+            blank = embeds.new_zeros(len(nothing), 1, embeds.shape[2])
+            prompt = evolve(prompt, embeds=blank, embeds_index=nothing[:, None] - 1, embeds_length=nothing)
         if prompt.block_length is None and has_blocks:
             prompt = evolve(prompt, block_length=nothing)
         if prompt.positions is not None:
@@ -154,11 +165,3 @@ def _joined_encoder(encoders: Sequence[EncoderState]) -> EncoderState:
     if not all(first.matches(other) if first and other else first is other for other in others):
         raise DecodeError("`states` were encoded by different weights, so they cannot share a batch.")
     return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), first)
-
-
-def _joined_cache(states: Sequence[State]) -> Cache | None:
-    some = next((state.cache for state in states if state.cache is not None), None)
-    if some is None:
-        return None
-    caches = [cache for state in states if (cache := state.cache or some.blank(state.batch_size))]
-    return join_caches(caches) if len(caches) == len(states) else None

@@ -21,7 +21,7 @@ Array = Tensor | np.ndarray
 
 _WORD = 0xFFFFFFFF
 # Keys made for different purposes never coincide.
-_SEED, _COPY, _TURN, _DRAW = 0x243F6A88, 0x13198A2E, 0x299F31D0, 0x452821E6
+_SEED, _COPY, _TURN, _DRAW, _LATER = 0x243F6A88, 0x13198A2E, 0x299F31D0, 0x452821E6, 0x38D01377
 
 
 def _scramble(word: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
@@ -74,6 +74,11 @@ def selected_keys(key: Int[Tensor, "batch 2"], rows: Int[Tensor, "rows"]) -> Int
 
 def next_turn_keys(key: Int[Tensor, "batch 2"]) -> Int[Tensor, "batch 2"]:
     return _derive(key, 0, _TURN)
+
+
+def later_keys(key: Int[Tensor, "batch 2"], start: Int[Tensor, "batch"]) -> Int[Tensor, "batch 2"]:
+    """The keys of rows that count their new tokens from `start` on."""
+    return _derive(key, start, _LATER).where(start[:, None] > 0, key)
 
 
 def draw_keys(state: State, stream: int = 0) -> Int[Tensor, "batch 2"]:

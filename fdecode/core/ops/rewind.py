@@ -6,12 +6,15 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import first_columns
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.cache.cache import UNLIMITED
-from fdecode.core.state.record import map_logprobs
+from fdecode.core.state.per_token import INSERTED, masked
+from fdecode.core.state.record import map_per_token
 from fdecode.core.state.state import Finish, State, check_state
 
 
 def rewind(state: State, n: TensorLike) -> State:
     """Take back each row's last `n` new tokens (an int, or one for each row), and reopen the rows that it shortens.
+
+    Inserted tokens take with them the budget that they added.
 
     >>> state = fd.append(fd.init(counter, [[0], [0]], max_new_tokens=3), [[1, 2, 3], [4, 5, 6]])
     >>> fd.completions(fd.rewind(state, [2, 0]))
@@ -30,12 +33,14 @@ def rewind(state: State, n: TensorLike) -> State:
         if not n.any():
             return state
     kept = first_columns(length, state.new_ids.shape[1])
+    budget, inserted = state.max_new_tokens, state.record.per_token.get(INSERTED)
     shortened = evolve(
         state,
         new_ids=state.new_ids.where(kept, state.pad),
         new_length=length.clamp(min=0),
+        max_new_tokens=budget if inserted is None else budget - (inserted & ~kept).sum(1),
         finish_reason=state.finish_reason.where(n == 0, 0).where(length >= 0, int(Finish.FAILED)),
-        record=map_logprobs(state.record, lambda logprobs: logprobs.where(kept, 0)),
+        record=map_per_token(state.record, lambda values: masked(values, kept)),
         logits=None,
         cache=None if state.cache is None else state.cache.forget_after(state.prompt.length + length),
     )
@@ -53,7 +58,7 @@ def trim(state: State) -> State:
     if not is_readable(state.new_length) or not state.batch_size:
         return state
     width = int(state.new_length.max())
-    record = map_logprobs(state.record, lambda logprobs: logprobs[:, :width])
+    record = map_per_token(state.record, lambda values: values[:, :width])
     return evolve(state, new_ids=state.new_ids[:, :width], record=record)
 
 

@@ -7,9 +7,19 @@ from torch import Tensor
 from fdecode.core.base.convert import TensorLike, as_counts, as_mask, as_token_rows, check_vocabulary
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.shapes import align_left, align_right, common_prefix, last_columns, resize_token_type_ids
+from fdecode.core.base.shapes import (
+    align_left,
+    align_right,
+    common_prefix,
+    last_columns,
+    resize_token_type_ids,
+    take_columns,
+)
+from fdecode.core.base.tracing import is_readable
 from fdecode.core.ops.noise import next_turn_keys
-from fdecode.core.state.record import map_logprobs
+from fdecode.core.state.embeds import embedded_parts
+from fdecode.core.state.per_token import EMBEDS, ON_DEMAND
+from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.state import State, check_state
 
 
@@ -27,13 +37,14 @@ def next_turn(
     [[0, 1, 5, 6]]
     """
     check_state(state)
-    tokens, mask = _checked_tokens(state, tokens, mask)
+    tokens, mask = as_rows(state, tokens, mask)
     kept = state.length
     if whole:
         kept = _matching_prefix(state, tokens, mask)
         mask = mask & (mask.cumsum(1) > kept[:, None])
     check_vocabulary(tokens[mask], "tokens", state.limits.prompt_vocab_size)
-    state = with_prompt(state, kept, tokens, mask)
+    state = first_tokens(state, kept)
+    state = evolve(state, prompt=_followed_by(state.prompt, tokens, mask, state.pad))
     if not state.prompt.length.all():
         raise DecodeError(f"With `whole=True`, row {int(state.prompt.length.argmin())} of `tokens` cannot be empty.")
     budget = as_counts(max_new_tokens, "max_new_tokens", state.batch_size, tokens.device)
@@ -41,12 +52,15 @@ def next_turn(
     return evolve(state, max_new_tokens=budget, finish_reason=(budget == 0).long(), key=next_turn_keys(state.key))
 
 
-def _checked_tokens(
+def as_rows(
     state: State, tokens: TensorLike, mask: TensorLike | None
 ) -> tuple[Int[Tensor, "batch n"], Bool[Tensor, "batch n"]]:
+    """Check a list of tokens for each row of the state, and give them padded, with their mask."""
     tokens, given = as_token_rows(tokens, "tokens", state.device)
     if len(tokens) != state.batch_size:
-        raise DecodeError(f"`tokens` has {len(tokens)} rows, but the state has {state.batch_size}.")
+        raise DecodeError(
+            f"`tokens` has {len(tokens)} rows, but the state has {state.batch_size}. Give a list for each."
+        )
     given = torch.ones_like(tokens, dtype=torch.bool) if given is None else given
     return tokens, given if mask is None else given & as_mask(mask, "mask", tokens)
 
@@ -66,29 +80,52 @@ def _matching_prefix(
 
 
 def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
-    nothing = state.new_ids[:, :0]
-    return with_prompt(state, length, nothing, nothing.bool())
-
-
-def with_prompt(
-    state: State, kept: Int[Tensor, "batch"], tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"]
-) -> State:
-    """A state with no completion, whose prompt is each row's first `kept` tokens and then `tokens`."""
-    real = torch.cat([state.mask & (state.mask.cumsum(1) <= kept[:, None]), mask], dim=1)
-    length = real.sum(1)
-    ids = align_right(torch.cat([state.ids, tokens], dim=1), real)
-    typed = torch.constant_pad_nd(real, (0, 1), True)  # the last column has the type of new tokens
-    types = {
-        name: align_right(resize_token_type_ids(old, typed.shape[1]), typed) for name, old in state.prompt.types.items()
-    }
-    ids = ids.where(last_columns(length, ids.shape[1]), state.pad)
-    prompt = evolve(state.prompt, ids=ids, length=length, origin=torch.arange(len(ids), device=ids.device), types=types)
+    """A state with no completion, whose prompt is each row's first `length` tokens."""
+    per_token = {name: values[:, :0] for name, values in state.record.per_token.items() if name not in ON_DEMAND}
     return evolve(
         state,
-        prompt=prompt,
+        prompt=first_as_prompt(state, length.minimum(state.length)),
         new_ids=state.new_ids[:, :0],
         new_length=torch.zeros_like(length),
-        record=map_logprobs(state.record, lambda logprobs: logprobs[:, :0]),
+        record=evolve(state.record, per_token=per_token),
         logits=None,
-        cache=None if state.cache is None else state.cache.forget_after(kept),
+        cache=None if state.cache is None else state.cache.forget_after(length),
     )
+
+
+def first_as_prompt(state: State, length: Int[Tensor, "batch"]) -> Prompt:
+    """Each row's first `length` tokens, with their types and embeddings."""
+    prompt, ids = state.prompt, state.ids
+    width = max(length.tolist(), default=0) if is_readable(length) else ids.shape[1]
+    columns = prompt.columns_of(length[:, None] + torch.arange(-width, 0, device=state.device))
+    # The last column of the types is that of new tokens.
+    types = {name: torch.cat([take_columns(each, columns), each[:, -1:]], dim=1) for name, each in prompt.types.items()}
+    ids = take_columns(ids, columns).where(last_columns(length, width), state.pad)
+    origin = torch.arange(state.batch_size, device=state.device)
+    return evolve(_with_first_embeds(state, length), ids=ids, length=length, origin=origin, types=types)
+
+
+def _with_first_embeds(state: State, length: Int[Tensor, "batch"]) -> Prompt:
+    prompt = state.prompt
+    if not (parts := embedded_parts(state)):
+        return prompt
+    index = torch.cat([part.at.where(part.at < length[:, None], -1) for part in parts], dim=1)
+    if EMBEDS not in state.record.per_token:
+        return evolve(prompt, embeds_index=index)
+    if is_readable(index) and not (index >= 0).any():
+        return evolve(
+            prompt, embeds=None, embeds_index=None, embeds_length=prompt.embeds_length if prompt.stripped else None
+        )
+    embeds = align_left(torch.cat([part.embeds for part in parts], dim=1), index >= 0)
+    without_ids = torch.zeros_like(length) if prompt.embeds_length is None else prompt.embeds_length
+    return evolve(prompt, embeds=embeds, embeds_index=align_left(index, index >= 0), embeds_length=without_ids)
+
+
+def _followed_by(
+    prompt: Prompt, tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"], pad: Int[Tensor, ""]
+) -> Prompt:
+    real = torch.cat([prompt.mask, mask], dim=1)
+    length, ids = real.sum(1), align_right(torch.cat([prompt.ids, tokens], dim=1), real)
+    typed = torch.constant_pad_nd(real, (0, 1), True)
+    types = {name: align_right(resize_token_type_ids(old, typed.shape[1]), typed) for name, old in prompt.types.items()}
+    return evolve(prompt, ids=ids.where(last_columns(length, ids.shape[1]), pad), length=length, types=types)

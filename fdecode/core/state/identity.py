@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.base.shapes import take_columns
+from fdecode.core.state.embeds import embedded_parts
 from fdecode.core.state.media import Media
 from fdecode.core.state.state import State
 
@@ -27,12 +28,12 @@ def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndar
     features += [take_columns(prompt.types[name], columns) for name in sorted(prompt.types)]
     features += () if prompt.positions is None else prompt.positions_of(index).unbind(2)
     identities = torch.stack(features, dim=2).cpu().numpy()
-    if prompt.embeds is not None and prompt.embeds_length is not None:
-        embeds, origins = prompt.embeds.detach().cpu(), prompt.origin.tolist()
-        places = index.tolist()
-        for row, column in (index < prompt.embeds_length[:, None]).nonzero().tolist():
+    for part in embedded_parts(state):
+        slots, origins = part.slots(index, prompt.ids.shape[1] + state.new_ids.shape[1]), part.origin.tolist()
+        embeds, places = part.embeds.detach().cpu(), slots.tolist()
+        for row, column in (slots >= 0).nonzero().tolist():
             # Equal values are not enough for autograd: each must get its own gradient.
-            source = repr((id(prompt.embeds), origins[row])).encode() if prompt.embeds.requires_grad else b""
+            source = repr((id(part.embeds), origins[row])).encode() if part.embeds.requires_grad else b""
             identities[row, column, :2] = np.frombuffer(_digest(embeds[row, places[row][column]], source), np.int64)
     return identities
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import field
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class EncoderState:
 class Prompt:
     """`ids` and `types` are right-aligned with no holes, so that new tokens follow them directly.
 
-    `embeds` and `positions` are left-aligned, so that later turns do not move them.
+    `embeds_index` and `positions` count from a row's first token, so that later turns do not move them.
     """
 
     ids: Int[Tensor, "batch width"]
@@ -37,7 +38,8 @@ class Prompt:
     origin: Int[Tensor, "batch"]  # equal among the copies of one row
     types: dict[str, Int[Tensor, "batch width+1"]] = field(default_factory=dict)  # the last is that of new tokens
     embeds: Float[Tensor, "batch embedded hidden"] | None = None
-    embeds_length: Int[Tensor, "batch"] | None = None  # how many of a row's first tokens `embeds` stands for
+    embeds_index: Int[Tensor, "batch embedded"] | None = None  # the token that each of `embeds` stands for, or -1
+    embeds_length: Int[Tensor, "batch"] | None = None  # how many of a row's first tokens are embeddings with no ids
     positions: Int[Tensor, "batch located axes"] | None = None  # `position_ids`; later ones count on by one
     block_length: Int[Tensor, "batch"] | None = None  # first tokens that must run together, such as an image's
     media: tuple[Media, ...] = ()  # for each row, if any has some
@@ -71,3 +73,9 @@ class Prompt:
             types={name: types[:, unused:] for name, types in taken.types.items()},
             media=media if any(each.inputs or each.masks for each in media) else (),
         )
+
+
+def leading_index(embeds: Float[Tensor, "batch n hidden"], length: Int[Tensor, "batch"]) -> Int[Tensor, "batch n"]:
+    """The `embeds_index` of embeddings that stand for each row's first `length` tokens."""
+    index = torch.arange(embeds.shape[1], device=length.device)
+    return index.where(index < length[:, None], -1)

@@ -1,6 +1,7 @@
-"""What a state remembers on request."""
+"""What a state remembers beside its tokens."""
 
 from collections.abc import Iterable
+from dataclasses import field
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -8,9 +9,12 @@ from torch import Tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import TensorMap, evolve, state_dataclass, static
 from fdecode.core.model.model import Model
+from fdecode.core.state.per_token import EMBEDDED, EMBEDS, PROCESSED, RAW, PerToken
+from fdecode.core.state.tracks import Tracker
 
+# For each kind, what it keeps of a model call.
 RECORD_FIELDS = {
-    "logprobs": ("raw_logprobs", "processed_logprobs"),
+    "logprobs": (),
     "hidden_states": ("hidden_states", "encoder_hidden_states", "positions"),
     "attentions": ("attentions", "cross_attentions", "encoder_attentions", "positions"),
 }
@@ -21,9 +25,6 @@ class Record:
     """What `init(record=...)` asked for. Every other field is None.
 
     Attributes:
-        raw_logprobs: The model's log-probability of each new token, laid out as `new_ids`. It is 0 on padding, and
-            NaN for a token that was appended to a state without logits.
-        processed_logprobs: The same, in the distribution that the token was chosen from.
         hidden_states: Each layer's, for the tokens that the last `forward` ran.
         attentions: Likewise.
         cross_attentions: Likewise, on an encoder-decoder.
@@ -33,14 +34,32 @@ class Record:
     """
 
     kinds: frozenset[str] = static(frozenset())
-    raw_logprobs: Float[Tensor, "batch new"] | None = None
-    processed_logprobs: Float[Tensor, "batch new"] | None = None
+    trackers: tuple[Tracker, ...] = static(())
+    per_token: PerToken = field(default_factory=dict)
     hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
     attentions: tuple[Float[Tensor, "..."], ...] | None = None
     cross_attentions: tuple[Float[Tensor, "..."], ...] | None = None
     positions: Int[Tensor, "batch query"] | None = None
     encoder_hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
     encoder_attentions: tuple[Float[Tensor, "..."], ...] | None = None
+
+    @property
+    def raw_logprobs(self) -> Float[Tensor, "batch new"] | None:
+        """The model's log-probability of each new token, laid out as `new_ids`.
+
+        It is 0 on padding and on inserted tokens, and NaN for a token that was appended to a state without logits.
+        """
+        return self.per_token.get(RAW)
+
+    @property
+    def processed_logprobs(self) -> Float[Tensor, "batch new"] | None:
+        """The same, in the distribution that the token was chosen from."""
+        return self.per_token.get(PROCESSED)
+
+
+def only_inputs(record: Record, kinds: frozenset[str] = frozenset()) -> Record:
+    """A record of nothing but what the model is given, for a call that returns these `kinds`."""
+    return Record(kinds, (), {name: record.per_token[name] for name in (EMBEDS, EMBEDDED) if name in record.per_token})
 
 
 def record_kinds(model: Model, record: str | Iterable[str]) -> frozenset[str]:
@@ -64,7 +83,7 @@ def output_flags(kinds: frozenset[str]) -> dict[str, bool]:
     return {f"output_{kind}": True for kind in ("hidden_states", "attentions") if kind in kinds}
 
 
-def map_logprobs(record: Record, change: TensorMap) -> Record:
-    if (raw := record.raw_logprobs) is None or (processed := record.processed_logprobs) is None:
+def map_per_token(record: Record, change: TensorMap) -> Record:
+    if not record.per_token:
         return record
-    return evolve(record, raw_logprobs=change(raw), processed_logprobs=change(processed))
+    return evolve(record, per_token={name: change(values) for name, values in record.per_token.items()})

@@ -18,8 +18,10 @@ from fdecode.core.base.shapes import first_columns, resize_token_type_ids
 from fdecode.core.base.tracing import is_readable, on_host
 from fdecode.core.cache.cache import Cache
 from fdecode.core.model.model import Model
+from fdecode.core.state.per_token import INSERTED
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Record
+from fdecode.core.state.tracks import Tracked
 
 
 class Finish(IntEnum):
@@ -131,6 +133,17 @@ class State:
         return first_columns(self.new_length, self.new_ids.shape[1])
 
     @property
+    def generated_mask(self) -> Bool[Tensor, "batch new"]:
+        """Which columns of `new_ids` count and were not put in by `insert`: the loss mask."""
+        inserted = self.record.per_token.get(INSERTED)
+        return self.new_mask if inserted is None else self.new_mask & ~inserted
+
+    @property
+    def tracks(self) -> dict[str, Tracked]:
+        """What each function of `init(track=...)` gave for each new token, as `[batch, new, ...]`."""
+        return {tracker.name: tracker.read(self.record.per_token) for tracker in self.record.trackers}
+
+    @property
     def length(self) -> Int[Tensor, "batch"]:
         """How many tokens each row has, its prompt included."""
         return self.prompt.length + self.new_length
@@ -168,7 +181,8 @@ class State:
             f"new_length={_brief(self.new_length.tolist())},\n"
             f"      finish_reason={_brief([Finish(reason).name for reason in self.finish_reason.tolist()])}, "
             f"logits={self.logits is not None}, cache={self.cache is not None}, "
-            f"record={sorted(self.record.kinds)}, extras={sorted(self.extras)})"
+            f"record={sorted(self.record.kinds)}, extras={sorted(self.extras)}"
+            f"{f', tracks={list(self.tracks)}' if self.record.trackers else ''})"
         )
 
 
@@ -187,6 +201,12 @@ def mark_sizes(state: State) -> None:
     """`mark_dynamic` for what has a batch or a length."""
     per_row = (state.new_ids, state.new_length, state.max_new_tokens, state.finish_reason, state.key)
     mark_dynamic((per_row, state.prompt, state.record, state.extras, state.cache))
+
+
+def inserted_count(state: State) -> Int[Tensor, "batch"] | int:
+    """How many of each row's new tokens were inserted. Its `max_new_tokens` has grown by as many."""
+    inserted = state.record.per_token.get(INSERTED)
+    return 0 if inserted is None else inserted.sum(1)
 
 
 def check_state(state: object) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
-from fdecode.extend import eos_mask, require_values
+from fdecode.extend import completion_from, eos_mask, last_insertion_end, require_values
 from fdecode.processors.failures import report
 from fdecode.processors.grammars.schemas import JsonRules, Scan
 from fdecode.processors.rule import Logits
@@ -32,7 +32,7 @@ class _Parse:
 
 
 class Grammar:
-    """A pure function of each row's tokens. Parses are remembered by prefix."""
+    """A pure function of each row's tokens since its last insertion. Parses are remembered by prefix."""
 
     def __init__(self, name: str, source: str, tokenizer: FastTokenizer, json: JsonRules | None = None) -> None:
         self.vocabulary, self.json = vocabulary_of(tokenizer), json
@@ -49,6 +49,7 @@ class Grammar:
         eos = eos_mask(state).nonzero().flatten().cpu()
         if not len(eos):
             raise DecodeError("A grammar ends its text with an eos, and this state has none. Set `eos_token_id`.")
+        state = completion_from(state, last_insertion_end(state))
         allowed, starts = torch.ones(logits.shape, dtype=torch.bool), self._starts_the_text(state)
         rows = zip(state.new_ids.tolist(), state.new_length.tolist(), state.finished.tolist(), strict=True)
         with self.lock:

@@ -41,7 +41,8 @@ class Hypotheses:
         """The best of these and of `later` ones, which are a token longer."""
 
         def widened(old: Shaped[Tensor, "..."], new: Shaped[Tensor, "..."]) -> Shaped[Tensor, "..."]:
-            return (torch.constant_pad_nd(old, (0, 1), -1) if old.ndim == 3 else old).to(new.dtype)
+            one_more_step = (0, 0) * (old.ndim - 3) + (0, 1)
+            return (torch.constant_pad_nd(old, one_more_step, -1) if old.ndim > 2 else old).to(new.dtype)
 
         earlier = self.map(widened, later)
         if extend.on_host(later.rank) and later.rank.isneginf().all():

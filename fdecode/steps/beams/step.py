@@ -92,7 +92,7 @@ def _extended(
 ) -> fd.State:
     """A row for each extension: a copy of its beam, with its token appended."""
     rows = rows_of(beam, live.batch_size // beam.shape[0])
-    if live.record.raw_logprobs is None:  # only the record needs a copy of the scores for each row
+    if live.record.raw_logprobs is None and not live.tracks:  # only those need a copy of the scores for each row
         return fd.append(fd.select_rows(fd.with_logits(live, None), rows, keep_keys=keep_keys), token.flatten())
     return fd.append(fd.select_rows(live, rows, keep_keys=keep_keys), token.flatten(), logits=step_logprobs[rows])
 

@@ -141,7 +141,7 @@ def test_any_damage_is_refused(path):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "named"), [(None, "save_state"), ({"format": "fdecode.state", "version": "2"}, "version '2'")]
+    ("metadata", "named"), [(None, "save_state"), ({"format": "fdecode.state", "version": "3"}, "version '3'")]
 )
 def test_other_safetensors_files_are_refused(path, metadata, named):
     safetensors.torch.save_file({"weight": torch.zeros(1)}, path, metadata)

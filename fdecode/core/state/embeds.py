@@ -1,0 +1,54 @@
+"""The tokens that the model is given as embeddings: from `init(inputs_embeds=)`, and from `append(embeds=)`."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core.base.shapes import take_columns
+from fdecode.core.state.per_token import EMBEDDED, EMBEDS
+from fdecode.core.state.state import State
+
+
+class Embedded(NamedTuple):
+    """The embedded tokens of the prompts, or of the completions."""
+
+    embeds: Float[Tensor, "batch k hidden"]
+    at: Int[Tensor, "batch k"]  # the index of each within its row, or -1
+    origin: Int[Tensor, "batch"]  # equal among rows that are known to be copies
+
+    def slots(self, index: Int[Tensor, "batch n"], width: int) -> Int[Tensor, "batch n"]:
+        """For each row's tokens at `index`, of at most `width`, their place in `embeds`, or -1."""
+        places = torch.arange(self.at.shape[1], device=index.device).expand_as(self.at)
+        table = self.at.new_full((len(index), width + 2), -1)  # one more on each side, for padding
+        table = table.scatter(1, self.at + 1, places.where(self.at >= 0, -1))
+        return take_columns(table, index + 1)
+
+
+def embedded_parts(state: State) -> list[Embedded]:
+    prompt, per_token, parts = state.prompt, state.record.per_token, []
+    if prompt.embeds is not None and prompt.embeds_index is not None:
+        parts.append(Embedded(prompt.embeds, prompt.embeds_index, prompt.origin))
+    if EMBEDS in per_token and state.new_ids.shape[1]:
+        index = prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
+        rows = torch.arange(state.batch_size, device=state.device)
+        parts.append(Embedded(per_token[EMBEDS], index.where(per_token[EMBEDDED], -1), rows))
+    return parts
+
+
+def embeds_at(
+    state: State, index: Int[Tensor, "batch n"]
+) -> tuple[Float[Tensor, "batch n hidden"], Bool[Tensor, "batch n"]] | None:
+    """The embeddings of each row's tokens at `index`, and which of them have one. None if the state has none."""
+    found = None
+    for part in embedded_parts(state):
+        slots = part.slots(index, state.prompt.ids.shape[1] + state.new_ids.shape[1])
+        embeds, has = take_columns(part.embeds, slots), slots >= 0
+        found = (embeds, has) if found is None else (embeds.where(has[..., None], found[0]), has | found[1])
+    return found
+
+
+def embedding_size(state: State) -> int | None:
+    embeds = state.record.per_token.get(EMBEDS, state.prompt.embeds)
+    return None if embeds is None else embeds.shape[2]

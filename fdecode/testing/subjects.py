@@ -1,0 +1,79 @@
+"""What the checks try things on when they are given nothing: small models, and a few rows."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from fdecode.core import public as fd
+from fdecode.core.model.model import Recorded, check_model
+from fdecode.core.state.state import check_runnable
+
+_VOCAB, _WIDTH, _POSITIONS = 256, 16, 256
+_COMMON = 12  # most text is made of the first few ids, so that tokens repeat and rows end
+
+
+@dataclass(frozen=True, eq=False)
+class _Attention:
+    """One layer with random weights, in float64 so that no two tokens nearly tie. Its cache is its past inputs."""
+
+    tokens: Float[Tensor, "vocab width"]
+    places: Float[Tensor, "positions width"]
+    head: Float[Tensor, "width vocab"]
+    keeps_cache: bool
+
+    def __call__(
+        self,
+        ids: Int[Tensor, "batch n"],
+        positions: Int[Tensor, "batch n"],
+        mask: Bool[Tensor, "batch length"],
+        cache: Float[Tensor, "batch _ width"] | None,
+        output_hidden_states: bool = False,
+    ) -> tuple[Float[Tensor, "batch n vocab"], Float[Tensor, "batch length width"] | None, Recorded]:
+        queries = self.tokens[ids] + self.places[positions]
+        keys = queries if cache is None else torch.cat([cache, queries], dim=1)
+        columns = torch.arange(keys.shape[1])
+        visible = (columns <= columns[-ids.shape[1] :, None]) & mask[:, None]
+        scores = (queries.flip(-1) @ keys.mT / _WIDTH).masked_fill(~visible, -1e9)
+        hidden = queries + 2 * scores.softmax(-1) @ keys
+        logits = hidden @ self.head + 6 * (torch.arange(_VOCAB) < _COMMON)
+        return logits, keys if self.keeps_cache else None, {"hidden_states": (hidden,)} if output_hidden_states else {}
+
+
+def small_models() -> list[fd.Model]:
+    """A model with a cache, and one that is given whole rows. They have 256 ids, of which 0 pads and 1 is the eos."""
+    generator, tokens = torch.Generator().manual_seed(0), fd.SpecialTokens(bos=2, eos=1, pad=0)
+    shapes = (_VOCAB, _WIDTH), (_POSITIONS, _WIDTH), (_WIDTH, _VOCAB)
+    embeddings, places, head = (torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes)
+    return [
+        fd.Model(
+            _Attention(embeddings, places, head / 8, keeps_cache),
+            vocab_size=_VOCAB,
+            special_tokens=tokens,
+            max_positions=_POSITIONS,
+            cache_length_axis=1,
+        )
+        for keeps_cache in (True, False)
+    ]
+
+
+def starting_rows(model: fd.Model, start: fd.State | None, seed: int) -> fd.State:
+    """The user's rows, or else three short prompts of unequal lengths. They have no cache and no logits."""
+    check_model(model)
+    if start is not None:
+        check_runnable(start)
+        if not start.batch_size or start.finished.any():
+            raise fd.DecodeError("`start` must have one or more rows, none of them finished.")
+        return fd.with_logits(fd.without_cache(start), None)
+    encoder = model.parts.encoder
+    if encoder is not None and encoder.main_input != "input_ids":
+        raise fd.DecodeError(f"This model needs `{encoder.main_input}`. Give `start=`, a state from `fd.init`.")
+    room, choose = model.max_positions or 64, random.Random(seed)
+    special = [*model.special_tokens.eos.tolist(), 0]
+    words = [token for token in range(min(_COMMON, model.vocab_size)) if token not in special] or [0]
+    prompts = [choose.choices(words, k=min(length, room // 2)) for length in (3, 7, 1)]
+    budgets = [min(count, room // 2) for count in (6, 4, 5)]
+    mask = [[1] * len(prompt) for prompt in prompts]
+    return fd.init(model, prompts, mask, max_new_tokens=budgets, seed=seed, record="logprobs")
