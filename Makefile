@@ -14,7 +14,7 @@ demo: .venv/hf
 test: .venv/dev
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/dev
+test-all: .venv/recipes
 	CHECK_ALL_SHAPES=1 $(PYTEST)
 
 census: .venv/dev
@@ -34,7 +34,7 @@ bench: .venv/bench
 	$(BIN)/python -m bench
 
 # Each of these files marks that the extra of its name is installed.
-.venv/hf .venv/dev .venv/bench: .venv/torch pyproject.toml
+.venv/hf .venv/dev .venv/recipes .venv/bench: .venv/torch pyproject.toml
 	$(INSTALL) --editable ".[$(@F)]"
 	touch $@
 

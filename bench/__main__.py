@@ -13,6 +13,7 @@ SUITES = (
     "snapshots",
     "versus",
     "sharing",
+    "research",
     "memory",
     "overhead",
     "shortcuts",

@@ -1,6 +1,5 @@
 """What forks cost: a search tree, many samples of one prompt, and a long prefill."""
 
-import dataclasses
 import random
 import statistics
 import time
@@ -15,6 +14,7 @@ from bench.harness import Row
 from bench.meters import peak_bytes, with_peak_memory
 from bench.models import load
 from fdecode.core.model.model import amend
+from fdecode.core.model.weights import FixedWeights
 
 Ids = Int[torch.Tensor, "1 length"]
 
@@ -76,7 +76,7 @@ def _growing(model: fd.Model, prompt: Ids) -> Iterator[None]:
 
 def _time_over_straight(model: fd.Model, prompt: Ids) -> float:
     """The two take turns. The run has a pool of its own, and starts again before it is deeper than the tree."""
-    alone = amend(model, weights=dataclasses.replace(model.weights, identity="another"))
+    alone = amend(model, weights=FixedWeights(model.weights.version()._replace(identity="another")))
     tree, first, seconds = _growing(model, prompt), _start(alone, prompt, 8 * SPAN), [0.0, 0.0]
     next(tree)
     state = first

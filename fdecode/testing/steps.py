@@ -119,14 +119,11 @@ def _nothing_twice(case: Case, step: Step) -> None:
     row, limit = _first_row(case), case.model.max_positions or 2**20
     if len(leaves_of(case.model)) > 1 or int(row.length) + _LONG + 8 > limit:
         return
-    token = int((~extend.eos_mask(row)).nonzero()[-1])
-    state = fd.next_turn(row, [[token] * _LONG], max_new_tokens=8)
-    if (cached := fd.forward(case.model, state)).cache is None or extend.rewind_limit(cached) < limit:
+    if (cached := fd.forward(case.model, row)).cache is None or extend.rewind_limit(cached) < limit:
         return
-    case.lines.append(f"long = fd.next_turn({case.show(row)}, [[{token}] * {_LONG}], max_new_tokens=8)")
-    case.names[state], (case.model, counts) = "long", counting(case.model)
-    _run(case, step, state)
-    again = sum(count >= _LONG for count in counts) > 1
-    case.expect(
-        not again, f"the prompt ran again: the model's calls had {counts} tokens. Keep the state from `forward`."
-    )
+    case.model, counts = counting(case.model)
+    for token in (~extend.eos_mask(row)).nonzero()[-3:, 0].tolist():  # after some prompts, a row may end at once
+        counts.clear()
+        _run(case, step, case(fd.next_turn, row, [[token] * _LONG], max_new_tokens=8))
+        problem = f"the prompt ran again: the model's calls had {counts} tokens. Go on from the state of `fd.forward`."
+        case.expect(sum(count >= _LONG for count in counts) <= 1, problem)

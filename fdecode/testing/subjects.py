@@ -73,7 +73,8 @@ def starting_rows(model: fd.Model, start: fd.State | None, seed: int) -> fd.Stat
     room, choose = model.max_positions or 64, random.Random(seed)
     special = [*model.special_tokens.eos.tolist(), 0]
     words = [token for token in range(min(_COMMON, model.vocab_size)) if token not in special] or [0]
-    prompts = [choose.choices(words, k=min(length, room // 2)) for length in (3, 7, 1)]
+    lengths = (min(length, room // 2) for length in (3, 7, 1))
+    prompts = [[words[row % len(words)], *choose.choices(words, k=length - 1)] for row, length in enumerate(lengths)]
     budgets = [min(count, room // 2) for count in (6, 4, 5)]
     mask = [[1] * len(prompt) for prompt in prompts]
     return fd.init(model, prompts, mask, max_new_tokens=budgets, seed=seed, record="logprobs")

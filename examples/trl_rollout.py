@@ -1,0 +1,70 @@
+"""A `rollout_func` for TRL's `GRPOTrainer`, which samples from a fast snapshot of the model that it trains."""
+
+import tempfile
+from functools import partial
+
+from datasets import Dataset
+from transformers import PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+
+import fdecode as fd
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Rollouts:
+    """TRL gives it each prompt once for every sample. Equal prompts run once."""
+
+    def __init__(self) -> None:
+        self.snapshot: fd.Model | None = None
+
+    def __call__(self, prompts: list[str] | list[list[dict]], trainer: GRPOTrainer) -> dict[str, list]:
+        args, tokenizer = trainer.args, trainer.processing_class
+        module = trainer.accelerator.unwrap_model(trainer.model)
+        was_training, model = module.training, fd.wrap(module.eval())
+        self.snapshot = fd.optimize(model) if self.snapshot is None else fd.refresh(self.snapshot, model)
+        module.train(was_training)
+
+        chat = partial(tokenizer.apply_chat_template, add_generation_prompt=True, **args.chat_template_kwargs or {})
+        inputs = tokenizer(prompts) if isinstance(prompts[0], str) else chat(prompts)
+        # With no `seed`, the keys come from torch's generator, which the trainer seeds for each process.
+        options = {"max_new_tokens": args.max_completion_length, "eos_token_id": tokenizer.eos_token_id}
+        state = fd.init(self.snapshot, **inputs, **options, record="logprobs")
+        process = fd.chain(
+            fd.repetition_penalty(args.repetition_penalty),
+            fd.temperature(args.temperature),
+            fd.top_k(args.top_k or 0),
+            fd.top_p(args.top_p),
+            fd.min_p(args.min_p or 0),
+        )
+        state = fd.run(partial(fd.sample_step, self.snapshot, process=process), state)
+        # A loop with tools would `fd.insert` their replies here. `env_mask` keeps those out of the loss.
+        rows = zip(state.record.processed_logprobs, state.generated_mask.long(), state.new_mask, strict=True)
+        logprobs, masks = zip(*((each[real].tolist(), mask[real].tolist()) for each, mask, real in rows), strict=True)
+        return {
+            "prompt_ids": inputs["input_ids"],
+            "completion_ids": fd.completions(state),
+            "logprobs": list(logprobs),
+            "env_mask": list(masks),
+        }
+
+
+def digits(completions: list[str], **_: object) -> list[float]:
+    return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in completions]
+
+
+def main(model: str = MODEL, steps: int = 4) -> GRPOTrainer:
+    dataset = Dataset.from_dict({"prompt": ["My favourite thing is", "The answer is"] * steps})
+    sizes = {"num_generations": 8, "per_device_train_batch_size": 16, "max_completion_length": 8, "max_steps": steps}
+    quiet = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "report_to": "none"}
+    with tempfile.TemporaryDirectory() as folder:
+        args = GRPOConfig(folder, learning_rate=1e-4, use_cpu=True, bf16=False, **sizes, **quiet)
+        trainer = GRPOTrainer(model, digits, args, dataset, rollout_func=Rollouts())
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    print(*(f"step {log['step']}: reward {log['reward']:.2f}" for log in trainer.state.log_history[:steps]), sep="\n")
+    return trainer
+
+
+if __name__ == "__main__":
+    main()
