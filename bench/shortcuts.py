@@ -43,6 +43,7 @@ def _cases(batch: int) -> dict[str, Callable[[], object]]:
         **{name: partial(process, logits, state) for name, process in processors.items()},
         "`top_p` after `top_k`": partial(fd.top_p(0.9), cut, state),
         "`greedy`": partial(fd.greedy, logits),
+        "`sample`": partial(fd.sample, logits, state),
         "`sample` after `top_k`": partial(fd.sample, cut, state),
         "`noise`, one number": partial(fd.noise, state, 1),
         "`append`": partial(fd.append, state, tokens),

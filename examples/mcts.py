@@ -12,7 +12,7 @@ import fdecode as fd
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = """Q: Ann has 2 bags of 5 pears and eats 3. How many are left?\n2 * 5 = 10\n10 - 3 = 7\nAnswer: 7
 Q: Bo has 3 jars of 3 nuts and finds 6. How many has he?\n3 * 3 = 9\n9 + 6 = 15\nAnswer: 15
-Q: Cy has 4 boxes of 6 eggs and breaks 5. How many are left?\n"""
+Q: Cy has 5 boxes of 4 eggs and breaks 6. How many are left?\n"""
 DEPTH, STEP_TOKENS = 4, 16
 
 
@@ -65,7 +65,7 @@ def search(
 
 
 def main(model: fd.Model, tokenizer: PreTrainedTokenizerBase) -> None:
-    root = search(model, tokenizer, lambda steps: steps[-1] == "Answer: 19", rounds=12, width=4)
+    root = search(model, tokenizer, lambda steps: steps[-1] == "Answer: 14", rounds=12, width=4)
     print(PROMPT.splitlines()[-1], *root.picture(), sep="\n")
 
 

@@ -92,7 +92,7 @@ def _as_scores(state: State, logits: TensorLike | None, count: int) -> Shaped[Te
     expected = (state.batch_size, count, state.vocab_size)
     if logits.shape != expected and (count != 1 or logits.shape != expected[::2]):
         raise DecodeError(f"`logits` must have scores for each token, {list(expected)}; got {list(logits.shape)}.")
-    return None if state.record.raw_logprobs is None else logits.reshape(expected)
+    return None if state.record.raw_logprobs is None or logits is state.logits else logits.reshape(expected)
 
 
 def _as_embeds(state: State, embeds: TensorLike | None, count: int) -> Float[Tensor, "batch n hidden"] | None:

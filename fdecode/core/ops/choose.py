@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.tracing import host_array
-from fdecode.core.ops.noise import draw_keys, uniforms
+from fdecode.core.ops.noise import draw_keys, first_uniforms, uniforms
 from fdecode.core.state.state import State, check_state
 
 
@@ -57,7 +57,7 @@ def add_gumbel_noise(logits: Float[Tensor, "batch vocab"], state: State) -> Floa
         rows, ids = np.divmod(places, scores.shape[1])
         noise = _gumbel(torch.from_numpy(uniforms(words[rows], ids)))
         return logits.put(torch.from_numpy(places), noise.to(logits.dtype), accumulate=True)
-    return logits + _gumbel(uniforms(keys[:, None], torch.arange(logits.shape[1], device=logits.device)[None]))
+    return logits + _gumbel(first_uniforms(keys, logits.shape[1]).to(logits.device))
 
 
 def _check_rows(logits: object, state: State) -> None:
@@ -67,7 +67,7 @@ def _check_rows(logits: object, state: State) -> None:
 
 
 def _gumbel(uniform: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    return -(-uniform.log()).log()
+    return uniform.log().neg_().log_().neg_()
 
 
 def _describe(logits: object) -> str:

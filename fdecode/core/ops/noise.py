@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Integer
 from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike, as_integers
@@ -20,11 +20,12 @@ from fdecode.core.state.state import State, check_state
 Array = Tensor | np.ndarray
 
 _WORD = 0xFFFFFFFF
+_CACHED = 2**15  # so many words stay in the processor's cache from one operation to the next
 # Keys made for different purposes never coincide.
 _SEED, _COPY, _TURN, _DRAW, _LATER = 0x243F6A88, 0x13198A2E, 0x299F31D0, 0x452821E6, 0x38D01377
 
 
-def _scramble(word: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+def _scramble(word: Integer[Array, "*shape"]) -> Integer[Array, "*shape"]:
     """A bijection on 32 bits in which every input bit reaches every output bit."""
     word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
     word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
@@ -86,12 +87,23 @@ def draw_keys(state: State, stream: int = 0) -> Int[Tensor, "batch 2"]:
     return _derive(state.key, state.new_length, (_DRAW + stream * 0x3C6EF372 + stream) & _WORD)
 
 
-def uniforms(keys: Int[Array, "*#shape 2"], ids: Int[Array, "*#shape"]) -> Any:
+def uniforms(keys: Integer[Array, "*#shape 2"], ids: Integer[Array, "*#shape"]) -> Any:
     """The number in (0, 1) that each key gives each id."""
     word = ((ids ^ keys[..., 0]) * 0x2C1B3C6D) & _WORD
     # 23 bits: with 24, the top value would round to 1 and its Gumbel noise be infinite.
     bits = _scramble(word ^ keys[..., 1]) >> 9
     return ((bits.float() if isinstance(bits, Tensor) else bits.astype(np.float32)) + 0.5) * 2.0**-23
+
+
+def first_uniforms(keys: Int[Tensor, "batch 2"], n: int) -> Float[Tensor, "batch n"]:
+    """`uniforms` for the ids from 0 to `n`. The host takes a few rows at a time, in words that wrap by themselves."""
+    if (words := host_array(keys)) is None or not n:
+        return uniforms(keys[:, None], torch.arange(n, device=keys.device)[None])
+    words, ids, step = words.astype(np.uint32)[:, None], np.arange(n, dtype=np.uint32)[None], max(1, _CACHED // n)
+    result = np.empty((len(words), n), np.float32)
+    for row in range(0, len(words), step):
+        result[row : row + step] = uniforms(words[row : row + step], ids)
+    return torch.from_numpy(result)
 
 
 def noise(state: State, n: int, *, stream: int = 0) -> Float[Tensor, "batch n"]:
@@ -106,7 +118,7 @@ def noise(state: State, n: int, *, stream: int = 0) -> Float[Tensor, "batch n"]:
     check_state(state)
     if n < 0 or not 0 <= stream <= _WORD:
         raise DecodeError(f"`n` must be at least 0 and `stream` from 0 to 2**32 - 1, got {n} and {stream}.")
-    return uniforms(draw_keys(state, stream)[:, None], torch.arange(n, device=state.device)[None])
+    return first_uniforms(draw_keys(state, stream), n)
 
 
 def reseed(state: State, seed: TensorLike | None) -> State:

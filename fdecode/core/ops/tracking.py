@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.tracing import is_traced
 from fdecode.core.state.per_token import PROCESSED, RAW, PerToken
 from fdecode.core.state.state import State
 from fdecode.core.state.tracks import Tracker, TrackFn
@@ -51,8 +52,9 @@ def _logprobs(
     """Tokens past those that there are logits for get NaN."""
     if logits is None:
         return torch.full_like(tokens, torch.nan, dtype=least)
-    count = logits.shape[1]
-    # A row that takes nothing may have no distribution, and its NaN would spoil a gradient.
-    logits = logits.to(torch.promote_types(logits.dtype, least)).where(takes[:, :count, None], 0)
+    count, logits = logits.shape[1], logits.to(torch.promote_types(logits.dtype, least))
+    if logits.requires_grad or is_traced():
+        # A row that takes nothing may have no distribution, and its NaN would spoil a gradient.
+        logits = logits.where(takes[:, :count, None], 0)
     values = logits.log_softmax(-1).gather(2, tokens[:, :count, None])[..., 0]
     return torch.constant_pad_nd(values, (0, tokens.shape[1] - count), torch.nan)
