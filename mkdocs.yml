@@ -15,6 +15,7 @@ nav:
   - state.md
   - sharing.md
   - processors.md
+  - research.md
   - searches.md
   - assisted.md
   - extending.md
@@ -36,6 +37,8 @@ validation:
 
 markdown_extensions:
   - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
 
 plugins:
   - search

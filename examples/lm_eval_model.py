@@ -2,11 +2,13 @@
 
 from itertools import groupby
 
+from datasets import Dataset
+from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, make_table
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 import fdecode as fd
 
@@ -64,3 +66,12 @@ class FdecodeLM(TemplateLM):
             output = fd.generate(self.model, prompts, max_new_tokens=budget, stop_strings=until, **options)
             texts += fd.texts(output.state, self.tokenizer)
         return texts
+
+
+if __name__ == "__main__":
+    name, cities = "HuggingFaceTB/SmolLM2-135M-Instruct", {"Peru": "Lima", "Kenya": "Nairobi", "Wales": "Cardiff"}
+    data = Dataset.from_dict({"text": [f"The capital of {each} is" for each in cities], "label": range(len(cities))})
+    task = {"task": "capitals", "custom_dataset": lambda **_: {"test": data}, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "doc_to_text": "text", "doc_to_target": "label"}
+    model = FdecodeLM(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name))
+    print(make_table(simple_evaluate(model, tasks=[task | {"doc_to_choice": list(cities.values())}])), end="")

@@ -13,7 +13,11 @@ from fdecode.core import public
 
 SOURCE = Path(fd.__file__).parent
 FILES = {str(path.relative_to(SOURCE)): path.read_text() for path in SOURCE.rglob("*.py")}
-EXPORTED = {f"{each.__name__}.{name}": getattr(each, name) for each in (fd, fd.extend, fd.hf) for name in each.__all__}
+EXPORTED = {
+    f"{each.__name__}.{name}": getattr(each, name)
+    for each in (fd, fd.extend, fd.hf, fd.testing)
+    for name in each.__all__
+}
 FUNCTIONS = {name: value for name, value in EXPORTED.items() if inspect.isfunction(value)}
 
 

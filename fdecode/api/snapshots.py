@@ -107,7 +107,9 @@ def _tuned(model: Model, module: nn.Module, method: Method, consume: bool) -> tu
     layout = _layout(model, kernels, method.bits)
     if pretrained_in(module) is None:
         copy = snapshot(module, layout)
-        result = amend(model, fn=bound_to_copy(model.fn, module, copy), parts=ModelParts(module=copy)), None
+        own = (copy.get_submodule(path) for path, layer in module.named_modules() if layer is model.parts.embed)
+        parts = ModelParts(module=copy, embed=next(own, model.parts.embed))
+        result = amend(model, fn=bound_to_copy(model.fn, module, copy), parts=parts), None
     else:
         from fdecode.hf.tuning.snapshot import snapshot_pretrained
 

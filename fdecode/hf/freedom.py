@@ -79,7 +79,7 @@ def _looks_packable(call: DecoderCall) -> bool:
 
 
 def _passes_trial(call: DecoderCall, inner: PreTrainedModel) -> bool:
-    """Pack a row between two rows of NaN, which would show the least leak, and compare it with that row alone."""
+    """Pack a row's embeddings between rows of NaN, which would show the least leak, and compare with its ids alone."""
     try:
         with torch.no_grad():
             module = with_params(call.module, {}).eval()
@@ -91,10 +91,11 @@ def _passes_trial(call: DecoderCall, inner: PreTrainedModel) -> bool:
 def _agree(call: DecoderCall, embed: nn.Module) -> bool:
     weight = embed.weight
     assert call.kinds is not None and isinstance(weight, Tensor)
-    row = weight[torch.arange(_LENGTH) * (len(weight) // _LENGTH) + 1][None]
+    ids = torch.arange(_LENGTH, device=weight.device)[None] * (len(weight) // _LENGTH) + 1
+    row = embed(ids)
     positions = torch.arange(_LENGTH, device=row.device)[None] + call.signature.position_offset
     cache = DynamicCache()
-    expected = call.run(call.module, {"inputs_embeds": row, "position_ids": positions}, cache).logits
+    expected = call.run(call.module, {"input_ids": ids, "position_ids": positions}, cache).logits
 
     tape = Tape({})
     tokens, own = tape.new_numbers(3 * _LENGTH), slice(_LENGTH, 2 * _LENGTH)

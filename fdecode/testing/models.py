@@ -133,6 +133,6 @@ def _nothing_twice(case: Case) -> None:
     if len(leaves) > 1 or (state := _first_row(case)).cache is None:
         return
     model, counts = counting(case.model)
-    for token in _words(case):
+    for token in _words(case)[: int(state.max_new_tokens) - 1]:
         state = case(fd.forward, model, case(fd.append, state, [token]))
     case.expect(max(counts, default=0) <= 1, f"the calls ran {counts} tokens, where each lacked one.")

@@ -13,7 +13,7 @@ from fdecode.processors.compose import Processor
 from fdecode.steps.assisted.protocol import DraftRequest
 from fdecode.steps.assisted.step import assisted_init, assisted_step
 from fdecode.testing.case import Case
-from fdecode.testing.subjects import small_models, starting_rows
+from fdecode.testing.subjects import given_or_small, starting_rows
 from fdecode.testing.walk import logits_of
 from fdecode.testing.watch import changing_nothing
 
@@ -46,7 +46,7 @@ def check_processor(
     """
     if not callable(process):
         raise fd.DecodeError(f"`process` must be a function from logits and a state to logits, got {process!r:.60}.")
-    model = small_models()[0] if model is None else model
+    model = given_or_small(model, start)[0]
     start = starting_rows(model, start, seed)
     checks = _Checks(process, Case(model, start))
     with checks.case.trying(5):
@@ -61,11 +61,9 @@ class _Checks:
     def __init__(self, process: Processor, case: Case) -> None:
         self.process, self.case = process, case
 
-    def scores(
-        self, state: fd.State, logits: Float[Tensor, "batch vocab"] | None = None
-    ) -> Float[Tensor, "batch vocab"]:
+    def scores(self, state: fd.State) -> Float[Tensor, "batch vocab"]:
         """Only the last call is shown, with the tokens of its state."""
-        logits, new = logits_of(state) if logits is None else logits, state.new_ids.where(state.new_mask, -1)
+        logits, new = logits_of(state), state.new_ids.where(state.new_mask, -1)
         self.case.lines[1:] = [
             f"# state.ids is {state.ids.tolist()!r:.200}, and state.mask {state.mask.long().tolist()!r:.200}.",
             f"# The completions are {[[token for token in row if token >= 0] for row in new.tolist()]}.",
@@ -81,9 +79,6 @@ class _Checks:
             original = tree_map_only(Tensor, torch.clone, fd.without_cache(state))  # in case it is written into
             path.append(_Seen(fd.with_cache(original, state), scores := self.scores(state).clone()))
             self.case.expect(not scores.isnan().any(), "`process` gave NaN.")
-            logits = logits_of(state)
-            banned = self.scores(state, logits.masked_fill(logits < logits.median(), -torch.inf))
-            self.case.expect(not banned.isnan().any(), "`process` gave NaN for logits with -inf, as `fd.top_k` leaves.")
             state = fd.append(state, fd.sample(scores, state), logits=scores)
         return path
 

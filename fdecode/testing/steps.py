@@ -8,7 +8,7 @@ from fdecode.core import public as fd
 from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.model.model import leaves_of
 from fdecode.testing.case import Case
-from fdecode.testing.subjects import small_models, starting_rows
+from fdecode.testing.subjects import given_or_small, starting_rows
 from fdecode.testing.watch import changing_nothing, counting
 
 Step: TypeAlias = Callable[[fd.Model, fd.State], fd.State]
@@ -38,7 +38,7 @@ def check_step(step: Step, model: fd.Model | None = None, *, start: fd.State | N
     """
     if not callable(step):
         raise fd.DecodeError(f"`step` must be a function from a model and a state to a state, got {step!r:.60}.")
-    for each in small_models() if model is None else [model]:
+    for each in given_or_small(model, start):
         rows = starting_rows(each, start, seed)
         for law, check in ((5, _runs), (1, _pure), (2, _uncached), (3, _rows_alone), (6, _nothing_twice)):
             with (case := Case(each, rows)).trying(law):
@@ -94,7 +94,7 @@ def _uncached(case: Case, step: Step) -> None:
     state = _first_row(case)
     expected = _run(case, step, state)
     _expect_same(case, _run(case, step, state, drops_cache=True), expected)
-    _expect_same(case, _run(case, step, case(fd.forward, case.model, state)), expected)
+    _expect_same(case, _run(case, step, case(fd.with_cache, state, case(fd.forward, case.model, state))), expected)
 
 
 def _rows_alone(case: Case, step: Step) -> None:

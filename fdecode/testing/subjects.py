@@ -42,7 +42,7 @@ class _Attention:
         return logits, keys if self.keeps_cache else None, {"hidden_states": (hidden,)} if output_hidden_states else {}
 
 
-def small_models() -> list[fd.Model]:
+def _small_models() -> list[fd.Model]:
     """A model with a cache, and one that is given whole rows. They have 256 ids, of which 0 pads and 1 is the eos."""
     generator, tokens = torch.Generator().manual_seed(0), fd.SpecialTokens(bos=2, eos=1, pad=0)
     shapes = (_VOCAB, _WIDTH), (_POSITIONS, _WIDTH), (_WIDTH, _VOCAB)
@@ -57,6 +57,12 @@ def small_models() -> list[fd.Model]:
         )
         for keeps_cache in (True, False)
     ]
+
+
+def given_or_small(model: fd.Model | None, start: fd.State | None) -> list[fd.Model]:
+    if model is None and start is not None:
+        raise fd.DecodeError("`start` belongs to a model, so give that as `model` too.")
+    return _small_models() if model is None else [model]
 
 
 def starting_rows(model: fd.Model, start: fd.State | None, seed: int) -> fd.State:

@@ -94,6 +94,7 @@ def verdict(name):
                 return Verdict(UNBUILT, reason)
             for subject in filter(None, (text, media)):
                 _compare(subject, model)
+                _compare_embedded(subject, model)
                 with calls_to(module):  # a hook rules out packing
                     _compare(subject, model)
             return Verdict(SHARED if text and _runs_nothing_twice(text, model) else RIGHT, with_media=media is not None)
@@ -200,6 +201,21 @@ def _compare(subject, model):
         rows = fd.append(drafts[1], _words(rows.batch_size))
         for _ in range(3):
             rows = fd.append(check(rows, "a step after a draft"), _words(rows.batch_size))
+
+
+def _compare_embedded(subject, model):
+    """Tokens that are given their own embeddings change nothing, unless the model refuses them."""
+    if model.parts.embed is None:
+        return
+    state = fd.forward(model, subject.start(model, [[BOS, *_words(length - 1)] for length in _LENGTHS]))
+    tokens = torch.tensor(_words(3, 1))
+    soft = fd.append(state, tokens, embeds=model.parts.embed(tokens).detach())
+    try:
+        _check(subject, fd.forward(model, soft), "embedded tokens")
+        _check(subject, fd.forward(model, fd.without_cache(fd.append(soft, _words(3)))), "embedded tokens among others")
+    except fd.DecodeError as error:
+        if "embeds" not in str(error):
+            raise
 
 
 def _runs_nothing_twice(subject, model):

@@ -1,5 +1,6 @@
 """The recipes in examples/, on real models."""
 
+import copy
 import re
 from functools import partial
 from pathlib import Path
@@ -9,21 +10,23 @@ import torch
 
 import fdecode as fd
 from examples import (
+    backtracking,
     best_of_n,
     chat,
     custom_loop,
     dola,
     guidance,
+    mcts,
     own_model,
     sequential_monte_carlo,
-    tools,
-    tree_search,
+    tool_grpo,
     watermark,
     whisper,
 )
 from tests.support import real, spies, toys
 
 pytestmark = pytest.mark.real
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -36,6 +39,11 @@ def smol():
     return real.optimized(real.SMOLLM), real.tokenizer(real.SMOLLM)
 
 
+def shown(name):
+    """The output that the manual shows for a recipe."""
+    return re.search(rf"\$ python examples/{name}.py\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.S)[1]
+
+
 def greedy(model, prompts, count):
     return fd.completions(fd.run(partial(fd.greedy_step, model), fd.init(model, prompts, max_new_tokens=count)))
 
@@ -45,6 +53,7 @@ def test_they_use_only_public_names():
         source = path.read_text()
         assert set(re.findall(r"\bfd\.(\w+)", source)) <= set(fd.__all__)
         assert "fdecode." not in source and "from fdecode" not in source
+        assert len(source.splitlines()) < 80
 
 
 def test_custom_loop(gpt):
@@ -62,16 +71,17 @@ def test_best_of_n(gpt):
     torch.testing.assert_close(scores, fd.token_logprobs(model, state).mean(1), atol=1e-3, rtol=0)
 
 
-def test_tree_search(gpt):
-    model, tokenizer = gpt
-    prompt, reward = tokenizer.encode("On the shore we saw"), partial(tree_search.alliteration, tokenizer, "s")
-    with spies.tokens_run(model.parts.module) as counts:
-        nodes = tree_search.search(model, prompt, reward, expansions=6, width=3, span=3)
-    assert len(nodes) == 1 + 6 * 3 and max(len(node.tokens) for node in nodes) > 3
-    assert sum(counts) <= len(prompt) + 6 * 3 * 3
-    assert max(node.value for node in nodes) > nodes[0].value
-    deepest = max(nodes, key=lambda node: len(node.tokens))
-    assert deepest.state.ids[deepest.state.mask].tolist() == prompt + deepest.tokens
+def test_mcts(smol, capsys):
+    with spies.tokens_run(smol[0].parts.module) as counts:
+        mcts.main(*smol)
+    assert capsys.readouterr().out == shown("mcts")
+    assert counts[0] == len(smol[1].encode(mcts.PROMPT)) and max(counts[1:]) <= 4
+
+
+def test_backtracking(smol, capsys):
+    with spies.tokens_run(smol[0].parts.module) as counts:
+        backtracking.main(*smol)
+    assert capsys.readouterr().out == shown("backtracking") and set(counts[1:]) == {1}
 
 
 def test_sequential_monte_carlo(gpt):
@@ -110,11 +120,22 @@ def test_chat(smol):
     assert counts[0] < 20  # the first turn alone has more
 
 
-def test_tools(smol):
-    assert tools.answer(*smol, ["What is 4821 times 377?", "Multiply 9 by 58."]) == [
-        "4821 * 377 = 1817517, so it is 1817517.",
-        "9 * 58 = 522, so it is 522.",
-    ]
+def test_a_tools_replies_are_out_of_the_loss_and_the_ratio_starts_at_one(smol, monkeypatch):
+    model, tokenizer = smol
+    monkeypatch.setattr(tool_grpo, "GROUP", 2)
+    state = tool_grpo.rollouts(model, tokenizer, seed=0)
+    assert tokenizer.decode(state.new_ids[0][(state.new_mask & ~state.generated_mask)[0]]).startswith(" 1776")
+    scored = fd.token_logprobs(model, state) * state.generated_mask
+    torch.testing.assert_close(state.record.raw_logprobs, scored, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_update_from_them_raises_the_reward(capsys):
+    module, tokenizer = real.load(real.SMOLLM)
+    tool_grpo.main(copy.deepcopy(module), tokenizer)
+    output = capsys.readouterr().out
+    before, after = map(float, re.findall(r"reward ([\d.]+)", output))
+    assert after > before and output.splitlines()[:-1] == shown("tool_grpo").splitlines()[:-1]
 
 
 def test_watermark(gpt):

@@ -1,4 +1,4 @@
-"""Laws 1 to 5 together, on programs that Hypothesis writes: any verb, on any state that is still alive."""
+"""Laws 1 to 5 together, on programs that Hypothesis writes: any move of `fd.testing`, on any living state."""
 
 from functools import partial
 

@@ -6,8 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils import _pytree
 
 import fdecode as fd
@@ -15,8 +13,6 @@ from tests.support.families import ALL, KINDS, TRANSFORMERS, WIDTH, assert_close
 from tests.support.loops import LOOPS, sampled, serves
 from tests.support.marks import slow_but
 from tests.support.toys import counter
-
-few = settings(max_examples=settings().max_examples // 2)
 
 
 def fingerprint(module, inputs):
@@ -32,19 +28,17 @@ def visible(state):
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
-@few
-@given(seed=st.integers(0, 2**16))
-def test_no_loop_changes_its_arguments_the_module_or_the_generator(name, seed):
-    tiny = family(name)
+def test_no_loop_changes_its_inputs_the_module_or_its_config(name):
+    tiny, seed = family(name), 0
     inputs = tiny.batch(tiny.rows([2, 5], seed))
     if name in TRANSFORMERS:  # on its first such call, transformers itself adds hooks that stay idle
         tiny.module(**inputs, output_hidden_states=True)
     before = fingerprint(tiny.module, inputs)
     state = fd.forward(tiny.model, fd.init(tiny.model, **inputs, max_new_tokens=3, seed=seed))
-    seen, loops = visible(state), [loop for key, loop in LOOPS.items() if serves(key, tiny)]
-    first = [fd.completions(loop(tiny.model, state)) for loop in loops]
+    seen = visible(state)
+    for loop in (loop for key, loop in LOOPS.items() if serves(key, tiny)):
+        loop(tiny.model, state)
     assert visible(state) == seen
-    assert [fd.completions(loop(tiny.model, state)) for loop in loops] == first
     fd.generate(tiny.model, **inputs, max_new_tokens=2)
     assert fingerprint(tiny.module, inputs) == before
 

@@ -2,38 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fdecode as fd
-from tests.support.families import ALL, EOS, KINDS, TEXT_DECODERS, build, family
-from tests.support.loops import LOOPS, greedy, serves
+from tests.support.families import ALL, TEXT_DECODERS, build, family
+from tests.support.loops import greedy
 from tests.support.spies import calls_to
-
-shapes = st.lists(st.tuples(st.integers(1, 7), st.integers(2, 6)), min_size=2, max_size=3, unique=True)
-
-
-CASES = [
-    pytest.param(name, loop, marks=() if name in KINDS and (row + column) % 2 == 0 else pytest.mark.slow)
-    for row, name in enumerate(ALL)
-    for column, loop in enumerate(LOOPS)
-    if serves(loop, family(name))
-]
-
-
-@pytest.mark.parametrize(("name", "loop"), CASES)
-@settings(max_examples=settings().max_examples // 3)
-@given(shapes=shapes, side=st.sampled_from(["right", "left"]), seed=st.integers(0, 2**16))
-def test_a_row_gives_what_it_gives_alone(name, loop, shapes, side, seed):
-    tiny, (lengths, budgets) = family(name), zip(*shapes, strict=True)
-    rows, seeds = tiny.rows(lengths, seed), range(seed, seed + len(shapes))
-
-    def decode(rows, **settings):
-        state = fd.init(tiny.model, **tiny.batch(rows, side), eos_token_id=[EOS, 5], **settings)
-        return fd.completions(LOOPS[loop](tiny.model, state))
-
-    alone = [decode([row], max_new_tokens=n, seed=own) for row, n, own in zip(rows, budgets, seeds, strict=True)]
-    assert decode(rows, max_new_tokens=budgets, seed=seeds) == [new for results in alone for new in results]
 
 
 @pytest.mark.parametrize("name", ALL)

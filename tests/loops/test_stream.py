@@ -1,6 +1,8 @@
 """Text as it is generated."""
 
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -46,3 +48,32 @@ def test_a_step_that_revises_its_output_is_refused():
 
     with pytest.raises(fd.DecodeError, match="already streamed"):
         list(fd.stream(step, fd.init(counter(), [[0]], max_new_tokens=9), real.tokenizer(real.DISTILGPT2)))
+
+
+@pytest.mark.parametrize(
+    ("parts", "text", "is_stopped"),
+    [
+        (["bc", "de", "fbcg"], "bcdef", True),  # a stop string stays once a reply follows it
+        (["ab", "", "c"], "a", True),
+        (["a", "b", "cd"], "abcd", False),  # none begins in a reply
+        (["ab", "c", "d"], "abcd", False),
+        (["a", "bc", "dbe"], "abcdbe", False),
+    ],
+)
+def test_stop_strings_and_their_cut_see_only_what_follows_an_insertion(parts, text, is_stopped):
+    letters = SimpleNamespace(decode=lambda ids, **_: "".join("abcdefghij"[token] for token in ids))
+    before, reply, after = (["abcdefghij".index(letter) for letter in part] for part in parts)
+    moves = iter(
+        [
+            *(partial(fd.append, tokens=[token, 9]) for token in before),
+            partial(fd.insert, tokens=[reply, []]),
+            *(partial(fd.append, tokens=[token, 9]) for token in after),
+        ]
+    )
+    budget = len(before + after)
+    state = fd.init(counter(), [[0], [0]], max_new_tokens=budget, stop=fd.stop_strings("bc", letters))
+    streamed = ""
+    for done, pieces in fd.stream(lambda state: next(moves)(state), state, letters):
+        streamed += pieces[0]
+        assert streamed == fd.texts(done, letters)[0]
+    assert (streamed, bool(done.finish_reason[0] == fd.Finish.STOP)) == (text, is_stopped)

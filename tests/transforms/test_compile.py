@@ -65,6 +65,18 @@ def test_new_batch_sizes_and_prompt_lengths_stay_within_the_recompile_limit(name
 
 
 @pytest.mark.slow
+def test_tracks_insertions_markers_and_two_models_compile():
+    model = fd.combine(torch.add, family("llama").model, family("gpt2").model)
+    process = fd.chain(fd.thinking_budget(2, [5, 6]), fd.after([5, 6], fd.presence_penalty(3.0)))
+    state = fd.init(model, [[3, 4], [7]], max_new_tokens=12, seed=0, track={"entropy": fd.entropy})
+    state = fd.append(fd.insert(state, [[9], [8, 8]]), [4, 4], embeds=torch.ones(2, 16))
+    compiled = torch.compile(fd.sample_step, fullgraph=True, backend="eager")
+    ours, eager = (fd.run(partial(each, model, process=process), state) for each in (compiled, fd.sample_step))
+    assert fd.completions(ours) == fd.completions(eager)
+    assert_close(ours.tracks["entropy"], eager.tracks["entropy"])
+
+
+@pytest.mark.slow
 def test_inductor_samples_the_eager_tokens_and_old_states_stay_good():
     tiny = family("gpt2")
     step = partial(fd.sample_step, tiny.model, process=fd.chain(fd.temperature(1.5), fd.top_p(0.9)))

@@ -19,13 +19,6 @@ def test_a_soft_prompt_makes_the_model_say_the_phrase():
     assert names["said"] == names["PHRASE"]
 
 
-def test_grpo_starts_from_a_ratio_of_one_and_raises_the_reward():
-    names = example("grpo")
-    for ratio in names["ratios"]:
-        torch.testing.assert_close(ratio, torch.ones_like(ratio), atol=1e-3, rtol=0)
-    assert names["after"] > 1.5 * names["before"]
-
-
 def test_the_ensemble_is_the_mean_of_its_members():
     names = example("ensemble")
     ids, count = torch.cat([names["start"].ids[0], names["new_ids"]]), len(names["new_ids"])

@@ -143,3 +143,18 @@ def test_loops_and_lists_need_values_and_say_so(read):
     state = fd.init(counter(), [[1]], max_new_tokens=2)
     with pytest.raises(fd.DecodeError, match="`vmap`"):
         vmap(lambda token: read(fd.append(state, token[None])))(torch.arange(2))
+
+
+def test_over_insertions_and_soft_tokens_with_tracks_markers_and_two_models():
+    model = fd.combine(torch.add, family("llama").model, family("gpt2").model)
+    process = fd.chain(fd.thinking_budget(1, [5, 6]), fd.after([5, 6], fd.presence_penalty(3.0)))
+    first = fd.init(model, [[3, 4], [7]], max_new_tokens=7, seed=0, track={"top": fd.top_logprobs(2)})
+
+    def decode(token):
+        state = fd.insert(fd.sample_step(model, first), token.expand(2, 2), mask=[[1, 1], [0, 1]])
+        state = fd.append(state, [8, 8], embeds=token.double().sin().expand(2, 16))
+        for _ in range(4):
+            state = fd.sample_step(model, state, process=process)
+        return state.new_ids[:, :8], state.generated_mask[:, :8], state.tracks["top"].logprobs[:, :8]
+
+    assert_is_a_loop(decode, torch.tensor([9, 10]), torch.tensor([9, 10]))

@@ -15,6 +15,7 @@ from fdecode.core.model.signature import is_placeholder
 from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.embeds import embedded_parts, has_appended_embeds
 from fdecode.core.state.media import Media, fit_one_call
 from fdecode.core.state.state import State
 
@@ -35,23 +36,29 @@ def run_apart(
 def needs_several_calls(model: Model, state: State) -> bool:
     """Whether the state's media rule out one plain prefill."""
     media = state.prompt.media
-    return bool(media) and (not fit_one_call(media, model.signature) or any(later_placeholders(model, state)))
+    return bool(media) and (not fit_one_call(media, model.signature) or any(runs_media_first(model, state)))
 
 
-def later_placeholders(model: Model, state: State) -> list[bool]:
-    """The rows in which a token after the media happens to be a placeholder id. A prefill would put media there."""
+def runs_media_first(model: Model, state: State) -> list[bool]:
+    """The rows whose media must run before their later tokens, since a prefill finds their places by the ids.
+
+    A later token may happen to be a placeholder id, and with an embedded one the call has no ids.
+    """
     block = state.prompt.block_length
     if block is None or is_traced() or any(each.masks for each in state.prompt.media):
         return [False] * state.batch_size
     later = state.mask & (state.mask.cumsum(1) > block[:, None])
-    return (is_placeholder(model.signature, state.ids) & later).any(1).tolist()
+    found = (is_placeholder(model.signature, state.ids) & later).any(1)
+    for part in embedded_parts(state) if has_appended_embeds(state) else ():
+        found = found | (part.at >= block[:, None]).any(1)
+    return found.tolist()
 
 
 def media_groups(model: Model, state: State) -> list[list[int]]:
     """Rows whose media can share a prefill. Of rows that are `Together`, a group has each place at most once."""
     groups: dict[Hashable, list[int]] = {}
     copies, fit = Counter[Hashable](), fit_one_call(state.prompt.media, model.signature)
-    for row, (media, later) in enumerate(zip(state.prompt.media, later_placeholders(model, state), strict=True)):
+    for row, (media, later) in enumerate(zip(state.prompt.media, runs_media_first(model, state), strict=True)):
         if media.together is None:
             key = later, fit or media.shapes()
         else:

@@ -67,7 +67,7 @@ def _sets(choices: TensorLike, batch: int) -> list[Sequence[object]]:
         return [outer] * batch
     if len(sets) != batch or not all(_is_list(choice) for each in sets for choice in each):
         raise DecodeError(f"`choices` must be one list of choices for all rows, or one for each of the {batch}.")
-    return sets
+    return [list(each) for each in sets]
 
 
 def _flattened(sets: list[Sequence[object]], state: State) -> _Choices:

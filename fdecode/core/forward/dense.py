@@ -12,11 +12,11 @@ from fdecode.core.base.tracing import is_traced, require_values
 from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.apart import (
-    later_placeholders,
     media_groups,
     needs_several_calls,
     run_apart,
     run_with_stand_ins,
+    runs_media_first,
 )
 from fdecode.core.forward.model_inputs import build_inputs
 from fdecode.core.forward.plan import CallPlan, plan_call
@@ -38,7 +38,7 @@ def run_dense(
     try:
         return _run_planned(model, state, version, wanted, plan)
     except NeedsMedia:
-        if plan.kv is None or not state.prompt.media or any(later_placeholders(model, state)):
+        if plan.kv is None or not state.prompt.media or any(runs_media_first(model, state)):
             raise
     return run_dense(model, evolve(state, cache=None), version, wanted)
 

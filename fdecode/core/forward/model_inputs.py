@@ -8,6 +8,7 @@ from fdecode.core.base.shapes import resize_mask, resize_token_type_ids, take_co
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.forward.activated import adapted_from
+from fdecode.core.forward.embeds_trial import check_takes_embeds
 from fdecode.core.forward.plan import CallPlan
 from fdecode.core.model.model import Model, ModelInputs
 from fdecode.core.state.embeds import embeds_at
@@ -22,16 +23,19 @@ def build_inputs(
 ) -> tuple[tuple[PyTree, ...], ModelInputs, Bool[Tensor, "batch width"]]:
     """The four positional arguments of `model.fn`, its other inputs, and the mask, even if the model takes none."""
     prompt, is_prefill, mask = state.prompt, plan.kv is None, resize_mask(plan.mask, plan.width)
-    inputs = dict(prompt.options, **prompt.inputs) | token_inputs(model, state, plan.index, plan.ids, is_prefill)
+    context = dict(prompt.options, **prompt.inputs)
+    if prompt.encoder is not None:
+        context["encoder_outputs"] = prompt.encoder.outputs
+        context["encoder_attention_mask"] = prompt.encoder.inputs.get("attention_mask")
+    inputs = context | token_inputs(model, state, plan.index, plan.ids, is_prefill)
+    if "inputs_embeds" in inputs:
+        check_takes_embeds(model, state, context)
     if state.record.kinds:
         inputs |= output_flags(state.record.kinds)
     if prompt.media:
         inputs |= masks_at(prompt.media, plan.index) | (joined_inputs(prompt.media) if is_prefill else {})
     if (starts := adapted_from(model, state)) is not None:
         inputs["adapted_tokens"] = (plan.index[:, -1] + 1 - starts).clamp(0, plan.index.shape[1])
-    if prompt.encoder is not None:
-        inputs["encoder_outputs"] = prompt.encoder.outputs
-        inputs["encoder_attention_mask"] = prompt.encoder.inputs.get("attention_mask")
     sequence, cache = sequence_arguments(inputs), None if plan.kv is None else plan.kv.open()
     return (*sequence, mask if "attention_mask" in model.signature.inputs else None, cache), inputs, mask
 
@@ -89,7 +93,10 @@ def _inputs_embeds(
     embeds, is_embedded = found[0], found[1] | (index < 0)
     if model.parts.embed is None:
         if is_readable(is_embedded) and not (is_embedded | (index >= state.length[:, None])).all():
-            raise DecodeError("This model cannot run `inputs_embeds` and tokens in one call. Call `fd.forward` first.")
+            raise DecodeError(
+                "This model cannot run `inputs_embeds` and tokens in one call. Give `fd.Model` its `embed`, or call "
+                "`fd.forward` in between."
+            )
         return embeds
     own = model.parts.embed(ids.where(~is_embedded, 0))
     if own.shape[2] != embeds.shape[2]:

@@ -25,6 +25,8 @@ Recorded: TypeAlias = dict[str, tuple[Float[Tensor, "..."], ...]]
 ModelFn: TypeAlias = Callable[..., tuple[PyTree, ...]]
 """`fn(input_ids, position_ids, attention_mask, cache, **inputs)` gives `(logits, cache)`, and perhaps `Recorded`."""
 
+Embed: TypeAlias = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n hidden"]]
+
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
@@ -85,7 +87,7 @@ class ModelParts:
     """What `wrap` learns of a module, beyond its signature."""
 
     module: nn.Module | None = None
-    embed: Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n hidden"]] | None = None  # its input embeddings
+    embed: Embed | None = None  # its input embeddings
     encoder: Encoder | None = None
     locate: Callable[..., Int[Tensor, "batch length axes"]] | None = None  # the positions of a prompt with media
     placeholders: Mapping[str, int] = field(default_factory=dict)  # the id that stands for each modality
@@ -127,6 +129,8 @@ class Model:
         device: Where its inputs must be. By default, where the parameters of `fn` are, or the CPU.
         differentiable: Whether `init` and `forward` build an autograd graph.
         signature: What it accepts. By default, read from `fn`.
+        embed: From `[batch, n]` ids to their embeddings, if `fn` takes `inputs_embeds` in place of ids, which are then
+            None. With it, one call can hold both tokens and embeddings.
     """
 
     fn: ModelFn
@@ -151,11 +155,14 @@ class Model:
         device: torch.device | str | None = None,
         differentiable: bool = False,
         signature: Signature | None = None,
+        embed: Embed | None = None,
     ) -> None:
         if not callable(fn):
             raise DecodeError(f"`fn` must be callable, got {type(fn).__name__}.")
         if not isinstance(vocab_size, int) or vocab_size < 1:
             raise DecodeError(f"`vocab_size` must be a positive integer, got {vocab_size!r}.")
+        if embed is not None and not callable(embed):
+            raise DecodeError(f"`embed` must be a function from ids to embeddings, got {type(embed).__name__}.")
         if cache_length_axis == 0:
             raise DecodeError("`cache_length_axis` cannot be 0: that axis is the batch.")
         owner = getattr(fn, "__self__", fn)
@@ -170,7 +177,7 @@ class Model:
             signature=signature or signature_of(fn),
             differentiable=differentiable,
             weights=weights_of(fn),
-            parts=ModelParts(module=owner if isinstance(owner, nn.Module) else None),
+            parts=ModelParts(module=owner if isinstance(owner, nn.Module) else None, embed=embed),
         )
 
     @property

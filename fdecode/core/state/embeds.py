@@ -52,3 +52,10 @@ def embeds_at(
 def embedding_size(state: State) -> int | None:
     embeds = state.record.per_token.get(EMBEDS, state.prompt.embeds)
     return None if embeds is None else embeds.shape[2]
+
+
+def has_appended_embeds(state: State) -> bool:
+    """Whether `append(embeds=)` has been used, in this turn or an earlier one."""
+    index, without_ids = state.prompt.embeds_index, state.prompt.embeds_length
+    in_prompt = index is not None and without_ids is not None and bool((index >= without_ids[:, None]).any())
+    return in_prompt or EMBEDS in state.record.per_token

@@ -85,6 +85,71 @@ def test_the_first_format_still_opens():
     assert fd.completions(finish(model, loaded)) == fd.completions(finish(model, under_way(model)))
 
 
+TRACK = {"entropy": fd.entropy, "top/2": fd.top_logprobs(2)}
+
+
+def takes_embeddings():
+    """A model whose logits follow from the sum of all that it has been fed."""
+    weight = (torch.arange(64.0).reshape(8, 8) * 5 % 7) / 4
+
+    def fn(ids, positions, mask, cache, inputs_embeds=None):
+        sums = ((weight[ids] if inputs_embeds is None else inputs_embeds) * mask[..., None]).cumsum(1)
+        return sums.sin(), None
+
+    return fd.Model(fn, vocab_size=8, embed=weight.__getitem__)
+
+
+def researched(model):
+    """Rows with soft tokens in an earlier turn and in this one, insertions and tracks."""
+    state = fd.init(model, [[1, 2], [3]], max_new_tokens=2, seed=6, record="logprobs", track=TRACK)
+    state = fd.next_turn(fd.append(state, [4, 5], embeds=patterned(2, 8), mask=[1, 0]), [[6], []], max_new_tokens=6)
+    state = fd.insert(fd.sample_step(model, state), [[], [7, 7]])
+    return fd.append(fd.forward(model, state), [2, 3], embeds=-patterned(2, 8))
+
+
+def assert_same_future(model, loaded, state):
+    ours, expected = (finish(model, fd.rewind(each, [0, 2])) for each in (loaded, state))
+    for first, second in ((loaded, state), (ours, expected)):
+        completions = [fd.extend.completion_of(each) for each in (first, second)]
+        torch.testing.assert_close(*completions, atol=1e-5, rtol=0, equal_nan=True)
+        assert first.max_new_tokens.equal(second.max_new_tokens)
+    assert type(ours.tracks["top/2"]) is type(expected.tracks["top/2"])
+
+
+def test_the_second_format_still_opens():
+    model = takes_embeddings()
+    assert_same_future(
+        model, fd.load_state(model, SAMPLE.with_name("state-2.safetensors"), track=TRACK), researched(model)
+    )
+
+
+def test_tracks_insertions_and_embedded_tokens_are_kept(path):
+    model = takes_embeddings()
+    fd.save_state(model, state := researched(model), path)
+    assert_same_future(model, fd.load_state(model, path, track=TRACK), state)
+    for track in (None, {"entropy": fd.entropy}, TRACK | {"more": fd.entropy}):
+        with pytest.raises(fd.DecodeError, match=r"`track=`.*\['entropy', 'top/2'\]"):
+            fd.load_state(model, path, track=track)
+    for other in (fd.top_logprobs(3), fd.entropy):
+        with pytest.raises(fd.DecodeError, match="'top/2' was saved with other"):
+            fd.load_state(model, path, track=TRACK | {"top/2": other})
+
+
+def test_only_a_state_that_needs_it_is_written_as_version_2(path):
+    def version(state):
+        fd.save_state(model, state, path)
+        return safetensors.safe_open(path, "pt").metadata()["version"]
+
+    model = takes_embeddings()
+    start = partial(fd.init, model, max_new_tokens=4)
+    inserted, soft = fd.insert(start([[1]]), [[2]]), fd.append(start([[1]]), [2], embeds=torch.ones(1, 8))
+    turn = partial(fd.next_turn, tokens=[[3]], max_new_tokens=1)
+    assert {version(each) for each in (inserted, soft, turn(soft), start([[1]], track=TRACK))} == {"2"}
+    embedded = fd.concat_rows([start(inputs_embeds=torch.ones(1, 3, 8)), start([[1]])])
+    plain = fd.rewind(inserted, 1), fd.rewind(soft, 1), turn(inserted), turn(fd.rewind(soft, 1)), embedded
+    assert {version(each) for each in plain} == {"1"}
+
+
 def patterned(*shape):
     return ((torch.arange(math.prod(shape)) * 7 % 11 - 5) / 8).double().view(shape)
 

@@ -26,7 +26,7 @@ def sharded(name, seed=0):
 
 
 def through_generate(rank):
-    (whole, model), (_, draft) = sharded("llama"), sharded("llama", seed=1)
+    (whole, model), (whole_draft, draft) = sharded("llama"), sharded("llama", seed=1)
     inputs = whole.batch(whole.rows([3, 5], seed=rank)) | {"max_new_tokens": [[2, 3], [9, 5]][rank], "eos_token_id": []}
     cases = {
         "greedy": ({"synced_gpus": True}, {}),
@@ -39,6 +39,8 @@ def through_generate(rank):
         expected = fd.generate(whole.model, **inputs, **both)
         assert torch.equal(fd.generate(model, **inputs, **ours, **both), expected), case
         yield case
+    pair, expected = fd.combine(torch.add, model, draft), fd.combine(torch.add, whole.model, whole_draft.model)
+    assert torch.equal(fd.generate(pair, **inputs), fd.generate(expected, **inputs))
 
 
 def in_own_loops(rank):
