@@ -37,7 +37,7 @@ def is_packed(tiny, model=None):
     model = model or tiny.model
     with tokens_run(tiny.module) as counts:
         fd.forward(model, fd.init(model, [[3, 4, 5], [6]], max_new_tokens=1))
-    return counts == [4]
+    return counts[-1:] == [4]  # a trial may come first
 
 
 @pytest.mark.parametrize("trap", TRAPS)
