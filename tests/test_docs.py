@@ -48,3 +48,8 @@ def test_every_option_of_the_command_line_is_listed(capsys, command):
 def test_every_page_and_recipe_is_listed():
     assert [name for name in PAGES.keys() - {"README.md", "index.md"} if f"docs/{name}" not in PAGES["README.md"]] == []
     assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in PAGES["recipes.md"]] == []
+
+
+def test_the_recipes_that_are_shown_include_their_source():
+    shown = re.findall(r"^\$ python (\S+)", PAGES["recipes.md"], re.M)
+    assert len(shown) == 5 and re.findall(r'^--8<-- "(.+)"$', PAGES["recipes.md"], re.M) == shown

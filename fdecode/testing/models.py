@@ -6,13 +6,14 @@ from torch import Tensor
 
 from fdecode import extend
 from fdecode.core import public as fd
-from fdecode.core.model.model import leaves_of
+from fdecode.core.forward.members import members_of
+from fdecode.core.state.state import logits_of
 from fdecode.steps.assisted.protocol import DraftRequest
 from fdecode.steps.assisted.step import assisted_init, assisted_step
 from fdecode.steps.simple import greedy_step
 from fdecode.testing.case import Case
 from fdecode.testing.subjects import starting_rows
-from fdecode.testing.walk import Walk, logits_of
+from fdecode.testing.walk import Walk
 from fdecode.testing.watch import changing_nothing, counting
 
 _PROGRAMS = (1, 2, 3, 5, 8)  # their numbers of moves: short ones first, so that a failure has a small case
@@ -36,8 +37,8 @@ def check_model(
         model: From `wrap`, `optimize`, `combine` or `Model`. It is called a few hundred times, on short rows.
         start: A few rows from `init`, for a model that needs more than ids. By default, random prompts.
         seed: Another seed tries other cases.
-        tolerance: How far logits may differ, as a share of the largest. By default 0.0002, and more for half
-            precision or quantized weights.
+        tolerance: How far logits may differ, as a share of the largest (bans aside). By default 0.0002, and more for
+            half precision or quantized weights.
     """
     start = fd.with_stop(starting_rows(model, start, seed), None)
     for law, check in ((5, _runs), (1, _pure), (2, _decodes), (3, _rows_alone), (4, _drafts), (6, _nothing_twice)):
@@ -129,8 +130,11 @@ def _drafts(case: Case) -> None:
 
 def _nothing_twice(case: Case) -> None:
     """A model that never keeps a cache is given whole rows, which is no fault."""
-    leaves = leaves_of(case.model)
-    if len(leaves) > 1 or (state := _first_row(case)).cache is None:
+    if case.model.parts.combination is not None:
+        for member in members_of(case.model, case.start, case.model.weights.version()):
+            _nothing_twice(Case(member.model, member.state))
+        return
+    if (state := _first_row(case)).cache is None:
         return
     model, counts = counting(case.model)
     for token in _words(case)[: int(state.max_new_tokens) - 1]:

@@ -9,15 +9,15 @@ from torch import Tensor
 from fdecode import extend
 from fdecode.core import public as fd
 from fdecode.core.base.torch_internals import tree_map_only
+from fdecode.core.state.state import logits_of
 from fdecode.processors.compose import Processor
 from fdecode.steps.assisted.protocol import DraftRequest
 from fdecode.steps.assisted.step import assisted_init, assisted_step
 from fdecode.testing.case import Case
 from fdecode.testing.subjects import given_or_small, starting_rows
-from fdecode.testing.walk import logits_of
 from fdecode.testing.watch import changing_nothing
 
-_STEPS = 8
+_STEPS = 16
 
 
 class _Seen(NamedTuple):
@@ -47,7 +47,7 @@ def check_processor(
     if not callable(process):
         raise fd.DecodeError(f"`process` must be a function from logits and a state to logits, got {process!r:.60}.")
     model = given_or_small(model, start)[0]
-    start = starting_rows(model, start, seed)
+    start = starting_rows(model, start, seed, longest=_STEPS)
     checks = _Checks(process, Case(model, start))
     with checks.case.trying(5):
         paths = [checks.decode(row) for row in range(start.batch_size)]

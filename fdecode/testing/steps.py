@@ -20,7 +20,7 @@ _LONG = 40  # tokens of a prompt, which no lookahead is likely to match
 def check_step(step: Step, model: fd.Model | None = None, *, start: fd.State | None = None, seed: int = 0) -> None:
     """Raise an `AssertionError`, which names the law and a small case, unless the laws hold for this step.
 
-    It finds one that remembers earlier calls, draws from a global generator, mixes rows or runs its prompt again.
+    It finds one that remembers earlier calls, draws from a global generator, mixes rows or loses its cache.
 
     >>> fd.testing.check_step(fd.sample_step)
     >>> fd.testing.check_step(lambda model, state: fd.greedy_step(model, fd.without_cache(state)))
@@ -115,15 +115,19 @@ def _rows_alone(case: Case, step: Step) -> None:
 
 
 def _nothing_twice(case: Case, step: Step) -> None:
-    """It is fair to ask only of a model whose cache can be rewound, and which has room for a long prompt."""
-    row, limit = _first_row(case), case.model.max_positions or 2**20
-    if len(leaves_of(case.model)) > 1 or int(row.length) + _LONG + 8 > limit:
-        return
-    if (cached := fd.forward(case.model, row)).cache is None or extend.rewind_limit(cached) < limit:
+    """Each member may run a prompt twice, as for a draft or for hidden states, but not at every step."""
+    row, members = _first_row(case), len(leaves_of(case.model))
+    if int(row.length) + _LONG + 8 > (case.model.max_positions or 2**20):
         return
     case.model, counts = counting(case.model)
     for token in (~extend.eos_mask(row)).nonzero()[-3:, 0].tolist():  # after some prompts, a row may end at once
+        state = case(fd.next_turn, row, [[token] * _LONG], max_new_tokens=8)
+        ran = fd.forward(case.model, fd.append(fd.forward(case.model, fd.with_stop(state, None)), [[token] * 7]))
         counts.clear()
-        _run(case, step, case(fd.next_turn, row, [[token] * _LONG], max_new_tokens=8))
-        problem = f"the prompt ran again: the model's calls had {counts} tokens. Go on from the state of `fd.forward`."
-        case.expect(sum(count >= _LONG for count in counts) <= 1, problem)
+        fd.forward(case.model, fd.rewind(ran, 7))
+        if max(counts) >= _LONG:  # a model that cannot rewind runs its prompt again, whatever the step does
+            return
+        counts.clear()
+        _run(case, step, state)
+        problem = f"the prompt ran again and again: the model's calls had {counts} tokens. Is a cache being dropped?"
+        case.expect(sum(count >= _LONG for count in counts) <= 2 * members, problem)

@@ -13,11 +13,12 @@ from fdecode.core.state.state import check_runnable
 
 _VOCAB, _WIDTH, _POSITIONS = 256, 16, 256
 _COMMON = 12  # most text is made of the first few ids, so that tokens repeat and rows end
+_PAST_BYTES = 500  # a real vocabulary begins with special tokens and bytes, on which a model may be erratic
 
 
 @dataclass(frozen=True, eq=False)
 class _Attention:
-    """One layer with random weights, in float64 so that no two tokens nearly tie. Its cache is its past inputs."""
+    """One layer with random weights, whose cache is its past inputs. In float64, all batches round alike."""
 
     tokens: Float[Tensor, "vocab width"]
     places: Float[Tensor, "positions width"]
@@ -26,20 +27,22 @@ class _Attention:
 
     def __call__(
         self,
-        ids: Int[Tensor, "batch n"],
+        ids: Int[Tensor, "batch n"] | None,
         positions: Int[Tensor, "batch n"],
         mask: Bool[Tensor, "batch length"],
         cache: Float[Tensor, "batch _ width"] | None,
         output_hidden_states: bool = False,
+        inputs_embeds: Float[Tensor, "batch n width"] | None = None,
     ) -> tuple[Float[Tensor, "batch n vocab"], Float[Tensor, "batch length width"] | None, Recorded]:
-        queries = self.tokens[ids] + self.places[positions]
+        queries = (self.tokens[ids] if inputs_embeds is None else inputs_embeds) + self.places[positions]
         keys = queries if cache is None else torch.cat([cache, queries], dim=1)
         columns = torch.arange(keys.shape[1])
-        visible = (columns <= columns[-ids.shape[1] :, None]) & mask[:, None]
+        visible = (columns <= columns[-queries.shape[1] :, None]) & mask[:, None]
         scores = (queries.flip(-1) @ keys.mT / _WIDTH).masked_fill(~visible, -1e9)
         hidden = queries + 2 * scores.softmax(-1) @ keys
         logits = hidden @ self.head + 6 * (torch.arange(_VOCAB) < _COMMON)
-        return logits, keys if self.keeps_cache else None, {"hidden_states": (hidden,)} if output_hidden_states else {}
+        recorded = {"hidden_states": (hidden.float(),)} if output_hidden_states else {}
+        return logits.float(), keys if self.keeps_cache else None, recorded
 
 
 def _small_models() -> list[fd.Model]:
@@ -54,6 +57,7 @@ def _small_models() -> list[fd.Model]:
             special_tokens=tokens,
             max_positions=_POSITIONS,
             cache_length_axis=1,
+            embed=embeddings.__getitem__,
         )
         for keeps_cache in (True, False)
     ]
@@ -65,7 +69,7 @@ def given_or_small(model: fd.Model | None, start: fd.State | None) -> list[fd.Mo
     return _small_models() if model is None else [model]
 
 
-def starting_rows(model: fd.Model, start: fd.State | None, seed: int) -> fd.State:
+def starting_rows(model: fd.Model, start: fd.State | None, seed: int, longest: int = 6) -> fd.State:
     """The user's rows, or else three short prompts of unequal lengths. They have no cache and no logits."""
     check_model(model)
     if start is not None:
@@ -78,9 +82,10 @@ def starting_rows(model: fd.Model, start: fd.State | None, seed: int) -> fd.Stat
         raise fd.DecodeError(f"This model needs `{encoder.main_input}`. Give `start=`, a state from `fd.init`.")
     room, choose = model.max_positions or 64, random.Random(seed)
     special = [*model.special_tokens.eos.tolist(), 0]
-    words = [token for token in range(min(_COMMON, model.vocab_size)) if token not in special] or [0]
+    first = _PAST_BYTES if model.vocab_size > 4 * _PAST_BYTES else 0
+    words = [token for token in range(model.vocab_size)[first : first + _COMMON] if token not in special] or [0]
     lengths = (min(length, room // 2) for length in (3, 7, 1))
     prompts = [[words[row % len(words)], *choose.choices(words, k=length - 1)] for row, length in enumerate(lengths)]
-    budgets = [min(count, room // 2) for count in (6, 4, 5)]
+    budgets = [min(count, room // 2) for count in (longest, 4, longest - 1)]
     mask = [[1] * len(prompt) for prompt in prompts]
     return fd.init(model, prompts, mask, max_new_tokens=budgets, seed=seed, record="logprobs")

@@ -16,6 +16,7 @@ from fdecode import extend
 from fdecode.core import public as fd
 from fdecode.core.base.torch_internals import tree_map
 from fdecode.core.forward.splitting import CannotSplit
+from fdecode.core.state.state import logits_of
 from fdecode.steps.simple import sample_step
 from fdecode.testing.case import Case
 
@@ -228,11 +229,6 @@ class Walk:
 
     def copy(self, state: fd.State, rows: list[Row]) -> Node:
         return self.case(copy.deepcopy, state) if self.random.random() < 0.5 else self.case(_mapped, state), rows
-
-
-def logits_of(state: fd.State) -> Float[Tensor, "batch vocab"]:
-    assert state.logits is not None
-    return state.logits
 
 
 def _mapped(state: fd.State) -> fd.State:

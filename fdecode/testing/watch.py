@@ -33,7 +33,7 @@ def changing_nothing(case: Case, *states: State) -> Iterator[None]:
 
 
 def counting(model: Model) -> tuple[Model, list[int]]:
-    """The same model, and a list that gets the number of tokens in each of its calls."""
+    """The same model, and a list that gets the number of tokens in each call that does more than score."""
     counts: list[int] = []
 
     def counted(model: Model) -> Model:
@@ -41,9 +41,13 @@ def counting(model: Model) -> tuple[Model, list[int]]:
             return map_members(counted, model)
 
         def fn(ids: PyTree, *others: PyTree, **inputs: PyTree) -> tuple[PyTree, ...]:
-            counts.append((inputs["inputs_embeds"] if ids is None else ids).shape[1])
+            if inputs.get("use_cache", True) and not inputs.get("defer_head"):
+                counts.append((inputs["inputs_embeds"] if ids is None else ids).shape[1])
+            if "use_cache" not in model.signature:
+                inputs.pop("use_cache", None)
             return model.fn(ids, *others, **inputs)
 
-        return amend(model, fn=fn, parts=replace(model.parts, fast_step=None))
+        signature = replace(model.signature, inputs=model.signature.inputs | {"use_cache"})
+        return amend(model, fn=fn, signature=signature, parts=replace(model.parts, fast_step=None))
 
     return counted(model), counts

@@ -3,13 +3,14 @@
 import itertools
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import fdecode as fd
 from tests.support import toys
-from tests.support.families import VOCAB, family, sensitive
+from tests.support.families import VOCAB, build, family, sensitive
 
 MODULE = sensitive(toys.Transformer(VOCAB))
 COUNT = itertools.count()
@@ -57,6 +58,30 @@ def test_a_faulty_model_is_found(law, fn, options):
     with broken(law) as failure:
         fd.testing.check_model(fd.Model(fn, vocab_size=VOCAB, **{"cache_length_axis": 1} | options))
     assert len(str(failure.value).splitlines()) < 25
+
+
+def test_a_ban_by_a_large_number_hides_no_fault():
+    def banning(*inputs):
+        logits, cache = counts_columns(*inputs)
+        return logits.index_fill(2, torch.tensor(7), -1e9), cache
+
+    with broken(3):
+        fd.testing.check_model(fd.Model(banning, vocab_size=VOCAB, cache_length_axis=1))
+
+
+def test_members_are_checked_and_their_rounding_is_allowed_for():
+    with broken(6):
+        fd.testing.check_model(
+            fd.combine(torch.add, family("llama").model, fd.Model(forgets_its_cache, vocab_size=VOCAB))
+        )
+    module = build("llama").module.float()
+    module.lm_head.weight.data *= 300
+    fd.testing.check_model(fd.combine(torch.sub, fd.wrap(module), fd.optimize(fd.wrap(module), compile=False)))
+    with broken(6):
+        fd.testing.check_step(
+            lambda model, state: fd.greedy_step(model, fd.without_cache(state)),
+            fd.combine(torch.add, family("llama").model, family("gpt2").model),
+        )
 
 
 def test_the_case_is_a_program_that_shows_the_fault():
@@ -128,6 +153,24 @@ def choosing(choose):
 def test_a_faulty_step_is_found(law, step):
     with broken(law):
         fd.testing.check_step(step)
+
+
+def test_right_steps_that_score_feed_hidden_states_or_assume_float32_pass():
+    def latent(model, state):
+        state = fd.forward(model, fd.extend.with_record(model, fd.with_logits(state, None), "hidden_states"))
+        hidden = state.record.hidden_states[-1][range(state.batch_size), state.record.positions.argmax(1)]
+        return fd.append(state, fd.greedy(state.logits), embeds=hidden / 9)
+
+    def scoring(model, state):
+        state = fd.greedy_step(model, state)
+        return fd.with_extras(state, total=fd.token_logprobs(model, state).sum(1))
+
+    def drafted(model, state):
+        return fd.run(partial(fd.assisted_step, model), fd.assisted_init(state, fd.draft_model(model))).state
+
+    for step in (latent, scoring, drafted):
+        fd.testing.check_step(step)
+    fd.testing.check_processor(lambda logits, state: logits.scatter_add(1, state.new_ids, -state.new_mask.float()))
 
 
 def test_bad_arguments_are_no_broken_law():

@@ -1,7 +1,8 @@
 """The one error that fdecode raises, and the checks that many functions share."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -52,6 +53,19 @@ def check_result(
             return result
     expected = f"{kind} tensor" if kind else "tensor"
     raise DecodeError(f"{source} must return a {expected} of shape {list(shape)}, got {describe(result)}.")
+
+
+def check_arguments(source: str, fn: Callable[..., object], meaning: str, count: int) -> None:
+    """Raise if a user's function cannot be called with `count` arguments."""
+    try:
+        signature = inspect.signature(fn)
+    except ValueError:  # compiled code may not say
+        return
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        names = ", ".join(signature.parameters)
+        raise DecodeError(f"{source} must take {meaning}, but takes ({names}).") from None
 
 
 def describe(value: object) -> str:

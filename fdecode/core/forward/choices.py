@@ -11,12 +11,14 @@ from fdecode.core.base.convert import TensorLike, as_token_rows, check_vocabular
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_readable
+from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.forward.each import forward_each
 from fdecode.core.forward.forward import check_pair, forward, freedom_of
 from fdecode.core.model.model import Freedom, Model, leaves_of
+from fdecode.core.ops.append import append
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.state.record import only_inputs
-from fdecode.core.state.state import Finish, State
+from fdecode.core.state.state import Finish, State, logits_of
 
 _HELD = 512  # about so many tokens' logits are held at a time
 
@@ -108,26 +110,37 @@ def _reopened(model: Model, state: State) -> State:
     if state.logits is None:
         return forward(model, opened)
     ran = forward(model, evolve(opened, finish_reason=(~finished).long()))  # only finished rows lack their logits
-    assert ran.logits is not None
     cache = ran.cache and ran.cache.forget_after(state.length)
-    return evolve(ran, finish_reason=live, cache=cache, logits=ran.logits.where(finished[:, None], state.logits))
+    return evolve(ran, finish_reason=live, cache=cache, logits=logits_of(ran).where(finished[:, None], state.logits))
 
 
 def _sums(model: Model, state: State, choices: _Choices) -> Float[Tensor, "choices"]:
-    """Long choices run in parts, where that costs nothing, and a choice leaves the batch after its last part."""
-    state, tokens, mask = select_rows(state, choices.rows, keep_keys=True), choices.tokens, choices.mask
-    sums, left, done = _logprob(state, tokens[:, 0], mask[:, 0]), torch.arange(len(tokens), device=state.device), 1
-    in_parts = all(freedom_of(each) >= Freedom.CHUNKS for each in leaves_of(model))
-    while done < tokens.shape[1]:
-        going_on = mask[left, done].nonzero()[:, 0]
-        state, left = select_rows(state, going_on, keep_keys=True), left[going_on]
-        end = min(tokens.shape[1], done + max(1, _HELD // len(left))) if in_parts else tokens.shape[1]
-        states = forward_each(model, state, tokens[left, done - 1 : end - 1], mask=mask[left, done:end])[1:]
-        logprobs = [_logprob(each, tokens[left, at], mask[left, at]) for at, each in enumerate(states, done)]
-        sums, state, done = sums.index_add(0, left, torch.stack(logprobs).sum(0).to(sums.dtype)), states[-1], end
+    """Many or long choices run in parts, where that costs nothing. Sorted, those that begin alike stay together."""
+    rows, _, tokens, mask = choices
+    sums = logits_of(state).log_softmax(-1)[rows, tokens[:, 0]].where(mask[:, 0], 0)
+    held = _HELD if all(freedom_of(each) >= Freedom.CHUNKS for each in leaves_of(model)) else UNLIMITED
+    keys = torch.cat([rows[:, None], tokens], dim=1).tolist()
+    longer = sorted((mask.sum(1) > 1).nonzero()[:, 0].tolist(), key=keys.__getitem__)
+    for first in range(0, len(longer), held):
+        group = rows.new_tensor(longer[first : first + held])
+        forks = select_rows(evolve(state, logits=None), rows[group], keep_keys=True)
+        sums = sums.index_add(0, group, _later_sums(model, forks, tokens[group], mask[group], held).to(sums.dtype))
     return sums
 
 
-def _logprob(state: State, tokens: Int[Tensor, "batch"], counts: Bool[Tensor, "batch"]) -> Float[Tensor, "batch"]:
-    assert state.logits is not None
-    return state.logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0].where(counts, 0)
+def _later_sums(
+    model: Model, state: State, tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"], held: int
+) -> Float[Tensor, "batch"]:
+    """Over all but each row's first token. A row leaves the batch after its last part."""
+    sums, left, done = torch.zeros(len(tokens), device=state.device), torch.arange(len(tokens), device=state.device), 1
+    while done < (longest := int(mask.sum(1).max())):
+        going_on = mask[left, done].nonzero()[:, 0]
+        state, left = select_rows(evolve(state, logits=None), going_on, keep_keys=True), left[going_on]
+        end = min(longest, done + held // len(left))
+        state = append(state, tokens[left, done - 1])
+        states = forward_each(model, state, tokens[left, done : end - 1], mask=mask[left, done + 1 : end])
+        for at, each in enumerate(states, done):
+            logprobs = logits_of(each).log_softmax(-1).gather(1, tokens[left, at, None])[:, 0].where(mask[left, at], 0)
+            sums = sums.to(logprobs.dtype).index_add(0, left, logprobs)
+        state, done = states[-1], end
+    return sums

@@ -38,7 +38,10 @@ def forward_each(
     starts = [adapted_from(model, each) for each in (trials[0], trials[-1])]
     if starts[0] is not None and starts[1] is not None and not torch.equal(starts[0], starts[1]):
         return _one_by_one(model, state, columns)  # these tokens switch an adapter on, which changes earlier ones
-    logits, ran = _logits_after(model, trials, version)
+    # A track may read what is recorded of the token before it, so that one runs even if its logits are there.
+    logits, ran = _logits_after(
+        model, trials, version, bool(state.record.trackers and state.record.positions is not None)
+    )
     fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
     recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
     state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []
@@ -62,12 +65,12 @@ def _one_by_one(
 
 
 def _logits_after(
-    model: Model, states: list[State], version: WeightsVersion
+    model: Model, states: list[State], version: WeightsVersion, reruns_first: bool
 ) -> tuple[Float[Tensor, "batch states vocab"], State]:
-    """The logits of each state, from running the last. Those that the first has are not computed again."""
+    """The logits of each state, from running the last. Those that the first has are kept."""
     first, lengths = states[0], torch.stack([each.length for each in states], dim=1)
     last = evolve(states[-1], finish_reason=first.finish_reason)  # a row that ends on the way needs logits until then
-    wanted = lengths - 1 if first.logits is None else (lengths - 1).maximum(lengths[:, :1])
+    wanted = lengths - 1 if first.logits is None or reruns_first else (lengths - 1).maximum(lengths[:, :1])
     logits, ran = in_grad_mode(model, lambda: run_with_cache(model, last, version, wanted))
     if first.logits is not None:
         logits = logits.where((lengths > lengths[:, :1])[..., None], first.logits[:, None])

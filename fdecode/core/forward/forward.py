@@ -59,6 +59,11 @@ def check_pair(model: Model, state: State, version: WeightsVersion | None = None
     version = version or model.weights.version()
     if state.cache is not None:
         state.cache.check_weights(version)
+        if version.rules != state.cache.version.rules and state.logits is not None:
+            raise DecodeError(
+                "The logits of this `state` come from another `rule` over the same models. Its cache is good: go on "
+                "from `fd.with_logits(state, None)`."
+            )
     if state.vocab_size != model.vocab_size:
         raise DecodeError(f"`state` was made for {state.vocab_size} tokens, but `model` has {model.vocab_size}.")
     return version

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.errors import DecodeError, check_arguments
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.model.model import (
     Combination,
@@ -17,6 +17,7 @@ from fdecode.core.model.model import (
     check_model,
 )
 from fdecode.core.model.signature import Signature
+from fdecode.core.model.skeleton import identity_of
 from fdecode.core.model.weights import Weights, WeightsVersion
 
 _RECORDING = frozenset({"output_hidden_states", "output_attentions"})
@@ -43,6 +44,7 @@ def combine(rule: LogitsRule, *models: Model) -> Model:
         raise DecodeError("`combine` takes a function of the models' logits, and then one or more models.")
     for model in models:
         check_model(model)
+    check_arguments("`rule`", rule, f"the logits of {len(models)} models", len(models))
     first = models[0]
     for what, values in {
         "vocabulary size": [model.vocab_size for model in models],
@@ -70,7 +72,9 @@ def combine(rule: LogitsRule, *models: Model) -> Model:
         stable_positions=_least(model.parts.stable_positions for model in models),
         attentions_refusal=first.parts.attentions_refusal,
     )
-    return amend(combined, parts=parts, weights=_AllWeights(tuple(model.weights for model in models)))
+    return amend(
+        combined, parts=parts, weights=_AllWeights(tuple(model.weights for model in models), identity_of([rule]))
+    )
 
 
 def map_members(change: Callable[..., Model], model: Model, *others: Model) -> Model:
@@ -134,6 +138,7 @@ class _AllEncoders:
 @dataclass(frozen=True, eq=False)
 class _AllWeights:
     members: tuple[Weights, ...]
+    rule: str
 
     @property
     def size(self) -> int:
@@ -142,7 +147,8 @@ class _AllWeights:
     def version(self) -> WeightsVersion:
         members = tuple(each.version() for each in self.members)
         adapters = tuple(name for each in members for name in each.adapters)
-        return WeightsVersion(f"{len(members)} combined", adapters=adapters, members=members)
+        rules = self.rule, *(rule for each in members for rule in each.rules)
+        return WeightsVersion(f"{len(members)} combined", adapters=adapters, members=members, rules=rules)
 
     def placement(self) -> Hashable:
         return tuple(each.placement() for each in self.members)

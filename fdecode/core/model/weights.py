@@ -29,6 +29,7 @@ class WeightsVersion(NamedTuple):
     hooks: frozenset[steering.HookKey] = frozenset()
     contents: str | None = None  # a hash of all weights and settings, which only a snapshot can afford
     members: tuple[WeightsVersion, ...] = ()  # of a combined model
+    rules: tuple[str, ...] = ()  # which bear on its logits, and not on its cache
 
     def difference(self, other: WeightsVersion) -> str | None:
         """Why what was computed under one version is not good under the other, or None if it is."""

@@ -115,5 +115,5 @@ def tokens_only(state: State) -> State:
         text = {name: value for name, value in encoder.inputs.items() if name in ("input_ids", "attention_mask")}
         encoder = EncoderState(text, None, None)
     prompt = evolve(prompt, embeds=None, embeds_index=None, media=(), inputs={}, encoder=encoder, stripped=stripped)
-    record = Record(record.kinds, record.trackers, record.per_token)
+    record = record if record.trackers else Record(record.kinds, (), record.per_token)  # a track may read activations
     return evolve(state, prompt=prompt, record=record, cache=None)

@@ -10,7 +10,7 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.state.per_token import PROCESSED, RAW, PerToken
 from fdecode.core.state.state import State
-from fdecode.core.state.tracks import Tracker, TrackFn
+from fdecode.core.state.tracks import Tracker, TrackFn, fields_of
 
 
 def with_tracks(state: State, track: Mapping[str, TrackFn]) -> State:
@@ -18,7 +18,7 @@ def with_tracks(state: State, track: Mapping[str, TrackFn]) -> State:
     trackers, per_token = [], dict(state.record.per_token)
     for name, fn in sorted(track.items()):
         result = fn(torch.zeros(state.batch_size, state.vocab_size, device=state.device), state)
-        trackers.append(Tracker(name, fn, type(result) if hasattr(result, "_fields") else None))
+        trackers.append(Tracker(name, fn, type(result) if fields_of(type(result)) else None))
         for entry, values in trackers[-1].as_column(result, state.new_length).items():
             per_token[entry] = values.new_zeros(*state.new_ids.shape, *values.shape[2:])
     return evolve(state, record=evolve(state.record, trackers=tuple(trackers), per_token=per_token))
@@ -37,7 +37,10 @@ def observed(
         values[RAW] = _logprobs(raw, tokens, takes, record.per_token[RAW].dtype)
         is_same = processed is None
         values[PROCESSED] = values[RAW] if is_same else _logprobs(processed, tokens, takes, values[RAW].dtype)
-    if logits is not None:
+    if logits is not None and record.trackers:
+        if record.positions is not None:  # a call that checked a draft has recorded later tokens too
+            positions = record.positions.where(record.positions < state.length[:, None], -1)
+            state = evolve(state, record=evolve(record, positions=positions))
         for tracker in record.trackers:  # a user's function may write into its argument
             values |= tracker.as_column(tracker.fn(logits.clone(), state), state.new_length, record.per_token)
     return values

@@ -190,6 +190,12 @@ def _brief(values: Sequence[object]) -> str:
     return f"[{', '.join(map(str, values[:8]))}{', ...' if len(values) > 8 else ''}]"
 
 
+def logits_of(state: State) -> Float[Tensor, "batch vocab"]:
+    """Those of a state that has been through `forward`."""
+    assert state.logits is not None
+    return state.logits
+
+
 def zero_finished(logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
     """The logits as a state holds them. On the host, only finished rows are touched."""
     if not on_host(logits):

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from fdecode.core.base.errors import DecodeError, describe
+from fdecode.core.base.errors import DecodeError, check_arguments, describe
 from fdecode.core.state.per_token import PerToken
 
 Tracked: TypeAlias = Shaped[Tensor, "..."] | tuple[Shaped[Tensor, "..."], ...]
@@ -16,6 +16,11 @@ Tracked: TypeAlias = Shaped[Tensor, "..."] | tuple[Shaped[Tensor, "..."], ...]
 
 TrackFn: TypeAlias = Callable[..., Tracked]
 """`fn(logits, state)`."""
+
+
+def fields_of(kind: type | None) -> tuple[str, ...]:
+    """The fields of a named tuple, which may be one that torch returns, as from `topk`. Other types have none."""
+    return getattr(kind, "__match_args__", ()) if kind is not None and issubclass(kind, tuple) else ()
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,11 @@ class Tracker:
     @property
     def entries(self) -> list[str]:
         """The names of its tensors among the values for each token."""
-        return [f"track/{field}/{self.name}" for field in getattr(self.kind, "_fields", [""])]
+        return [f"track/{field}/{self.name}" for field in fields_of(self.kind) or [""]]
 
     def read(self, per_token: PerToken) -> Tracked:
         tensors = [per_token[entry] for entry in self.entries]
-        return tensors[0] if self.kind is None else self.kind(*tensors)
+        return tensors[0] if self.kind is None else getattr(self.kind, "_make", self.kind)(tensors)
 
     def as_column(self, result: object, like: Shaped[Tensor, "batch"], past: PerToken | None = None) -> PerToken:
         """Check what `fn` returned, and give each of its tensors an axis for one token."""
@@ -52,7 +57,9 @@ class Tracker:
         return column
 
 
-def check_tracks(track: object) -> None:
+def check_tracks(track: Mapping[str, TrackFn] | None) -> None:
     is_mapping = isinstance(track, Mapping) and all(isinstance(name, str) and callable(track[name]) for name in track)
     if track is not None and not is_mapping:
         raise DecodeError(f'`track` must map names to functions, as in {{"entropy": fd.entropy}}; got {track!r:.80}.')
+    for name, fn in (track or {}).items():
+        check_arguments(f"The track {name!r}", fn, "(logits, state)", 2)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fdecode as fd
-from tests.support.families import ALL, EOS, KINDS, VOCAB, WIDTH, Row, assert_close, build, family
+from tests.support.families import ALL, EOS, KINDS, LLAMA, VOCAB, WIDTH, Row, assert_close, build, causal, family
 from tests.support.marks import slow_but
-from tests.support.spies import tokens_run
+from tests.support.spies import Memory, tokens_run
 from tests.support.toys import counter
 
 families = pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
@@ -52,6 +52,15 @@ def test_long_choices_hold_few_logits_at_a_time():
     assert len(counts) > 3 and max(counts) <= 512
     logits = tiny.module(torch.cat([torch.full((40, 1), 3), choices], dim=1)).logits[:, :-1]
     assert_close(scores[0, :40], logits.log_softmax(-1).gather(2, choices[..., None]).sum((1, 2)))
+
+
+def test_many_choices_hold_few_logits_at_a_time():
+    model = build("wide", builder=causal("llama", **LLAMA | {"vocab_size": 4096})).model
+    state, choices = fd.forward(model, fd.init(model, [[3]], max_new_tokens=1)), torch.randint(4096, (4000, 2))
+    with Memory(peaks=True) as memory:
+        scores = fd.score(model, state, [*choices.tolist(), *choices[:, :1].tolist()])
+    assert memory.peak_bytes < 0.5 * 4000 * 4096 * 8
+    assert_close(scores[:, [7, 3999, 4007]], fd.score(model, state, [choices[7], choices[-1], choices[7, :1]]))
 
 
 def test_given_logits_count_and_a_choice_may_fill_the_last_position():

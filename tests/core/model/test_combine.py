@@ -101,6 +101,20 @@ def test_a_change_to_any_member_is_noticed_by_states_and_files(tmp_path):
         fd.forward(model, state)
 
 
+def test_another_rule_takes_the_cache_but_not_the_logits():
+    both = pair("llama+gpt2")
+    other, start = (
+        fd.combine(torch.add, *(each.model for each in both.members)),
+        fd.init(both.model, [3, 4], max_new_tokens=1),
+    )
+    state = fd.forward(both.model, start)
+    with pytest.raises(fd.DecodeError, match="another `rule`"):
+        fd.score(other, state, [[5]])
+    with tokens_run(both.module) as counts:
+        assert_close(fd.forward(other, fd.with_logits(state, None)).logits, fd.forward(other, start).logits)
+    assert counts == [1, 2]
+
+
 def test_gradients_reach_every_member():
     modules, ids = [build(name).module for name in ("llama", "bloom")], torch.tensor([[3, 4, 5, 6]])
     model = fd.combine(contrast, *(fd.wrap(module, differentiable=True) for module in modules))
@@ -127,6 +141,7 @@ def test_what_cannot_be_combined_is_refused():
         ((contrast, llama, family("t5").model), "is_encoder_decoder"),
         ((contrast, family("t5").model, family("whisper").model), "same input"),
         ((contrast, llama, family("llama").module), "fd.wrap"),
+        ((contrast, llama), "logits of 1 models"),
         ((llama, llama), "a function"),
         ((contrast,), "one or more"),
     ]:

@@ -42,6 +42,26 @@ def test_tracks_are_those_of_the_raw_logits_under_every_search(loop, stop):
         assert values.shape[:2] == done.new_ids.shape and not values[~done.generated_mask].any()
 
 
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_track_of_hidden_states_reads_the_token_before_it_under_every_search(loop):
+    def probe(logits, state):
+        if (record := state.record).hidden_states is None:
+            return logits[:, 0]
+        return record.hidden_states[-1][range(state.batch_size), record.positions.argmax(1), 0]
+
+    tiny, options = family("llama"), {"max_new_tokens": 5, "eos_token_id": [], "seed": 0, "record": "hidden_states"}
+    state = fd.init(tiny.model, [[3, 4, 5, 3, 4], [6, 6]], **options, track={"probe": probe})
+    done = LOOPS[loop](tiny.model, fd.forward(tiny.model, state))
+    for ids, mask, values in zip(done.ids, done.mask, done.tracks["probe"], strict=True):
+        assert_close(values, tiny.module.model(ids[mask][None]).last_hidden_state[0, -6:-1, 0])
+
+
+def test_a_track_may_return_one_of_torchs_own_named_tuples():
+    model = counter()
+    done = greedy(model, fd.init(model, [[0]], max_new_tokens=2, track={"best": lambda logits, _: logits.max(-1)}))
+    assert (done.tracks["best"].indices.tolist(), done.tracks["best"].values.tolist()) == ([[1, 2]], [[5, 5]])
+
+
 def test_they_follow_forks_rewinds_joins_and_turns():
     model = counter()
     first = greedy(model, fd.init(model, [[0], [0, 0, 0]], max_new_tokens=[3, 2], track={"at": place}))
@@ -94,6 +114,7 @@ def test_continuous_batching_keeps_each_prompts_tracks():
     ("track", "cause"),
     [
         (fd.entropy, "map names to functions"),
+        ({"a": fd.top_logprobs}, r"must take \(logits, state\), but takes \(k\)"),
         ({"a": 3}, "map names to functions"),
         ({"a": lambda logits, state: logits.sum()}, "'a' must return a tensor with 1 rows"),
         ({"a": lambda logits, state: (logits, logits)}, "named tuple"),
