@@ -4,6 +4,7 @@ import tempfile
 from functools import partial
 
 from datasets import Dataset
+from torch import nn
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -12,19 +13,25 @@ import fdecode as fd
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Rollouts:
-    """TRL gives it each prompt once for every sample. Equal prompts run once."""
+def snapshot_of(module: nn.Module, last: fd.Model | None) -> fd.Model:
+    # TRL and accelerate replace the model's `forward` for training. With that, no rows could share a prompt.
+    models = [layer for layer in module.modules() if hasattr(layer, "generate") and "forward" in vars(layer)]
+    forwards, was_training = [vars(model).pop("forward") for model in models], module.training
+    try:
+        return fd.optimize(fd.wrap(module.eval())) if last is None else fd.refresh(last, fd.wrap(module.eval()))
+    finally:
+        module.train(was_training)
+        for model, forward in zip(models, forwards, strict=True):
+            model.forward = forward
 
-    def __init__(self) -> None:
-        self.snapshot: fd.Model | None = None
+
+class Rollouts:
+    snapshot: fd.Model | None = None
 
     def __call__(self, prompts: list[str] | list[list[dict]], trainer: GRPOTrainer) -> dict[str, list]:
+        """TRL gives each prompt once for every sample. Equal prompts run once."""
         args, tokenizer = trainer.args, trainer.processing_class
-        module = trainer.accelerator.unwrap_model(trainer.model)
-        was_training, model = module.training, fd.wrap(module.eval())
-        self.snapshot = fd.optimize(model) if self.snapshot is None else fd.refresh(self.snapshot, model)
-        module.train(was_training)
-
+        self.snapshot = snapshot_of(trainer.accelerator.unwrap_model(trainer.model), self.snapshot)
         chat = partial(tokenizer.apply_chat_template, add_generation_prompt=True, **args.chat_template_kwargs or {})
         inputs = tokenizer(prompts) if isinstance(prompts[0], str) else chat(prompts)
         # With no `seed`, the keys come from torch's generator, which the trainer seeds for each process.

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import real
+from tests.support.spies import tokens_run
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 
@@ -71,8 +72,10 @@ def test_trl_trains_on_our_rollouts_whose_logprobs_follow_its_weights(monkeypatc
     trainer = trl_rollout.main(steps=3)
     rewards = [log["reward"] for log in trainer.state.log_history[:3]]
     assert rewards[-1] > rewards[0]
-    for prompt in ("Seven and", [{"role": "user", "content": "Count."}]):
-        output = trainer.rollout_func([prompt] * 2, trainer)
+    for prompt in ("Seven and eight and nine and", [{"role": "user", "content": "Count."}]):
+        with tokens_run(trainer.model) as counts:
+            output = trainer.rollout_func([prompt] * 2, trainer)
+        assert len(output["prompt_ids"][0]) in counts and "forward" in vars(trainer.model)
         assert output["completion_ids"][0] != output["completion_ids"][1] and trainer.model.training
         first, new = output["prompt_ids"][1], output["completion_ids"][1]
         logits = trainer.model(torch.tensor([first + new])).logits[0, len(first) - 1 : -1]

@@ -56,6 +56,7 @@ def test_a_step_that_revises_its_output_is_refused():
         (["bc", "de", "fbcg"], "bcdef", True),  # a stop string stays once a reply follows it
         (["ab", "", "c"], "a", True),
         (["a", "b", "cd"], "abcd", False),  # none begins in a reply
+        (["a", "b", "c"], "abc", False),
         (["ab", "c", "d"], "abcd", False),
         (["a", "bc", "dbe"], "abcdbe", False),
     ],

@@ -29,6 +29,8 @@ def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) 
     ([[1, 5, 6, 7], [1]], [True, False, False, True])
     """
     check_state(state)
+    if not state.batch_size:
+        return state
     tokens, mask = as_rows(state, tokens, mask)
     check_vocabulary(tokens.where(mask, 0), "tokens", state.vocab_size)
     takes = mask & ((state.finish_reason != int(Finish.FAILED)) & (state.new_length < state.max_new_tokens))[:, None]

@@ -32,6 +32,7 @@ def test_a_mask_picks_the_tokens_and_no_tokens_change_nothing():
     state = fd.forward(model, fd.init(model, [[0], [0]], max_new_tokens=2))
     assert fd.completions(fd.insert(state, [[-1, 5], [6, 7]], mask=[[0, 1], [1, 1]])) == [[5], [6, 7]]
     assert fd.insert(state, [[], []]).logits is state.logits
+    assert fd.insert(fd.select_rows(state, []), []).batch_size == 0
     assert fd.insert(fd.select_rows(state, [0]), [4, 5]).new_ids.tolist() == [[4, 5]]
 
 
