@@ -209,15 +209,16 @@ class Walk:
 
     def together(self, state: fd.State, rows: list[Row]) -> Node:
         other, more = self.random.choice(self.visited)
-        states, limit = (
-            [self.bare(state), self.bare(other)],
-            self.random.choice([None, 9]) and max(9, len(rows), len(more)),
-        )
-        while any(each.logits is None for each in states):
+        states = [self.bare(state), self.bare(other)]
+        limit = max(9, len(rows), len(more)) if self.random.random() < 0.5 else None
+        for _ in range(sum(int(each.length.sum()) for each in states) + 2):  # each call runs a token or more
+            if all(each.logits is not None for each in states):
+                break
             try:
                 states = self.case(fd.forward_all, self.model, states, max_tokens=limit)
             except CannotSplit:
                 limit = None
+        self.case.expect(all(each.logits is not None for each in states), "`forward_all` never completes its states.")
         self.check(states[1], more)
         return states[0], rows
 

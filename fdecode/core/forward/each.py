@@ -39,9 +39,8 @@ def forward_each(
     if starts[0] is not None and starts[1] is not None and not torch.equal(starts[0], starts[1]):
         return _one_by_one(model, state, columns)  # these tokens switch an adapter on, which changes earlier ones
     # A track may read what is recorded of the token before it, so that one runs even if its logits are there.
-    logits, ran = _logits_after(
-        model, trials, version, bool(state.record.trackers and state.record.positions is not None)
-    )
+    reruns_first = bool(state.record.trackers) and state.record.positions is not None
+    logits, ran = _logits_after(model, trials, version, reruns_first)
     fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
     recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
     state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []

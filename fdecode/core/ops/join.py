@@ -23,8 +23,8 @@ def concat_rows(states: Iterable[State]) -> State:
 
     The states must come from one model, with the same eos ids, stop, record and kinds of input. Their tracks must
     agree in names and shapes, and the first state's functions go on. The result has logits only if they all have.
-    A state with no cache costs the others theirs only if that holds more than the keys
-    and values of self-attention; then run `forward` on it first.
+    A state with no cache costs the others theirs only if that holds more than the keys and values of self-attention;
+    then run `forward` on it first.
 
     >>> parts = [fd.init(counter, prompt, max_new_tokens=1) for prompt in ([1, 2], [3])]
     >>> fd.concat_rows(parts).mask.tolist()

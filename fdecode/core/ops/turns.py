@@ -113,9 +113,8 @@ def _with_first_embeds(state: State, length: Int[Tensor, "batch"]) -> Prompt:
     if EMBEDS not in state.record.per_token:
         return evolve(prompt, embeds_index=index)
     if is_readable(index) and not (index >= 0).any():
-        return evolve(
-            prompt, embeds=None, embeds_index=None, embeds_length=prompt.embeds_length if prompt.stripped else None
-        )
+        without_ids = prompt.embeds_length if prompt.stripped else None  # `tokens_only` keeps that count
+        return evolve(prompt, embeds=None, embeds_index=None, embeds_length=without_ids)
     embeds = align_left(torch.cat([part.embeds for part in parts], dim=1), index >= 0)
     without_ids = torch.zeros_like(length) if prompt.embeds_length is None else prompt.embeds_length
     return evolve(prompt, embeds=embeds, embeds_index=align_left(index, index >= 0), embeds_length=without_ids)
