@@ -49,7 +49,8 @@ def pytest_collection_finish(session):
     """Checking shapes doubles a test's time, so all but `make test-all` do it only in a short test's first case."""
     first = {item.nodeid.partition("[")[0]: item for item in reversed(session.items)}
     for item in first.values():
-        item.stash[_IS_CHECKED] = "real" not in item.keywords and item.path.parent.name not in ("laws", "census")
+        is_long = "real" in item.keywords or item.path.parent.name in ("laws", "census", "testing")
+        item.stash[_IS_CHECKED] = not is_long
     gc.freeze()  # or every full collection walks all of torch and transformers
 
 

@@ -50,7 +50,7 @@ def test_a_loop(name, loop):
     fd.testing.check_step(LOOPS[loop], family(name).model, start=start(family(name), side))
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", slow_but(LOOPS, "sampled", "contrastive"))
 def test_a_loop_on_the_small_models(loop):
     fd.testing.check_step(LOOPS[loop], seed=1)
 
@@ -86,6 +86,7 @@ def test_real_models(kind):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_grammar():
     model, tokenizer = real.optimized(real.DISTILGPT2), real.tokenizer(real.DISTILGPT2)
     fd.testing.check_processor(fd.regex(r"(yes|no)+ \d", tokenizer), model)

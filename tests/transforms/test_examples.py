@@ -19,6 +19,7 @@ def test_a_soft_prompt_makes_the_model_say_the_phrase():
     assert names["said"] == names["PHRASE"]
 
 
+@pytest.mark.slow
 def test_the_ensemble_is_the_mean_of_its_members():
     names = example("ensemble")
     ids, count = torch.cat([names["start"].ids[0], names["new_ids"]]), len(names["new_ids"])

@@ -31,8 +31,20 @@ def pair(names):
     return Pair(members[0].name, members[0].module, fd.combine(contrast, *(each.model for each in members)), members)
 
 
-QUICK = ("llama+gpt2", "bloom+mamba", "plain+gemma3", "t5+t5", "llava+llava")
-PAIRS = slow_but([*QUICK, "own_cache+jamba", "plain+plain", "whisper+whisper", "paligemma+paligemma"], *QUICK)
+QUICK = ("plain+gemma3", "llama+mamba", "t5+t5")
+PAIRS = slow_but(
+    [
+        *QUICK,
+        "llama+gpt2",
+        "bloom+mamba",
+        "llava+llava",
+        "own_cache+jamba",
+        "plain+plain",
+        "whisper+whisper",
+        "paligemma+paligemma",
+    ],
+    *QUICK,
+)
 
 
 @pytest.mark.parametrize("names", PAIRS)
