@@ -7,6 +7,7 @@ import pytest
 from tests.census import check
 from tests.census.__main__ import PAGE, short
 from tests.census.check import REFUSED, RIGHT, SHARED
+from tests.support.marks import slow_but
 
 SAMPLE = {
     "OlmoForCausalLM": SHARED,
@@ -27,9 +28,9 @@ SAMPLE = {
 }
 
 
-@pytest.mark.parametrize(("name", "kind"), SAMPLE.items())
-def test_a_family_is_as_the_manual_says(name, kind):
-    verdict = check.verdict(name)
+@pytest.mark.parametrize("name", slow_but(SAMPLE, *(name for name in SAMPLE if not name.startswith(("Zamba", "Moss")))))
+def test_a_family_is_as_the_manual_says(name):
+    verdict, kind = check.verdict(name), SAMPLE[name]
     assert verdict.kind == kind, verdict.reason
     assert kind != REFUSED or name in verdict.reason
     listed = re.search(rf"^\| {kind.capitalize()} \| \d+ \| (.*) \|$", PAGE.read_text(), re.M)

@@ -29,6 +29,7 @@ def by_the_library(model, **options):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_the_default_model_answers_through_its_chat_template():
     arguments = [sys.executable, "-m", "fdecode", "generate", "What is the capital of France?", "--max-new-tokens=12"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -38,7 +38,7 @@ def assist(model, state, drafter, do_sample, plain, **schedule):
     return done
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS[::2]))
 @pytest.mark.parametrize("do_sample", slow_but([False, True], True))
 @few
 @given(seed=st.integers(0, 2**16))
@@ -53,7 +53,7 @@ def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sa
         assert done.drafted[0] == (8 if len(lengths) == 1 else 6)
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
+@pytest.mark.parametrize("name", slow_but(ALL, *KINDS[1::2]))
 @pytest.mark.parametrize("do_sample", slow_but([False, True], True))
 @few
 @given(seed=st.integers(0, 2**16))
