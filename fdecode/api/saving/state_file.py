@@ -20,7 +20,7 @@ from fdecode.core.forward.forward import in_grad_mode
 from fdecode.core.model.fingerprint import Fingerprint
 from fdecode.core.model.model import fingerprint
 from fdecode.core.public import DecodeError, Model, State, Stop, forward, init
-from fdecode.core.state.state import check_runnable
+from fdecode.core.state.state import check_runnable, logits_of
 from fdecode.core.state.tracks import TrackFn, check_tracks
 from fdecode.extend import check_model
 
@@ -153,6 +153,5 @@ def _is_same_model(model: Model, own: Fingerprint | None, tensors: Tensors, head
 def _probe(model: Model) -> Float[Tensor, "1 vocab"]:
     """The logits after a fixed prompt, which identify a model whose weights cannot be read."""
     ids = [token % model.vocab_size for token in (0, 1, 2)]
-    logits = forward(model, init(model, [ids], [[1] * len(ids)], max_new_tokens=1, seed=0)).logits
-    assert logits is not None
-    return logits.detach().float()
+    state = forward(model, init(model, [ids], [[1] * len(ids)], max_new_tokens=1, seed=0))
+    return logits_of(state).detach().float()

@@ -133,7 +133,8 @@ def _later_sums(
 ) -> Float[Tensor, "batch"]:
     """Over all but each row's first token. A row leaves the batch after its last part."""
     sums, left, done = torch.zeros(len(tokens), device=state.device), torch.arange(len(tokens), device=state.device), 1
-    while done < (longest := int(mask.sum(1).max())):
+    longest = int(mask.sum(1).max())
+    while done < longest:
         going_on = mask[left, done].nonzero()[:, 0]
         state, left = select_rows(evolve(state, logits=None), going_on, keep_keys=True), left[going_on]
         end = min(longest, done + held // len(left))

@@ -18,8 +18,9 @@ class Embedded(NamedTuple):
     at: Int[Tensor, "batch k"]  # the index of each within its row, or -1
     origin: Int[Tensor, "batch"]  # equal among rows that are known to be copies
 
-    def slots(self, index: Int[Tensor, "batch n"], width: int) -> Int[Tensor, "batch n"]:
-        """For each row's tokens at `index`, of at most `width`, their place in `embeds`, or -1."""
+    def slots(self, state: State, index: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"]:
+        """For each row's tokens at `index`, their place in `embeds`, or -1."""
+        width = state.prompt.ids.shape[1] + state.new_ids.shape[1]
         places = torch.arange(self.at.shape[1], device=index.device).expand_as(self.at)
         table = self.at.new_full((len(index), width + 2), -1)  # one more on each side, for padding
         table = table.scatter(1, self.at + 1, places.where(self.at >= 0, -1))
@@ -43,7 +44,7 @@ def embeds_at(
     """The embeddings of each row's tokens at `index`, and which of them have one. None if the state has none."""
     found = None
     for part in embedded_parts(state):
-        slots = part.slots(index, state.prompt.ids.shape[1] + state.new_ids.shape[1])
+        slots = part.slots(state, index)
         embeds, has = take_columns(part.embeds, slots), slots >= 0
         found = (embeds, has) if found is None else (embeds.where(has[..., None], found[0]), has | found[1])
     return found

@@ -29,7 +29,7 @@ def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndar
     features += () if prompt.positions is None else prompt.positions_of(index).unbind(2)
     identities = torch.stack(features, dim=2).cpu().numpy()
     for part in embedded_parts(state):
-        slots, origins = part.slots(index, prompt.ids.shape[1] + state.new_ids.shape[1]), part.origin.tolist()
+        slots, origins = part.slots(state, index), part.origin.tolist()
         embeds, places = part.embeds.detach().cpu(), slots.tolist()
         for row, column in (slots >= 0).nonzero().tolist():
             # Equal values are not enough for autograd: each must get its own gradient.
