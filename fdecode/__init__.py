@@ -11,6 +11,7 @@ from fdecode.api.saving.state_file import load_state, save_state
 from fdecode.api.wrap import wrap
 from fdecode.core.public import *
 from fdecode.loops.continuous import run_continuous
+from fdecode.loops.engine import Engine
 from fdecode.loops.run import iterate, run
 from fdecode.loops.stream import stream, texts
 from fdecode.processors.bans import bad_words_ids, logit_bias, prefix_allowed_tokens_fn, sequence_bias, suppress_tokens
@@ -71,8 +72,8 @@ __all__ = [  # noqa: RUF022
     "constrained_beam_init", "beam_step", "ContrastiveState", "contrastive_init", "contrastive_step", "AssistedState",
     "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup",
     # Loops, and the rest
-    "run", "iterate", "stream", "texts", "run_continuous", "generate", "custom_generate", "DecodeError", "extend",
-    "testing",
+    "run", "iterate", "stream", "texts", "run_continuous", "Engine", "generate", "custom_generate", "DecodeError",
+    "extend", "testing",
 ]  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """What authors of searches and processors need beyond `fd.*`. fdecode's own use nothing else."""
 
 from fdecode.core.base.convert import TensorLike, as_integers
+from fdecode.core.base.counts import count_calls
 from fdecode.core.base.errors import check_count, check_result
 from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
 from fdecode.core.base.tracing import host_array, on_host, require_values
@@ -11,7 +12,7 @@ from fdecode.core.ops.completion import completion_from, completion_of, with_com
 from fdecode.core.ops.fields import tokens_only, with_record
 from fdecode.core.ops.insert import last_insertion_end
 from fdecode.core.ops.read import encoder_tokens, eos_mask
-from fdecode.core.ops.rewind import rewind_limit, trim
+from fdecode.core.ops.rewind import cached_length, rewind_limit, trim
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.state.state import check_state
 
@@ -22,9 +23,10 @@ __all__ = [  # noqa: RUF022
     "TensorLike", "Setting", "Range", "RowSetting", "as_integers", "check_count", "check_model", "check_state",
     "check_result",
     # Reading a state
-    "eos_mask", "encoder_tokens", "rewind_limit", "completion_of", "last_insertion_end", "add_gumbel_noise",
+    "eos_mask", "encoder_tokens", "cached_length", "rewind_limit", "completion_of", "last_insertion_end",
+    "add_gumbel_noise",
     # Deriving a state
     "with_completion", "completion_from", "with_record", "tokens_only", "trim", "init_like",
-    # Whether values can be read
-    "on_host", "host_array", "require_values",
+    # Whether values can be read, and what has run
+    "on_host", "host_array", "require_values", "count_calls",
 ]  # fmt: skip

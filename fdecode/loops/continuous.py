@@ -1,16 +1,14 @@
 """Continuous batching: a finished row makes room for the next prompt."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import groupby, islice
-from typing import NamedTuple
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import cast
 
-from fdecode.core.public import DecodeError, State, concat_rows, select_rows, without_cache
+from fdecode.core.public import DecodeError, State, select_rows, without_cache
 from fdecode.extend import check_count, check_state, trim
-
-
-class _Rows(NamedTuple):
-    indices: list[int]  # each row's place among the prompts
-    state: State
+from fdecode.loops.batches import Batch, Request, check_rows
+from fdecode.loops.queue import Queue
 
 
 def run_continuous(
@@ -28,8 +26,8 @@ def run_continuous(
 
     Args:
         step: From a `State` to a `State` with the same rows. Settings that differ by prompt go in `extras`.
-        prompts: States from `init`, alike as `concat_rows` needs, and read only when there is room. Each row is one
-            prompt.
+        prompts: States from `init`, which are read only when there is room. Each row is one prompt. Those that
+            `concat_rows` accepts are stepped together.
         batch_size: The most rows that run at once.
     """
     check_count("batch_size", batch_size)
@@ -38,42 +36,33 @@ def run_continuous(
     return _results(step, _one_by_one([prompts] if isinstance(prompts, State) else prompts), batch_size)
 
 
-def _results(step: Callable[[State], State], waiting: Iterator[_Rows], batch_size: int) -> Iterator[tuple[int, State]]:
-    running: list[_Rows] = []
+def _results(step: Callable[[State], State], prompts: Iterator[State], batch_size: int) -> Iterator[tuple[int, State]]:
+    queue, numbered = Queue(batch_size, sys.maxsize), enumerate(prompts)
+    indices: dict[Request, int] = {}
     while True:
-        # New prompts are prefilled on their own. Then they have a cache to join, and one token to run like the rest.
-        while newcomers := list(islice(waiting, batch_size - sum(len(rows.indices) for rows in running))):
-            for _, alike in groupby(newcomers, lambda rows: rows.state.logits is None):  # a mixed join drops logits
-                running += yield from _advance(step, list(alike))
-            newcomers.clear()  # lets go of their caches
-        if not running:
+        for index, state in islice(numbered, batch_size - len(indices)):
+            indices[request := Request(step)] = index
+            queue.add(Batch((request,), state))
+        if not indices:
             return
-        running = yield from _advance(step, running)
+        state = None  # lets go of its cache
+        queue.admit()
+        picked = queue.take()
+        while picked:
+            for request, row in _advance(queue, picked.pop(0).stepped()):
+                yield indices.pop(request), row
 
 
-def _one_by_one(prompts: Iterable[State]) -> Iterator[_Rows]:
-    index = 0
+def _one_by_one(prompts: Iterable[State]) -> Iterator[State]:
     for state in prompts:
         check_state(state)
         for row in range(state.batch_size):
-            yield _Rows([index], state if state.batch_size == 1 else select_rows(state, [row]))
-            index += 1
+            yield state if state.batch_size == 1 else select_rows(state, [row])
 
 
-def _advance(step: Callable[[State], State], parts: list[_Rows]) -> Generator[tuple[int, State], None, list[_Rows]]:
-    """Step the parts as one batch, yield the rows that end, and return the others."""
-    indices = [index for part in parts for index in part.indices]
-    state = concat_rows([part.state for part in parts])
-    parts.clear()  # lets go of their caches
-    state = step(state)
-    if not isinstance(state, State) or state.batch_size != len(indices):
-        raise DecodeError("`step` must return a `State` with the rows that it was given. Run a search with `fd.run`.")
-    live = []
-    for row, finished in enumerate(state.finished.tolist()):
-        if finished:
-            yield indices[row], trim(select_rows(without_cache(state), [row]))
-        else:
-            live.append(row)
-    if len(live) == len(indices):
-        return [_Rows(indices, state)]
-    return [_Rows([indices[row] for row in live], trim(select_rows(state, live)))] if live else []
+def _advance(queue: Queue, batch: Batch) -> list[tuple[Request, State]]:
+    """Put the live rows of a batch that has been stepped back in the queue, and return the others."""
+    check_rows(batch.state, len(batch.requests))
+    finished, state = batch.finished(), without_cache(cast(State, batch.state))
+    queue.put_back(batch, without=finished)
+    return [(batch.requests[row], trim(select_rows(state, [row]))) for row, ended in enumerate(finished) if ended]

@@ -33,13 +33,10 @@ def iterate(step: Callable[[S], S], state: S) -> Iterator[S]:
     [[[1]], [[1, 2]]]
     """
     reasons: list[str] = []
-    while not _finished(state):
+    while not is_finished(state):
         state = collecting(reasons, step, state)
         yield state
-    if failed := (state.state.finish_reason.flatten() == Finish.FAILED).nonzero().flatten().tolist():
-        if reasons:
-            raise DecodeError("\n".join([f"Decoding failed in rows {failed[:10]}.", *reasons[-3:]]), state=state.state)
-        completions(state.state)  # raises, and says which row failed
+    check_no_row_failed(state.state, reasons)
 
 
 def run(step: Callable[[S], S], state: S) -> S:
@@ -53,9 +50,16 @@ def run(step: Callable[[S], S], state: S) -> S:
     return state
 
 
-def _finished(state: object) -> bool:
+def is_finished(state: object) -> bool:
     finished = getattr(state, "finished", None)
     if finished is None:
         raise DecodeError(f"A loop needs a state with `.finished`, and a `step` that returns one; got {state!r:.80}.")
     require_values(finished, "A loop that waits for its rows to finish", "Take a fixed number of steps there.")
     return all(finished.flatten().tolist())
+
+
+def check_no_row_failed(state: State, reasons: list[str]) -> None:
+    if failed := (state.finish_reason.flatten() == Finish.FAILED).nonzero().flatten().tolist():
+        if reasons:
+            raise DecodeError("\n".join([f"Decoding failed in rows {failed[:10]}.", *reasons[-3:]]), state=state)
+        completions(state)  # raises, and says which row failed

@@ -1,7 +1,7 @@
 """Stops: functions that say which rows should end with the token that they have just been given."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from jaxtyping import Bool
@@ -14,7 +14,7 @@ from fdecode.text.completion import Reader
 from fdecode.text.tokenizer import Tokenizer, is_text
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class StopStrings:
     strings: tuple[str, ...]
     reader: Reader
@@ -45,7 +45,8 @@ def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:
 
 @dataclass(frozen=True)
 class StopSequences:
-    sequences: Sequences
+    ids: tuple[tuple[int, ...], ...]  # by which two stops are equal
+    sequences: Sequences = field(compare=False)
 
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         return self.sequences.completed(state).any(-1)
@@ -58,7 +59,8 @@ def stop_sequences(ids: TensorLike) -> Stop:
     >>> fd.completions(fd.run(partial(fd.greedy_step, counter), state))
     [[1, 2, 3]]
     """
-    return StopSequences(sequences("stop_sequences", ids))
+    given = sequences("stop_sequences", ids)
+    return StopSequences(tuple(map(tuple, given.tokens.ids.tolist())), given)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,12 @@ class Reader:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.plain, self.spelled = (Decoder(tokenizer, skip_special_tokens=skip) for skip in (True, False))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reader) and self.plain.tokenizer is other.plain.tokenizer
+
+    def __hash__(self) -> int:
+        return id(self.plain.tokenizer)
+
     def rows(self, state: State, stops: Sequence[str], *, skip_special_tokens: bool) -> list["CompletionText"]:
         """A text for each row, still to be fed its completion."""
         plain = prompt_tails(state, self.plain)

@@ -1,5 +1,6 @@
 """Every loop that the laws must hold for: a function from a model and a state to the state of the results."""
 
+import asyncio
 from functools import partial
 
 import fdecode as fd
@@ -49,3 +50,14 @@ LOOPS = {
 def serves(loop, family):
     """Contrastive search needs hidden states, which only transformers' models give."""
     return loop != "contrastive" or "output_hidden_states" in family.model.signature
+
+
+def run_together(model, states, steps=None, **options):
+    """What an engine gives or raises for requests that are all sent at once, greedy by default, and its stats."""
+
+    async def main():
+        async with fd.Engine(model, **options) as engine:
+            runs = map(engine.run, steps or [partial(fd.greedy_step, model)] * len(states), states)
+            return await asyncio.gather(*runs, return_exceptions=True), engine.stats
+
+    return asyncio.run(main())

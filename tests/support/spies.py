@@ -101,3 +101,9 @@ def cache_bytes(make_states):
         states = make_states()
     before, states = memory.live_bytes, [fd.without_cache(state) for state in states]
     return before - memory.live_bytes
+
+
+def bytes_in(state):
+    """Of the storages that a state holds, if its cache is a tree of tensors."""
+    storages = {leaf.untyped_storage() for leaf in tree_leaves(state.cache.kv) if isinstance(leaf, torch.Tensor)}
+    return sum(storage.nbytes() for storage in storages)

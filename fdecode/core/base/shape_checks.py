@@ -56,6 +56,8 @@ def _check_members(owner: ModuleType | type, module: str) -> None:
             continue
         elif inspect.isgeneratorfunction(getattr(member, "__wrapped__", None)):
             continue  # a `contextmanager`, whose annotation is that of the generator inside it
+        elif inspect.iscoroutinefunction(member):
+            continue  # jaxtyping would check the coroutine against the annotation of its result
         elif inspect.isfunction(member) and member.__annotations__:
             setattr(owner, name, _checked(member))
         elif inspect.isclass(member) and not getattr(member, "_is_protocol", False):

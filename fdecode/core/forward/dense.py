@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from fdecode.core.base.counts import note_call
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, mark_dynamic
 from fdecode.core.base.shapes import take_columns
@@ -101,6 +102,7 @@ def call_model(
         if back is not None and not is_traced() and needed - 1 > back.numel():  # a few positions, far apart
             kept, order = (query - 1 - back).unique(return_inverse=True)
             inputs["logits_to_keep"], needed, back = kept, len(kept), len(kept) - 1 - order
+    note_call(plan.index.numel())
     with model.weights.watching_hooks():
         outputs = model.fn(*arguments, **inputs, **flags)
     _check_outputs(outputs, mask.shape[0], needed, model.vocab_size)

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from fdecode.core.base.counts import note_call
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.layout import Numbers, Table
@@ -100,6 +101,7 @@ def run_decode_step(model: Model, state: State) -> tuple[Float[Tensor, "batch 1 
     own = Attended(table, starts, lengths := np.array([length + 1 for length in cached], np.int64))
     if (logits := step(StepTokens(ids, [length + offset for length in cached], written, own), pool)) is None:
         return None
+    note_call(len(ids))
     cache = evolve(cache, kv=kv, mask=torch.from_numpy(table > 0), cached_length=torch.from_numpy(lengths), pending=())
     return logits.unsqueeze(1), evolve(state, cache=cache)
 

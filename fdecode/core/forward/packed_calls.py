@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
+from fdecode.core.base.counts import note_call
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.cache.cache import UNLIMITED
@@ -106,6 +107,7 @@ class PackedCalls:
                 attention.plans[None] = self.decode_reads
             index = index_unless_all(places, len(self.written), self.model.device)
             own = {name: (each if index is None else each[index]).unsqueeze(0) for name, each in inputs.items()}
+            note_call(len(places))
             yield PackedCall(places, attention, own)
 
     def _parts(self, chunk: Chunk) -> list[list[tuple[PackedRow, int, int]]]:

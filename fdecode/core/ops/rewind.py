@@ -1,10 +1,14 @@
 """Take tokens back, without calling the model."""
 
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
 from fdecode.core.base.convert import TensorLike, as_counts
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import first_columns
-from fdecode.core.base.tracing import is_readable
+from fdecode.core.base.tracing import is_readable, with_grad
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.state.per_token import INSERTED, masked
 from fdecode.core.state.record import map_per_token
@@ -47,8 +51,11 @@ def rewind(state: State, n: TensorLike) -> State:
     return trim(shortened)
 
 
-def trim(state: State) -> State:
+def trim(state: State, *, cache: bool = False) -> State:
     """The state without the columns of `new_ids` that no row uses, as when its longest row has been dropped.
+
+    A cache that is not [shared in full](models.md#what-is-shared) keeps dropped rows until the next `forward`. With
+    `cache` its own rows are copied out now, as for a state that is to be kept.
 
     >>> state = fd.append(fd.init(counter, [[0], [0]], max_new_tokens=[1, 3]), [[1, 2, 3], [1, 2, 3]])
     >>> fd.extend.trim(fd.select_rows(state, [0])).new_ids.tolist()
@@ -57,6 +64,9 @@ def trim(state: State) -> State:
     check_state(state)
     if not is_readable(state.new_length) or not state.batch_size:
         return state
+    if cache and state.cache is not None and state.cache.rows is not None:
+        kv = with_grad(state.cache.differentiable, state.cache.selected_kv)
+        state = evolve(state, cache=kv and evolve(state.cache, kv=kv, rows=None))
     width = int(state.new_length.max())
     record = map_per_token(state.record, lambda values: values[:, :width])
     return evolve(state, new_ids=state.new_ids[:, :width], record=record)
@@ -72,3 +82,20 @@ def rewind_limit(state: State) -> int:
     """
     check_state(state)
     return UNLIMITED if state.cache is None else state.cache.kv.max_rewind(state.cache.mask.shape[1])
+
+
+def cached_length(state: State) -> Int[Tensor, "batch"]:
+    """How many of each row's first tokens are in its cache, where the next `forward` can go on from them.
+
+    >>> state = fd.forward(counter, fd.init(counter, [[0, 1, 2]], max_new_tokens=2))
+    >>> fd.extend.cached_length(fd.append(state, [3])).tolist()
+    [3]
+    """
+    check_state(state)
+    if (cache := state.cache) is None:
+        return torch.zeros_like(state.new_length)
+    if cache.pending is not None or not state.batch_size:
+        return cache.cached_length
+    length = cache.cached_length if cache.left_padding else cache.cached_length.clamp(max=cache.cached_length.min())
+    limit = rewind_limit(state)
+    return length if limit == UNLIMITED else length * (cache.mask.sum(1) - length <= limit).all()

@@ -1,0 +1,169 @@
+"""Requests whose rows share one state, so that one call of their step moves them all."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, cast
+
+from fdecode.core.public import DecodeError, State, concat_rows, select_rows
+from fdecode.extend import cached_length, trim
+from fdecode.loops.run import Decoding, is_finished
+from fdecode.loops.scheduler import Need
+
+Step = Callable[[Any], Decoding]  # it takes the kind of state that it was given with
+
+
+@dataclass(eq=False)
+class Request:
+    step: Step | None  # None if it asks only for a `forward`
+    steps: int = 0  # taken so far
+    group: int | None = 0  # it joins only requests of the same group, and with None, no others
+    runs_whole: bool = False  # its prefills cannot be cut
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One request with its state, or several requests with a row each."""
+
+    requests: tuple[Request, ...]
+    state: Decoding
+    alone: bool = False  # its next `forward` shares no call
+
+    @cached_property
+    def rows(self) -> int:
+        return self.state.finished.numel()
+
+    @cached_property
+    def cached(self) -> list[int]:
+        """How many tokens of each row are in the cache."""
+        return cached_length(self.state).tolist() if isinstance(self.state, State) else []
+
+    @cached_property
+    def missing(self) -> list[int]:
+        """How many tokens of each live row must run before it has logits."""
+        state = self.state
+        if not isinstance(state, State) or state.logits is not None:
+            return []
+        rows = zip(state.length.tolist(), self.cached, state.finish_reason.tolist(), strict=True)
+        return [max(1, length - cached) for length, cached, finished in rows if not finished]
+
+    @property
+    def is_prefill(self) -> bool:
+        return max(self.missing, default=0) > 1
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether its step can be called. A search makes its own model calls."""
+        return not isinstance(self.state, State) or self.state.logits is not None
+
+    @property
+    def runs_whole(self) -> bool:
+        """Whether it is a prefill that must not be cut. A record would have only the last part."""
+        return self.is_prefill and (self.requests[0].runs_whole or records_activations(self.state))
+
+    @cached_property
+    def need(self) -> Need:
+        """It counts padding, which only some models run."""
+        tokens = 0 if self.is_ready else self.rows * max(self.missing, default=1)
+        return Need(self.rows, tokens, self.alone or self.runs_whole or not isinstance(self.state, State))
+
+    def stepped(self) -> Batch:
+        state = cast(Step, self.requests[0].step)(self.state)
+        if len(self.requests) > 1:
+            check_rows(state, len(self.requests))
+        return Batch(self.requests, state)
+
+    def finished(self) -> list[bool]:
+        """For each request."""
+        return self.state.finished.tolist() if len(self.requests) > 1 else [is_finished(self.state)]
+
+    def only(self, places: Sequence[int]) -> Batch:
+        """The requests at these places, of which there must be some."""
+        if len(places) == len(self.requests):
+            return self
+        state = trim(select_rows(cast(State, self.state), places))
+        return Batch(tuple(self.requests[place] for place in places), state)
+
+    def apart(self) -> list[Batch]:
+        return [self.only([place]) for place in range(len(self.requests))]
+
+
+def records_activations(state: Decoding) -> bool:
+    return isinstance(state, State) and not state.record.kinds <= {"logprobs"}
+
+
+def check_rows(stepped: object, rows: int) -> None:
+    if not isinstance(stepped, State) or stepped.batch_size != rows:
+        raise DecodeError("`step` must return a `State` with the rows that it was given. Run a search with `fd.run`.")
+
+
+def merge(batches: list[Batch], max_rows: int, max_tokens: int) -> list[Batch]:
+    """The batches, with those that can be stepped together joined, each in the place of its first part."""
+    # Without a cache, a batch needs more tokens at each step, and may outgrow a call.
+    batches = [part for batch in batches for part in (batch.apart() if batch.need.tokens > max_tokens else [batch])]
+    if len(batches) < 2:
+        return batches
+    groups: list[list[Batch]] = []
+    filling: dict[Hashable, list[Batch]] = {}
+    for batch in batches:
+        group = filling.get(kind := _kind(batch))
+        if group is None or not _fit([*group, batch], max_rows, max_tokens):
+            groups.append(group := [])
+            filling[kind] = group
+        group.append(batch)
+    return [batch for group in groups for batch in _joined(group, max_tokens)]
+
+
+def _kind(batch: Batch) -> Hashable:
+    """What batches must agree in, besides all that `concat_rows` checks."""
+    request, state = batch.requests[0], batch.state
+    if request.step is None or request.group is None or batch.need.alone or batch.rows != len(batch.requests):
+        return batch
+    assert isinstance(state, State)
+    # A mixed join would drop logits or caches, or pad decode steps to the length of a prompt.
+    phase = batch.is_ready, batch.is_prefill, any(batch.cached)
+    extras = frozenset((name, tensor.dtype) for name, tensor in state.extras.items())
+    return request.group, phase, extras, *map(_identity, (request.step, state.stop, *state.record.trackers))
+
+
+def _identity(value: object) -> Hashable:
+    """The same for two `partial`s of equal parts, since a step is often written where it is passed."""
+    if type(value) is partial:
+        return tuple(map(_identity, (value.func, *value.args, *value.keywords.values()))), tuple(value.keywords)
+    try:
+        hash(value)
+    except TypeError:
+        return id(value), None
+    return value
+
+
+def _fit(batches: list[Batch], max_rows: int, max_tokens: int) -> bool:
+    rows = sum(batch.rows for batch in batches)
+    return rows <= max_rows and rows * max(batch.need.tokens // batch.rows for batch in batches) <= max_tokens
+
+
+def _joined(batches: list[Batch], max_tokens: int) -> list[Batch]:
+    """One batch, and then those that could not join it. They move on to the next group, to meet each other there."""
+    if len(batches) > 2 and (whole := _concat(batches, max_tokens)):
+        return [whole]
+    first, refused = batches[0], []
+    for other in batches[1:]:
+        if pair := _concat([first, other], max_tokens):
+            first = pair
+        else:
+            refused.append(other)
+    for request in (request for other in refused for request in other.requests):
+        request.group = cast(int, request.group) + 1
+    return [first, *refused]
+
+
+def _concat(batches: list[Batch], max_tokens: int) -> Batch | None:
+    """None if the states are unlike, or if the join costs them more of their caches than one call can make up for."""
+    with contextlib.suppress(DecodeError):
+        state = concat_rows([cast(State, batch.state) for batch in batches])
+        joined = Batch(tuple(request for batch in batches for request in batch.requests), state)
+        return joined if joined.need.tokens <= max_tokens else None
+    return None

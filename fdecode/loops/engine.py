@@ -1,0 +1,183 @@
+"""The engine: many concurrent programs, one batch."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, wait
+from itertools import chain, repeat
+from typing import NamedTuple, cast
+
+from fdecode.core.public import DecodeError, Model, State
+from fdecode.extend import check_count, check_model, check_state
+from fdecode.loops.batches import Request, Step
+from fdecode.loops.donors import Donors
+from fdecode.loops.queue import Queue
+from fdecode.loops.run import Decoding, S, is_finished
+from fdecode.loops.thread import EngineThread
+from fdecode.loops.worker import Client, Worker
+
+_AHEAD = 8  # steps that `iterate` may take before its reader has seen them
+_GRACE = 0.5  # seconds that Ctrl-C waits for the thread, before it is passed on and after
+
+
+class Stats(NamedTuple):
+    requests: int = 0
+    calls: int = 0
+    tokens_run: int = 0
+    tokens_reused: int = 0
+
+
+class Engine:
+    """Batches the model calls of many concurrent programs, each of which gets what it would get alone.
+
+    It is a context manager, plain or async, and leaving the block cancels what remains. Steps run on its own thread.
+
+    >>> import asyncio
+    >>> async def main():
+    ...     states = [fd.init(counter, [[start]], max_new_tokens=2) for start in (0, 5)]
+    ...     async with fd.Engine(counter) as engine:
+    ...         return await asyncio.gather(*(engine.run(partial(fd.greedy_step, counter), each) for each in states))
+    >>> [fd.completions(state) for state in asyncio.run(main())]
+    [[[1, 2]], [[6, 7]]]
+
+    Args:
+        model: The model that the steps use.
+        max_rows: The most rows in one model call. A state with more is refused.
+        max_tokens: The most tokens in one model call, so that a long prompt does not stall the others.
+        keep_tokens: How many tokens of ended requests it keeps, for later ones that begin the same.
+        max_waiting: With so many requests that have not ended, it refuses more.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        max_rows: int = 32,
+        max_tokens: int = 512,
+        keep_tokens: int = 16384,
+        max_waiting: int = 10000,
+    ) -> None:
+        check_model(model)
+        check_count("max_rows", max_rows)
+        check_count("max_tokens", max_tokens)
+        check_count("keep_tokens", keep_tokens, least=0)
+        check_count("max_waiting", max_waiting)
+        self._worker = Worker(model, Queue(max_rows, max_tokens), Donors(model, keep_tokens))
+        self._max_waiting = max_waiting
+        self._thread: EngineThread | None = None
+
+    async def run(self, step: Callable[[S], S], state: S) -> S:
+        """As `fd.run`. Cancelling the task frees its rows."""
+        return cast(S, await self._ask(_checked(step), state))
+
+    async def forward(self, state: State) -> State:
+        """As `fd.forward`, for a loop of your own."""
+        check_state(state)
+        return cast(State, await self._ask(None, state))
+
+    async def iterate(self, step: Callable[[S], S], state: S) -> AsyncIterator[S]:
+        """As `fd.iterate`, but it may be a few steps ahead of its reader. Leaving the loop frees its rows."""
+        reasons: list[str] = []
+        for resumes in chain([False], repeat(True)):
+            feed = _Feed(self._opened())
+            future = self._send(_checked(step), state, Client(watch=feed.put, reasons=reasons), resumes=resumes)
+            try:
+                feed.end_with(future)
+                while (following := await feed.get()) is not None:
+                    yield (state := cast(S, following))
+                await asyncio.wrap_future(future)  # raises if it failed or was cancelled
+            finally:
+                future.cancel()
+            if is_finished(state):
+                return
+
+    def submit(self, step: Callable[[S], S], state: S) -> Future[S]:
+        """`run` for threads. The future can be cancelled until it is done."""
+        return cast(Future[S], self._send(_checked(step), state, Client()))
+
+    @property
+    def stats(self) -> Stats:
+        """So far: the `.requests` taken, the model's `.calls`, their `.tokens_run`, and `.tokens_reused` instead."""
+        if (thread := self._thread) is None:
+            return Stats()
+        return Stats(thread.requests, thread.counts.calls, thread.counts.tokens, self._worker.tokens_reused)
+
+    def __enter__(self) -> Engine:
+        if self._thread is not None:
+            raise DecodeError("An `Engine` serves one `with` block. Make another.")
+        self._thread = EngineThread(self._worker, self._max_waiting)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        (thread := self._opened()).close()
+        if not wait([thread.stopped], _patience(kind)).done:
+            thread.interrupt()
+            wait([thread.stopped], _GRACE)
+
+    async def __aenter__(self) -> Engine:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        (thread := self._opened()).close()
+        stopped = [asyncio.wrap_future(thread.stopped)]
+        if not (await asyncio.wait(stopped, timeout=_patience(kind)))[0]:
+            thread.interrupt()
+            await asyncio.wait(stopped, timeout=_GRACE)
+
+    def _opened(self) -> EngineThread:
+        if self._thread is None:
+            raise DecodeError("An `Engine` works only inside its block: `with fd.Engine(model) as engine:`.")
+        return self._thread
+
+    def _send(self, step: Step | None, state: Decoding, client: Client, *, resumes: bool = False) -> Future[Decoding]:
+        is_finished(state)  # raises for what is no state
+        self._worker.queue.check_size(state)
+        self._opened().send(Request(step), state, client, resumes=resumes)
+        return client.future
+
+    def _ask(self, step: Step | None, state: Decoding) -> asyncio.Future[Decoding]:
+        thread, loop = self._opened(), asyncio.get_running_loop()
+        thread.wait_for(loop)  # other tasks may be about to ask too
+        future = self._send(step, state, Client())
+        future.add_done_callback(lambda _: thread.wait_for(loop))
+        return asyncio.wrap_future(future)
+
+
+class _Feed:
+    """The states of one request, on their way from the engine's thread to a coroutine. None follows the last."""
+
+    def __init__(self, thread: EngineThread) -> None:
+        self.thread, self.loop = thread, asyncio.get_running_loop()
+        self.states: asyncio.Queue[Decoding | None] = asyncio.Queue()
+        self.sent = self.read = 0
+        thread.wait_for(self.loop)
+
+    def put(self, state: Decoding | None) -> bool:
+        """Returns whether the reader keeps up. If not, the request ends, and the reader resumes it when it is ready."""
+        self.sent += 1
+        self.thread.wait_for(self.loop)
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self.loop.call_soon_threadsafe(self.states.put_nowait, state)
+        return self.sent - self.read < _AHEAD
+
+    def end_with(self, future: Future[Decoding]) -> None:
+        future.add_done_callback(lambda _: self.put(None))
+
+    async def get(self) -> Decoding | None:
+        state = await self.states.get()
+        self.read += 1
+        return state
+
+
+def _checked(step: Callable[[S], S]) -> Step:
+    if not callable(step) or inspect.iscoroutinefunction(step):
+        raise DecodeError(f"`step` must be a plain function from a state to the next, got {step!r:.80}.")
+    return step
+
+
+def _patience(kind: type[BaseException] | None) -> float | None:
+    """How long to wait for the thread. Under `asyncio.run`, Ctrl-C comes as a cancellation."""
+    return _GRACE if kind is not None and issubclass(kind, KeyboardInterrupt | asyncio.CancelledError) else None

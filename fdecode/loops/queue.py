@@ -1,0 +1,65 @@
+"""The requests of one loop: those that wait to begin, and those under way, in the order of their turns."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from fdecode.core.public import DecodeError, State
+from fdecode.loops.batches import Batch, Request, merge
+from fdecode.loops.scheduler import has_room, schedule
+
+
+class Queue:
+    def __init__(self, max_rows: int, max_tokens: int) -> None:
+        self.max_rows, self.max_tokens = max_rows, max_tokens
+        # A `forward` has a line of its own, or a user's loop would wait for a whole run before each of its tokens.
+        self.waiting: dict[bool, OrderedDict[Request, Batch]] = {True: OrderedDict(), False: OrderedDict()}
+        self.running: list[Batch] = []
+
+    def add(self, batch: Batch, *, first: bool = False) -> None:
+        (request,) = batch.requests
+        line = self.waiting[request.step is None]
+        line[request] = batch
+        line.move_to_end(request, last=not first)
+
+    def admit(self) -> None:
+        """Let as many begin as there is room for."""
+        for is_forward, line in self.waiting.items():
+            if not line:
+                continue
+            own = [batch for batch in self.running if (batch.requests[0].step is None) == is_forward]
+            rows = sum(batch.rows for batch in own)
+            steps = min((request.steps for batch in own for request in batch.requests), default=0)
+            while line and has_room(rows, steps, self.max_rows):
+                self.running.append(batch := line.popitem(last=False)[1])
+                rows, steps = rows + batch.rows, 0
+
+    def take(self) -> list[Batch]:
+        """Remove and return the batches of the next model call."""
+        batches = merge(self.running, self.max_rows, self.max_tokens)
+        picked = set(schedule([batch.need for batch in batches], self.max_rows, self.max_tokens))
+        self.running = [batch for place, batch in enumerate(batches) if place not in picked]
+        return [batch for place, batch in enumerate(batches) if place in picked]
+
+    def put_back(self, batch: Batch, without: Sequence[bool] = ()) -> None:
+        """Give a batch its next turn, after all the others. `without` marks its requests that have ended."""
+        if not any(without):
+            self.running.append(batch)
+        elif not all(without):
+            self.running.append(batch.only([place for place, ended in enumerate(without) if not ended]))
+
+    def drop(self, request: Request) -> None:
+        if self.waiting[request.step is None].pop(request, None) is None:
+            batches, self.running = self.running, []
+            for batch in batches:
+                self.put_back(batch, without=[each is request for each in batch.requests])
+
+    def clear(self) -> None:
+        self.waiting, self.running = {True: OrderedDict(), False: OrderedDict()}, []
+
+    def check_size(self, state: object) -> None:
+        most = min(self.max_rows, self.max_tokens)
+        if isinstance(state, State) and state.batch_size > most:
+            raise DecodeError(
+                f"A state has {state.batch_size} rows, but one call of this engine takes {most}. Raise `max_rows` and "
+                "`max_tokens`, or split the state with `fd.select_rows`."
+            )

@@ -1,0 +1,130 @@
+"""The engine's thread. Others reach its worker only through messages, which it reads between turns."""
+
+import asyncio
+import contextlib
+import contextvars
+import ctypes
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from fdecode.core.public import DecodeError
+from fdecode.extend import count_calls
+from fdecode.loops.batches import Request
+from fdecode.loops.run import Decoding
+from fdecode.loops.worker import Client, Worker
+
+_HOPS = 8  # rounds of an event loop: enough for a result to pass through `gather` and `wait_for`
+_SILENCE = 0.1  # seconds without a request, after which a busy event loop is not waited for
+
+
+class EngineThread:
+    def __init__(self, worker: Worker, max_waiting: int) -> None:
+        self.worker, self.max_waiting = worker, max_waiting
+        self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.lock = threading.RLock()  # reentrant, since the garbage collector may cancel a request at any point
+        self.futures: set[Future[Decoding]] = set()  # of the requests that have not ended
+        self.woken: set[asyncio.AbstractEventLoop] = set()
+        self.requests, self.is_open, self.stopped = 0, True, Future[None]()
+        self.stopped.set_running_or_notify_cancel()
+        with count_calls() as self.counts:
+            context = contextvars.copy_context()
+        serve = partial(context.run, _in_these_modes(self._serve, worker.model.device.type))
+        self.thread = threading.Thread(target=serve, name="fdecode engine", daemon=True)
+        self.thread.start()
+
+    def send(self, request: Request, state: Decoding, client: Client, *, resumes: bool = False) -> None:
+        """A request that `resumes` an earlier one is never refused for room, and goes to the head of the line."""
+        with self.lock:
+            if not self.is_open:
+                raise DecodeError("This `Engine` has been closed, since its `with` block has ended. Make another.")
+            if len(self.futures) >= self.max_waiting and not resumes:
+                raise DecodeError(f"The engine has `max_waiting` requests already, {self.max_waiting}. Try later.")
+            self.requests += not resumes
+            self.futures.add(client.future)
+            client.future.add_done_callback(partial(self._on_end, request))
+            self.inbox.put(partial(self.worker.add, request, state, client, first=resumes))
+
+    def wait_for(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Have the next model call wait until the coroutines that are ready on this loop have run."""
+        with self.lock:
+            self.woken.add(loop)
+
+    def close(self) -> None:
+        """Cancel what remains. The thread ends after the call that it is in."""
+        with self.lock:
+            self.is_open, futures = False, list(self.futures)
+        for future in futures:
+            future.cancel()
+        self.inbox.put(lambda: None)
+
+    def interrupt(self) -> None:
+        """Pass Ctrl-C on, since Python gives it only to the main thread."""
+        if not self.stopped.done():
+            thread, error = ctypes.c_ulong(self.thread.ident or 0), ctypes.py_object(KeyboardInterrupt)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+
+    def _on_end(self, request: Request, future: Future[Decoding]) -> None:
+        with self.lock:
+            self.futures.discard(future)
+        if future.cancelled():
+            future.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would never hear of it
+            self.inbox.put(partial(self.worker.cancel, request))
+
+    def _serve(self) -> None:
+        try:
+            while self.is_open:
+                if not self.worker.clients:
+                    self.inbox.get()()
+                self._let_coroutines_run()
+                for _ in range(self.inbox.qsize()):
+                    self.inbox.get()()
+                if self.is_open:
+                    self.worker.turn()
+        except BaseException as error:  # no request's own fault, so nobody may be left waiting
+            with self.lock:
+                self.is_open, futures = False, list(self.futures)
+            for future in futures:
+                with contextlib.suppress(Exception):
+                    future.set_exception(error)
+        finally:
+            self.worker.clear()
+            self.inbox, self.woken = SimpleQueue(), set()
+            self.stopped.set_result(None)
+
+    def _let_coroutines_run(self) -> None:
+        """Their next requests then share one call, and do not trickle in while it runs."""
+        with self.lock:
+            loops, self.woken = self.woken, set()
+        for loop in loops:
+            have_run, seen = threading.Event(), self.inbox.qsize()
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(_after_hops, _HOPS, have_run)
+                while not have_run.wait(_SILENCE) and seen < self.inbox.qsize() < self.worker.queue.max_rows:
+                    seen = self.inbox.qsize()
+        with self.lock:
+            self.woken -= loops  # what has just been sent has been waited for
+
+
+def _after_hops(count: int, event: threading.Event) -> None:
+    if count:
+        asyncio.get_running_loop().call_soon(_after_hops, count - 1, event)
+    else:
+        event.set()
+
+
+def _in_these_modes(run: Callable[[], None], device: str) -> Callable[[], None]:
+    """The function under this thread's grad, inference and autocast modes, which torch keeps by thread."""
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast = torch.autocast(device, torch.get_autocast_dtype(device)) if casts else contextlib.nullcontext()
+
+    def wrapped() -> None:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), autocast:
+            run()
+
+    return wrapped

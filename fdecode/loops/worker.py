@@ -1,0 +1,208 @@
+"""One turn of the engine: a model call for many requests, and then their steps. It knows nothing of threads."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar, cast
+
+import torch
+
+from fdecode.core.public import DecodeError, Model, State, forward, forward_all
+from fdecode.extend import count_calls, trim
+from fdecode.loops.batches import Batch, Request, records_activations
+from fdecode.loops.donors import Donors
+from fdecode.loops.queue import Queue
+from fdecode.loops.run import Decoding, check_no_row_failed, is_finished
+from fdecode.processors.failures import collecting
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Client:
+    """Whoever waits for a request."""
+
+    future: Future[Decoding] = field(default_factory=Future)
+    watch: Callable[[Decoding], bool] | None = None  # is given each state, and says whether to go on
+    reasons: list[str] = field(default_factory=list)  # why rows failed
+    shares: bool = True  # whether it takes prefixes from others, and gives them its own
+    before_loan: Batch | None = None  # kept until its prefill is done
+
+
+class Worker:
+    def __init__(self, model: Model, queue: Queue, donors: Donors) -> None:
+        self.model, self.queue, self.donors = model, queue, donors
+        self.clients: dict[Request, Client] = {}
+        self.tokens_reused = 0
+
+    def add(self, request: Request, state: Decoding, client: Client, *, first: bool) -> None:
+        self.clients[request] = client
+        # Sharing would change what is recorded, or tie two requests' graphs together.
+        if records_activations(state) or (self.model.differentiable and torch.is_grad_enabled()):
+            request.group, client.shares = None, False
+        if request.step is not None and is_finished(state):
+            self._finish(request, state)
+        else:
+            self.queue.add(Batch((request,), state), first=first)
+
+    def cancel(self, request: Request) -> None:
+        if self.clients.pop(request, None) is not None:
+            self.queue.drop(request)
+            self.donors.drop(request)
+
+    def clear(self) -> None:
+        """Let go of every state."""
+        self.clients.clear()
+        self.queue.clear()
+        self.donors.clear()
+
+    def turn(self) -> None:
+        self.queue.admit()
+        if any(batch.is_prefill for batch in self.queue.running):
+            self.donors.drop_stale()
+            self.queue.running = list(map(self._with_loan, self.queue.running))
+        batches = self._forward(self.queue.take())
+        while batches:
+            self._go_on(batches.pop(0))
+
+    def _with_loan(self, batch: Batch) -> Batch:
+        client = self.clients[batch.requests[0]]
+        if not batch.is_prefill or not client.shares or len(batch.requests) > 1:
+            return batch
+        if (state := self.donors.lend(cast(State, batch.state))) is batch.state:
+            return batch
+        lent, client.before_loan = replace(batch, state=state), client.before_loan or batch
+        self.tokens_reused += sum(batch.missing) - sum(lent.missing)
+        return lent
+
+    def _forward(self, batches: list[Batch]) -> list[Batch]:
+        """The batches after one model call. If that fails, they run apart, and those that fail again are ended."""
+        if not batches or not isinstance(batches[0].state, State):
+            return batches
+        if not isinstance(result := _attempt(partial(self._call, batches)), BaseException):
+            return result
+        if len(batches) > 1:
+            return [each for batch in batches for each in self._forward([batch])]
+        batch, request = batches[0], batches[0].requests[0]
+        if len(batch.requests) > 1:
+            results = [each for part in batch.apart() for each in self._forward([part])]
+            self._keep_apart_unless_one_failed(batch)
+            return results
+        client = self.clients[request]
+        if (own := client.before_loan) is not None:  # the donor may be at fault, as when a new hook steers the model
+            client.before_loan, client.shares = None, False
+            return [own]
+        if isinstance(result, DecodeError) and batch.need.tokens > self.queue.max_tokens and not batch.runs_whole:
+            request.runs_whole = True  # as it must if the model keeps no cache
+            return [Batch(batch.requests, batch.state)]
+        self._end(request, result)
+        return []
+
+    def _call(self, batches: list[Batch]) -> list[Batch]:
+        states, is_prefill = [cast(State, batch.state) for batch in batches], any(each.is_prefill for each in batches)
+        with count_calls() as counts:
+            if len(batches) == 1 and (batches[0].runs_whole or not is_prefill):
+                states = [forward(self.model, states[0])]
+            else:
+                states = forward_all(self.model, states, max_tokens=self.queue.max_tokens if is_prefill else None)
+        results, gained = [], 0
+        for before, state in zip(batches, states, strict=True):
+            after = Batch(before.requests, state)
+            gained += (gain := sum(before.missing) - sum(after.missing))
+            for part in after.apart() if before.is_prefill and any(after.cached) else ():
+                self._offer(part.requests[0], part.state)
+            # What found no room beside the others, as an image that cannot be cut, has its next call to itself.
+            results.append(after if after.is_ready or gain > 0 else replace(after, alone=True))
+        self.tokens_reused += max(0, gained - counts.tokens)
+        return results
+
+    def _go_on(self, batch: Batch) -> None:
+        clients = [self.clients[request] for request in batch.requests]
+        if not batch.is_ready or all(client.future.cancelled() for client in clients):
+            return self.queue.put_back(batch)
+        for client in clients:
+            client.before_loan = None
+        if batch.requests[0].step is None:
+            return self._end(batch.requests[0], batch.state)
+        self._step(batch)
+
+    def _step(self, batch: Batch) -> None:
+        """Step the batch. If that fails or a processor objects, step its requests singly, to find whose fault it is."""
+        is_joined = len(batch.requests) > 1
+        reasons = [] if is_joined else self.clients[batch.requests[0]].reasons
+        result = _attempt(partial(collecting, reasons, self._stepped, batch))
+        if is_joined and (reasons or isinstance(result, BaseException)):
+            for part in batch.apart():
+                self._step(part)
+            self._keep_apart_unless_one_failed(batch)
+        elif isinstance(result, BaseException):
+            self._end(batch.requests[0], result)
+        else:
+            self._deliver(*result)
+
+    def _stepped(self, batch: Batch) -> tuple[Batch, list[bool]]:
+        self.queue.check_size((batch := batch.stepped()).state)
+        return batch, batch.finished()
+
+    def _deliver(self, batch: Batch, ended: list[bool]) -> None:
+        for place, request in enumerate(batch.requests):
+            request.steps, watch = request.steps + 1, self.clients[request].watch
+            if not ended[place] and watch is None:
+                continue
+            state = batch.only([place]).state
+            if ended[place] and len(batch.requests) > 1:
+                state = trim(cast(State, state), cache=True)
+            goes_on = watch is None or watch(state)
+            if ended[place]:
+                self._finish(request, state)
+            elif not goes_on:
+                ended[place] = True
+                self._end(request, state)
+        self.queue.put_back(batch, without=ended)
+
+    def _keep_apart_unless_one_failed(self, batch: Batch) -> None:
+        """If each went well by itself, it was the join that failed."""
+        if all(request in self.clients for request in batch.requests):
+            for request in batch.requests:
+                request.group = None
+
+    def _offer(self, request: Request, state: Decoding) -> None:
+        if isinstance(state, State) and self.clients[request].shares:
+            self.donors.hold(request, state)
+
+    def _finish(self, request: Request, state: Decoding) -> None:
+        error = _attempt(lambda: check_no_row_failed(state.state, self.clients[request].reasons))
+        if error is None and request.steps:
+            self._offer(request, state)
+        self._end(request, state if error is None else error)
+
+    def _end(self, request: Request, outcome: Decoding | BaseException) -> None:
+        future = self.clients.pop(request).future
+        with contextlib.suppress(InvalidStateError):  # it may just have been cancelled
+            if isinstance(outcome, BaseException):
+                self.donors.drop(request)
+                future.set_exception(outcome)
+            else:
+                self.donors.let_go(request)
+                future.set_result(outcome)
+
+
+def _attempt(run: Callable[[], T]) -> T | BaseException:
+    """The function's result, or what it raised."""
+
+    # A generator's frame has no link to its caller's, so the error's traceback keeps no other request alive.
+    def outcomes() -> Iterator[T | BaseException]:
+        try:
+            result = run()
+        except KeyboardInterrupt:
+            raise
+        except StopIteration as error:  # which no coroutine can be given
+            yield RuntimeError("A step raised StopIteration.").with_traceback(error.__traceback__)
+        except BaseException as error:
+            yield error
+        else:
+            yield result
+
+    return next(outcomes())
