@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import gc
-import os
 import signal
 import threading
 import time
@@ -190,15 +189,17 @@ def test_an_idle_engine_runs_no_code():
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_ctrl_c_ends_it_even_inside_a_step_that_never_returns(is_async, request):
+def test_ctrl_c_ends_it_even_inside_a_step_that_goes_on_and_on(is_async, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    model = toys.counter()
+    model, outlasted = toys.counter(), []
 
     def stuck(state):
-        os.kill(os.getpid(), signal.SIGINT)
-        while True:
+        time.sleep(0.2)  # asyncio misses a signal that comes just as it begins to wait
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        for _ in range(3000):
             time.sleep(0.01)
+        outlasted.append(state)
 
     async def main():
         async with fd.Engine(model) as engine:
@@ -211,4 +212,4 @@ def test_ctrl_c_ends_it_even_inside_a_step_that_never_returns(is_async, request)
             engine.submit(stuck, start(model, [0])).result()
     for thread in engine_threads():
         thread.join(60)
-    assert not engine_threads()
+    assert not engine_threads() and not outlasted
