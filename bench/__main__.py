@@ -22,6 +22,9 @@ SUITES = (
     "assisted",
     "transforms",
     "batching",
+    "engine",
+    "loops",
+    "soak",
 )
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 

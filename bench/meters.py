@@ -35,12 +35,13 @@ def with_peak_memory(run: Callable[[], Any]) -> tuple[Any, float | None]:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse, unseen, what an earlier one freed
     _RESET.write_text("5")
-    before, result = _peak(), run()
-    return result, _peak() - before
+    before, result = resident_bytes("VmHWM"), run()
+    return result, resident_bytes("VmHWM") - before
 
 
-def _peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0])
+def resident_bytes(kind: str = "VmRSS") -> int:
+    """The resident set now, or with "VmHWM" at its highest. It needs Linux."""
+    return 1024 * int(re.findall(rf"{kind}:\s*(\d+)", _STATUS.read_text())[0])
 
 
 def peak_bytes(run: Callable[[], object]) -> int:

@@ -1,6 +1,5 @@
 """Decode the requests of a prompts file in shared batches, each under its own settings."""
 
-import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,8 +14,11 @@ from fdecode.cli.answers import Answerer, Rules
 from fdecode.cli.fields import Json
 from fdecode.cli.prompts import Request, short_hash
 from fdecode.cli.templates import turn_text
+from fdecode.loops.donors import Donors
 from fdecode.processors.failures import collecting
 from fdecode.processors.rule import Logits
+
+_KEEP_TOKENS = 4096  # of earlier prompts, besides those of the latest prefill
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Jobs:
         self.waiting: deque[_Job] = deque()  # for a later turn
         self.running: dict[int, tuple[_Job, Rules]] = {}
         self.ended: deque[tuple[Request, Json]] = deque()
+        self.donors = Donors(answerer.model, _KEEP_TOKENS)
 
     def outcomes(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Json]]:
         """Each request with its outcome, in the order in which they end."""
@@ -72,8 +75,18 @@ class Jobs:
     def _finished_rows(self, states: Iterable[fd.State]) -> Iterator[fd.State]:
         if self.answerer.num_beams > 1 or self.answerer.drafter is not None:
             return self._searched(states)
-        step = functools.partial(fd.sample_step, self.answerer.model, process=fd.chain(self._process, self._greedy))
-        return (row for _, row in fd.run_continuous(step, states, batch_size=self.arguments.batch_size))
+        return (row for _, row in fd.run_continuous(self._step, states, batch_size=self.arguments.batch_size))
+
+    def _step(self, state: fd.State) -> fd.State:
+        state = state if state.new_length.any() else self._prefilled(state)
+        return fd.sample_step(self.answerer.model, state, process=fd.chain(self._process, self._greedy))
+
+    def _prefilled(self, state: fd.State) -> fd.State:
+        """New prompts run only what earlier ones have not."""
+        state = fd.forward(self.answerer.model, self.donors.lend(state))
+        self.donors.let_go(self)
+        self.donors.hold(self, state)
+        return state
 
     def _searched(self, states: Iterable[fd.State]) -> Iterator[fd.State]:
         """A search has a state of its own, which takes no newcomers, so it runs in fixed batches."""
@@ -81,7 +94,7 @@ class Jobs:
             while batch := list(islice(alike, self.arguments.batch_size)):
                 rules = replace(self._rules_of(batch[0])[0], process=self._process)
                 try:
-                    state = fd.run(*self.answerer.search(fd.concat_rows(batch), rules)).state
+                    state = fd.run(*self.answerer.search(self._prefilled(fd.concat_rows(batch)), rules)).state
                 except fd.DecodeError as error:
                     if (state := error.state) is None:
                         raise

@@ -9,7 +9,7 @@ from operator import attrgetter
 from fdecode.core.public import DecodeError, Model, State, forward, select_rows, with_cache, with_logits, with_stop
 from fdecode.extend import cached_length, trim
 
-_MOST_KEPT = 256  # however short they are, since a state holds more than its tokens
+_MOST_KEPT = 64  # however short they are, since a state holds more than its tokens
 _NEIGHBOURS = 2  # on each side. The nearest has the longest prefix, but perhaps another image or adapter
 _by_ids = attrgetter("ids")
 
@@ -44,6 +44,8 @@ class Donors:
     def hold(self, owner: Hashable, state: State) -> None:
         """Offer the state's rows, in place of those that the owner had."""
         self.drop(owner)
+        if self.model.is_encoder_decoder:  # its cache is mostly the encoder's, which no count of tokens bounds
+            return
         self.held[owner], state = [], with_stop(with_logits(state, None), None)
         for row, (ids, cached) in enumerate(zip(_ids(state), cached_length(state).tolist(), strict=True)):
             if cached:

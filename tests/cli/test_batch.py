@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import fdecode as fd
 from fdecode.cli.lines import MAX_LINE
 from fdecode.cli.terminal import printable
 from tests.cli.support import TOKENIZER, read, save_model
@@ -27,6 +28,15 @@ def test_each_line_gets_what_generate_gives_with_its_settings(batch, generate, o
         assert (result["index"], result["id"], printable(result["text"])) == (index, f"p{index}", text)
     assert [result["finish_reason"] for result in read(output)][2::2] == ["length", "eos"]
     assert search[:1] == ["--num-beams"] or read(output)[3]["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("search", [[], ["--num-beams", "2"]])
+def test_what_prompts_have_in_common_runs_once(batch, search):
+    system = "Once upon a time " * 6
+    lines = [{"system": system, "prompt": letter, "max_new_tokens": 1} for letter in "abcdef"]
+    with fd.extend.count_calls() as counts:
+        assert batch(lines, *search)[0] == 0
+    assert len(TOKENIZER.encode(system)) < counts.tokens < 2 * len(TOKENIZER.encode(system))
 
 
 def test_chats_reach_the_template_as_people_write_them(batch, prompted):

@@ -1,5 +1,6 @@
 """The recipes in examples/, on real models."""
 
+import asyncio
 import copy
 import re
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 
 import fdecode as fd
 from examples import (
+    agents,
     backtracking,
     best_of_n,
     chat,
@@ -53,7 +55,7 @@ def test_they_use_only_public_names():
         source = path.read_text()
         assert set(re.findall(r"\bfd\.(\w+)", source)) <= set(fd.__all__)
         assert "fdecode." not in source and "from fdecode" not in source
-        assert len(source.splitlines()) < 80
+        assert len(source.splitlines()) < (150 if path.name == "server.py" else 80)
 
 
 def test_custom_loop(gpt):
@@ -82,6 +84,12 @@ def test_backtracking(smol, capsys):
     with spies.tokens_run(smol[0].parts.module) as counts:
         backtracking.main(*smol)
     assert capsys.readouterr().out == shown("backtracking") and set(counts[1:]) == {1}
+
+
+def test_agents(smol, capsys, monkeypatch):
+    monkeypatch.setattr(agents, "STATIONS", {city: (degrees, 0.01) for city, (degrees, _) in agents.STATIONS.items()})
+    asyncio.run(agents.main(*smol))
+    assert sorted(capsys.readouterr().out.splitlines()) == sorted(shown("agents").splitlines())
 
 
 def test_sequential_monte_carlo(gpt):

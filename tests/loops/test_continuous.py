@@ -52,6 +52,18 @@ def test_memory_is_bounded_and_prompts_are_read_as_needed():
     assert all(state.cache is None and state.new_mask.all() for _, state in results)
 
 
+def test_unlike_prompts_are_stepped_apart_and_equal_stops_together():
+    model, sizes = toys.counter(), []
+
+    def step(state):
+        sizes.append(state.batch_size)
+        return fd.greedy_step(model, state)
+
+    prompts = [fd.init(model, [0], max_new_tokens=9, stop=fd.stop_sequences([[last]])) for last in (2, 1, 2)]
+    assert [(index, int(row.new_length)) for index, row in fd.run_continuous(step, prompts)] == [(1, 1), (0, 2), (2, 2)]
+    assert sizes == [2, 1, 2]
+
+
 def test_a_failed_row_does_not_stop_the_others():
     model = toys.markov([[0.0, 1.0, 0.0], [0.0, 1.0, 0.0], [torch.nan] * 3])
     prompts = [fd.init(model, [token], max_new_tokens=2) for token in (2, 0)]
