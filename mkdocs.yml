@@ -21,6 +21,7 @@ nav:
   - extending.md
   - text.md
   - loops.md
+  - engine.md
   - saving.md
   - transforms.md
   - cli.md

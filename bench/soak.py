@@ -61,7 +61,7 @@ def _request(model: fd.Model, other: fd.Model, index: int) -> fd.State:
     """One of 8 system prompts of 16 tokens, up to 40 tokens of its own, and a budget."""
     chance = random.Random(index)
     prompt = [*range(index % 8, 128, 8), *chance.choices(range(VOCAB), k=chance.randint(1, 40))]
-    budget = 1000 if _is_cancelled(index) else chance.randint(2, 12)
+    budget = 1000 if _is_cancelled(index) else chance.randint(2, 8)
     state = fd.init(model, prompt, max_new_tokens=budget, eos_token_id=[], seed=index)
     state = fd.with_extras(state, fault=[_fault(index)])
     return fd.forward(other, state) if _fault(index) == STALE else state

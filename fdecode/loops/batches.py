@@ -84,7 +84,7 @@ class Batch:
         """The requests at these places, of which there must be some."""
         if len(places) == len(self.requests):
             return self
-        state = trim(select_rows(cast(State, self.state), places))
+        state = trim(select_rows(cast(State, self.state), places, keep_keys=True))
         return Batch(tuple(self.requests[place] for place in places), state)
 
     def apart(self) -> list[Batch]:

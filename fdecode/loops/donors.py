@@ -49,7 +49,7 @@ class Donors:
         self.held[owner], state = [], with_stop(with_logits(state, None), None)
         for row, (ids, cached) in enumerate(zip(_ids(state), cached_length(state).tolist(), strict=True)):
             if cached:
-                own = state if state.batch_size == 1 else select_rows(state, [row])
+                own = state if state.batch_size == 1 else select_rows(state, [row], keep_keys=True)
                 self.held[owner].append(donor := _Donor(ids[:cached], trim(own, cache=True)))
                 insort(self.index, donor, key=_by_ids)
 
