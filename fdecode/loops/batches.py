@@ -55,6 +55,11 @@ class Batch:
         return max(self.missing, default=0) > 1
 
     @property
+    def is_decode(self) -> bool:
+        """Whether it is sure to run one token of each row at most. Some models run finished rows too."""
+        return self.is_ready or self.missing == [1] * self.rows
+
+    @property
     def is_ready(self) -> bool:
         """Whether its step can be called. A search makes its own model calls."""
         return not isinstance(self.state, State) or self.state.logits is not None
@@ -62,7 +67,7 @@ class Batch:
     @property
     def runs_whole(self) -> bool:
         """Whether it is a prefill that must not be cut. A record would have only the last part."""
-        return self.is_prefill and (self.requests[0].runs_whole or records_activations(self.state))
+        return not self.is_decode and (self.requests[0].runs_whole or records_activations(self.state))
 
     @cached_property
     def need(self) -> Need:

@@ -46,8 +46,9 @@ class Donors:
         self.drop(owner)
         if self.model.is_encoder_decoder:  # its cache is mostly the encoder's, which no count of tokens bounds
             return
+        rows = zip(_ids(state), cached_length(state).tolist(), strict=True)
         self.held[owner], state = [], with_stop(with_logits(state, None), None)
-        for row, (ids, cached) in enumerate(zip(_ids(state), cached_length(state).tolist(), strict=True)):
+        for row, (ids, cached) in enumerate(rows):
             if cached:
                 own = state if state.batch_size == 1 else select_rows(state, [row], keep_keys=True)
                 self.held[owner].append(donor := _Donor(ids[:cached], trim(own, cache=True)))

@@ -71,10 +71,11 @@ class Worker:
         client = self.clients[batch.requests[0]]
         if not batch.is_prefill or not client.shares or len(batch.requests) > 1:
             return batch
-        if (state := self.donors.lend(cast(State, batch.state))) is batch.state:
+        lent = replace(batch, state=self.donors.lend(cast(State, batch.state)))
+        if lent.state is batch.state or (gain := sum(batch.missing) - sum(lent.missing)) <= 0:
             return batch
-        lent, client.before_loan = replace(batch, state=state), client.before_loan or batch
-        self.tokens_reused += sum(batch.missing) - sum(lent.missing)
+        client.before_loan = client.before_loan or batch
+        self.tokens_reused += gain
         return lent
 
     def _forward(self, batches: list[Batch]) -> list[Batch]:
@@ -94,23 +95,26 @@ class Worker:
         if (own := client.before_loan) is not None:  # the donor may be at fault, as when a new hook steers the model
             client.before_loan, client.shares = None, False
             return [own]
-        if isinstance(result, DecodeError) and batch.need.tokens > self.queue.max_tokens and not batch.runs_whole:
+        if isinstance(result, DecodeError) and not batch.is_decode and not request.runs_whole:
             request.runs_whole = True  # as it must if the model keeps no cache
             return [Batch(batch.requests, batch.state)]
         self._end(request, result)
         return []
 
     def _call(self, batches: list[Batch]) -> list[Batch]:
-        states, is_prefill = [cast(State, batch.state) for batch in batches], any(each.is_prefill for each in batches)
+        states = [cast(State, batch.state) for batch in batches]
+        limit = None if all(batch.is_decode or batch.runs_whole for batch in batches) else self.queue.max_tokens
         with count_calls() as counts:
-            if len(batches) == 1 and (batches[0].runs_whole or not is_prefill):
-                states = [forward(self.model, states[0])]
+            if len(states) == 1 and limit is None:
+                states = [forward(self.model, states[0])]  # which has a short cut for a decode step
             else:
-                states = forward_all(self.model, states, max_tokens=self.queue.max_tokens if is_prefill else None)
+                states = forward_all(self.model, states, max_tokens=limit)
         results, gained = [], 0
         for before, state in zip(batches, states, strict=True):
             after = Batch(before.requests, state)
             gained += (gain := sum(before.missing) - sum(after.missing))
+            if gain < 0:  # the model could not go on from its cache, so another loan would only undo its progress
+                self.clients[before.requests[0]].shares = False
             for part in after.apart() if before.is_prefill and any(after.cached) else ():
                 self._offer(part.requests[0], part.state)
             # What found no room beside the others, as an image that cannot be cut, has its next call to itself.

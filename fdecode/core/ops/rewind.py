@@ -87,6 +87,8 @@ def rewind_limit(state: State) -> int:
 def cached_length(state: State) -> Int[Tensor, "batch"]:
     """How many of each row's first tokens are in its cache, where the next `forward` can go on from them.
 
+    Without logits, a live row's last token is never among them, since it must run again.
+
     >>> state = fd.forward(counter, fd.init(counter, [[0, 1, 2]], max_new_tokens=2))
     >>> fd.extend.cached_length(fd.append(state, [3])).tolist()
     [3]
@@ -94,8 +96,10 @@ def cached_length(state: State) -> Int[Tensor, "batch"]:
     check_state(state)
     if (cache := state.cache) is None:
         return torch.zeros_like(state.new_length)
-    if cache.pending is not None or not state.batch_size:
-        return cache.cached_length
-    length = cache.cached_length if cache.left_padding else cache.cached_length.clamp(max=cache.cached_length.min())
+    length, needs_logits = cache.cached_length, state.logits is None
+    if cache.pending or (cache.pending is not None and not needs_logits) or not state.batch_size:
+        return length
+    length = length.minimum(state.length - (needs_logits & ~state.finished).long())
+    length = length if cache.left_padding else length.clamp(max=length.min())
     limit = rewind_limit(state)
     return length if limit == UNLIMITED else length * (cache.mask.sum(1) - length <= limit).all()
