@@ -31,6 +31,7 @@ class Batch:
     requests: tuple[Request, ...]
     state: Decoding
     alone: bool = False  # its next `forward` shares no call
+    was_cut: bool = False  # its last `forward` did not get to the logits
 
     @cached_property
     def rows(self) -> int:
@@ -57,7 +58,7 @@ class Batch:
     @property
     def is_decode(self) -> bool:
         """Whether it is sure to run one token of each row at most. Some models run finished rows too."""
-        return self.is_ready or self.missing == [1] * self.rows
+        return self.is_ready or (self.missing == [1] * self.rows and not self.was_cut)
 
     @property
     def is_ready(self) -> bool:

@@ -111,7 +111,7 @@ class Worker:
                 states = forward_all(self.model, states, max_tokens=limit)
         results, gained = [], 0
         for before, state in zip(batches, states, strict=True):
-            after = Batch(before.requests, state)
+            after = Batch(before.requests, state, was_cut=state.logits is None)
             gained += (gain := sum(before.missing) - sum(after.missing))
             if gain < 0:  # the model could not go on from its cache, so another loan would only undo its progress
                 self.clients[before.requests[0]].shares = False
