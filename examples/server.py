@@ -10,7 +10,7 @@ from typing import Any, Literal
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import AliasChoices, BaseModel, Field, TypeAdapter, conint, conlist
+from pydantic import AliasChoices, BaseModel, Field, TypeAdapter, conint, conlist, create_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 import fdecode as fd
@@ -18,13 +18,15 @@ import fdecode as fd
 MODEL, MAX_BYTES, MAX_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2**18, 4096
 SAMPLING = fd.chain(fd.temperature("temperature"), fd.top_p("top_p"))  # by row, so that requests share one step
 REASONS = {fd.Finish.LENGTH: "length", fd.Finish.STOP: "stop", fd.Finish.EOS: "stop"}
+TEMPLATE = {"add_generation_prompt": True, "sanitize_control_tokens": True, "return_dict": False}
 Json = dict[str, Any]
+Message = create_model("Message", role=Literal["system", "user", "assistant"], content=str)
 
 
 class Body(BaseModel, extra="forbid"):
     model: str
     prompt: str | None = None
-    messages: conlist(dict[Literal["role", "content"], str], min_length=1) | None = None
+    messages: conlist(Message, min_length=1) | None = None
     max_tokens: int = Field(256, ge=1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens"))
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -35,6 +37,7 @@ class Body(BaseModel, extra="forbid"):
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: Json = {"type": "text"}
     stream: bool = False
+    stream_options: dict[Literal["include_usage"], bool] = {}  # every chunk has the usage so far
 
 
 def error(status: int, cause: object) -> JSONResponse:
@@ -61,6 +64,8 @@ class Server:
             body = Body.model_validate({name: value for name, value in fields.items() if value is not None})
             if (body.messages is not None, body.prompt is None) != (is_chat, is_chat):
                 return error(400, "A chat takes `messages`, and a completion takes a `prompt`.")
+            if body.top_logprobs and not (is_chat and body.logprobs):
+                return error(400, "`top_logprobs` is for a chat with `logprobs`.")
             if body.model != MODEL:
                 return error(404, f"This server has only the model {MODEL}.")
             first = asyncio.create_task(anext(replies := self.replies(body)))
@@ -75,9 +80,8 @@ class Server:
         return JSONResponse(reply)
 
     def start(self, body: Body) -> fd.State:
-        options = {"add_generation_prompt": True, "sanitize_control_tokens": True, "return_dict": False}
-        chat = partial(self.tokenizer.apply_chat_template, **options)
-        ids = chat(body.messages) if body.messages else self.tokenizer.encode(body.prompt)
+        chat = [message.model_dump() for message in body.messages or ()]
+        ids = self.tokenizer.apply_chat_template(chat, **TEMPLATE) if chat else self.tokenizer.encode(body.prompt)
         if len(ids) + body.max_tokens > MAX_TOKENS:
             raise ValueError(f"The prompt's {len(ids)} tokens and `max_tokens` may come to {MAX_TOKENS} at most.")
         options = {"stop": fd.stop_strings(body.stop, self.tokenizer) if body.stop else None, "seed": body.seed}
@@ -98,33 +102,32 @@ class Server:
         kind = "chat.completion" + ".chunk" * body.stream if body.messages else "text_completion"
         head = {"id": f"cmpl-{time.time_ns()}", "object": kind, "created": int(time.time()), "model": MODEL}
         step = partial(fd.sample_step, self.model, process=fd.chain(self.grammar(body), SAMPLING))
-        start = sent = state = self.start(body)
-        pieces, texts = fd.stream(lambda _: state, start, self.tokenizer), [""] * body.n
-        async for state in self.engine.iterate(step, start):
-            texts = [text + piece for text, piece in zip(texts, next(pieces)[1], strict=True)]
+        sent, texts = self.start(body), [""] * body.n
+        async for state, pieces in self.engine.stream(step, sent, self.tokenizer):
+            texts = [text + piece for text, piece in zip(texts, pieces, strict=True)]
             if body.stream or state.finished.all():
                 count = sum(map(len, fd.completions(state)))  # raises if a row has failed
-                used = {"prompt_tokens": int(start.length[0]), "completion_tokens": count}
+                used = {"prompt_tokens": int((state.length - state.new_length)[0]), "completion_tokens": count}
                 rows = (row for row in range(body.n) if not sent.finished[row])
                 choices = [self.choice(body, sent, state, row, texts[row]) for row in rows]
                 yield head | {"choices": choices, "usage": used | {"total_tokens": sum(used.values())}}
                 sent, texts = state, [""] * body.n
 
     def choice(self, body: Body, sent: fd.State, state: fd.State, row: int, text: str) -> Json:
-        said = {"delta" if body.stream else "message": {"role": "assistant", "content": text}}
-        choice = {"index": row, "finish_reason": REASONS.get(int(state.finish_reason[row])), "logprobs": None}
-        if body.logprobs is not False:
-            choice["logprobs"] = self.logprobs(body, state, (row, slice(sent.new_length[row], state.new_length[row])))
-        return choice | (said if body.messages else {"text": text})
+        new = slice(int(sent.new_length[row]), int(state.new_length[row]))
+        message = {"content": text} if new.start else {"role": "assistant", "content": text}
+        said = {"delta" if body.stream else "message": message} if body.messages else {"text": text}
+        logprobs = None if body.logprobs is False else self.logprobs(body, state, (row, new))
+        return said | {"index": row, "finish_reason": REASONS.get(int(state.finish_reason[row])), "logprobs": logprobs}
 
     def logprobs(self, body: Body, state: fd.State, span: tuple[int, slice]) -> Json:
         count, spell = body.top_logprobs if body.messages else body.logprobs, self.tokenizer.batch_decode
         tokens, values = spell(state.new_ids[span][:, None]), state.record.raw_logprobs[span].tolist()
         top = zip(*(each[span][:, :count] for each in state.tracks["top"]), strict=True)
         tops = [list(zip(spell(ids[:, None]), logprobs.tolist(), strict=False)) for ids, logprobs in top]
-        if not body.messages:
-            return {"tokens": tokens, "token_logprobs": values, "top_logprobs": list(map(dict, tops))}
-        tops = [[{"token": token, "logprob": value, "bytes": None} for token, value in each] for each in tops]
+        if not body.messages:  # of tokens with the same text, the likeliest counts
+            return {"tokens": tokens, "token_logprobs": values, "top_logprobs": [dict(top[::-1]) for top in tops]}
+        tops = [[{"token": token, "logprob": value, "bytes": None} for token, value in top] for top in tops]
         entries = zip(tokens, values, tops, strict=True)
         return {"content": [{"token": t, "logprob": v, "bytes": None, "top_logprobs": top} for t, v, top in entries]}
 

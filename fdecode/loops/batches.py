@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from fdecode.core.public import DecodeError, State, concat_rows, select_rows
-from fdecode.extend import cached_length, trim
+from fdecode.extend import cached_length, eos_mask, trim
 from fdecode.loops.run import Decoding, is_finished
 from fdecode.loops.scheduler import Need
 
@@ -20,7 +20,10 @@ Step = Callable[[Any], Decoding]  # it takes the kind of state that it was given
 class Request:
     step: Step | None  # None if it asks only for a `forward`
     steps: int = 0  # taken so far
-    group: int | None = 0  # it joins only requests of the same group, and with None, no others
+    joins: bool = True  # whether it may be stepped in one batch with others
+    shares_calls: bool = True  # whether it may be in one model call with others
+    refusals: int = 0  # how often a join that looked possible was refused
+    eos: tuple[int, ...] | None = None  # its state's, once they have been looked up
     runs_whole: bool = False  # its prefills cannot be cut
 
 
@@ -74,7 +77,8 @@ class Batch:
     def need(self) -> Need:
         """It counts padding, which only some models run."""
         tokens = 0 if self.is_ready else self.rows * max(self.missing, default=1)
-        return Need(self.rows, tokens, self.alone or self.runs_whole or not isinstance(self.state, State))
+        shares = isinstance(self.state, State) and self.requests[0].shares_calls
+        return Need(self.rows, tokens, alone=self.alone or self.runs_whole or not shares)
 
     def stepped(self) -> Batch:
         state = cast(Step, self.requests[0].step)(self.state)
@@ -124,15 +128,18 @@ def merge(batches: list[Batch], max_rows: int, max_tokens: int) -> list[Batch]:
 
 
 def _kind(batch: Batch) -> Hashable:
-    """What batches must agree in, besides all that `concat_rows` checks."""
+    """Only batches that agree in this are tried together. `concat_rows` has the last word."""
     request, state = batch.requests[0], batch.state
-    if request.step is None or request.group is None or batch.need.alone or batch.rows != len(batch.requests):
+    if request.step is None or not request.joins or batch.need.alone or batch.rows != len(batch.requests):
         return batch
     assert isinstance(state, State)
     # A mixed join would drop logits or caches, or pad decode steps to the length of a prompt.
     phase = batch.is_ready, batch.is_prefill, any(batch.cached)
     extras = frozenset((name, tensor.dtype) for name, tensor in state.extras.items())
-    return request.group, phase, extras, *map(_identity, (request.step, state.stop, *state.record.trackers))
+    if request.eos is None:
+        request.eos = tuple(eos_mask(state).nonzero().flatten().tolist())
+    functions = map(_identity, (request.step, state.stop, *state.record.trackers))
+    return phase, extras, request.eos, state.record.kinds, request.refusals, *functions
 
 
 def _identity(value: object) -> Hashable:
@@ -152,7 +159,10 @@ def _fit(batches: list[Batch], max_rows: int, max_tokens: int) -> bool:
 
 
 def _joined(batches: list[Batch], max_tokens: int) -> list[Batch]:
-    """One batch, and then those that could not join it. They move on to the next group, to meet each other there."""
+    """One batch, and then those that could not join it.
+
+    Their refusal changes their kind, so the next turn tries them with each other, and not with this batch again.
+    """
     if len(batches) > 2 and (whole := _concat(batches, max_tokens)):
         return [whole]
     first, refused = batches[0], []
@@ -162,7 +172,7 @@ def _joined(batches: list[Batch], max_tokens: int) -> list[Batch]:
         else:
             refused.append(other)
     for request in (request for other in refused for request in other.requests):
-        request.group = cast(int, request.group) + 1
+        request.refusals += 1
     return [first, *refused]
 
 

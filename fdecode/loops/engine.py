@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future, wait
-from itertools import chain, repeat
 from typing import NamedTuple, cast
 
 from fdecode.core.public import DecodeError, Model, State
@@ -16,11 +15,12 @@ from fdecode.loops.batches import Request, Step
 from fdecode.loops.donors import Donors
 from fdecode.loops.queue import Queue
 from fdecode.loops.run import Decoding, S, is_finished
-from fdecode.loops.thread import EngineThread
+from fdecode.loops.stream import NewText
+from fdecode.loops.thread import GRACE, EngineThread
 from fdecode.loops.worker import Client, Worker
+from fdecode.text.tokenizer import Tokenizer
 
 _AHEAD = 8  # steps that `iterate` may take before its reader has seen them
-_GRACE = 0.5  # seconds that Ctrl-C waits for the thread, before it is passed on and after
 
 
 class Stats(NamedTuple):
@@ -78,25 +78,32 @@ class Engine:
         check_state(state)
         return cast(State, await self._ask(None, state))
 
-    async def iterate(self, step: Callable[[S], S], state: S) -> AsyncIterator[S]:
+    async def iterate(self, step: Callable[[S], S], state: S) -> AsyncGenerator[S, None]:
         """As `fd.iterate`, but it may be a few steps ahead of its reader. Leaving the loop frees its rows."""
-        reasons: list[str] = []
-        for resumes in chain([False], repeat(True)):
-            feed = _Feed(self._opened())
-            future = self._send(_checked(step), state, Client(watch=feed.put, reasons=reasons), resumes=resumes)
-            try:
-                feed.end_with(future)
-                while (following := await feed.get()) is not None:
-                    yield (state := cast(S, following))
-                await asyncio.wrap_future(future)  # raises if it failed or was cancelled
-            finally:
-                future.cancel()
-            if is_finished(state):
-                return
+        feed = _Feed(self._opened(), request := Request(_checked(step)))
+        future = self._send(request, state, Client(watch=feed.put))
+        del state  # lets go of its cache
+        try:
+            future.add_done_callback(lambda _: feed.put(None))
+            while (following := await feed.get()) is not None:
+                yield cast(S, following)
+            await asyncio.wrap_future(future)  # raises if it failed or was cancelled
+        finally:
+            future.cancel()
+
+    async def stream(
+        self, step: Callable[[S], S], state: S, tokenizer: Tokenizer, *, skip_special_tokens: bool = True
+    ) -> AsyncGenerator[tuple[S, list[str]], None]:
+        """As `fd.stream`: the states of `iterate`, each with its rows' new text."""
+        is_finished(state)  # raises for what is no state
+        text = NewText(state.state, tokenizer, skip_special_tokens=skip_special_tokens)
+        async with contextlib.aclosing(self.iterate(step, state)) as states:
+            async for state in states:
+                yield state, text.since_last(state.state)
 
     def submit(self, step: Callable[[S], S], state: S) -> Future[S]:
         """`run` for threads. The future can be cancelled until it is done."""
-        return cast(Future[S], self._send(_checked(step), state, Client()))
+        return cast(Future[S], self._send(Request(_checked(step)), state, Client()))
 
     @property
     def stats(self) -> Stats:
@@ -113,35 +120,39 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         (thread := self._opened()).close()
-        if not wait([thread.stopped], _patience(kind)).done:
+        if kind is KeyboardInterrupt:
             thread.interrupt()
-            wait([thread.stopped], _GRACE)
+        else:
+            wait([thread.stopped], GRACE if kind is asyncio.CancelledError else None)
 
     async def __aenter__(self) -> Engine:
         return self.__enter__()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            return self.__exit__(kind)
         (thread := self._opened()).close()
-        stopped = [asyncio.wrap_future(thread.stopped)]
-        if not (await asyncio.wait(stopped, timeout=_patience(kind)))[0]:
-            thread.interrupt()
-            await asyncio.wait(stopped, timeout=_GRACE)
+        # Under `asyncio.run`, Ctrl-C comes as a cancellation. The thread then ends by itself, or when Python exits.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(
+                asyncio.wrap_future(thread.stopped), GRACE if kind is asyncio.CancelledError else None
+            )
 
     def _opened(self) -> EngineThread:
         if self._thread is None:
             raise DecodeError("An `Engine` works only inside its block: `with fd.Engine(model) as engine:`.")
         return self._thread
 
-    def _send(self, step: Step | None, state: Decoding, client: Client, *, resumes: bool = False) -> Future[Decoding]:
+    def _send(self, request: Request, state: Decoding, client: Client) -> Future[Decoding]:
         is_finished(state)  # raises for what is no state
         self._worker.queue.check_size(state)
-        self._opened().send(Request(step), state, client, resumes=resumes)
+        self._opened().send(request, state, client)
         return client.future
 
     def _ask(self, step: Step | None, state: Decoding) -> asyncio.Future[Decoding]:
         thread, loop = self._opened(), asyncio.get_running_loop()
         thread.wait_for(loop)  # other tasks may be about to ask too
-        future = self._send(step, state, Client())
+        future = self._send(Request(step), state, Client())
         future.add_done_callback(lambda _: thread.wait_for(loop))
         return asyncio.wrap_future(future)
 
@@ -149,26 +160,26 @@ class Engine:
 class _Feed:
     """The states of one request, on their way from the engine's thread to a coroutine. None follows the last."""
 
-    def __init__(self, thread: EngineThread) -> None:
-        self.thread, self.loop = thread, asyncio.get_running_loop()
-        self.states: asyncio.Queue[Decoding | None] = asyncio.Queue()
+    def __init__(self, thread: EngineThread, request: Request) -> None:
+        self.thread, self.request, self.loop = thread, request, asyncio.get_running_loop()
+        self.states: asyncio.Queue[tuple[Decoding | None, bool]] = asyncio.Queue()
         self.sent = self.read = 0
         thread.wait_for(self.loop)
 
     def put(self, state: Decoding | None) -> bool:
-        """Returns whether the reader keeps up. If not, the request ends, and the reader resumes it when it is ready."""
+        """Returns whether the reader keeps up. If not, the request is paused until it has read this state."""
         self.sent += 1
+        keeps_up = self.sent - self.read < _AHEAD
         self.thread.wait_for(self.loop)
         with contextlib.suppress(RuntimeError):  # the loop has been closed
-            self.loop.call_soon_threadsafe(self.states.put_nowait, state)
-        return self.sent - self.read < _AHEAD
-
-    def end_with(self, future: Future[Decoding]) -> None:
-        future.add_done_callback(lambda _: self.put(None))
+            self.loop.call_soon_threadsafe(self.states.put_nowait, (state, keeps_up))
+        return keeps_up
 
     async def get(self) -> Decoding | None:
-        state = await self.states.get()
+        state, kept_up = await self.states.get()
         self.read += 1
+        if not kept_up:
+            self.thread.resume(self.request)
         return state
 
 
@@ -176,8 +187,3 @@ def _checked(step: Callable[[S], S]) -> Step:
     if not callable(step) or inspect.iscoroutinefunction(step):
         raise DecodeError(f"`step` must be a plain function from a state to the next, got {step!r:.80}.")
     return step
-
-
-def _patience(kind: type[BaseException] | None) -> float | None:
-    """How long to wait for the thread. Under `asyncio.run`, Ctrl-C comes as a cancellation."""
-    return _GRACE if kind is not None and issubclass(kind, KeyboardInterrupt | asyncio.CancelledError) else None

@@ -12,21 +12,21 @@ class Queue:
     def __init__(self, max_rows: int, max_tokens: int) -> None:
         self.max_rows, self.max_tokens = max_rows, max_tokens
         # A `forward` has a line of its own, or a user's loop would wait for a whole run before each of its tokens.
-        self.waiting: dict[bool, OrderedDict[Request, Batch]] = {True: OrderedDict(), False: OrderedDict()}
+        self.runs: OrderedDict[Request, Batch] = OrderedDict()
+        self.forwards: OrderedDict[Request, Batch] = OrderedDict()
         self.running: list[Batch] = []
 
-    def add(self, batch: Batch, *, first: bool = False) -> None:
+    def line_of(self, request: Request) -> OrderedDict[Request, Batch]:
+        return self.forwards if request.step is None else self.runs
+
+    def add(self, batch: Batch) -> None:
         (request,) = batch.requests
-        line = self.waiting[request.step is None]
-        line[request] = batch
-        line.move_to_end(request, last=not first)
+        self.line_of(request)[request] = batch
 
     def admit(self) -> None:
         """Let as many begin as there is room for."""
-        for is_forward, line in self.waiting.items():
-            if not line:
-                continue
-            own = [batch for batch in self.running if (batch.requests[0].step is None) == is_forward]
+        for line in filter(None, (self.forwards, self.runs)):
+            own = [batch for batch in self.running if self.line_of(batch.requests[0]) is line]
             rows = sum(batch.rows for batch in own)
             steps = min((request.steps for batch in own for request in batch.requests), default=0)
             while line and has_room(rows, steps, self.max_rows):
@@ -48,13 +48,13 @@ class Queue:
             self.running.append(batch.only([place for place, ended in enumerate(without) if not ended]))
 
     def drop(self, request: Request) -> None:
-        if self.waiting[request.step is None].pop(request, None) is None:
+        if self.line_of(request).pop(request, None) is None:
             batches, self.running = self.running, []
             for batch in batches:
                 self.put_back(batch, without=[each is request for each in batch.requests])
 
     def clear(self) -> None:
-        self.waiting, self.running = {True: OrderedDict(), False: OrderedDict()}, []
+        self.runs, self.forwards, self.running = OrderedDict(), OrderedDict(), []
 
     def check_size(self, state: object) -> None:
         most = min(self.max_rows, self.max_tokens)

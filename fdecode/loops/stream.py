@@ -41,13 +41,23 @@ def stream(
     >>> [pieces for _, pieces in fd.stream(partial(fd.greedy_step, counter), state, letters)]
     [['b', 'e'], ['c', 'f']]
     """
-    rows = _rows(state.state, tokenizer, skip_special_tokens)
-    read, before = [0] * len(rows), state.state
+    text = NewText(state.state, tokenizer, skip_special_tokens=skip_special_tokens)
     for state in iterate(step, state):  # noqa: B020 (rebinding lets go of the first state's cache)
-        now = state.state
-        _check_only_grew(before, now)
-        pieces, read, before = _pieces(rows, now, read), now.new_length.tolist(), now
-        yield state, pieces
+        yield state, text.since_last(state.state)
+
+
+class NewText:
+    """Reads the states of one loop, in their order."""
+
+    def __init__(self, state: State, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+        self.rows = _rows(state, tokenizer, skip_special_tokens)
+        self.read, self.last = [0] * len(self.rows), state
+
+    def since_last(self, state: State) -> list[str]:
+        _check_only_grew(self.last, state)
+        pieces = _pieces(self.rows, state, self.read)
+        self.read, self.last = state.new_length.tolist(), state
+        return pieces
 
 
 def _pieces(rows: list[CompletionText], state: State, read: list[int]) -> list[str]:

@@ -1,12 +1,13 @@
 """The engine's thread. Others reach its worker only through messages, which it reads between turns."""
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import ctypes
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from queue import SimpleQueue
 
@@ -18,6 +19,7 @@ from fdecode.loops.batches import Request
 from fdecode.loops.run import Decoding
 from fdecode.loops.worker import Client, Worker
 
+GRACE = 0.5  # seconds that an interrupted program waits for the call that is running
 _HOPS = 8  # rounds of an event loop: enough for a result to pass through `gather` and `wait_for`
 _SILENCE = 0.1  # seconds without a request, after which a busy event loop is not waited for
 
@@ -35,19 +37,22 @@ class EngineThread:
             context = contextvars.copy_context()
         serve = partial(context.run, _in_these_modes(self._serve, worker.model.device.type))
         self.thread = threading.Thread(target=serve, name="fdecode engine", daemon=True)
+        atexit.register(self.interrupt)  # a thread that is inside torch when Python exits would crash it
         self.thread.start()
 
-    def send(self, request: Request, state: Decoding, client: Client, *, resumes: bool = False) -> None:
-        """A request that `resumes` an earlier one is never refused for room, and goes to the head of the line."""
+    def send(self, request: Request, state: Decoding, client: Client) -> None:
         with self.lock:
             if not self.is_open:
                 raise DecodeError("This `Engine` has been closed, since its `with` block has ended. Make another.")
-            if len(self.futures) >= self.max_waiting and not resumes:
+            if len(self.futures) >= self.max_waiting:
                 raise DecodeError(f"The engine has `max_waiting` requests already, {self.max_waiting}. Try later.")
-            self.requests += not resumes
+            self.requests += 1
             self.futures.add(client.future)
             client.future.add_done_callback(partial(self._on_end, request))
-            self.inbox.put(partial(self.worker.add, request, state, client, first=resumes))
+            self.inbox.put(partial(self.worker.add, request, state, client))
+
+    def resume(self, request: Request) -> None:
+        self.inbox.put(partial(self.worker.resume, request))
 
     def wait_for(self, loop: asyncio.AbstractEventLoop) -> None:
         """Have the next model call wait until the coroutines that are ready on this loop have run."""
@@ -63,10 +68,12 @@ class EngineThread:
         self.inbox.put(lambda: None)
 
     def interrupt(self) -> None:
-        """Pass Ctrl-C on, since Python gives it only to the main thread."""
-        if not self.stopped.done():
+        """End it at once. Python gives Ctrl-C only to the main thread, so a long call must be passed it."""
+        self.close()
+        if not wait([self.stopped], GRACE).done:
             thread, error = ctypes.c_ulong(self.thread.ident or 0), ctypes.py_object(KeyboardInterrupt)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+            wait([self.stopped], GRACE)
 
     def _on_end(self, request: Request, future: Future[Decoding]) -> None:
         with self.lock:
@@ -78,7 +85,7 @@ class EngineThread:
     def _serve(self) -> None:
         try:
             while self.is_open:
-                if not self.worker.clients:
+                if self.worker.is_idle:
                     self.inbox.get()()
                 self._let_coroutines_run()
                 for _ in range(self.inbox.qsize()):
@@ -92,6 +99,7 @@ class EngineThread:
                 with contextlib.suppress(Exception):
                     future.set_exception(error)
         finally:
+            atexit.unregister(self.interrupt)
             self.worker.clear()
             self.inbox, self.woken = SimpleQueue(), set()
             self.stopped.set_result(None)

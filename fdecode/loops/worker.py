@@ -25,7 +25,7 @@ class Client:
     """Whoever waits for a request."""
 
     future: Future[Decoding] = field(default_factory=Future)
-    watch: Callable[[Decoding], bool] | None = None  # is given each state, and says whether to go on
+    watch: Callable[[Decoding], bool] | None = None  # is given each state, and says whether to go on or pause
     reasons: list[str] = field(default_factory=list)  # why rows failed
     shares: bool = True  # whether it takes prefixes from others, and gives them its own
     before_loan: Batch | None = None  # kept until its prefill is done
@@ -35,28 +35,38 @@ class Worker:
     def __init__(self, model: Model, queue: Queue, donors: Donors) -> None:
         self.model, self.queue, self.donors = model, queue, donors
         self.clients: dict[Request, Client] = {}
+        self.paused: dict[Request, Batch] = {}  # until their readers have caught up
         self.tokens_reused = 0
 
-    def add(self, request: Request, state: Decoding, client: Client, *, first: bool) -> None:
+    @property
+    def is_idle(self) -> bool:
+        return len(self.clients) == len(self.paused)
+
+    def add(self, request: Request, state: Decoding, client: Client) -> None:
         self.clients[request] = client
-        # Sharing would change what is recorded, or tie two requests' graphs together.
-        if records_activations(state) or (self.model.differentiable and torch.is_grad_enabled()):
-            request.group, client.shares = None, False
+        if records_activations(state):  # a join would pad them, and a loan would leave some out
+            request.joins = client.shares = False
+        if self.model.differentiable and torch.is_grad_enabled():  # each must have a graph of its own
+            request.shares_calls = client.shares = False
         if request.step is not None and is_finished(state):
             self._finish(request, state)
         else:
-            self.queue.add(Batch((request,), state), first=first)
+            self.queue.add(Batch((request,), state))
+
+    def resume(self, request: Request) -> None:
+        if request in self.paused:
+            self.queue.put_back(self.paused.pop(request))
 
     def cancel(self, request: Request) -> None:
         if self.clients.pop(request, None) is not None:
+            self.paused.pop(request, None)
             self.queue.drop(request)
             self.donors.drop(request)
 
     def clear(self) -> None:
         """Let go of every state."""
-        self.clients.clear()
-        self.queue.clear()
-        self.donors.clear()
+        for holder in (self.clients, self.paused, self.queue, self.donors):
+            holder.clear()
 
     def turn(self) -> None:
         self.queue.admit()
@@ -151,26 +161,27 @@ class Worker:
         return batch, batch.finished()
 
     def _deliver(self, batch: Batch, ended: list[bool]) -> None:
+        def own_state(place: int) -> Decoding:
+            state = batch.only([place]).state
+            return trim(cast(State, state), cache=True) if len(batch.requests) > 1 else state
+
         for place, request in enumerate(batch.requests):
             request.steps, watch = request.steps + 1, self.clients[request].watch
-            if not ended[place] and watch is None:
-                continue
-            state = batch.only([place]).state
-            if ended[place] and len(batch.requests) > 1:
-                state = trim(cast(State, state), cache=True)
-            goes_on = watch is None or watch(state)
             if ended[place]:
+                state = own_state(place)
+                if watch is not None:
+                    watch(state)
                 self._finish(request, state)
-            elif not goes_on:
-                ended[place] = True
-                self._end(request, state)
-        self.queue.put_back(batch, without=ended)
+            elif watch is not None and not watch(batch.only([place]).state):
+                self.paused[request] = Batch((request,), own_state(place))
+        leaves = [is_done or request in self.paused for request, is_done in zip(batch.requests, ended, strict=True)]
+        self.queue.put_back(batch, without=leaves)
 
     def _keep_apart_unless_one_failed(self, batch: Batch) -> None:
         """If each went well by itself, it was the join that failed."""
         if all(request in self.clients for request in batch.requests):
             for request in batch.requests:
-                request.group = None
+                request.joins = False
 
     def _offer(self, request: Request, state: Decoding) -> None:
         if isinstance(state, State) and self.clients[request].shares:

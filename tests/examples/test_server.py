@@ -79,6 +79,7 @@ def test_a_stream_joins_to_the_whole_answer(chat):
         own = [part for part in parts if part.index == choice.index]
         assert "".join(part.delta.content for part in own) == choice.message.content
         assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        assert [part.delta.role for part in own] == ["assistant"] + [None] * (len(own) - 1)
         entries = [entry for part in own for entry in part.logprobs.content]
         assert [entry.token for entry in entries] == [entry.token for entry in choice.logprobs.content]
         assert {len(entry.top_logprobs) for entry in entries} == {2}
@@ -104,6 +105,8 @@ def test_a_schema_is_followed(chat):
         ({"model": "other"}, 404, "only the model"),
         ({"temperature": -1, "stream": True}, 400, "temperature"),
         ({"presence_penalty": 1}, 400, "presence_penalty"),
+        ({"messages": [{"role": "user"}]}, 400, "content"),
+        ({"top_logprobs": 2}, 400, "with `logprobs`"),
         ({"stop": [""]}, 400, "none of them empty"),
         ({"max_completion_tokens": 5000}, 400, "4096 at most"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "schema"),

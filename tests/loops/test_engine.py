@@ -81,7 +81,7 @@ def test_loops_of_the_users_own_share_their_calls():
 
 
 def test_equal_steps_and_stops_that_were_built_twice_share_a_batch():
-    model, tokenizer, sizes = toys.counter(), tokenizers.tokenizer_of(tokenizers.SORTS[0]), []
+    model, tokenizer, sizes = toys.counter(), tokenizers.tokenizer_of("byte level"), []
 
     def step(model, state):
         sizes.append(state.batch_size)
@@ -179,6 +179,28 @@ def test_iterate_gives_every_state_to_quick_and_slow_readers():
             return seen, engine.stats.requests
 
     assert asyncio.run(main()) == ([list(map(fd.completions, fd.iterate(step, state))) for state in states], 6)
+
+
+def test_a_stream_gives_the_pieces_of_fd_stream():
+    tokenizer = tokenizers.tokenizer_of("byte level")
+    model = toys.flat(len(tokenizer))
+    step, state = partial(fd.sample_step, model), start(model, [[20], [21]], 12)
+
+    async def main():
+        async with fd.Engine(model) as engine:
+            return [pieces async for _, pieces in engine.stream(step, state, tokenizer)]
+
+    assert asyncio.run(main()) == [pieces for _, pieces in fd.stream(step, state, tokenizer)]
+
+
+def test_each_request_on_a_differentiable_model_has_its_own_graph():
+    module = families.build("llama").module
+    model = fd.wrap(module, differentiable=True)
+    states = [start(model, [3, 4, last], 2, record="logprobs") for last in (5, 6)]
+    for result, state in zip(run_together(model, states)[0], states, strict=True):
+        both = result, fd.run(partial(fd.greedy_step, model), state)
+        gradients = (torch.autograd.grad(each.record.raw_logprobs.sum(), module.model.norm.weight)[0] for each in both)
+        families.assert_close(*gradients)
 
 
 def test_nobody_starves_behind_requests_that_never_end():

@@ -23,8 +23,9 @@ def start(model, prompt, budget=4, **options):
     return fd.init(model, prompt, max_new_tokens=budget, **{"eos_token_id": [], "seed": 0} | options)
 
 
-def engine_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "fdecode engine"]
+def have_ended():
+    threads = [thread for thread in threading.enumerate() if thread.name == "fdecode engine"]
+    return not any(thread.join(60) or thread.is_alive() for thread in threads)
 
 
 @pytest.mark.parametrize("error", [ValueError, SystemExit, StopIteration])
@@ -60,7 +61,7 @@ def test_a_model_that_raises_for_one_row_fails_only_that_request():
 
 
 def test_a_failed_row_raises_its_own_reason():
-    tokenizer = tokenizers.tokenizer_of(tokenizers.SORTS[0])
+    tokenizer = tokenizers.tokenizer_of("byte level")
     model = toys.flat(len(tokenizer))
     step = partial(fd.greedy_step, model, process=fd.regex("ab", tokenizer))
     good = start(model, tokenizer.encode("x"), eos_token_id=tokenizer.eos_token_id)
@@ -142,9 +143,7 @@ def test_leaving_the_block_cancels_what_remains_and_ends_the_thread():
         return [*tasks, *concurrent.futures.wait(futures, 60).done]
 
     assert [each.cancelled() for each in asyncio.run(main())] == [True] * 5
-    for thread in engine_threads():
-        thread.join(60)
-    assert not engine_threads()
+    assert have_ended()
 
 
 def test_ended_requests_leave_nothing_even_to_the_garbage_collector():
@@ -188,28 +187,63 @@ def test_an_idle_engine_runs_no_code():
     assert counts[-1] == counts[-3] > 0
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_ctrl_c_ends_it_even_inside_a_step_that_goes_on_and_on(is_async, request):
+def test_ctrl_c_ends_it_even_inside_a_step_that_goes_on_and_on(request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, outlasted = toys.counter(), []
 
     def stuck(state):
-        time.sleep(0.2)  # asyncio misses a signal that comes just as it begins to wait
+        time.sleep(0.1)  # for the main thread to be waiting
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         for _ in range(3000):
             time.sleep(0.01)
         outlasted.append(state)
 
-    async def main():
+    with pytest.raises(KeyboardInterrupt), fd.Engine(model) as engine:
+        engine.submit(stuck, start(model, [0])).result()
+    assert have_ended() and not outlasted
+
+
+def test_a_cancelled_block_neither_waits_for_a_long_step_nor_interrupts_it():
+    model, entered, release, ended = toys.counter(), threading.Event(), threading.Event(), []
+
+    def stuck(state):
+        entered.set()
+        while not release.wait(0.01):
+            pass
+        ended.append(state)
+        return state
+
+    async def job():
         async with fd.Engine(model) as engine:
             await engine.run(stuck, start(model, [0]))
 
-    with pytest.raises(KeyboardInterrupt):
-        if is_async:
-            asyncio.run(main())
-        with fd.Engine(model) as engine:
-            engine.submit(stuck, start(model, [0])).result()
-    for thread in engine_threads():
-        thread.join(60)
-    assert not engine_threads() and not outlasted
+    async def main():
+        task = asyncio.create_task(job())
+        await asyncio.to_thread(entered.wait)
+        task.cancel()
+        await asyncio.wait([task], timeout=30)
+        return task.cancelled()
+
+    was_cancelled = asyncio.run(main())
+    release.set()
+    assert was_cancelled and have_ended() and len(ended) == 1
+
+
+def test_a_paused_stream_counts_as_a_request_and_resumes_without_waiting_for_room():
+    model = toys.counter()
+    step = partial(fd.greedy_step, model)
+
+    async def main():
+        async with fd.Engine(model, max_rows=1, max_waiting=2) as engine:
+            states = engine.iterate(step, start(model, [0], 12))
+            await anext(states)
+            await engine.run(step, start(model, [0]))  # which gets the row only once the stream has paused
+            engine.submit(step, start(model, [0], 10**6))
+            with pytest.raises(fd.DecodeError, match="max_waiting"):
+                engine.submit(step, start(model, [0]))
+            before = engine.stats.calls
+            return len([state async for state in states]), engine.stats.calls - before
+
+    count, calls = asyncio.run(main())
+    assert count == 11 and calls < 100
