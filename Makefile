@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-all census lint docs bench
+.PHONY: demo test test-all test-oldest census lint docs bench
 
 demo: .venv/hf
 	$(BIN)/fdecode generate "Explain in three sentences why the sky is blue."
@@ -16,6 +16,9 @@ test: .venv/dev
 
 test-all: .venv/recipes
 	CHECK_ALL_SHAPES=1 $(PYTEST)
+
+test-oldest: build/oldest/installed
+	build/oldest/bin/pytest -q -n 2 --dist worksteal -m "not slow"
 
 census: .venv/dev
 	$(BIN)/python -m tests.census
@@ -36,6 +39,13 @@ bench: .venv/bench
 # Each of these files marks that the extra of its name is installed.
 .venv/hf .venv/dev .venv/recipes .venv/bench: .venv/torch pyproject.toml
 	$(INSTALL) --editable ".[$(@F)]"
+	touch $@
+
+# A second environment, with the oldest version of everything that pyproject.toml allows.
+build/oldest/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) tests/floors.py > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/floors.txt --editable ".[dev]"
 	touch $@
 
 # torch goes in first and alone, so that no other package chooses its version.

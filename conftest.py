@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, Phase, settings
 import fdecode as fd
 from fdecode.core.base import shape_checks
 from fdecode.tuning.layers import packed
+from tests.support.older import skip_if_too_old
 from tests.support.toys import counter
 
 _IS_CHECKED = pytest.StashKey()
@@ -35,6 +36,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_itemcollected(item):
+    skip_if_too_old(item)
     if isinstance(item, pytest.DoctestItem) and "from_pretrained" in item.dtest.docstring:
         item.add_marker(pytest.mark.real)
 

@@ -51,6 +51,7 @@ class Server:
         card = {"id": MODEL, "object": "model", "created": int(time.time()), "owned_by": "fdecode"}
         self.app.get("/v1/models")(lambda: {"object": "list", "data": [card]})
         self.app.post("/v1/completions")(self.app.post("/v1/chat/completions")(self.complete))
+        assert hasattr(tokenizer, "sanitize_control_tokens"), "Keeping users' text as text needs transformers 5.20."
         for status in (404, 405, 500):
             self.app.add_exception_handler(status, lambda _, cause, status=status: error(status, cause))
 

@@ -81,10 +81,23 @@ def _through_template(tokenizer: FastTokenizer, request: Json) -> list[int]:
         each | {"content": _without(markers, each["content"])} if each["role"] == "assistant" else each
         for each in messages
     ]
+    if not hasattr(tokenizer, "sanitize_control_tokens"):
+        _refuse_control_tokens(tokenizer, [bare, options])
     try:
         return render(messages, as_text=bare == messages or render(bare, as_text=True) != render(bare, as_text=False))
     except Exception as error:  # a template is a program, and may raise anything
         raise fd.DecodeError(f"The model's chat template refuses this prompt: {error!s:.300}") from error
+
+
+def _refuse_control_tokens(tokenizer: FastTokenizer, given: object) -> None:
+    """Older versions of transformers would obey those in a user's text."""
+    text, template = json.dumps(given, ensure_ascii=False), f"{tokenizer.chat_template}"
+    for token in tokenizer.added_tokens_decoder.values():
+        if (token.special or token.content in template) and token.content.strip() and token.content in text:
+            raise fd.DecodeError(
+                f"The prompt spells the control token {token.content!r}. To keep that as text, fdecode needs "
+                "transformers 5.20 or later."
+            )
 
 
 @functools.lru_cache(2)

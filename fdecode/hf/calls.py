@@ -69,6 +69,9 @@ class DecoderCall:
             module, cache, use_cache = packed_twin(self.surveyor.latest, cache), None, False
         elif keyword and use_cache and self.kinds and attention_mask is not None:
             opened = self._open(cache, attention_mask, tokens.shape[1], rewindable, inputs)
+            if (across := inputs.get("cross_attention_mask")) is not None:  # older versions want the cached columns too
+                cached = attention_mask.shape[1] - tokens.shape[1]
+                inputs["cross_attention_mask"] = torch.constant_pad_nd(across, (0, 0, 0, 0, cached, 0))
             if cache is not None and not any(kind.attends for kind in self.kinds):
                 mask = None  # a purely recurrent model takes the mask of the new tokens, where nothing is masked
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask} | inputs

@@ -1,5 +1,6 @@
 """Read from a module's structure and signatures what it accepts. No model is known by name."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -17,9 +18,9 @@ from transformers.utils.generic import ModelOutput
 
 from fdecode.core.public import DecodeError, Signature
 
-_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 # What fdecode sets itself, or has no meaning while decoding.
-_RESERVED = {*_CACHE_KEYWORDS, "self", "labels", "use_cache", "return_dict", "cache_position", "mm_encoder_outputs"}
+_RESERVED = {*CACHE_KEYWORDS, "self", "labels", "use_cache", "return_dict", "cache_position", "mm_encoder_outputs"}
 _OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
 _MEDIA = re.compile("pixel|image|video|audio|patch|grid|feature|aspect_ratio|cross_attention_mask")
 _POSITION_TABLE = re.compile(r"wpe|embed_positions|positions?_(embed(ding)?s?|encoding)|pos_(emb|encoding)")
@@ -192,17 +193,16 @@ def stable_positions(config: PreTrainedConfig) -> int | None:
 
 def signature_of(module: PreTrainedModel, positions: Positions, *, known_cache: bool) -> Signature:
     names = _decoder_inputs(module)
-    cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameter_names(module.forward)), None)
+    cache_keyword = next((name for name in CACHE_KEYWORDS if name in parameter_names(module.forward)), None)
     # A cache of the model's own making may be a recurrence that takes a mask and ignores it.
     relative = known_cache and not positions.absolute
-    masks = getattr(module, "create_masks_for_generate", None)
     return Signature(
         inputs=names | {"rewindable", "use_cache"},
         cache_keyword=cache_keyword,
         left_padding="attention_mask" in names and ("position_ids" in names or relative),
         media=_media_inputs(module, names),
         placeholder_ids=tuple(sorted(set(placeholders_of(module).values()))),
-        types_shape_attention=masks is not None and any("token_type_ids" in name for name in parameter_names(masks)),
+        types_shape_attention=_types_shape_attention(module),
         new_token_type=_new_token_type(module) if "token_type_ids" in names else None,
         position_offset=positions.offset,
     )
@@ -216,10 +216,24 @@ def _decoder_inputs(module: PreTrainedModel) -> frozenset[str]:
     return names
 
 
+def _types_shape_attention(module: PreTrainedModel) -> bool:
+    masks = getattr(module, "create_masks_for_generate", None)
+    return masks is not None and any("token_type_ids" in name for name in parameter_names(masks))
+
+
+def _type_0_looks_ahead(module: Any) -> bool:
+    """Whether the first of two tokens of type 0 attends to the second."""
+    config, types = copy.deepcopy(module.config), torch.zeros(1, 2, dtype=torch.long)
+    config._attn_implementation = "eager"  # whose mask is always a tensor
+    masks = module.create_masks_for_generate(config, torch.zeros(1, 2, 1), None, None, None, token_type_ids=types)
+    return bool((next(iter(masks.values())) if isinstance(masks, dict) else masks)[0, 0, 0, 1] == 0)
+
+
 def _new_token_type(module: Any) -> int | None:
     """The token type that the model's own `generate` gives new tokens, or None if it repeats the last one."""
     if type(module)._update_model_kwargs_for_generation is GenerationMixin._update_model_kwargs_for_generation:
-        return None
+        # Older versions give new tokens no type of their own, since their `generate` never runs one in a prefill.
+        return 1 if _types_shape_attention(module) and _type_0_looks_ahead(module) else None
     probe = torch.tensor([[99]])
     follows = module._update_model_kwargs_for_generation(ModelOutput(), {"token_type_ids": probe})["token_type_ids"]
     return None if follows[0, -1] == probe else int(follows[0, -1])

@@ -22,6 +22,9 @@ class Processor(Protocol):
 class Chain:
     processors: tuple[Processor, ...]
 
+    def __hash__(self) -> int:
+        return hash(getattr(self, "processors", ()))  # torch 2.11 hashes one that is built in a trace before it has any
+
     def __call__(self, logits: Logits, state: State) -> Logits:
         given = logits
         for process in self.processors:

@@ -8,23 +8,24 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 from transformers import cache_utils
-from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, EncoderDecoderCache, LinearAttentionLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache, LinearAttentionLayer
 
 from fdecode.core.cache.extension import PlainExtension, extend
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.hf.cache.layer_cache import Cross, LayerCache
 from fdecode.hf.cache.layers import AttentionLayer, HybridLayer, filled_layer
-from fdecode.hf.cache.recurrent import LONGEST_HISTORY, collect
+from fdecode.hf.cache.recurrent import KEEPS_HISTORY, LONGEST_HISTORY, collect
 from fdecode.hf.structure import cannot_be_cached, names_in_layers, names_in_source
 
 _WINDOWED_MASK = re.compile("create_(sliding_window_causal_mask|chunked_causal_mask|masks_for_generate)")
+_EmptyLayer = getattr(cache_utils, "DummyLayer", DynamicLayer)  # older versions have no layer that caches nothing
 _KNOWN = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-    cache_utils.DummyLayer,
+    _EmptyLayer,
 )
 
 
@@ -55,7 +56,7 @@ def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
             getattr(layer, "sliding_window", None) if has_windows else None,
             getattr(layer, "number_of_states", 0),
             index in across,
-            "mamba_selective_scan" not in names,  # called directly, it starts from zero
+            KEEPS_HISTORY and "mamba_selective_scan" not in names,  # called directly, it starts from zero
         )
         for index, layer in enumerate(layers)
     )
@@ -101,7 +102,7 @@ class OpenCache:
         if kind.across:
             return self.across.setdefault(index, self._image_layer(index))
         if not kind.recurrent_states:
-            return AttentionLayer(*arguments) if kind.attends else DummyLayer()
+            return AttentionLayer(*arguments) if kind.attends else _EmptyLayer()
         layer = HybridLayer(*arguments) if kind.attends else LinearAttentionLayer.__new__(LinearAttentionLayer)
         LinearAttentionLayer.__init__(layer, number_of_states=kind.recurrent_states)
         layer.cumulative_length_linear = torch.full((), width, device=self.mask.device)
@@ -121,6 +122,8 @@ class OpenCache:
             self.past.recurrent.restore(self.recurrent)
             # For the tokens that it does not record, Mamba's scan starts from zero, not from the cached state.
             recorded = query if query > 1 else history
+        if not KEEPS_HISTORY:
+            return 0
         if recorded:
             for layer in self.recurrent.values():
                 layer.activate_past_recording(recurrent_states_to_keep=recorded)

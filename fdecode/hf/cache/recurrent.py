@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 
 import torch
@@ -13,6 +14,8 @@ from fdecode.core.base.shapes import take_columns
 from fdecode.extend import state_dataclass, static
 
 LONGEST_HISTORY = 64  # recording keeps a whole state for each token, so a longer query is a prefill
+# Older versions of transformers record no states. A rewind then recomputes, and so do several tokens at once.
+KEEPS_HISTORY = "recurrent_states_to_keep" in inspect.signature(LinearAttentionLayer.activate_past_recording).parameters
 
 
 @state_dataclass

@@ -19,9 +19,10 @@ from fdecode.core.model.params import with_params
 from fdecode.core.public import DecodeError
 from fdecode.hf.adapters import virtual_tokens
 from fdecode.hf.generate.outputs import model_output
+from fdecode.hf.structure import CACHE_KEYWORDS
 from fdecode.hf.wrappers import inner_model
 
-_MADE_FOR_ITS_OWN_LOOP = ("logits_to_keep", "use_cache", "output_attentions", "output_hidden_states")
+_MADE_FOR_ITS_OWN_LOOP = (*CACHE_KEYWORDS, "logits_to_keep", "use_cache", "output_attentions", "output_hidden_states")
 
 
 def _callers() -> Iterator[FrameType]:
@@ -56,11 +57,12 @@ def with_adapters(model: Any, inputs: ModelInputs, rows: int) -> tuple[nn.Module
 def model_inputs(model: Any, ids: Int[Tensor, "rows length"], given: ModelInputs, copies: int) -> ModelInputs:
     """The inputs under `init`'s names, with one of every `copies` rows."""
     inputs = {name: value for name, value in given.items() if value is not None and name not in _MADE_FOR_ITS_OWN_LOOP}
-    cache = inputs.pop("cache", None)
-    if getattr(cache, "_is_user_defined", False):
+    if any((withheld("kwargs")["kwargs"] or {}).get(name) is not None for name in CACHE_KEYWORDS):
         raise DecodeError("`custom_generate` takes no transformers `cache`. Keep an `fd.State` and use `fd.next_turn`.")
     if inputs.pop("mm_encoder_outputs", None):
         raise DecodeError("`custom_generate` cannot carry images, which transformers has encoded. Call `fd.generate`.")
+    if any(name.startswith("pixel_values") and len(value) != len(ids) for name, value in inputs.items()):
+        raise DecodeError("`custom_generate` can carry images only with one for each row. Call `fd.generate`.")
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
     inputs[f"{prefix}input_ids"] = ids
     if prefix:

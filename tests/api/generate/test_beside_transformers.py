@@ -128,7 +128,7 @@ def assert_same(ours, expected, case):
     if not CASES[case].get("do_sample"):
         assert ours.sequences.tolist() == expected.sequences.tolist()
     assert ours.sequences.shape == expected.sequences.shape
-    assert ours.keys() - {"state"} == expected.keys() - {"cache"}
+    assert ours.keys() - {"state"} == expected.keys() - {"cache", "past_key_values"}
     assert len(ours.scores) == len(expected.scores)
     close = functools.partial(torch.testing.assert_close, check_dtype=False, atol=1e-4, rtol=1e-4)
     close(ours.scores[0], expected.scores[0])

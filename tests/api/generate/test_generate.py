@@ -30,8 +30,8 @@ def test_the_outputs_are_transformers(name):
     arguments = tiny.batch(tiny.rows([4])) | {"max_new_tokens": 3, "min_new_tokens": 3, "return_dict_in_generate": True}
     arguments |= {f"output_{kind}": True for kind in ("scores", "logits", "attentions", "hidden_states")}
     ours, expected = fd.generate(tiny.module, **arguments), theirs(tiny.module, **arguments)
-    assert ours.keys() - {"state"} == expected.keys() - {"cache"}
-    for key in expected.keys() - {"cache"}:
+    assert ours.keys() - {"state"} == expected.keys() - {"cache", "past_key_values"}
+    for key in expected.keys() - {"cache", "past_key_values"}:
         torch.testing.assert_close(getattr(ours, key), expected[key], check_dtype=False, atol=1e-5, rtol=1e-5)
 
 

@@ -53,7 +53,7 @@ def test_what_the_hook_cannot_carry_is_refused():
     with pytest.raises(fd.DecodeError, match="images"):
         llava.module.generate(**llava.batch(llava.rows([2])), **HOOK)
     with pytest.raises(fd.DecodeError, match="`cache`"):
-        gpt2.module.generate(torch.tensor([[3]]), cache=hf.DynamicCache(), **HOOK)
+        gpt2.module.generate(torch.tensor([[3]]), past_key_values=hf.DynamicCache(), **HOOK)
 
 
 @pytest.mark.parametrize("num_beams", [1, 2])

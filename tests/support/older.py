@@ -1,0 +1,38 @@
+"""The tests that `make test-oldest` leaves out, since they assert what only a newer transformers has."""
+
+import re
+
+import pytest
+import transformers
+from packaging.version import Version
+
+_RECURRENT = r".*\[(lengths1-)?(mamba|jamba|lfm2)\]"
+_REASONS = {
+    "it records no recurrent states, so a rewind or a chunk costs more": [
+        rf"test_(a_draft_model_that_cannot_rewind_far|rejections_cost){_RECURRENT}",
+        rf"test_(a_ragged_rewind_after|each_token_runs_once){_RECURRENT}",
+        rf"test_(max_tokens_serves_the_nearest|any_kind_of_cache_is_lent|copies_of_a_long_prompt){_RECURRENT}",
+    ],
+    "its GPT-J and its soft cap cannot be packed": [
+        r"(test_nothing_twice|test_copies_of_a_long_prompt|test_steps_and_draft_checks).*gptj\]",
+        r"\[a soft cap\]",
+    ],
+    "its own Doge and FSMT are wrong": [r"\[a mask of its own\]", r"\[FSMTForConditionalGeneration\]"],
+    "its pipeline cannot batch scores": [r"test_the_text_pipeline\[options1\]"],
+    "its `generate` and its processors differ from today's, which ours follow": [
+        r"test_all_constraints_together|test_users_objects_are_called|test_what_the_hook_cannot_carry",
+        r"test_the_scores_are_transformers\[(bias|bad words)\]",
+    ],
+    "its `set_attn_implementation` does not reach T5's decoder": [
+        r"test_(every_search_runs_from_embeddings|the_outputs_are_transformers|hidden_states_and_attentions).*t5\]"
+    ],
+    "it lacks the class or the method": [r"\[(Dory|LlavaOnevision15)For", "test_lora_with_gradient_checkpointing"],
+    "it cannot keep control tokens as text": ["test_chats_reach_the_template", "test_server.py"],
+}
+
+
+def skip_if_too_old(item):
+    if Version(transformers.__version__) < Version("5.25"):
+        for reason, patterns in _REASONS.items():
+            if any(re.search(pattern, item.nodeid) for pattern in patterns):
+                item.add_marker(pytest.mark.skip(reason=f"transformers {transformers.__version__}: {reason}"))
