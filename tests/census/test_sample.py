@@ -28,7 +28,7 @@ SAMPLE = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(SAMPLE, *(name for name in SAMPLE if not name.startswith(("Zamba", "Moss")))))
+@pytest.mark.parametrize("name", slow_but(SAMPLE, *list(SAMPLE)[::3], "Blip2ForConditionalGeneration"))
 def test_a_family_is_as_the_manual_says(name):
     verdict, kind = check.verdict(name), SAMPLE[name]
     assert verdict.kind == kind, verdict.reason

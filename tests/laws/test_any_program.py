@@ -79,6 +79,6 @@ class Program(RuleBasedStateMachine):
             self.walk.check(fd.with_logits(state, None), rows)
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, "gemma3", "lfm2", "t5"))
+@pytest.mark.parametrize("name", slow_but(ALL, "gemma3", "t5"))
 def test_the_laws_hold_in_any_program(name):
     run_state_machine_as_test(lambda: Program(family(name)), settings=settings(stateful_step_count=12))

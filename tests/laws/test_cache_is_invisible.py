@@ -9,7 +9,7 @@ from tests.support.marks import slow_but
 from tests.support.walk import Walk
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
+@pytest.mark.parametrize("name", slow_but(ALL, *set(KINDS) - {"gpt2", "mamba", "whisper", "own_cache_no_axis"}))
 @given(seed=st.integers(0, 2**16), keep=st.booleans())
 def test_any_mix_of_functions_matches_the_oracle(name, seed, keep):
     walk = Walk(family(name), seed)

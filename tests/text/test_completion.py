@@ -56,7 +56,7 @@ def test_the_prompts_text_and_the_completions_are_that_of_the_whole(sort, skip):
         assert before + text == whole or tokenizer.decode(prompt).endswith("\ufffd")
 
 
-@pytest.mark.parametrize(("sort", "valid"), in_turns(SORTS, [True, False]))
+@pytest.mark.parametrize(("valid", "sort"), in_turns([True, False], SORTS))
 def test_a_stop_string_ends_the_row_where_the_text_is_cut(sort, valid):
     tokenizer, generator, spelled = tokenizer_of(sort), random.Random(1), {"skip_special_tokens": False}
     for _ in range(20):

@@ -41,6 +41,7 @@ def test_the_text_pipeline(options):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_the_speech_pipeline():
     def text(route):
         parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
