@@ -178,7 +178,7 @@ def _joined(batches: list[Batch], max_tokens: int) -> list[Batch]:
 
 def _concat(batches: list[Batch], max_tokens: int) -> Batch | None:
     """None if the states are unlike, or if the join costs them more of their caches than one call can make up for."""
-    with contextlib.suppress(DecodeError):
+    with contextlib.suppress(Exception):  # comparing users' stops and inputs may raise anything
         state = concat_rows([cast(State, batch.state) for batch in batches])
         joined = Batch(tuple(request for batch in batches for request in batch.requests), state)
         return joined if joined.need.tokens <= max_tokens else None

@@ -44,6 +44,8 @@ class EngineThread:
         with self.lock:
             if not self.is_open:
                 raise DecodeError("This `Engine` has been closed, since its `with` block has ended. Make another.")
+            if len(self.futures) >= self.max_waiting:  # a thread may see a result just before `_on_end` does
+                self.futures = {future for future in list(self.futures) if not future.done()}
             if len(self.futures) >= self.max_waiting:
                 raise DecodeError(f"The engine has `max_waiting` requests already, {self.max_waiting}. Try later.")
             self.requests += 1

@@ -104,6 +104,18 @@ def test_after_the_weights_change_only_a_stale_state_is_refused(change):
     assert isinstance(error, fd.DecodeError) and "other weights" in str(error)
 
 
+def test_stale_prefixes_are_dropped_and_new_ones_kept():
+    tiny, runs = families.build("llama"), []
+    with fd.Engine(tiny.model) as engine:
+        for updates in (False, True, False):
+            if updates:
+                with torch.no_grad():
+                    tiny.module.model.norm.weight.neg_()
+            engine.submit(partial(fd.greedy_step, tiny.model), start(tiny.model, PROMPT, 1)).result(60)
+            runs.append(engine.stats.tokens_run - sum(runs))
+    assert runs == [len(PROMPT), len(PROMPT), 1]
+
+
 @pytest.mark.parametrize("how", ["cancel", "break"])
 def test_cancelling_or_leaving_the_loop_frees_its_rows(how):
     model = toys.counter()
