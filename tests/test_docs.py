@@ -21,7 +21,7 @@ def run_page(page, folder, monkeypatch):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", slow_but(PROGRAMS, *PROGRAMS.keys() - {"optimize.md", "transforms.md"}))
+@pytest.mark.parametrize("page", slow_but(PROGRAMS, *PROGRAMS.keys() - {"optimize.md"}))
 def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
 

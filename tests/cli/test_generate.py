@@ -116,6 +116,7 @@ def test_the_template_gets_its_options_and_a_system_message(generate, prompted):
     assert prompted == ["[[<|user|>]]Be[[</s>]][[<|user|>]]hi[[</s>]][[<|assistant|>]][[<think>]][[</think>]]"]
 
 
+@pytest.mark.slow
 def test_a_dtype_and_quantized_weights(generate):
     sampling, flags = {"do_sample": True, "top_k": 0, "seed": 0, "max_new_tokens": 30}, ["--top-k", 0, "--seed", 0]
     models = {

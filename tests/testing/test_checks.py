@@ -188,6 +188,7 @@ def test_bad_arguments_are_no_broken_law():
             call()
 
 
+@pytest.mark.slow
 def test_they_need_neither_pytest_nor_transformers_and_leave_the_generator():
     program = """import sys; sys.modules.update(pytest=None, transformers=None, hypothesis=None)
 import torch, fdecode as fd

@@ -31,12 +31,11 @@ def start(tiny, lengths=(3, 5), steps=40, **options):
 @pytest.mark.parametrize(
     ("name", "step"),
     [
-        ("gpt2", fd.sample_step),
-        *[slow(name, fd.sample_step) for name in ("llama", "t5")],
-        *[slow(name, fd.beam_step) for name in ("gpt2", "llama", "t5")],
-        slow("qwen3", fd.greedy_step),
+        *[(name, step) for step in (fd.sample_step, fd.beam_step) for name in ("gpt2", "llama", "t5")],
+        ("qwen3", fd.greedy_step),
     ],
 )
+@pytest.mark.slow
 def test_forty_steps_take_three_graphs_and_new_settings_none(name, step):
     tiny, counter = family(name), CompileCounter()
     compiled = torch.compile(step, fullgraph=True, backend=counter)

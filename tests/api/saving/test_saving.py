@@ -67,6 +67,7 @@ def test_inputs_that_are_not_tokens_are_kept(name, given, path):
     assert fd.completions(finish(model, fd.load_state(model, path))) == fd.completions(finish(model, state))
 
 
+@pytest.mark.slow
 def test_another_process_goes_on(path):
     model = toys.counter()
     fd.save_state(model, state := under_way(model), path)

@@ -10,7 +10,6 @@ import fdecode as fd
 from tests.support import real
 from tests.support.families import WIDTH, assert_close, build, family
 from tests.support.loops import greedy
-from tests.support.marks import slow_but
 from tests.support.toys import counter, oracle_drafter
 
 COUNTER = counter()
@@ -63,6 +62,7 @@ def test_lookup_reads_the_encoders_input():
     assert fd.prompt_lookup()(fd.DraftRequest(model, state, 3, lambda *_: None), None)[0].tolist() == [[7, 8, -1]]
 
 
+@pytest.mark.slow
 def test_good_drafts_grow_bad_ones_become_rare_and_recover():
     state = fd.init(COUNTER, [[0]], max_new_tokens=300)
     plain = greedy(COUNTER, state)
@@ -122,8 +122,9 @@ def test_a_draft_that_cannot_serve_is_refused_with_the_remedy(target, options, r
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("target", slow_but([real.GPT2, real.SMOLLM], real.SMOLLM))
-@pytest.mark.parametrize("do_sample", slow_but([False, True], True))
+@pytest.mark.parametrize("target", [real.GPT2, real.SMOLLM])
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.slow
 def test_real_text_models_with_the_same_and_with_another_tokenizer(target, do_sample):
     tokenizer, model, draft = real.tokenizer(target), real.optimized(target), real.DISTILGPT2
     drafter = fd.draft_model(real.optimized(draft), tokenizer=tokenizer, draft_tokenizer=real.tokenizer(draft))
