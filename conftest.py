@@ -17,6 +17,7 @@ from tests.support.older import skip_if_too_old
 from tests.support.toys import counter
 
 _IS_CHECKED = pytest.StashKey()
+_LONG = ("laws", "census", "testing", "cli", "loops", "examples", "transforms", "text", "saving")  # folders of tests
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores
@@ -51,7 +52,7 @@ def pytest_collection_finish(session):
     """Checking shapes doubles a test's time, so all but `make test-all` do it only in a short test's first case."""
     first = {item.nodeid.partition("[")[0]: item for item in reversed(session.items)}
     for item in first.values():
-        is_long = "real" in item.keywords or item.path.parent.name in ("laws", "census", "testing")
+        is_long = "real" in item.keywords or item.path.parent.name in _LONG
         item.stash[_IS_CHECKED] = not is_long
     gc.freeze()  # or every full collection walks all of torch and transformers
 

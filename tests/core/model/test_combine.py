@@ -47,7 +47,7 @@ PAIRS = slow_but(
 )
 
 
-@pytest.mark.parametrize("names", [pytest.param(QUICK[0], marks=pytest.mark.slow), *PAIRS[1:]])
+@pytest.mark.parametrize("names", PAIRS)
 def test_the_laws_hold(names):
     both = pair(names)
     for seed in range(2):
