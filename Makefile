@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-all test-oldest census lint docs bench
+.PHONY: demo test test-all test-oldest census lint docs bench gpu-check
 
 demo: .venv/hf
 	$(BIN)/fdecode generate "Explain in three sentences why the sky is blue."
@@ -35,6 +35,10 @@ docs: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python -m bench
+
+# It installs nothing, so that it runs on a GPU machine as that is, with no network.
+gpu-check:
+	HF_HUB_OFFLINE=1 $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON)) -m bench.gpu $(if $(DEVICE),--device $(DEVICE))
 
 # Each of these files marks that the extra of its name is installed.
 .venv/hf .venv/dev .venv/recipes .venv/bench: .venv/torch pyproject.toml

@@ -17,7 +17,18 @@ from tests.support.older import skip_if_too_old
 from tests.support.toys import counter
 
 _IS_CHECKED = pytest.StashKey()
-_LONG = ("laws", "census", "testing", "cli", "loops", "examples", "transforms", "text", "saving")  # folders of tests
+_LONG = (
+    "laws",
+    "census",
+    "testing",
+    "cli",
+    "loops",
+    "examples",
+    "transforms",
+    "text",
+    "saving",
+    "device",
+)  # folders of tests
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores

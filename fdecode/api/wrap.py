@@ -80,7 +80,7 @@ def _wrap_plain(module: LogitsFn) -> Model:
     owner = getattr(module, "__self__", module)
     fn, device = _Uncached(module), device_of(owner)
     # In train mode, dropout would draw from the generator.
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         try:
             logits, _ = fn(torch.zeros(1, 2, dtype=torch.long, device=device))
         except (TypeError, RuntimeError, IndexError) as error:

@@ -14,6 +14,7 @@ from transformers.utils.generic import ModelOutput
 
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import transforms
+from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.model.model import Head, ModelInputs, NeedsMedia, Recorded
 from fdecode.core.public import DecodeError, Signature
@@ -120,6 +121,9 @@ class DecoderCall:
     def run(self, module: nn.Module, inputs: ModelInputs, cache: object, use_cache: bool = True) -> Any:
         """The module's outputs, given a cache of transformers' own kind."""
         arguments = self._named({name: value for name, value in inputs.items() if value is not None})
+        if isinstance(kept := arguments.get("logits_to_keep"), Tensor) and not kept.is_cpu:
+            # The output layer may be on another GPU than the inputs, and accelerate would move even a CPU's tensor.
+            arguments["logits_to_keep"] = fetch(kept).tolist()
         if keyword := self.signature.cache_keyword:
             arguments |= {keyword: cache, "use_cache": use_cache}
         elif self.habits.takes_use_cache:

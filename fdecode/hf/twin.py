@@ -35,7 +35,8 @@ class Survey(Layers):
 
     def is_watched(self) -> bool:
         """Whether a layer has a hook, a replaced `forward` or `torch.compile`."""
-        if self.is_compiled() or any(map(contains, self.attributes, repeat("forward"))):
+        replaced = compress(self.attributes, map(contains, self.attributes, repeat("forward")))
+        if self.is_compiled() or not all(_is_tensor_parallel(each["forward"]) for each in replaced):
             return True
         kinds = list(chain.from_iterable(map(hooks_in, self.attributes)))
         return not all(is_idle(hook) for hooks in compress(kinds, kinds) for hook in hooks.values())
@@ -69,6 +70,11 @@ class Surveyor:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Surveyor, (self.module,)
+
+
+def _is_tensor_parallel(forward: object) -> bool:
+    """transformers' own wrapper only splits and gathers each token's features, so the layout is nothing to it."""
+    return getattr(forward, "__module__", None) == "transformers.distributed.tensor_parallel"
 
 
 def _ways_to(

@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from fdecode.core.public import DecodeError, State, concat_rows, select_rows
-from fdecode.extend import cached_length, eos_mask, trim
-from fdecode.loops.run import Decoding, is_finished
+from fdecode.extend import cached_length, eos_mask, to_host, trim
+from fdecode.loops.run import Decoding, finished_rows
 from fdecode.loops.scheduler import Need
 
 Step = Callable[[Any], Decoding]  # it takes the kind of state that it was given with
@@ -43,7 +43,7 @@ class Batch:
     @cached_property
     def cached(self) -> list[int]:
         """How many tokens of each row are in the cache."""
-        return cached_length(self.state).tolist() if isinstance(self.state, State) else []
+        return cached_length(*to_host(self.state)).tolist() if isinstance(self.state, State) else []
 
     @cached_property
     def missing(self) -> list[int]:
@@ -51,6 +51,7 @@ class Batch:
         state = self.state
         if not isinstance(state, State) or state.logits is not None:
             return []
+        (state,) = to_host(state)
         rows = zip(state.length.tolist(), self.cached, state.finish_reason.tolist(), strict=True)
         return [max(1, length - cached) for length, cached, finished in rows if not finished]
 
@@ -88,7 +89,8 @@ class Batch:
 
     def finished(self) -> list[bool]:
         """For each request."""
-        return self.state.finished.tolist() if len(self.requests) > 1 else [is_finished(self.state)]
+        finished = finished_rows(self.state)
+        return finished if len(self.requests) > 1 else [all(finished)]
 
     def only(self, places: Sequence[int]) -> Batch:
         """The requests at these places, of which there must be some."""
@@ -102,7 +104,7 @@ class Batch:
 
 
 def records_activations(state: Decoding) -> bool:
-    return isinstance(state, State) and not state.record.kinds <= {"logprobs"}
+    return isinstance(state, State) and state.record.keeps_activations
 
 
 def check_rows(stepped: object, rows: int) -> None:

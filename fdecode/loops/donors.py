@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from fdecode.core.public import DecodeError, Model, State, forward, select_rows, with_cache, with_logits, with_stop
-from fdecode.extend import cached_length, trim
+from fdecode.extend import cached_length, to_host, trim
 
 _MOST_KEPT = 64  # however short they are, since a state holds more than its tokens
 _NEIGHBOURS = 2  # on each side. The nearest has the longest prefix, but perhaps another image or adapter
@@ -83,4 +83,5 @@ class Donors:
 
 
 def _ids(state: State) -> list[list[int]]:
+    (state,) = to_host(state)
     return [ids[mask].tolist() for ids, mask in zip(state.ids, state.mask, strict=True)]

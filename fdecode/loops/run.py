@@ -7,7 +7,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, Finish, State, completions
-from fdecode.extend import require_values
+from fdecode.extend import require_values, to_host
 from fdecode.processors.failures import collecting
 
 
@@ -51,11 +51,19 @@ def run(step: Callable[[S], S], state: S) -> S:
 
 
 def is_finished(state: object) -> bool:
+    return all(finished_rows(state))
+
+
+def finished_rows(state: object) -> list[bool]:
+    """On an accelerator this is a step's one wait, so it also reads the states that the next step will run."""
     finished = getattr(state, "finished", None)
     if finished is None:
         raise DecodeError(f"A loop needs a state with `.finished`, and a `step` that returns one; got {state!r:.80}.")
     require_values(finished, "A loop that waits for its rows to finish", "Take a fixed number of steps there.")
-    return all(finished.flatten().tolist())
+    if not finished.is_cpu:
+        held = [each for each in (state, *getattr(state, "__dict__", {}).values()) if isinstance(each, State)]
+        finished = to_host(finished, *held)[0]
+    return finished.flatten().tolist()
 
 
 def check_no_row_failed(state: State, reasons: list[str]) -> None:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
-from fdecode.extend import Range, RowSetting, Setting, TensorLike, require_values
+from fdecode.extend import Range, RowSetting, Setting, TensorLike, require_values, to_device
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.matching import IdsLike, Sequences, TokenIds, history, sequences, token_ids
 from fdecode.processors.rule import Logits, rule
@@ -47,7 +47,7 @@ class Bias:
     sequences: Sequences
 
     def __call__(self, logits: Logits, state: State, bias: Float[Tensor, "*#rows count"]) -> Logits:
-        added = bias.to(logits).where(self.sequences.begun(state), 0)
+        added = to_device(bias.to(logits.dtype), logits.device).where(self.sequences.begun(state), 0)
         return logits.index_add(1, self.sequences.tokens.within(logits)[:, -1], added)
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, last_tokens
-from fdecode.extend import TensorLike, as_integers, host_array, last_insertion_end, on_host
+from fdecode.extend import TensorLike, as_integers, host_array, last_insertion_end, on_host, to_device
 from fdecode.processors.rule import Logits
 
 IdsLike: TypeAlias = TensorLike | set[int] | frozenset[int]
@@ -27,7 +27,7 @@ class TokenIds:
     def within(self, logits: Logits) -> Int[Tensor, "..."]:
         if self.highest >= logits.shape[1]:
             raise DecodeError(f"`{self.name}` holds id {self.highest}, outside the vocabulary of {logits.shape[1]}.")
-        return self.ids.to(logits.device)
+        return to_device(self.ids, logits.device)
 
 
 def token_ids(name: str, ids: object) -> TokenIds:
@@ -104,12 +104,12 @@ class Sequences:
 
     def begun(self, state: State) -> Bool[Tensor, "batch count"]:
         """Whether each row ends with all of each sequence but its last token."""
-        prefixes = self.tokens.ids[:, :-1].to(state.device)
+        prefixes = to_device(self.tokens.ids[:, :-1], state.device)
         return _ends_with(last_tokens(state, prefixes.shape[1]), prefixes)
 
     def completed(self, state: State) -> Bool[Tensor, "batch count"]:
         """Whether each row's completion ends with each sequence, all of it after the last insertion."""
-        ids, since = self.tokens.ids.to(state.device), state.new_length - last_insertion_end(state)
+        ids, since = to_device(self.tokens.ids, state.device), state.new_length - last_insertion_end(state)
         return _ends_with(last_tokens(state, ids.shape[1]), ids) & (since[:, None] >= (ids >= 0).sum(1))
 
     def found(self, state: State) -> Bool[Tensor, "batch count"]:
@@ -118,7 +118,7 @@ class Sequences:
 
     def ends_in(self, text: Int[Tensor, "batch n"]) -> Bool[Tensor, "batch n+1 count"]:
         """Whether the first 0, 1, ... n tokens of each row end with each sequence."""
-        ids = self.tokens.ids.to(text.device)
+        ids = to_device(self.tokens.ids, text.device)
         windows = torch.constant_pad_nd(text, (ids.shape[1], 0), -1).unfold(1, ids.shape[1], 1)
         return _ends_with(windows.flatten(0, 1), ids).unflatten(0, windows.shape[:2])
 

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
-from fdecode.extend import Range, RowSetting, Setting, on_host
+from fdecode.extend import Range, RowSetting, Setting, on_host, to_device
 
 Logits: TypeAlias = Float[Tensor, "batch vocab"]
 RowFloats: TypeAlias = Float[Tensor, "batch 1"]
@@ -38,10 +38,10 @@ class Rule:
         for each in self.settings:
             value = each.per_row(state)
             if isinstance(each.given, str):  # it could not be checked when the processor was built
-                invalid.append(~each.allowed.holds(value.double()))
+                invalid.append(~each.allowed.holds(value))
                 value = value.masked_fill(invalid[-1], min(max(1.0, each.allowed.low + 1), each.allowed.high))
             value = value.clamp(max=2**53).long() if each.allowed.integer else value.to(logits.dtype)
-            values.append(value.to(logits.device).expand(logits.shape[0], 1))
+            values.append(to_device(value, logits.device).expand(logits.shape[0], 1))
         logits = self.apply(logits, state, *values)
         for rows in invalid:
             logits = logits.masked_fill(rows, torch.nan)

@@ -8,7 +8,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, Stop
-from fdecode.extend import TensorLike, check_result, completion_from, last_insertion_end, require_values
+from fdecode.extend import TensorLike, check_result, completion_from, last_insertion_end, require_values, to_device
 from fdecode.processors.matching import Sequences, sequences
 from fdecode.text.completion import Reader
 from fdecode.text.tokenizer import Tokenizer, is_text
@@ -22,7 +22,7 @@ class StopStrings:
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         require_values(state.new_ids, "`stop_strings`")
         met = self.reader.meets(completion_from(state, last_insertion_end(state)), self.strings)
-        return torch.tensor(met, dtype=torch.bool, device=state.device)
+        return to_device(torch.tensor(met, dtype=torch.bool), state.device)
 
 
 def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:

@@ -10,7 +10,7 @@ from fdecode import extend
 from fdecode.core import public as fd
 from fdecode.processors.compose import Processor, apply_processor
 from fdecode.processors.rule import PROBABILITY
-from fdecode.steps.candidates import forward_in_turns, repeated, rows_of
+from fdecode.steps.candidates import forward_in_turns, repeated
 
 
 @extend.state_dataclass
@@ -74,11 +74,11 @@ def contrastive_step(
     hidden = _last_direction(candidates).unflatten(0, (-1, count))
 
     similarity = (hidden @ context.mT).masked_fill(~mask[:, None], -1).amax(2)
-    alpha = search.penalty_alpha.per_row(state).to(logits)
+    alpha = extend.to_device(search.penalty_alpha.per_row(state).to(logits.dtype), logits.device)
     scores = (1 - alpha) * (best - logits.logsumexp(-1, keepdim=True)).exp() - alpha * similarity
     # A row with nothing to choose has only failed candidates, and takes the first.
     choice = fd.greedy(scores.where(tokens >= 0, -torch.inf)).clamp(min=0)[:, None]
-    chosen = extend.with_record(model, fd.select_rows(candidates, rows_of(choice, count)), kinds)
+    chosen = extend.with_record(model, extend.select_among(candidates, choice), kinds)
     context, mask = torch.cat([context, hidden[rows, choice]], 1), torch.cat([mask, ~state.finished[:, None]], 1)
     return replace(search, state=chosen, context=context, context_mask=mask)
 

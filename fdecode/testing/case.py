@@ -116,7 +116,7 @@ class Case:
 
     def expect_close(self, actual: Shaped[Tensor, "..."], expected: Shaped[Tensor, "..."], problem: str) -> None:
         self.expect(actual.shape == expected.shape, f"{problem}: the shapes are {actual.shape} and {expected.shape}.")
-        actual, expected = actual.double().flatten(), expected.double().flatten()
+        actual, expected = actual.cpu().double().flatten(), expected.cpu().double().flatten()
         differs = ~torch.isclose(actual, expected, rtol=self.tolerance, atol=self.slack(expected), equal_nan=True)
         if differs.any():
             at = int((actual - expected).abs().nan_to_num(torch.inf).where(differs, -1).argmax())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base import shape_checks, torch_internals
 from fdecode.core.base.torch_internals import PyTree, tree_leaves, tree_map_only
+from fdecode.core.base.transfers import to_device
 
 T = TypeVar("T")
 Tensors: TypeAlias = dict[str, Shaped[Tensor, "..."]]
@@ -73,19 +74,19 @@ def evolve(node: T, /, **changes: object) -> T:
 
 def take_rows(tree: T, rows: Int[Tensor, "rows"]) -> T:
     """The given rows of every tensor in a tree."""
-    return _map_tensors(lambda x: x.index_select(0, rows if x.device == rows.device else rows.to(x.device)), tree)
+    return map_tensors(lambda x: x.index_select(0, to_device(rows, x.device)), tree)
 
 
-def _map_tensors(change: TensorMap, tree: PyTree) -> PyTree:
+def map_tensors(change: TensorMap, tree: PyTree) -> PyTree:
     """`tree_map_only`, with short cuts for the nodes that a beam step meets by the hundred."""
     if isinstance(tree, Tensor):
         return change(tree)
     if tree is None:
         return None
     if type(tree) is dict:
-        return {name: _map_tensors(change, child) for name, child in tree.items()}
+        return {name: map_tensors(change, child) for name, child in tree.items()}
     if names := getattr(tree, "_tensor_fields", None):
-        return evolve(tree, **{name: _map_tensors(change, getattr(tree, name)) for name in names})
+        return evolve(tree, **{name: map_tensors(change, getattr(tree, name)) for name in names})
     return tree_map_only(Tensor, change, tree)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.tracing import is_readable, is_traced
+from fdecode.core.base.transfers import fetch
 
 
 def resize_mask(mask: Shaped[Tensor, "batch old"], length: int) -> Shaped[Tensor, "batch new"]:
@@ -97,5 +98,7 @@ def stack_padded(
 
 def only_swaps_copies(origin: Int[Tensor, "batch"], rows: Int[Tensor, "rows"]) -> bool:
     """Whether selecting `rows` only swaps copies of one row, as beams do. `origin` is equal among copies."""
-    same_size = origin.shape[0] == rows.shape[0]
-    return same_size and not is_traced() and torch.equal(origin[rows], origin)
+    if origin.shape[0] != rows.shape[0] or is_traced():
+        return False
+    origin = fetch(origin)
+    return torch.equal(origin[fetch(rows)], origin)

@@ -14,14 +14,18 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 from fdecode.core.base.torch_internals import cpu_flash_attention
+from fdecode.core.base.transfers import to_device
 from fdecode.core.cache.keyvalues import Store
 from fdecode.core.cache.layout import Numbers
-from fdecode.core.cache.pool import Block, Entries, Rows, index_unless_all
-from fdecode.core.cache.reads import FEW_QUERIES, Read, Segment, plan_reads
+from fdecode.core.cache.pool import Block, Entries, Pool, Rows, index_unless_all
+from fdecode.core.cache.reads import FEW_QUERIES, Read, Segment, plan_reads, plan_spans
 from fdecode.core.cache.tape import Tape
+from fdecode.core.cache.varlen import VarlenRead, has_kernel
 
 Tokens: TypeAlias = Float[Tensor, "1 _tokens _heads _dim"]
 """Queries, or what attention gives for them. The log of a softmax's denominator has the same axes, the last of 1."""
+
+AnyRead: TypeAlias = Read | VarlenRead
 
 
 class Scoring(NamedTuple):
@@ -42,6 +46,7 @@ class PackedAttention:
         self.store, self.segments, self.written = store, segments, Block(written[None])
         self.share = not torch.is_grad_enabled()  # the fused kernel has no gradient for what merges two reads
         self.plans: dict[int | None, tuple[list[Read], list[Read]]] = {}
+        self.varlen_plans: dict[int | None, tuple[list[VarlenRead], list[VarlenRead]]] = {}
         self.kept: dict[Hashable, Tensor | None] = {}  # indices and masks, which all layers share
         self.last_layer: tuple[Rows, ...] = ()
 
@@ -50,11 +55,21 @@ class PackedAttention:
             self.plans[window] = plan_reads(self.segments, window, share=self.share)
         return self.plans[window]
 
+    def varlen_reads(self, window: int | None) -> tuple[list[VarlenRead], list[VarlenRead]]:
+        """The kernel puts a window at the end of the keys, so a row that is longer than it reads no prefix apart."""
+        if window not in self.varlen_plans:
+            cut = window if window and any(len(segment.tokens) > window for segment in self.segments) else None
+            tails, levels = plan_spans(self.segments, share=cut is None)
+            shared = [VarlenRead(level, None, causal=False) for level in levels]
+            self.varlen_plans[window] = [VarlenRead(tails, cut, causal=True)], shared
+        return self.varlen_plans[window]
+
     def attend(self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring) -> Tokens:
         self.store.write(2 * layer, self.written, keys)
         self.store.write(2 * layer + 1, self.written, values)
         self.last_layer = (keys, values)
-        tails, shared = self.reads(scoring.window)
+        takes_kernel = not queries.is_cpu and self._takes_kernel(queries, keys, values, scoring)
+        tails, shared = (self.varlen_reads if takes_kernel else self.reads)(scoring.window)
         merges = bool(shared) or scoring.sinks is not None
         read = self._read if self.share else self._read_for_autograd
         results = [read(self.store, tail, layer, queries, scoring, merges) for tail in tails]
@@ -76,15 +91,24 @@ class PackedAttention:
     def finish(self) -> None:
         self.store.vouch_for(self.written, self.last_layer)
 
+    def _takes_kernel(self, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring) -> bool:
+        if not isinstance(self.store, Pool) or scoring.softcap is not None or scoring.dropout:
+            return False
+        alike = keys.shape == values.shape and queries.dtype is keys.dtype is values.dtype
+        return alike and has_kernel(queries.device, queries.dtype, queries.shape[2], keys.shape[1], keys.shape[3])
+
     def _read(
-        self, store: Store, read: Read, layer: int, queries: Tokens, scoring: Scoring, merges: bool
+        self, store: Store, read: AnyRead, layer: int, queries: Tokens, scoring: Scoring, merges: bool
     ) -> Sequence[Tokens]:
         """The result for each of the read's queries, and if it `merges`, the log of the softmax's denominator."""
+        if (index := self._index(read, queries)) is not None:
+            queries = queries.index_select(1, index)
+        if isinstance(read, VarlenRead):
+            assert isinstance(store, Pool)
+            return [each[None] for each in read.attend(store, layer, queries[0], scoring.scale)]
         with store.lock:  # so that both come in the same pieces
             keys, values = store.read(2 * layer, read.block), store.read(2 * layer + 1, read.block)
         (rows, count), (_, _, heads, dim), (_, groups, width, _) = read.queries.shape, queries.shape, keys[0].shape
-        if (index := self._index(read, queries)) is not None:
-            queries = queries.index_select(1, index)
         # The heads that share keys become further queries of one head, so that the keys are read once.
         folded = heads // groups if count <= FEW_QUERIES or read.positions.min() >= width else 1
         if count > 1:
@@ -106,7 +130,7 @@ class PackedAttention:
         return [each.reshape(1, rows * count, heads, -1) for each in results]
 
     def _read_for_autograd(
-        self, store: Store, read: Read, layer: int, queries: Tokens, scoring: Scoring, merges: bool
+        self, store: Store, read: AnyRead, layer: int, queries: Tokens, scoring: Scoring, merges: bool
     ) -> Sequence[Tokens]:
         """Autograd would keep a copy of a shared prompt for each row. This gathers it again for the backward pass."""
 
@@ -117,7 +141,7 @@ class PackedAttention:
         keys, values = store.entries[2 * layer], store.entries[2 * layer + 1]
         return checkpoint(again, queries, keys, values, use_reentrant=False)  # pyright: ignore[reportReturnType]
 
-    def _index(self, read: Read, queries: Tokens) -> Int[Tensor, "_"] | None:
+    def _index(self, read: AnyRead, queries: Tokens) -> Int[Tensor, "_"] | None:
         if (key := (read, queries.device)) not in self.kept:
             self.kept[key] = index_unless_all(read.queries.ravel(), queries.shape[1], queries.device)
         return self.kept[key]
@@ -130,12 +154,12 @@ class PackedAttention:
             visible = visible if visible.shape[1] == 1 or folded == 1 else visible.repeat(folded, axis=1)
             # It is finite, since a query may see nothing of a shared prefix that its window has passed.
             lowest = queries.new_full((), torch.finfo(queries.dtype).min)
-            bias = torch.where(torch.from_numpy(visible[:, None]).to(queries.device), 0, lowest)
+            bias = torch.where(to_device(visible[:, None], queries.device), 0, lowest)
         if read.queries.shape[1] <= FEW_QUERIES:  # the masks of a long prompt would add up to its square
             self.kept[key] = bias
         return bias
 
-    def _in_call_order(self, results: Sequence[Sequence[Tokens]], which: int, tails: Sequence[Read]) -> Tokens:
+    def _in_call_order(self, results: Sequence[Sequence[Tokens]], which: int, tails: Sequence[AnyRead]) -> Tokens:
         joined = results[0][which] if len(results) == 1 else torch.cat([each[which] for each in results], dim=1)
         if (key := (tails[0], joined.device, "order")) not in self.kept:
             queries = np.concatenate([read.queries.ravel() for read in tails])

@@ -1,7 +1,8 @@
 """A state's KV cache, and the bookkeeping that says how much of it each row may still use.
 
 A cache that is a table follows `rewind` and `select_rows` at once, and so lets go of tokens that it no longer needs.
-For other caches they only update the bookkeeping, and tensors move in `forward`, once the call is planned.
+For other caches, and where that would wait for an accelerator, they only update the bookkeeping. The cache follows in
+`forward`, once the call is planned.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
 from fdecode.core.base.shapes import last_columns
 from fdecode.core.base.torch_internals import PyTree, tree_flatten, tree_map, tree_map_only, tree_unflatten
-from fdecode.core.base.tracing import is_traced, with_grad
+from fdecode.core.base.tracing import on_host, with_grad
+from fdecode.core.base.transfers import fetch, is_known, mirrored, to_device
 from fdecode.core.model.weights import WeightsVersion
 
 UNLIMITED = sys.maxsize
@@ -95,24 +97,30 @@ class Cache:
             )
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cache:
+        rows = mirrored(rows, self.mask.device)
         mask, length, pending, adapted = take_rows(
             (self.mask, self.cached_length, self.pending, self.adapted_from), rows
         )
         rows = rows if self.rows is None else self.rows[rows]
         selected = evolve(self, mask=mask, cached_length=length, pending=pending, rows=rows, adapted_from=adapted)
-        if is_traced() or not self.kv.is_table() or not len(rows) or (kv := self.kv.select(rows)) is None:
+        if not is_known(rows) or not self.kv.is_table() or not len(rows) or (kv := self.kv.select(fetch(rows))) is None:
             return selected
-        if not mask[:, 0].any():  # padding that no row needs any more
-            mask = mask[:, -max(1, int(mask.sum(1).max())) :]
-            kv = kv.only(mask)
+        if not (kept := fetch(mask))[:, 0].any():  # padding that no row needs any more
+            width = max(1, int(kept.sum(1).max()))
+            mask, kv = mask[:, -width:], kv.only(kept[:, -width:])
         return evolve(selected, kv=kv, mask=mask, rows=None)
 
     def selected_kv(self) -> KVCache | None:
         return self.kv if self.rows is None else self.kv.select(self.rows)
 
+    def reusable(self, most: Int[Tensor, "batch"]) -> Int[Tensor, "batch"]:
+        """How many of each row's first tokens a call can go on from, up to `most`."""
+        length = self.cached_length.minimum(most)
+        return length if self.left_padding else length.clamp(max=length.min())
+
     def forget_after(self, length: Int[Tensor, "batch"]) -> Cache:
-        kv, length = self.kv, torch.minimum(self.cached_length, length)
-        if not is_traced() and kv.is_table() and self.rows is None:
+        kv, length = self.kv, self.cached_length.minimum(to_device(length, self.mask.device))
+        if on_host(length) and kv.is_table() and self.rows is None:
             kv = kv.only(self.mask & (self.mask.cumsum(1) <= length[:, None]))
         return evolve(self, kv=kv, cached_length=length, pending=None)
 

@@ -5,6 +5,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.keyvalues import KeyValues, in_one_store, may_write_in_place
 from fdecode.core.cache.pool import Block, Rows
@@ -17,7 +18,7 @@ class PooledExtension:
     def __init__(self, past: KeyValues | None, mask: Bool[Tensor, "batch width"], query: int, *, splits: bool) -> None:
         self.store, parts = in_one_store([] if past is None else [past])
         self.past, self.query, self.splits = parts[0] if parts else None, query, splits
-        real = mask[:, -query:].cpu().numpy()
+        real = fetch(mask)[:, -query:].numpy()
         new = np.zeros(real.shape, np.int64)
         with self.store.lock:
             new[real] = self.store.new_numbers(int(real.sum()))

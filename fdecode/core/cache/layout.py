@@ -93,6 +93,14 @@ class Layout:
                 pieces.append(Piece(slice(row, row + 1), start, width))
         return pieces
 
+    def runs(self, tokens: Numbers, lengths: Numbers) -> Numbers | None:
+        """The first slot of each of the rows that `tokens` has one after another, or None unless each is one run."""
+        ends = lengths.cumsum()
+        starts = self.slot_of[tokens[ends - 1]] - lengths + 1
+        slots = np.arange(len(tokens)) + (starts - ends + lengths).repeat(lengths)
+        are_runs = self.page == len(self.token_in) and np.array_equal(self.token_in.take(slots, mode="clip"), tokens)
+        return starts if are_runs else None
+
     def repacked(self, live: Numbers, blocks: Sequence[Table], budget: int, *, paged: bool, room: int) -> Layout:
         """The blocks as lanes that may grow by `budget`, then the other live tokens side by side, then free room."""
         in_blocks = np.zeros(len(self.slot_of), bool)

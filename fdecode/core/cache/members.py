@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from fdecode.core.base.pytrees import state_dataclass
+from fdecode.core.base.pytrees import state_dataclass, take_rows
 from fdecode.core.cache.cache import UNLIMITED, Cache, KVCache, join_or_blank
 
 
@@ -26,7 +26,9 @@ class MemberCaches(KVCache):
         return min((each.kv.max_rewind(each.mask.shape[1]) for each in self.caches.values()), default=UNLIMITED)
 
     def select(self, rows: Int[Tensor, "rows"]) -> MemberCaches:
-        return MemberCaches({index: each.select(rows) for index, each in self.caches.items()}, self.filled[rows])
+        return MemberCaches(
+            {index: each.select(rows) for index, each in self.caches.items()}, take_rows(self.filled, rows)
+        )
 
     def only(self, kept: Bool[Tensor, "batch width"]) -> MemberCaches:
         return MemberCaches(self._first(kept.sum(1)), self.filled)

@@ -19,12 +19,15 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree, inference_mode
+from fdecode.core.base.transfers import to_device
 from fdecode.core.cache.layout import Layout, Numbers, Piece, Table
 
 Entries: TypeAlias = Shaped[Tensor, "_heads _tokens _dim"]
 """One layer's keys, or its values. Layer `i` has its keys under the index `2 * i`, and its values under the next."""
 
 Rows: TypeAlias = Shaped[Tensor, "_rows _heads _width _dim"]
+
+PAGE = 256  # tokens, as FlashAttention 2 wants them in a block table
 
 _FEW_TABLES = 16  # with no more than these, a sweep is cheap enough to try whenever a slot is taken
 _SMALLEST_PIECE = 256  # tokens: gathering fewer costs less than another call of attention
@@ -45,6 +48,7 @@ class Block:
     def __init__(self, table: Table) -> None:
         self.table = table
         self.pieces: dict[Layout, list[Piece]] = {}
+        self.runs: dict[Layout, Numbers | None] = {}
         self.addresses: dict[Hashable, PyTree] = {}  # by layout, and by the form of a buffer
 
 
@@ -54,8 +58,9 @@ class _Buffer(NamedTuple):
     rows: Shaped[Tensor, "heads_and_slots dim"]  # selecting along the first axis is the way that uses several threads
     form: Hashable  # equal among buffers that have their tokens at the same addresses
 
-    def offsets(self, slots: Int[np.ndarray, "..."]) -> Int[Tensor, "_"]:
-        return torch.from_numpy(self.layout.offsets(slots, self.heads).ravel()).to(self.rows.device)
+    def offsets(self, slots: Int[np.ndarray, "..."], spare: int = 0) -> Int[Tensor, "_"]:
+        offsets = self.layout.offsets(slots, self.heads).ravel()
+        return to_device(np.pad(offsets, (0, spare)) if spare else offsets, self.rows.device)
 
     def view_of(self, piece: Piece, width: int) -> tuple[Sequence[int], Sequence[int], int]:
         """The arguments of `as_strided`."""
@@ -194,8 +199,11 @@ class Pool:
             rows.index_copy_(0, offsets, (new if chosen is None else new.index_select(2, chosen)).flatten(0, 2))
 
     def vouch_for(self, block: Block, last_layer: Iterable[Rows]) -> None:
-        """After a call, let the block's slots serve as padding if they are finite. A NaN would reach the last layer."""
-        if all(math.isfinite(entries.sum(dtype=torch.float32)) for entries in last_layer):
+        """After a call, let the block's slots serve as padding if they are finite. A NaN would reach the last layer.
+
+        An accelerator is not asked, which would be a wait. There only slots that were never written serve as padding.
+        """
+        if all(entries.is_cpu and math.isfinite(entries.sum(dtype=torch.float32)) for entries in last_layer):
             with self.lock:
                 self.layout.suspect[self._slots(block)[0]] = False
 
@@ -232,6 +240,26 @@ class Pool:
             block.pieces[self.layout] = pieces
         return block.pieces[self.layout]
 
+    def pages(
+        self, index: int, block: Block, lengths: Numbers, dtype: torch.dtype
+    ) -> tuple[Shaped[Tensor, "slots page heads dim"], Numbers]:
+        """A page from each slot on, and the slot at which each row begins. The block has the rows one after another.
+
+        If every row is a run of slots, it is a view of the pool. Otherwise the rows are gathered.
+        """
+        with self.lock:
+            buffer, layout, tokens = self._buffer(index), self.layout, block.table[0]
+            if layout not in block.runs:
+                block.runs[layout] = layout.runs(tokens, lengths)
+                self.gathered += len(tokens) * (block.runs[layout] is None)
+            rows, slots, starts = buffer.rows, len(layout.token_in), block.runs[layout]
+            if starts is None or rows.dtype is not dtype:
+                if (offsets := block.addresses.get(buffer.form)) is None:
+                    offsets = block.addresses[buffer.form] = buffer.offsets(layout.slot_of[tokens], _spare_rows(rows))
+                rows, slots, starts = rows.index_select(0, offsets).to(dtype), len(tokens), lengths.cumsum() - lengths
+        dim = rows.shape[1]
+        return rows.as_strided((slots, PAGE, buffer.heads, dim), (dim, dim, slots * dim, 1)), starts
+
     def copy_of(self, index: int, tokens: Numbers) -> Entries:
         with self.lock:
             buffer = self._buffer(index)
@@ -248,18 +276,20 @@ class Pool:
             if old is None:
                 assert like is not None
                 heads = like.shape[1]
-                rows = like.new_zeros(heads * len(layout.token_in), like.shape[3])
+                rows = like.new_zeros(heads * len(layout.token_in) + _spare_rows(like), like.shape[3])
             else:
                 slots = old.layout.slot_of.take(layout.token_in, mode="clip").reshape(-1, layout.page)
-                heads, rows = old.heads, old.rows.index_select(0, old.offsets(slots))
+                heads, rows = old.heads, old.rows.index_select(0, old.offsets(slots, _spare_rows(old.rows)))
         self.buffers[index] = buffer = _Buffer(layout, heads, rows, (layout, heads, rows.shape[1], rows.device))
         return buffer
 
 
+def _spare_rows(like: Shaped[Tensor, "..."]) -> int:
+    """After a buffer's last slot, so that a page can begin there."""
+    return 0 if like.is_cpu else PAGE - 1
+
+
 def index_unless_all(index: Numbers, size: int, device: torch.device) -> Int[Tensor, "_"] | None:
     """The index as a tensor, or None if it would select all of `size` things in their order."""
-    return (
-        None
-        if len(index) == size and (size == 1 or (index == np.arange(size)).all())
-        else torch.from_numpy(index).to(device)
-    )
+    is_all = len(index) == size and (size == 1 or (index == np.arange(size)).all())
+    return None if is_all else to_device(index, device)

@@ -37,7 +37,7 @@ class Segment(NamedTuple):
     prompt_length: int
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """Queries, by their index in the call and their position, and the keys that they read, from position `first`."""
 
     queries: Sequence[int]
@@ -49,7 +49,7 @@ class _Span(NamedTuple):
 class Read:
     """Spans as one padded batch. A span with fewer queries repeats its last one."""
 
-    def __init__(self, spans: Sequence[_Span], window: int | None) -> None:
+    def __init__(self, spans: Sequence[Span], window: int | None) -> None:
         count, self.window = max(len(span.queries) for span in spans), window
         self.queries, self.positions = (
             np.array([[*each, *[each[-1]] * (count - len(each))] for each in field])
@@ -82,11 +82,15 @@ class Read:
 
 def plan_reads(segments: Sequence[Segment], window: int | None, *, share: bool) -> tuple[list[Read], list[Read]]:
     """The reads of the tails, in which each query takes part once, and those of the shared prefixes."""
-    few = [segment for segment in segments if share and segment.count <= FEW_QUERIES]
-    levels, starts = _shared_prefixes(few)
-    tails = [span for segment in segments for span in _tails(segment, starts.get(segment.offset, 0), window)]
+    tails, levels = plan_spans(segments, share=share)
     shared = [read for level in levels for read in _batched(level, window) if read.block.table.size]
     return list(_batched(tails, window)), shared
+
+
+def plan_spans(segments: Sequence[Segment], *, share: bool) -> tuple[list[Span], list[list[Span]]]:
+    """The tails, and the shared prefixes at each depth of the rows' tree."""
+    levels, starts = _shared_prefixes([segment for segment in segments if share and segment.count <= FEW_QUERIES])
+    return [span for segment in segments for span in _tails(segment, starts.get(segment.offset, 0))], levels
 
 
 def blocks_of(reads: tuple[list[Read], list[Read]]) -> list[Table]:
@@ -94,18 +98,18 @@ def blocks_of(reads: tuple[list[Read], list[Read]]) -> list[Table]:
     return [read.block.table for read in (*reads[1], *reads[0])]
 
 
-def _tails(segment: Segment, first: int, window: int | None) -> Iterator[_Span]:
+def _tails(segment: Segment, first: int) -> Iterator[Span]:
     length = len(segment.tokens)
     for done in range(0, segment.count, _MOST_QUERIES):
         start = length - segment.count + done
         end = min(length, start + _MOST_QUERIES)
         queries = range(segment.offset + done, segment.offset + done + end - start)
-        yield _Span(queries, range(start, end), segment.tokens[first:end], first)
+        yield Span(queries, range(start, end), segment.tokens[first:end], first)
 
 
-def _shared_prefixes(segments: Sequence[Segment]) -> tuple[list[list[_Span]], dict[int, int]]:
+def _shared_prefixes(segments: Sequence[Segment]) -> tuple[list[list[Span]], dict[int, int]]:
     """The shared spans at each depth of the rows' tree, and by each segment's offset, where its tail starts."""
-    levels: list[list[_Span]] = []
+    levels: list[list[Span]] = []
     starts: dict[int, int] = {}
     branches = [(segments, 0, 0, 0)]  # rows that agree before `at`, and have shared reads up to `start`
     for rows, at, start, depth in branches:
@@ -122,7 +126,7 @@ def _shared_prefixes(segments: Sequence[Segment]) -> tuple[list[list[_Span]], di
             queries = [query for row in group for query in range(row.offset, row.offset + row.count)]
             positions = [place for row in group for place in range(len(row.tokens) - row.count, len(row.tokens))]
             levels += [[]] if depth == len(levels) else []
-            levels[depth].append(_Span(queries, positions, group[0].tokens[start:end], start))
+            levels[depth].append(Span(queries, positions, group[0].tokens[start:end], start))
             branches.append((group, end, end, depth + 1))
     return levels, starts
 
@@ -135,7 +139,7 @@ def _end_of_agreement(rows: Sequence[Segment], at: int) -> int:
     return at + bisect_left(places, True, key=lambda place: len({row.tokens.item(place) for row in rows}) > 1)
 
 
-def _batched(spans: Sequence[_Span], window: int | None) -> Iterator[Read]:
+def _batched(spans: Sequence[Span], window: int | None) -> Iterator[Read]:
     """The spans in batches of similar size, each in the order of the rows."""
     sizes = [(len(span.queries), len(span.keys)) for span in spans]
     batch: list[int] = []

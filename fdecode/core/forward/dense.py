@@ -1,7 +1,7 @@
 """One `[batch, n]` call: plan it, build its inputs, call `fn`, and keep the cache that comes back."""
 
 import torch
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.counts import note_call
@@ -10,6 +10,7 @@ from fdecode.core.base.pytrees import evolve, mark_dynamic
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_traced, require_values
+from fdecode.core.base.transfers import fetch_all, mirrored, to_device
 from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.apart import (
@@ -24,6 +25,7 @@ from fdecode.core.forward.plan import CallPlan, plan_call
 from fdecode.core.model.model import Model, NeedsMedia, Recorded
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.host import host_copy
 from fdecode.core.state.media import fit_one_call
 from fdecode.core.state.state import State
 
@@ -33,7 +35,7 @@ def run_dense(
 ) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
     """The logits at each row's `wanted` indices (its last, if None), and the state with its new cache and record."""
     state = _pad_for_compile(state) if state.cache is None else without_stale_tokens(state, adapted_from(model, state))
-    plan = plan_call(model, state, None if wanted is None else wanted[:, 0])
+    plan = plan_call(model, state, wanted)
     if plan.kv is None and needs_several_calls(model, state):
         return _prefill_media(model, evolve(state, cache=None), version, wanted)
     try:
@@ -59,9 +61,7 @@ def _prefill_media(
     assert state.prompt.block_length is not None
     cache = run(first_tokens(state, state.prompt.block_length.clamp(min=1)), None)[1].cache
     state = evolve(state, cache=cache and evolve(cache, pending=None))
-    return _run_planned(
-        model, state, version, wanted, plan_call(model, state, None if wanted is None else wanted[:, 0])
-    )
+    return _run_planned(model, state, version, wanted, plan_call(model, state, wanted))
 
 
 def _run_planned(
@@ -69,15 +69,15 @@ def _run_planned(
 ) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
     length = state.length
     if wanted is None and not plan.aligned:
-        wanted = length[:, None] - 1
-    logits, cache, recorded, mask = call_model(model, state, plan, wanted)
+        wanted = host_copy(state).length[:, None] - 1
+    logits, cache, recorded = call_model(model, state, plan, wanted)
     if plan.kv is not None and state.cache is not None and version.hooks:  # a new one may just have steered
         state.cache.check_weights(version)
-    if (kv := as_kv_cache(cache, mask, model.cache_length_axis)) is not None:
+    if (kv := as_kv_cache(cache, plan.mask, model.cache_length_axis)) is not None:
         if plan.kv is None:  # a model may finish setting up its weights in its first call, as RWKV does
             version = model.weights.version()
         pending = () if plan.aligned else None
-        cache = Cache(kv, mask, length, pending, version, model.signature.left_padding, model.differentiable)
+        cache = Cache(kv, plan.mask, length, pending, version, model.signature.left_padding, model.differentiable)
         if (starts := adapted_from(model, state)) is not None:
             cache = evolve(cache, adapted_from=starts)
     if recorded:
@@ -88,12 +88,15 @@ def _run_planned(
 
 def call_model(
     model: Model, state: State, plan: CallPlan, wanted: Int[Tensor, "batch wanted"] | None, **flags: bool
-) -> tuple[Float[Tensor, "batch wanted vocab"], PyTree, Recorded, Bool[Tensor, "batch width"]]:
-    """Call `model.fn` once. Returns the wanted logits, the cache and record that it gave, and the call's mask."""
-    arguments, inputs, mask = build_inputs(model, state, plan)
+) -> tuple[Float[Tensor, "batch wanted vocab"], PyTree, Recorded]:
+    """Call `model.fn` once. Returns the wanted logits, and the cache and record that it gave."""
+    arguments, inputs = build_inputs(model, state, plan)
     query = plan.index.shape[1]
     # Logits are counted back from the last, since a model may return only the last few.
-    back = None if wanted is None else (plan.index[:, -1:] - wanted).clamp(0, query - 1)
+    back = None
+    if wanted is not None:
+        index, wanted = (plan.index, wanted) if is_traced() else fetch_all([plan.index, wanted])
+        back = (index[:, -1:] - wanted).clamp(0, query - 1)
     needed = 1 if back is None else query if is_traced() else int(back.max()) + 1
     if "rewindable" in model.signature.inputs:
         inputs["rewindable"] = 0 if back is None else needed
@@ -101,17 +104,17 @@ def call_model(
         inputs["logits_to_keep"] = needed
         if back is not None and not is_traced() and needed - 1 > back.numel():  # a few positions, far apart
             kept, order = (query - 1 - back).unique(return_inverse=True)
-            inputs["logits_to_keep"], needed, back = kept, len(kept), len(kept) - 1 - order
+            inputs["logits_to_keep"], needed, back = mirrored(kept, state.device), len(kept), len(kept) - 1 - order
     note_call(plan.index.numel())
     with model.weights.watching_hooks():
         outputs = model.fn(*arguments, **inputs, **flags)
-    _check_outputs(outputs, mask.shape[0], needed, model.vocab_size)
+    _check_outputs(outputs, plan.mask.shape[0], needed, model.vocab_size)
     logits = outputs[0]
     if back is not None:
-        logits = take_columns(logits, logits.shape[1] - 1 - back.to(logits.device))
+        logits = take_columns(logits, logits.shape[1] - 1 - to_device(back, logits.device))
     elif logits.shape[1] > 1:
         logits = logits[:, -1:].clone()  # a view would keep the logits of every position alive
-    return as_logits(model, logits), outputs[1], outputs[2] if len(outputs) == 3 else {}, mask
+    return as_logits(model, logits), outputs[1], outputs[2] if len(outputs) == 3 else {}
 
 
 def as_logits(model: Model, scores: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -42,6 +42,7 @@ def _agrees(model: Model, context: ModelInputs) -> bool:
     shared = positions if "position_ids" in signature else None, index >= 0 if "attention_mask" in signature else None
     embeds, logits = model.parts.embed(ids), []
     for tokens, inputs in ((ids, context), (None, context | {"inputs_embeds": embeds})):
-        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):  # the same dropout
+        kind = model.device.type
+        with torch.random.fork_rng([] if kind == "cpu" else [model.device], device_type=kind):  # the same dropout
             logits.append(model.fn(tokens, *shared, None, **inputs)[0].float().softmax(-1))
     return torch.allclose(*logits, rtol=max(1e-3, 16 * torch.finfo(embeds.dtype).eps), atol=1e-6)

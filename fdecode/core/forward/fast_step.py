@@ -65,7 +65,7 @@ def fast_step_for(model: Model, states: Sequence[State]) -> FastStep | None:
         prompt = state.prompt
         if prompt.inputs or prompt.options or prompt.types or prompt.positions is not None:
             return None
-        if not state.record.kinds <= {"logprobs"}:
+        if state.record.keeps_activations:
             return None
         if stable is not None and int(state.length.max()) > stable:
             return None

@@ -136,7 +136,7 @@ def _run_freely(
     if chunk is not None:
         return run_split(model, state, version, limit)
     # Inputs that are not tensors may have an entry for each row, and media may have to run together.
-    if wanted is None and not state.prompt.options and not state.prompt.media and state.record.kinds <= {"logprobs"}:
+    if wanted is None and not state.prompt.options and not state.prompt.media and not state.record.keeps_activations:
         return run_split(model, state, version, limit if freedom >= Freedom.CHUNKS else Chunk())
     return run_dense(model, state, version, wanted)
 

@@ -1,10 +1,10 @@
 """Build any model's inputs for one call, from its `Signature`."""
 
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.shapes import resize_mask, resize_token_type_ids, take_columns
+from fdecode.core.base.shapes import resize_token_type_ids, take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.forward.activated import adapted_from
@@ -18,11 +18,9 @@ from fdecode.core.state.record import output_flags
 from fdecode.core.state.state import State
 
 
-def build_inputs(
-    model: Model, state: State, plan: CallPlan
-) -> tuple[tuple[PyTree, ...], ModelInputs, Bool[Tensor, "batch width"]]:
-    """The four positional arguments of `model.fn`, its other inputs, and the mask, even if the model takes none."""
-    prompt, is_prefill, mask = state.prompt, plan.kv is None, resize_mask(plan.mask, plan.width)
+def build_inputs(model: Model, state: State, plan: CallPlan) -> tuple[tuple[PyTree, ...], ModelInputs]:
+    """The four positional arguments of `model.fn`, and its other inputs."""
+    prompt, is_prefill = state.prompt, plan.kv is None
     context = dict(prompt.options, **prompt.inputs)
     if prompt.encoder is not None:
         context["encoder_outputs"] = prompt.encoder.outputs
@@ -37,7 +35,7 @@ def build_inputs(
     if (starts := adapted_from(model, state)) is not None:
         inputs["adapted_tokens"] = (plan.index[:, -1] + 1 - starts).clamp(0, plan.index.shape[1])
     sequence, cache = sequence_arguments(inputs), None if plan.kv is None else plan.kv.open()
-    return (*sequence, mask if "attention_mask" in model.signature.inputs else None, cache), inputs, mask
+    return (*sequence, plan.mask if "attention_mask" in model.signature.inputs else None, cache), inputs
 
 
 def token_inputs(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.transfers import fetch, mirrored, to_device
 from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
 from fdecode.core.cache.layout import Numbers
@@ -22,6 +23,7 @@ from fdecode.core.forward.packed_calls import Chunk, PackedCall, PackedCalls
 from fdecode.core.forward.packing import Job, PackedRow, job_for
 from fdecode.core.model.model import Model, Recorded
 from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.host import host_copies, host_copy
 from fdecode.core.state.state import State
 
 _DEFAULT_CHUNK = Chunk(512)
@@ -40,8 +42,9 @@ def is_packable(state: State) -> bool:
     if any(media.masks for media in prompt.media):
         return False
     if prompt.block_length is not None:
-        reused = 0 if cache is None else cache.cached_length.minimum(state.length - 1)
-        if (prompt.block_length > reused).any():
+        known = host_copy(state)
+        reused = 0 if known.cache is None else known.cache.cached_length.minimum(known.length - 1)
+        if (fetch(prompt.block_length) > reused).any():
             return False
     return cache is None or isinstance(cache.kv, KeyValues)
 
@@ -50,7 +53,7 @@ def default_chunk(model: Model, states: Sequence[State]) -> Chunk:
     """There are no chunks if they would change the record, or the frequencies that a RoPE picks by a call's length."""
     stable = model.parts.stable_positions
     for state in states:
-        if not state.record.kinds <= {"logprobs"} or (stable is not None and int(state.length.max()) > stable):
+        if state.record.keeps_activations or (stable is not None and int(host_copy(state).length.max()) > stable):
             return Chunk()
     return _DEFAULT_CHUNK
 
@@ -58,10 +61,12 @@ def default_chunk(model: Model, states: Sequence[State]) -> Chunk:
 def open_jobs(
     model: Model, states: Sequence[State], version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None = None
 ) -> tuple[Store, list[Job]]:
-    kvs = [state.cache and state.cache.selected_kv() for state in states]
+    known = host_copies(states, *(() if wanted is None else [wanted]))
+    kvs = [state.cache and state.cache.selected_kv() for state in known]
     store, moved = in_one_store([kv for kv in kvs if isinstance(kv, KeyValues)], _pool_key(model, version))
     moved.reverse()
-    return store, [job_for(state, kv and moved.pop(), wanted) for state, kv in zip(states, kvs, strict=True)]
+    parts = zip(states, known, kvs, strict=True)
+    return store, [job_for(state, copy, kv and moved.pop(), wanted) for state, copy, kv in parts]
 
 
 def _pool_key(model: Model, version: WeightsVersion) -> Hashable:
@@ -109,7 +114,7 @@ def _run(
     flags: dict[str, object] = {"output_hidden_states": True} if records else {}
     if "logits_to_keep" in model.signature:
         are_last = not len(kept) or kept[0] == len(call.places) - len(kept)
-        flags["logits_to_keep"] = max(1, len(kept)) if are_last else torch.from_numpy(kept).to(model.device)
+        flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(kept, model.device)
         kept = np.arange(len(kept))
     logits, _, recorded = call.run(model, **flags)
     return as_logits(model, _take(logits[0], kept)), recorded
@@ -120,7 +125,7 @@ def _cache(model: Model, job: Job, kv: KeyValues, version: WeightsVersion) -> Ca
     if not lengths.any():
         return None
     pending = () if lengths.tolist() == job.length else None
-    mask, lengths = (torch.from_numpy(each).to(job.state.device) for each in (mask, lengths))
+    mask, lengths = (mirrored(each, job.state.device) for each in (mask, lengths))
     return Cache(kv, mask, lengths, pending, version, model.signature.left_padding, model.differentiable)
 
 
@@ -128,14 +133,14 @@ def _with_hidden_states(
     state: State, job: Job, packed: PackedCalls, calls: Sequence[tuple[Numbers, Sequence[Float[Tensor, "1 _ _"]]]]
 ) -> State:
     """They are laid out as a `[batch, n]` call would have them: a prefill's padding is on the left."""
-    index = job.index.cpu().numpy()
+    index = job.index
     if job.state.cache is None:
         index = index + np.array(job.end)[:, None] - job.query
     places = packed.places_of(job, index)
     rows = np.concatenate([ran for ran, _ in calls]).argsort()[places]
     layers = zip(*(hidden for _, hidden in calls), strict=True)
     hidden = tuple(_take(_joined([part[0] for part in parts]), rows) for parts in layers)
-    positions = torch.from_numpy(np.where(places >= 0, index, -1)).to(state.device)
+    positions = to_device(np.where(places >= 0, index, -1), state.device)
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
 
 

@@ -20,6 +20,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.prefixes import Prefixes
+from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.layout import Numbers, Table
@@ -34,6 +35,7 @@ class Job:
     """What one state needs. Each row runs its tokens from `start` to `end`, and `wanted` are those that give logits."""
 
     state: State
+    known: State  # its copy on the host
     kv: KeyValues | None  # held, so that no other thread sweeps the tokens in `cached`
     cached: list[Numbers]
     length: list[int]
@@ -42,7 +44,7 @@ class Job:
     wanted: Table
 
     def __post_init__(self) -> None:
-        state = self.state
+        state = self.known
         self.query = max(1, *map(operator.sub, self.end, self.start))
         self.prompt_length: list[int] = state.prompt.length.tolist()
         self.budget = max(0, *map(operator.sub, state.max_new_tokens.tolist(), state.new_length.tolist()))
@@ -54,27 +56,27 @@ class Job:
         return pending[0] if pending and fits and self.start == list(map(len, self.cached)) else None
 
     @cached_property
-    def index(self) -> Int[Tensor, "batch query"]:
+    def index(self) -> Table:
         """The tokens that each row runs, and then others, as padding."""
-        return torch.from_numpy(np.add.outer(self.start, np.arange(self.query))).to(self.state.device)
+        return np.add.outer(self.start, np.arange(self.query))
 
     @cached_property
     def identities(self) -> Int[np.ndarray, "batch query features"]:
-        return token_identities(self.state, self.index)
+        return token_identities(self.known, torch.from_numpy(self.index))
 
 
-def job_for(state: State, kv: KeyValues | None, wanted: Int[Tensor, "batch wanted"] | None = None) -> Job:
+def job_for(state: State, known: State, kv: KeyValues | None, wanted: Int[Tensor, "batch wanted"] | None = None) -> Job:
     """`kv` has the tokens of the state's cache. Finished rows run nothing, unless their hidden states are recorded."""
-    lengths, cached = state.length.tolist(), [_NOTHING] * state.batch_size
-    if state.cache is not None and kv is not None:
-        firsts = np.count_nonzero(~state.cache.mask.cpu().numpy(), axis=1).tolist()
-        counts = state.cache.cached_length.tolist()
+    lengths, cached = known.length.tolist(), [_NOTHING] * state.batch_size
+    if known.cache is not None and kv is not None:
+        firsts = np.count_nonzero(~known.cache.mask.numpy(), axis=1).tolist()
+        counts = known.cache.cached_length.tolist()
         cached = [row[first : first + count] for row, first, count in zip(kv.table, firsts, counts, strict=True)]
-    needed = np.array(lengths)[:, None] - 1 if wanted is None else wanted.cpu().numpy()
+    needed = np.array(lengths)[:, None] - 1 if wanted is None else fetch(wanted).numpy()
     start = [min(len(tokens), first) for tokens, first in zip(cached, needed[:, 0].tolist(), strict=True)]
-    idle = [False] * len(start) if "hidden_states" in state.record.kinds else state.finish_reason.tolist()
+    idle = [False] * len(start) if "hidden_states" in state.record.kinds else known.finish_reason.tolist()
     end = [first if is_idle else length for first, length, is_idle in zip(start, lengths, idle, strict=True)]
-    return Job(state, kv, cached, lengths, start, end, needed)
+    return Job(state, known, kv, cached, lengths, start, end, needed)
 
 
 class PackedRow:

@@ -8,37 +8,54 @@ positions and recurrent layers all need that. A row with fewer tokens to run is 
     f g h i  j *      `*` is right padding: no token attends to it, and the next call crops it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from fdecode.core.base.shapes import resize_mask
 from fdecode.core.base.tracing import is_readable, is_traced, on_host
+from fdecode.core.base.transfers import fetch, mirrored, to_device
 from fdecode.core.cache.cache import Cache, KVCache
 from fdecode.core.model.model import Model
+from fdecode.core.state.host import host_copies
 from fdecode.core.state.state import State
 
 
 @dataclass(slots=True, eq=False)
 class CallPlan:
     kv: KVCache | None  # None for a prefill
-    mask: Bool[Tensor, "batch _"]  # False on left padding; it may end before the query does
-    width: int  # the cached positions and the query together
+    mask: Bool[Tensor, "batch width"]  # of the cached positions and the query: False on left padding
     index: Int[Tensor, "batch query"]  # of each query token within its row: negative on left padding
     aligned: bool  # no live row has right padding
     ids: Int[Tensor, "batch query"] | None = None  # the query, in a plain decode step
 
 
-def plan_call(model: Model, state: State, first_needed: Int[Tensor, "batch"] | None = None) -> CallPlan:
-    """The cheapest call that runs each live row's tokens from index `first_needed` (by default its last one) on."""
+def plan_call(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | None = None) -> CallPlan:
+    """The cheapest call that runs each live row's tokens from its first `wanted` one (by default its last) on.
+
+    On an accelerator it is planned on the host, unless a transform hides the values.
+    """
+    device, cache = state.device, state.cache
+    if device.type == "cpu" or is_traced():
+        return _plan(model, state, wanted)
+    if cache is not None and cache.pending and wanted is None and cache.rows is None and not cache.kv.is_pooled():
+        return _plan(model, state, None)  # it reads nothing
+    (state,) = host_copies([state], *(() if wanted is None else [wanted]))
+    plan = _plan(model, state, None if wanted is None else fetch(wanted))
+    ids = None if plan.ids is None else to_device(plan.ids, device)
+    return replace(plan, mask=mirrored(plan.mask, device), index=mirrored(plan.index, device), ids=ids)
+
+
+def _plan(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | None) -> CallPlan:
     cache, plan = state.cache, None
     if cache is not None and not (torch.compiler.is_compiling() and cache.kv.is_pooled()):
         # After `select_rows`, the slower path can drop padding that no row needs any more.
-        if cache.pending and first_needed is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any()):
+        if cache.pending and wanted is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any()):
             plan = _plan_decode(cache, cache.pending)
         elif not is_traced():
-            plan = _plan_after_edits(model, state, cache, state.length - 1 if first_needed is None else first_needed)
+            plan = _plan_after_edits(model, state, cache, state.length - 1 if wanted is None else wanted[:, 0])
     if plan is None or not _fits(model, plan):
         return plan_prefill(model, state, model.signature.left_padding)
     return plan
@@ -48,14 +65,14 @@ def _fits(model: Model, plan: CallPlan) -> bool:
     if plan.kv is None or plan.index.shape[1] > plan.kv.max_query_length():
         return False
     # Some models size their masks by the position table, whatever the positions are.
-    return model.max_positions is None or plan.width <= model.max_positions
+    return model.max_positions is None or plan.mask.shape[1] <= model.max_positions
 
 
 def _plan_decode(cache: Cache, pending: tuple[Int[Tensor, "batch _"], ...]) -> CallPlan:
     ids, index = pending[0] if len(pending) == 1 else torch.cat(pending, dim=1), cache.cached_length.unsqueeze(1)
     if ids.shape[1] > 1:
         index = index + torch.arange(ids.shape[1], device=index.device)
-    return CallPlan(cache.selected_kv(), cache.mask, cache.mask.shape[1] + ids.shape[1], index, True, ids)
+    return CallPlan(cache.selected_kv(), resize_mask(cache.mask, cache.mask.shape[1] + ids.shape[1]), index, True, ids)
 
 
 def plan_prefill(model: Model, state: State, left_padding: bool) -> CallPlan:
@@ -105,4 +122,4 @@ def _cropped(cache: Cache, back: list[int], new_width: int) -> tuple[KVCache | N
 
 def _lay_out(kv: KVCache | None, padding: Int[Tensor, "batch"], cached: int, width: int, aligned: bool) -> CallPlan:
     index = torch.arange(width, device=padding.device) - padding[:, None]
-    return CallPlan(kv, index >= 0, width, index[:, cached:], aligned)
+    return CallPlan(kv, index >= 0, index[:, cached:], aligned)

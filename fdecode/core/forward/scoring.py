@@ -32,6 +32,7 @@ from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.read import last_tokens
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.host import host_copy
 from fdecode.core.state.record import only_inputs
 from fdecode.core.state.state import State, check_runnable, limits_of
 
@@ -65,7 +66,8 @@ def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) ->
     _check(model, state)
     divisor = RowSetting("temperature", temperature, Range(0, exclude_low=True)).per_row(state)
     index = state.prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
-    return _logprobs_at(model, state, _Targets(index, state.new_ids, state.new_mask, divisor.to(state.device)))
+    divisor = divisor if state.device.type == "cpu" else divisor.float().to(state.device)  # it may have no float64
+    return _logprobs_at(model, state, _Targets(index, state.new_ids, state.new_mask, divisor))
 
 
 def prompt_logprobs(model: Model, state: State) -> Float[Tensor, "batch width"]:
@@ -158,10 +160,12 @@ def _dense_pass(
         plan = plan_prefill(model, state, left_padding=False)
         flags = {"use_cache": False} if "use_cache" in model.signature else {}
         if defers_head:
-            arguments, inputs, _ = build_inputs(model, state, plan)
+            arguments, inputs = build_inputs(model, state, plan)
             head = _as_head(model.fn(*arguments, **inputs, **flags, defer_head=True)[0])
             ends = head.hidden.shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
-            return head, ends - plan.width + wanted  # counted from the end, since an adapter may put tokens first
+            return head, ends - plan.mask.shape[
+                1
+            ] + wanted  # counted from the end, since an adapter may put tokens first
         logits = call_model(model, state, plan, wanted, **flags)[0]
     return _as_head(logits), torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
 
@@ -170,7 +174,7 @@ def _packed_pass(
     model: Model, state: State, wanted: Int[Tensor, "batch wanted"], needed: Bool[Tensor, "batch"]
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     # Nothing follows a row's last token, so that one need not run.
-    job = replace(job_for(state, None, wanted), end=((state.length - 1) * needed).tolist())
+    job = replace(job_for(state, host_copy(state), None, wanted), end=((state.length - 1) * needed).tolist())
     rows = pack([job])
     if (step := fast_step_for(model, [state])) is not None:
         packed = PackedCalls(model, Pool(), rows)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.transfers import fetch
 from fdecode.core.forward.apart import run_apart
 from fdecode.core.forward.dense import run_dense
 from fdecode.core.forward.packed import Result
@@ -16,6 +17,7 @@ from fdecode.core.forward.plan import plan_call
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.host import host_copy
 from fdecode.core.state.state import State
 
 # Another call has its own cost, so this much padding is free: in a call's new tokens, and in each row's past.
@@ -25,29 +27,26 @@ _FREE_QUERIES, _FREE_POSITIONS = 256, 2048
 def run_split(model: Model, state: State, version: WeightsVersion, chunk: Chunk) -> Result:
     """Rows of very different lengths run apart. A `chunk` that counts all rows is the user's, and must be kept."""
     state = state if chunk.by_row else with_usable_cache(model, state)
-    if state.batch_size == 1 or len(groups := list(_groups(model, state, chunk))) == 1:
+    if state.batch_size == 1 or len(groups := list(_groups(host_copy(state), chunk))) == 1:
         return _run_in_chunks(model, state, version, chunk)
     return Result(*run_apart(lambda rows, _: _run_in_chunks(model, rows, version, chunk), state, groups))
 
 
-def reused_lengths(model: Model, state: State) -> Int[Tensor, "batch"]:
+def reused_lengths(state: State) -> Int[Tensor, "batch"]:
     """How many of each row's tokens the next `[batch, n]` call need not run."""
-    if state.cache is None:
-        return torch.zeros_like(state.new_length)
-    reused = state.cache.cached_length.minimum(state.length - 1)
-    return reused if model.signature.left_padding else reused.clamp(max=reused.min())
+    return torch.zeros_like(state.new_length) if state.cache is None else state.cache.reusable(state.length - 1)
 
 
 def with_usable_cache(model: Model, state: State) -> State:
     """The state, without its cache if the next call could not go on from it."""
-    if state.cache is None or plan_call(model, first_tokens(state, reused_lengths(model, state) + 1)).kv is not None:
+    if state.cache is None or plan_call(model, first_tokens(state, reused_lengths(state) + 1)).kv is not None:
         return state
     return evolve(state, cache=None)
 
 
-def _groups(model: Model, state: State, chunk: Chunk) -> Iterator[list[int]]:
+def _groups(state: State, chunk: Chunk) -> Iterator[list[int]]:
     lengths = state.length.tolist()
-    missing = (state.length - reused_lengths(model, state)).tolist()
+    missing = (state.length - reused_lengths(state)).tolist()
     if state.cache is not None and not state.cache.kv.is_pooled():  # then a row's past may cost nothing
         lengths = missing
     if state.cache is not None and max(missing) > state.cache.kv.max_query_length():
@@ -68,10 +67,10 @@ def _groups(model: Model, state: State, chunk: Chunk) -> Iterator[list[int]]:
 def _run_in_chunks(model: Model, state: State, version: WeightsVersion, chunk: Chunk) -> Result:
     if state.batch_size == 1 and not chunk.by_row:
         state = with_usable_cache(model, state)
-    while state.batch_size == 1 and (length := int(state.length)) > chunk.size:
+    while state.batch_size == 1 and (length := int(host_copy(state).length)) > chunk.size:
         step = chunk.size if state.cache is None else min(chunk.size, state.cache.kv.max_query_length())
-        block = 0 if state.prompt.block_length is None else int(state.prompt.block_length)
-        if (end := max(block, step + (0 if state.cache is None else int(state.cache.cached_length)))) >= length:
+        block = 0 if state.prompt.block_length is None else int(fetch(state.prompt.block_length))
+        if (end := max(block, step + (0 if state.cache is None else int(fetch(state.cache.cached_length))))) >= length:
             break
         if (advanced := advance(model, state, version, state.new_length.new_tensor([end]))).cache is None:
             if chunk.by_row:

@@ -32,6 +32,7 @@ from fdecode.core.model.model import Freedom, Model, check_model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.rows import select_rows
+from fdecode.core.state.host import host_copies, host_copy
 from fdecode.core.state.identity import kinds_of_input
 from fdecode.core.state.state import State
 
@@ -65,6 +66,7 @@ def forward_all(model: Model, states: Iterable[State], *, max_tokens: int | None
 def _forward_all(model: Model, states: list[State], version: WeightsVersion, limit: int) -> list[State]:
     states = [state if state.batch_size else forward(model, state) for state in states]
     waiting = [index for index, state in enumerate(states) if state.logits is None]
+    host_copies([states[index] for index in waiting])  # one wait for all that planning will read
     if limit < UNLIMITED:
         missing = _missing(model, [states[index] for index in waiting], version)
         waiting = [index for _, index in sorted(zip(missing, waiting, strict=True))]
@@ -119,7 +121,11 @@ def _packed(model: Model, states: Sequence[State]) -> list[bool]:
 
 
 def _check_room(state: State, limit: int, *, packed: bool) -> None:
-    rows = int((~state.finished).sum()) if packed and "hidden_states" not in state.record.kinds else state.batch_size
+    rows = (
+        int((~host_copy(state).finished).sum())
+        if packed and "hidden_states" not in state.record.kinds
+        else state.batch_size
+    )
     if rows > limit:
         raise DecodeError(
             f"`max_tokens` is {limit}, but a state has {rows} rows, which get their logits in one call. Raise it, or "
@@ -134,7 +140,7 @@ def _missing(model: Model, states: list[State], version: WeightsVersion) -> list
     return [
         sum(row.own for row in pack(open_jobs(model, [state], version)[1]))
         if packed
-        else state.batch_size * int((state.length - reused_lengths(model, state)).max())
+        else state.batch_size * int((state.length - reused_lengths(state)).max())
         for state, packed in zip(states, _packed(model, states), strict=True)
     ]
 
@@ -162,7 +168,7 @@ def _run_dense(
     if limit == UNLIMITED:
         return [forward(model, state)], 0
     state = with_usable_cache(model, state if state.cache else ensure_encoded(model, state, version))
-    reused, block, step = reused_lengths(model, state), state.prompt.block_length, limit // state.batch_size
+    reused, block, step = reused_lengths(state), state.prompt.block_length, limit // state.batch_size
     step = step if state.cache is None else min(step, state.cache.kv.max_query_length())
     end = (reused + step).minimum(state.length)
     end = end if block is None else end.maximum(block)
@@ -173,7 +179,7 @@ def _run_dense(
         return [with_next_logits(*run_dense(model, state, version))], cost
     end = end.minimum(state.length - 1 if block is None else block.maximum(state.length - 1))
     advanced = _advance_rows(model, state, version, end)
-    if reused_lengths(model, advanced).sum() > reused.sum():
+    if reused_lengths(advanced).sum() > reused.sum():
         return [advanced], cost
     if is_first:
         raise no_cache_error(state, limit)
@@ -182,7 +188,7 @@ def _run_dense(
 
 def _advance_rows(model: Model, state: State, version: WeightsVersion, end: Int[Tensor, "batch"]) -> State:
     """Rows that run unequally many tokens run apart, since a recurrent state cannot take padding back."""
-    counts = end - reused_lengths(model, state)
+    counts = end - reused_lengths(state)
     if (counts == counts[0]).all():
         return with_usable_cache(model, advance(model, state, version, end))
     rows = [select_rows(state, [row]) for row in range(state.batch_size)]

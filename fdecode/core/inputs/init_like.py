@@ -11,6 +11,7 @@ from fdecode.core.base.shapes import align_left
 from fdecode.core.inputs.init import init
 from fdecode.core.model.model import Model, ModelInputs, check_model
 from fdecode.core.ops.turns import next_turn
+from fdecode.core.state.host import host_copy
 from fdecode.core.state.media import fit_one_call, joined_inputs, masks_at
 from fdecode.core.state.prompt import EncoderState, Prompt
 from fdecode.core.state.state import State, check_state, limits_of
@@ -31,11 +32,12 @@ def init_like(model: Model, state: State, *, max_new_tokens: TensorLike, reuse: 
     check_state(state)
     if reuse is not None and getattr(reuse, "batch_size", None) != state.batch_size:
         raise DecodeError(f"`reuse` must be an earlier result for the same {state.batch_size} rows, got {reuse!r:.60}.")
-    ids, mask = state.ids, state.mask
+    known = host_copy(state)
+    ids, mask = known.ids, known.mask
     ids = ids.where((ids >= 0) & (ids < limits_of(model).prompt_vocab_size), 0)
     if model.max_positions is not None:
         mask = mask & (mask.cumsum(1) < model.max_positions)
-    own = _first_state(model, state.prompt, ids, mask) if reuse is None else reuse
+    own = _first_state(model, known.prompt, ids, mask) if reuse is None else reuse
     return next_turn(own, ids, mask=mask, whole=True, max_new_tokens=max_new_tokens)
 
 
@@ -63,7 +65,7 @@ def _reads_embeddings(draft: Model, prompt: Prompt) -> bool:
         return False
     fits = draft.max_positions is None or embeds.shape[1] < draft.max_positions
     whole = prompt.embeds_length is not None and torch.equal(prompt.embeds_length, prompt.length)
-    return fits and whole and embed(prompt.length.new_zeros(1, 1)).shape[-1] == embeds.shape[2]
+    return fits and whole and embed(prompt.length.new_zeros(1, 1, device=draft.device)).shape[-1] == embeds.shape[2]
 
 
 def _encoder_inputs(draft: Model, encoded: EncoderState | None) -> ModelInputs:

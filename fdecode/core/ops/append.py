@@ -56,7 +56,8 @@ def append(
         block = block.columns(slice(done, None))
     if torch.compiler.is_compiling():
         mark_sizes(state)
-    return state if mask is None else trim(state)
+    # One column grows the state no more than any step does, which is not worth a wait.
+    return state if mask is None or (tokens.shape[1] == 1 and not tokens.is_cpu) else trim(state)
 
 
 class _Block(NamedTuple):

@@ -10,6 +10,7 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import first_columns
 from fdecode.core.base.tracing import is_readable, with_grad
 from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.state.host import host_copy
 from fdecode.core.state.per_token import INSERTED, masked
 from fdecode.core.state.record import map_per_token
 from fdecode.core.state.state import Finish, State, check_state
@@ -67,7 +68,8 @@ def trim(state: State, *, cache: bool = False) -> State:
     if cache and state.cache is not None and state.cache.rows is not None:
         kv = with_grad(state.cache.differentiable, state.cache.selected_kv)
         state = evolve(state, cache=kv and evolve(state.cache, kv=kv, rows=None))
-    width = int(state.new_length.max())
+    if (width := int(host_copy(state).new_length.max())) == state.new_ids.shape[1]:
+        return state
     record = map_per_token(state.record, lambda values: values[:, :width])
     return evolve(state, new_ids=state.new_ids[:, :width], record=record)
 
@@ -99,7 +101,6 @@ def cached_length(state: State) -> Int[Tensor, "batch"]:
     length, needs_logits = cache.cached_length, state.logits is None
     if cache.pending or (cache.pending is not None and not needs_logits) or not state.batch_size:
         return length
-    length = length.minimum(state.length - (needs_logits & ~state.finished).long())
-    length = length if cache.left_padding else length.clamp(max=length.min())
+    length = cache.reusable(state.length - (needs_logits & ~state.finished).long())
     limit = rewind_limit(state)
     return length if limit == UNLIMITED else length * (cache.mask.sum(1) - length <= limit).all()

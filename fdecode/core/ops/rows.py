@@ -7,8 +7,10 @@ from torch import Tensor
 from fdecode.core.base.convert import TensorLike, as_integers, as_tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, take_rows
-from fdecode.core.base.tracing import is_readable
+from fdecode.core.base.tracing import is_readable, is_traced, on_host
+from fdecode.core.base.transfers import fetch, mirrored
 from fdecode.core.ops.noise import selected_keys
+from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.state import State, check_state
 
 _PER_ROW = ("new_ids", "new_length", "max_new_tokens", "finish_reason", "record", "extras", "logits")
@@ -23,13 +25,44 @@ def select_rows(state: State, rows: TensorLike, *, keep_keys: bool = False) -> S
     [[2], [2], [1]]
     """
     check_state(state)
+    rows = _as_indices(rows, state.batch_size, state.device if is_traced() else torch.device("cpu"))
+    rows = mirrored(rows, state.device)
+    return _selected(state, rows, state.prompt.select(rows), keep_keys)
+
+
+def select_among(state: State, picks: Int[Tensor, "groups n"], *, keep_keys: bool = False) -> State:
+    """`select_rows` for a state that is `groups` equal runs of rows, each of which picks `n` among its own.
+
+    Where each run has copies of one prompt, as beams do, it does not wait for an accelerator. So there the picks are
+    not checked, and those out of range count as the nearest.
+
+    >>> state = fd.append(fd.init(counter, [[0], [0], [5], [5]], max_new_tokens=1), [1, 2, 6, 7])
+    >>> fd.extend.select_among(state, torch.tensor([[1], [0]])).ids.tolist()
+    [[0, 2], [5, 6]]
+    """
+    check_state(state)
+    picks = as_integers(picks, "picks", state.device)
+    if picks.ndim != 2 or not picks.shape[0] or state.batch_size % picks.shape[0]:
+        raise DecodeError(
+            f"`picks` must be [groups, n] for equal groups of {state.batch_size} rows, got {[*picks.shape]}."
+        )
+    groups, size = picks.shape[0], state.batch_size // picks.shape[0]
+    inside = picks.clamp(0, size - 1)
+    if on_host(picks) and not torch.equal(inside, picks):
+        raise DecodeError(f"`picks` holds {int(picks[inside != picks][0])}, but a group has {size} rows.")
+    rows = alike = (inside + size * torch.arange(groups, device=state.device)[:, None]).flatten()
+    if not is_traced() and not rows.is_cpu and not fetch(state.prompt.origin).view(groups, size).diff().any():
+        alike = mirrored(torch.arange(groups).repeat_interleave(picks.shape[1]) * size, state.device)
+    return _selected(state, rows, state.prompt.select(alike), keep_keys)
+
+
+def _selected(state: State, rows: Int[Tensor, "rows"], prompt: Prompt, keep_keys: bool) -> State:
     if not isinstance(keep_keys, bool):
         raise DecodeError(f"`keep_keys` must be True or False, for all rows; got {keep_keys!r}.")
-    rows = _as_indices(rows, state.batch_size, state.device)
     return evolve(
         state,
         **take_rows({name: getattr(state, name) for name in _PER_ROW}, rows),
-        prompt=state.prompt.select(rows),
+        prompt=prompt,
         key=state.key.index_select(0, rows) if keep_keys else selected_keys(state.key, rows),
         cache=None if state.cache is None else state.cache.select(rows),
     )

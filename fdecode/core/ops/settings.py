@@ -35,6 +35,7 @@ class Range:
 
     def holds(self, values: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
         """Which of the values are in the range."""
+        values = _widest(values)
         inside = (values > self.low if self.exclude_low else values >= self.low) & (values <= self.high)
         inside = inside & (values.isfinite() | values.isneginf() if self.allow_neg_inf else values.isfinite())
         return inside & (values == values.floor()) if self.integer else inside
@@ -56,7 +57,7 @@ class RowSetting:
     Attributes:
         name: What errors call it.
         allowed: Its range. An entry of `extras` is not checked against it, since that would wait for the device.
-        given: The name of that entry, or its values. As a float64 tensor, they let one compiled step serve any values.
+        given: The name of that entry, or its values. As a tensor, they let one compiled step serve any values.
         highest: The greatest of its values, if they are known.
     """
 
@@ -93,4 +94,9 @@ def _as_values(name: str, setting: Setting) -> Float[Tensor, "..."]:
     values = as_tensor(setting, name, None)
     if values.ndim > 1 or values.dtype == torch.bool:
         raise DecodeError(f"`{name}` must be a number, one for each row, or a name in `extras`; got {setting!r}.")
-    return values.double().clone() if isinstance(setting, Tensor) else torch.tensor(setting, dtype=torch.float64)
+    return _widest(values).clone() if isinstance(setting, Tensor) else torch.tensor(setting, dtype=torch.float64)
+
+
+def _widest(values: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """Some accelerators have no float64."""
+    return values.double() if values.is_cpu else values.to(torch.promote_types(values.dtype, torch.float32))

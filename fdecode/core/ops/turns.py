@@ -18,6 +18,7 @@ from fdecode.core.base.shapes import (
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.ops.noise import next_turn_keys
 from fdecode.core.state.embeds import embedded_parts
+from fdecode.core.state.host import device_copy, host_copy
 from fdecode.core.state.per_token import EMBEDS, ON_DEMAND
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.state import State, check_state
@@ -37,6 +38,7 @@ def next_turn(
     [[0, 1, 5, 6]]
     """
     check_state(state)
+    device, state = state.device, host_copy(state)
     tokens, mask = as_rows(state, tokens, mask)
     kept = state.length
     if whole:
@@ -49,7 +51,8 @@ def next_turn(
         raise DecodeError(f"With `whole=True`, row {int(state.prompt.length.argmin())} of `tokens` cannot be empty.")
     budget = as_counts(max_new_tokens, "max_new_tokens", state.batch_size, tokens.device)
     state.limits.check_length(state.prompt.length, budget)
-    return evolve(state, max_new_tokens=budget, finish_reason=(budget == 0).long(), key=next_turn_keys(state.key))
+    state = evolve(state, max_new_tokens=budget, finish_reason=(budget == 0).long(), key=next_turn_keys(state.key))
+    return device_copy(state, device)
 
 
 def as_rows(

@@ -12,6 +12,7 @@ from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
 from fdecode.core.base.shapes import last_columns, only_swaps_copies, take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.transfers import fetch
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.media import Media
@@ -65,8 +66,8 @@ class Prompt:
         if only_swaps_copies(self.origin, rows):
             return self
         taken = take_rows(evolve(self, media=()), rows)
-        media = tuple(self.media[row] for row in rows.tolist()) if self.media else ()
-        unused = 0 if is_traced() or not len(rows) else taken.ids.shape[1] - int(taken.length.max())
+        media = tuple(self.media[row] for row in fetch(rows).tolist()) if self.media else ()
+        unused = 0 if is_traced() or not len(rows) else taken.ids.shape[1] - int(fetch(self.length)[fetch(rows)].max())
         return evolve(
             taken,
             ids=taken.ids[:, unused:],

@@ -44,6 +44,11 @@ class Record:
     encoder_attentions: tuple[Float[Tensor, "..."], ...] | None = None
 
     @property
+    def keeps_activations(self) -> bool:
+        """Whether it keeps hidden states or attentions, which are those of one whole model call."""
+        return not self.kinds <= {"logprobs"}
+
+    @property
     def raw_logprobs(self) -> Float[Tensor, "batch new"] | None:
         """The model's log-probability of each new token, laid out as `new_ids`.
 

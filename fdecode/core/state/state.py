@@ -231,8 +231,8 @@ def check_runnable(state: State) -> None:
     check_state(state)
     if state.prompt.stripped:
         raise DecodeError(
-            "This `state` holds only tokens, as from `fd.extend.tokens_only` or in a beam search's scorer. It lacks "
-            "the embeddings, media or encoder outputs that the model needs. Use the state that it was made from."
+            "This `state` holds only tokens, as from `fd.extend.tokens_only` or `to_host`, or in a beam search's "
+            "scorer. No model can run it. Use the state that it was made from."
         )
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
-from fdecode.extend import completion_from, eos_mask, last_insertion_end, require_values
+from fdecode.extend import completion_from, eos_mask, last_insertion_end, require_values, to_device
 from fdecode.processors.failures import report
 from fdecode.processors.grammars.schemas import JsonRules, Scan
 from fdecode.processors.rule import Logits
@@ -61,7 +61,7 @@ class Grammar:
                     allowed[row, eos] = self._may_end(parse, tokens[:length], must=not mask.any())
             while len(self.parses) > 32 + 24 * state.batch_size:  # enough for a draft's tokens in every row
                 self.parses.popitem(last=False)
-        return logits.masked_fill(~allowed.to(logits.device), -torch.inf)
+        return logits.masked_fill(~to_device(allowed, logits.device), -torch.inf)
 
     def _starts_the_text(self, state: State) -> list[bool]:
         if not self.vocabulary.respelled_at_start:

@@ -68,18 +68,20 @@ class ModelDrafter(_UsesModel):
     same_vocabulary: bool = False
 
     def __call__(self, request: DraftRequest, memo: _Memo | None) -> tuple[Int[Tensor, "batch n"], _Memo | None]:
-        state, limit = request.state, self.model.max_positions
+        state, (known,), limit = request.state, extend.to_host(request.state), self.model.max_positions
         if memo is None and not self.same_vocabulary:
             _check_same_vocabulary(request.target, self.model)
-        fits = ~state.finished if limit is None else ~state.finished & (state.length < limit)
+        fits = ~known.finished if limit is None else ~known.finished & (known.length < limit)
         if not fits.any():
             return state.new_ids[:, :0], memo
-        count = request.count if limit is None else min(request.count, limit - int(state.length[fits].max()))
+        count = request.count if limit is None else min(request.count, limit - int(known.length[fits].max()))
         draft = extend.init_like(self.model, state, max_new_tokens=fits * count, reuse=memo.state if memo else None)
         draft = fd.forward(self.model, draft)
         trusted = memo is None or (memo.guessed is not None and completions_agree(memo.guessed, state))
         drafts, guessed = self._guess(request, draft, count, trusted)
-        return drafts.where(fits[:, None], -1), _Memo(draft, guessed if trusted else None)
+        return drafts.where(extend.to_device(fits, drafts.device)[:, None], -1), _Memo(
+            draft, guessed if trusted else None
+        )
 
     def _guess(
         self, request: DraftRequest, draft: fd.State, count: int, trusted: bool
@@ -93,9 +95,11 @@ class ModelDrafter(_UsesModel):
             ahead = request.choose(logits, ahead)
             drafts.append(fd.last_tokens(ahead, 1)[:, 0].where(ahead.new_length > before, -1))
             chance = (chance * logits.softmax(-1).amax(-1)).masked_fill(ahead.finished, 0)
-            if ahead.finished.all() or (not trusted and chance.max() < _UNSURE):
+            if len(drafts) == count:
                 break
             draft = fd.append(draft, drafts[-1])
+            if extend.to_host(ahead.finished.all() if trusted else chance.max() < _UNSURE, draft)[0]:
+                break
         return torch.stack(drafts, dim=1), ahead
 
 

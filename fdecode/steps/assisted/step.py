@@ -17,6 +17,7 @@ from fdecode.steps.assisted.schedule import Schedule
 
 # What checking one more token of one row adds to a step, as measured on a CPU; a GPU has more to spare.
 _CPU_CHECK_COST, _GPU_CHECK_COST = 0.02, 0.002
+_CHECKS_FOR_A_WAIT = 8  # an accelerator is asked after so many tokens whether any row still agrees
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +111,8 @@ def _choose(
 
 def _draft(model: fd.Model, assisted: AssistedState, choose: Choose) -> tuple[Int[Tensor, "batch n"], Memo]:
     """The drafter's guesses, cut to those that could be kept, and then -1."""
-    state = assisted.state
-    room = (state.max_new_tokens - state.new_length - 1).masked_fill(state.finished, 0)  # the last token is the model's
+    state, (known,) = assisted.state, extend.to_host(assisted.state)
+    room = (known.max_new_tokens - known.new_length - 1).masked_fill(known.finished, 0)  # the last token is the model's
     count = min(assisted.schedule.count, max(room.tolist(), default=0))
     if count == 0:
         return state.new_ids[:, :0], assisted.memo
@@ -122,7 +123,9 @@ def _draft(model: fd.Model, assisted: AssistedState, choose: Choose) -> tuple[In
         raise fd.DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
     lengths = ((drafts >= 0) & (drafts < state.vocab_size)).cumprod(1).sum(1).minimum(room).clamp(max=count)
     width = int(lengths.max())
-    return drafts[:, :width].where(torch.arange(width, device=state.device) < lengths[:, None], -1), result[1]
+    return extend.to_device(drafts[:, :width].where(torch.arange(width) < lengths[:, None], -1), state.device), result[
+        1
+    ]
 
 
 def _verify(
@@ -130,12 +133,12 @@ def _verify(
 ) -> tuple[fd.State, Int[Tensor, "batch"]]:
     """Decode from the logits in `ahead` until each row departs from its draft. Also returns how many it accepted."""
     agrees, accepted = ~state.finished, torch.zeros_like(state.new_length)
-    for each, drafted in zip(ahead, (*drafts.unbind(1), None), strict=True):
+    for count, (each, drafted) in enumerate(zip(ahead, (*drafts.unbind(1), None), strict=True), 1):
         before, state = state.new_length, choose(each.logits, state, agrees)
         if drafted is not None:
             agrees = (state.new_length > before) & (fd.last_tokens(state, 1)[:, 0] == drafted)
             accepted = accepted + agrees
-        if not (agrees & ~state.finished).any():
+        if (extend.on_host(agrees) or count % _CHECKS_FOR_A_WAIT == 0) and not (agrees & ~state.finished).any():
             break
     return state, accepted
 
@@ -150,6 +153,7 @@ def _rescheduled(
     cost: float | Callable[[fd.Model], float] = getattr(assisted.drafter, "cost", 0.0)
     cost = cost if isinstance(cost, int | float) else cost(model)
     cost += state.batch_size * (_CPU_CHECK_COST if drafted.is_cpu else _GPU_CHECK_COST)
+    drafted, accepted, _ = extend.to_host(drafted, accepted, state)
     rows, recomputes = int((drafted > 0).sum()), int((drafted - accepted).max()) > extend.rewind_limit(state)
     hits, misses = int(accepted.sum()) / rows, int((accepted < drafted).sum()) / rows
     return assisted.schedule.after_round(hits, misses, cost, recomputes=recomputes)

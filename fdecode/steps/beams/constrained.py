@@ -31,7 +31,7 @@ class Constraints:
         """How many tokens each row still needs to meet all constraints, and which `steps` it could take next."""
         count = len(self.shortest)
         met = occurs(self.phrase_owner.where(self.phrases.found(state), -1), count)
-        prefix_length = (self.steps.tokens.ids >= 0).sum(1).to(met.device) - 1
+        prefix_length = extend.to_device((self.steps.tokens.ids >= 0).sum(1), met.device) - 1
         open_ = self.steps.begun(state) & (state.new_length[:, None] >= prefix_length) & ~met[:, self.step_owner]
         saved = (self.shortest[self.step_owner] - self.step_missing) * open_  # only one phrase can be under way
         return (self.shortest * ~met).sum(1) - saved.amax(1), open_

@@ -91,10 +91,10 @@ def _extended(
     keep_keys: bool = False,
 ) -> fd.State:
     """A row for each extension: a copy of its beam, with its token appended."""
-    rows = rows_of(beam, live.batch_size // beam.shape[0])
     if live.record.raw_logprobs is None and not live.tracks:  # only those need a copy of the scores for each row
-        return fd.append(fd.select_rows(fd.with_logits(live, None), rows, keep_keys=keep_keys), token.flatten())
-    return fd.append(fd.select_rows(live, rows, keep_keys=keep_keys), token.flatten(), logits=step_logprobs[rows])
+        return fd.append(extend.select_among(fd.with_logits(live, None), beam, keep_keys=keep_keys), token.flatten())
+    scores = step_logprobs[rows_of(beam, live.batch_size // beam.shape[0])]
+    return fd.append(extend.select_among(live, beam, keep_keys=keep_keys), token.flatten(), logits=scores)
 
 
 def _choose(
@@ -112,7 +112,7 @@ def _choose(
     penalties = _diversity_penalties(beams, earlier, step_logprobs) if earlier else None
     cum_logprobs, failed = _accumulate(beams, own_logprobs, own, penalties)
     members = torch.arange(count, device=cum_logprobs.device)[own].expand(batch, -1)
-    group = live if search.groups == 1 else fd.select_rows(live, rows_of(members, count))
+    group = live if search.groups == 1 else extend.select_among(live, members)
     extensions = search.propose(group, cum_logprobs, beams.ranks[:, own])
 
     beam, token = extensions.beam + first, extensions.token.where(extensions.rank > -torch.inf, -1)

@@ -1,6 +1,7 @@
 """What each of two ranks runs for test_synced.py. Every case must give the tokens of an unsharded model."""
 
 import os
+import sys
 from datetime import timedelta
 from functools import partial
 
@@ -9,6 +10,8 @@ import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
 
 import fdecode as fd
 from tests.support import families
@@ -58,6 +61,50 @@ def in_own_loops(rank):
         yield name
 
 
+def forked(model, prompt):
+    """Forks of a prompt after a few steps, and then the logits of unlike states from one `forward_all`."""
+    root = fd.forward(model, fd.init(model, [prompt], max_new_tokens=9, eos_token_id=[], seed=0))
+    forks = fd.select_rows(root, [0, 0, 0])
+    for _ in range(3):
+        forks = fd.sample_step(model, forks)
+    unlike = [
+        fd.rewind(forks, [0, 2, 1]),
+        fd.append(root, [[4, 5, 6]]),
+        fd.init(model, [[7], [8, 9]], max_new_tokens=1),
+    ]
+    with fd.extend.count_calls() as counts:
+        logits = torch.cat([state.logits for state in fd.forward_all(model, unlike)])
+    with torch.no_grad():
+        return (
+            forks.new_ids,
+            logits,
+            fd.score(model, root, [[3, 4], [5]]),
+            fd.token_logprobs(model, forks),
+        ), counts.calls
+
+
+def forks_under_fully_shard(rank):
+    (whole, model), prompt = sharded("llama"), [3, 4, 5] * (12 + rank)
+    with fd.synced(model) as voting:
+        ours = forked(voting, prompt)[0]
+    torch.testing.assert_close(ours, forked(whole.model, prompt)[0], atol=1e-4, rtol=0)
+    yield "forks"
+
+
+def under_tensor_parallelism(rank):
+    """Both ranks run the same program, each on its own half of the heads."""
+    whole = fd.wrap(AutoModelForCausalLM.from_pretrained(sys.argv[1]))
+    module = AutoModelForCausalLM.from_pretrained(sys.argv[1], distributed_config=DistributedConfig(tp_size=2))
+    assert module.model.layers[0].self_attn.k_proj.weight.to_local().shape == (8, families.WIDTH)
+    model, prompt = fd.wrap(module), [3, 4, 5] * 12
+    ours, calls = forked(model, prompt)
+    torch.testing.assert_close(ours, forked(whole, prompt)[0], atol=1e-4, rtol=0)
+    assert calls == 1
+    beams = [fd.generate(each, [[5, 6]], num_beams=3, max_new_tokens=5) for each in (model, whole)]
+    assert torch.equal(*beams)
+    yield "tensor parallel"
+
+
 def after_mistakes(rank):
     whole, model = sharded("llama")
     try:
@@ -75,7 +122,7 @@ def after_mistakes(rank):
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo", timeout=timedelta(seconds=60))
-    for check in (through_generate, in_own_loops, after_mistakes):
+    for check in (through_generate, in_own_loops, forks_under_fully_shard, under_tensor_parallelism, after_mistakes):
         for case in check(distributed.get_rank()):
             print(f"<{distributed.get_rank()} {case}>", flush=True)
     distributed.barrier()

@@ -3,14 +3,27 @@
 import pytest
 
 import fdecode as fd
-from tests.support import toys
+from tests.support import families, toys
 from tests.torchrun import torchrun
 
 
-def test_two_ranks_with_a_sharded_model_give_the_tokens_of_one_process():
-    done = torchrun("tests.core.forward.sharded_ranks")
+def test_two_ranks_with_a_sharded_model_give_the_tokens_of_one_process(tmp_path):
+    two_heads = families.causal("llama", **families.LLAMA | {"num_key_value_heads": 2})
+    families.build("llama", builder=two_heads).module.float().save_pretrained(tmp_path)
+    done = torchrun("tests.core.forward.sharded_ranks", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    for case in ("greedy", "by default", "beams", "lookup", "sharded draft", "llama", "whisper", "mistakes"):
+    for case in (
+        "greedy",
+        "by default",
+        "beams",
+        "lookup",
+        "sharded draft",
+        "llama",
+        "whisper",
+        "forks",
+        "tensor parallel",
+        "mistakes",
+    ):
         assert f"<0 {case}>" in done.stdout and f"<1 {case}>" in done.stdout
 
 

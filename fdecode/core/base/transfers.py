@@ -1,0 +1,66 @@
+"""Move ids and counts between the host and an accelerator, waiting for it as seldom as may be.
+
+Each read makes the host wait until the device is idle. So tensors are read together, and the copies are remembered for
+as long as the tensors live. That is safe because a state's tensors never change.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Integer, Shaped
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fdecode.core.base.tracing import is_traced
+
+_copies = WeakIdKeyDictionary()  # on the host, by the tensor on the device
+
+
+def to_device(values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
+    """The values on that device. Unlike `.to`, a copy from the CPU does not wait for the work that is queued there.
+
+    >>> fd.extend.to_device(torch.tensor([1, 2]), counter.device)
+    tensor([1, 2])
+    """
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    if tensor.device == device:
+        return tensor
+    # MPS would read the source later, when it may be gone.
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def mirrored(values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
+    """`to_device` for values that will be read back, which then needs no wait. Nothing may write into them."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    moved = to_device(tensor, device)
+    if moved is not tensor and tensor.is_cpu and not is_traced():
+        _copies[moved] = tensor
+    return moved
+
+
+def is_known(tensor: Shaped[Tensor, "..."]) -> bool:
+    """Whether `fetch` would need no wait."""
+    return not is_traced() and (tensor.is_cpu or tensor in _copies)
+
+
+def fetch(tensor: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+    """The integers or bools on the CPU. Nothing may write into either tensor afterwards."""
+    return tensor if tensor.is_cpu else fetch_all([tensor])[0]
+
+
+def fetch_all(
+    tensors: Sequence[Shaped[Tensor, "..."]], once: Sequence[Shaped[Tensor, "..."]] = ()
+) -> list[Shaped[Tensor, "..."]]:
+    """`fetch` for all, with one wait at most. Those that are read `once` come last, and are not remembered."""
+    found = {id(each): each if each.is_cpu else _copies.get(each) for each in (*tensors, *once)}
+    if missing := {id(each): each for each in (*tensors, *once) if found[id(each)] is None}:
+        found |= zip(missing, _read(list(missing.values())), strict=True)
+        _copies.update({each: found[id(each)] for each in tensors if id(each) in missing})
+    return [found[id(each)] for each in (*tensors, *once)]  # pyright: ignore[reportReturnType]
+
+
+def _read(tensors: Sequence[Shaped[Tensor, "..."]]) -> list[Shaped[Tensor, "..."]]:
+    joined: Integer[Tensor, "_"] = torch.cat([each.flatten().to(tensors[0].device) for each in tensors]).cpu()
+    parts = joined.split([each.numel() for each in tensors])
+    return [part.to(each.dtype, copy=True).view(each.shape) for part, each in zip(parts, tensors, strict=True)]

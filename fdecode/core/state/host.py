@@ -1,0 +1,86 @@
+"""A state's ids and counts on the host, where calls are planned. Its floats stay on the device."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar, TypeVarTuple
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError, describe
+from fdecode.core.base.pytrees import TensorMap, evolve, map_tensors
+from fdecode.core.base.tracing import is_traced, require_values
+from fdecode.core.base.transfers import fetch_all, mirrored
+from fdecode.core.state.per_token import EMBEDDED, INSERTED
+from fdecode.core.state.state import State
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_OF_STATE = ("new_ids", "new_length", "max_new_tokens", "finish_reason", "pad")
+_OF_PROMPT = ("ids", "length", "origin", "types", "embeds_index", "embeds_length", "positions", "block_length")
+_OF_CACHE = ("mask", "cached_length", "pending", "rows", "adapted_from")
+
+
+def to_host(*values: *Ts) -> tuple[*Ts]:
+    """Integer or bool tensors and states, to be read on the CPU. All of them together wait for an accelerator once.
+
+    Of a state, read only the ids, lengths, budgets and finish reasons. They are remembered, so reading that state
+    again needs no wait, and neither does its next `forward`.
+
+    >>> state = fd.init(counter, [[0, 1]], max_new_tokens=3)
+    >>> done, known = fd.extend.to_host(state.finished.all(), state)
+    >>> bool(done), known.length.tolist()
+    (False, [2])
+    """
+    for each in values:
+        if not isinstance(each, State) and (not isinstance(each, Tensor) or each.is_floating_point()):
+            raise DecodeError(f"`to_host` takes states, and tensors of integers or bools; got {describe(each)}.")
+    leaves = [each.new_length if isinstance(each, State) else each for each in values]
+    for each in leaves:
+        require_values(each, "`to_host`")  # pyright: ignore[reportArgumentType]
+    if all(each.is_cpu for each in leaves):  # pyright: ignore[reportAttributeAccessIssue]
+        return values
+    states, tensors = _fetched(*([each for each in values if isinstance(each, kind)] for kind in (State, Tensor)))  # pyright: ignore[reportArgumentType]
+    states = [evolve(each, prompt=evolve(each.prompt, stripped=True)) for each in states]  # no model may run it
+    return tuple((states if isinstance(each, State) else tensors).pop(0) for each in values)  # pyright: ignore[reportReturnType]
+
+
+def host_copy(state: State) -> State:
+    """The state with its ids and counts, and those of its cache, on the CPU. Under a transform it stays as it is."""
+    return state if state.new_length.is_cpu else host_copies([state])[0]
+
+
+def host_copies(states: Sequence[State], *others: Shaped[Tensor, "..."]) -> Sequence[State]:
+    """`host_copy` for all with one wait, in which the `others` are fetched too."""
+    return states if is_traced() or all(each.new_length.is_cpu for each in states) else _fetched(states, (), others)[0]
+
+
+def device_copy(state: State, device: torch.device) -> State:
+    """The inverse of `host_copy`. It needs no wait, and neither does reading the result."""
+    return state if state.device == device else _moved(state, lambda tensor: mirrored(tensor, device))
+
+
+def _fetched(
+    states: Sequence[State], once: Sequence[Shaped[Tensor, "..."]], others: Sequence[Shaped[Tensor, "..."]] = ()
+) -> tuple[list[State], list[Shaped[Tensor, "..."]]]:
+    tensors: list[Shaped[Tensor, "..."]] = []
+    for state in states:
+        _moved(state, lambda tensor: tensors.append(tensor) or tensor)
+    copies = iter(fetch_all([*tensors, *others], once))
+    return [_moved(state, lambda _: next(copies)) for state in states], list(copies)[len(others) :]
+
+
+def _moved(state: State, move: TensorMap) -> State:
+    per_token = state.record.per_token
+    marks = {name: move(per_token[name]) for name in (INSERTED, EMBEDDED) if name in per_token}
+    return evolve(
+        _with_moved(state, _OF_STATE, move),
+        prompt=_with_moved(state.prompt, _OF_PROMPT, move),
+        record=evolve(state.record, per_token=per_token | marks),
+        cache=state.cache and _with_moved(state.cache, _OF_CACHE, move),
+    )
+
+
+def _with_moved(node: T, names: Sequence[str], move: Callable[..., object]) -> T:
+    return evolve(node, **map_tensors(move, {name: getattr(node, name) for name in names}))  # pyright: ignore[reportArgumentType]
