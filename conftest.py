@@ -16,6 +16,8 @@ from fdecode.tuning.layers import packed
 from tests.support.older import skip_if_too_old
 from tests.support.toys import counter
 
+collect_ignore = ["tests/device/cases.py"]  # importing it adds a device to torch, so it runs in a process of its own
+
 _IS_CHECKED = pytest.StashKey()
 _LONG = (
     "laws",

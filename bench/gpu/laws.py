@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers.initialization import no_init_weights
 
 import fdecode as fd
 from bench.gpu.shapes import prompts
@@ -22,16 +23,19 @@ def _assisted(model: fd.Model, state: fd.State) -> fd.State:
 
 
 def check_long_forks(module: Any, length: int = 600) -> None:
-    """Two prompts fork, go their own ways and swap places. Each row must get the module's own uncached logits."""
+    """Two prompts fork, go their own ways and swap places. Each row must get the logits of an uncached pass."""
     model, ids = fd.wrap(module), prompts(2, length, module.device)
     state = fd.init(model, [ids[0], ids[1, : length // 2]], max_new_tokens=9, eos_token_id=[], seed=0)
     state = fd.forward(model, state)
     for rows, count in (([0, 0, 0, 1, 1], 1), ([0, 1, 2, 3, 4], 3), ([4, 0, 0, 2, 3], 1), ([0, 1, 2, 3, 4], 1)):
         state = fd.select_rows(state, rows)
         state = fd.forward(model, fd.append(state, (fd.noise(state, count) * 30).long() + 3))
+    with no_init_weights():
+        exact = type(module)(module.config).eval()  # in float32, on the CPU
+    exact.load_state_dict({name: each.cpu() for name, each in module.state_dict().items()})
     for row, mask, logits in zip(state.ids, state.mask, state.logits, strict=True):
         with torch.no_grad():
-            expected = module(row[mask][None], use_cache=False).logits[0, -1].float().cpu()
+            expected = exact(row[mask][None].cpu(), use_cache=False, logits_to_keep=1).logits[0, -1]
         slack = default_tolerance(model) * float(expected.abs().max())
         torch.testing.assert_close(logits.cpu(), expected, atol=slack, rtol=0)
 

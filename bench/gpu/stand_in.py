@@ -67,6 +67,7 @@ def device() -> torch.device:
     _setup_privateuseone_for_python_backend(NAME)
     backend = getattr(torch, NAME)  # it draws from the CPU's generator, and so has no state of its own
     backend.get_rng_state, backend.set_rng_state = lambda device: torch.empty(0), lambda state, device: None
+    backend.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     device.library = library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
     for name in _FACTORIES:
         packet, _, overload = name.partition(".")

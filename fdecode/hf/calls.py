@@ -21,6 +21,7 @@ from fdecode.core.public import DecodeError, Signature
 from fdecode.hf.adapters import PeftAdapters, require_adapters
 from fdecode.hf.cache.bridge import LayerKind, OpenCache
 from fdecode.hf.cache.layer_cache import OpaqueCache
+from fdecode.hf.flash import with_sdpa, would_misread
 from fdecode.hf.functional import UnderTransforms
 from fdecode.hf.head import deferred_head
 from fdecode.hf.packed import packed_twin, prepare_to_record
@@ -62,6 +63,8 @@ class DecoderCall:
         if self.habits.one_token_at_a_time and input_ids is not None and input_ids.shape[1] > 1:
             return self._token_by_token(input_ids, attention_mask, cache, inputs)
         module, opened, keyword, mask = self.module, None, self.signature.cache_keyword, attention_mask
+        if would_misread(self.config, tokens, inputs):
+            module = self._without_flash(inputs)
         if isinstance(cache, PackedAttention):
             if inputs.get("output_hidden_states"):
                 prepare_to_record(self.surveyor.latest)
@@ -87,6 +90,14 @@ class DecoderCall:
             # The code behind a bare list of tensors may serve only one row, as RWKV's does.
             cache = None if isinstance(own, list) and len(tokens) > 1 else OpaqueCache(own)
         return outputs.logits, cache, self._recorded(outputs, inputs)
+
+    def _without_flash(self, inputs: ModelInputs) -> nn.Module:
+        if inputs.keys() & {"adapter_names", "adapted_tokens"} or (self.ddp is not None and torch.is_grad_enabled()):
+            raise DecodeError(
+                "transformers' flash attention would apply the encoder's padding to this call's tokens. With adapters "
+                'by row, or gradients through DDP, load the model with `attn_implementation="sdpa"`.'
+            )
+        return with_sdpa(self.module)
 
     def _token_by_token(
         self,

@@ -113,7 +113,17 @@ def check_predicts_next_token(module: PreTrainedModel) -> None:
 def cannot_be_cached(module: PreTrainedModel) -> bool:
     """Whether layers keep a recurrence on themselves, count on an image's columns, or group tokens into patches."""
     has_sign = any(vars(layer).keys() & {"recurrent_states", "image_patch_tokens"} for layer in module.modules())
-    return has_sign or "patch_lengths" in inputs_of(module.base_model)
+    return has_sign or "patch_lengths" in inputs_of(module.base_model) or _wants_whole_rows(decoder_of(module))
+
+
+def _is_handed_a_mask(decoder: nn.Module) -> bool:
+    return "decoder_causal_mask" in parameter_names(decoder.forward)
+
+
+def _wants_whole_rows(decoder: Any) -> bool:
+    """In older versions such a decoder counts its positions in the ids that it is given, even with a cache."""
+    table = getattr(decoder, "embed_positions", None)
+    return _is_handed_a_mask(decoder) and table is not None and "cache_length" not in parameter_names(table.forward)
 
 
 def names_in_source(module: nn.Module) -> frozenset[str]:
@@ -127,7 +137,7 @@ def habits_of(module: PreTrainedModel) -> Habits:
     return Habits(
         takes_use_cache="use_cache" in parameter_names(module.forward),
         counts_with_masks="create_causal_mask" not in names_in_source(module),
-        one_token_at_a_time="decoder_causal_mask" in parameter_names(decoder_of(module).forward),
+        one_token_at_a_time=_is_handed_a_mask(decoder_of(module)) and not cannot_be_cached(module),
     )
 
 
@@ -199,13 +209,19 @@ def signature_of(module: PreTrainedModel, positions: Positions, *, known_cache: 
     return Signature(
         inputs=names | {"rewindable", "use_cache"},
         cache_keyword=cache_keyword,
-        left_padding="attention_mask" in names and ("position_ids" in names or relative),
+        left_padding="attention_mask" in names and ("position_ids" in names or relative) and not _pools_columns(module),
         media=_media_inputs(module, names),
         placeholder_ids=tuple(sorted(set(placeholders_of(module).values()))),
         types_shape_attention=_types_shape_attention(module),
         new_token_type=_new_token_type(module) if "token_type_ids" in names else None,
         position_offset=positions.offset,
     )
+
+
+def _pools_columns(module: PreTrainedModel) -> bool:
+    """Whether it compresses every few columns into one key, padding included, as in older versions."""
+    compresses = any("compress_rate" in vars(layer) for layer in module.modules())
+    return compresses and "create_compression_mask" not in names_in_source(module)
 
 
 def _decoder_inputs(module: PreTrainedModel) -> frozenset[str]:

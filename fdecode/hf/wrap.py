@@ -20,6 +20,7 @@ from fdecode.hf import structure
 from fdecode.hf.adapters import PeftAdapters, adapters_of, virtual_tokens
 from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
+from fdecode.hf.causality import check_causal
 from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
 from fdecode.hf.twin import Surveyor
 from fdecode.hf.wrappers import generation_config_of, without_data_parallel
@@ -44,10 +45,9 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
     path = next((path for path, layer in module.named_modules() if layer is decoder and layer is not inner), None)
     surveyor, has_encoder = Surveyor(module), inner.config.is_encoder_decoder
     habits = structure.habits_of(inner)
-    call = DecoderCall(module, signature, kinds, has_encoder, habits, surveyor, config, path, adapters, ddp)
+    live = getattr(decoder, "config", inner.config)  # `config` may be a copy, which would miss a change of attention
+    call = DecoderCall(module, signature, kinds, has_encoder, habits, surveyor, live, path, adapters, ddp)
     freedom = known or FreedomOf(call, inner)
-    if not is_traced():
-        with_grad(False, partial(freedom, False))  # its trial belongs here, and not in the first step
     model = Model(
         call,
         vocab_size=_vocab_size(inner, config),
@@ -68,7 +68,10 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
         freedom=freedom,
     )
-    return amend(model, parts=parts, weights=weights_of(module))
+    model = amend(model, parts=parts, weights=weights_of(module))
+    if not is_traced():  # trials belong here, and not in the first step
+        with_grad(False, lambda: check_causal(model, inner, freedom(False)))
+    return model
 
 
 def _special_tokens(config: object) -> SpecialTokens:

@@ -57,7 +57,7 @@ def test_the_stand_in_is_strict_and_counts_waits():
     assert count_waits(lambda: fd.extend.to_device(torch.ones(3), DEVICE) + ones) == 0
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, "gemma3"))
+@pytest.mark.parametrize("name", slow_but([each for each in ALL if each != "plain"], "gemma3"))  # it has no GRU
 def test_the_laws_of_a_model(name):
     _, model, start = on_device(name)
     fd.testing.check_model(model, start=start)
@@ -102,13 +102,13 @@ def test_a_loop_gives_what_it_gives_on_the_cpu(loop, name):
 
 
 @pytest.mark.parametrize("kind", PROCESSORS)
-def test_a_processor_gives_what_it_gives_on_the_cpu_and_never_waits(kind):
+def test_a_processor_gives_what_it_gives_on_the_cpu_and_only_a_marker_waits(kind):
     states = [
         fd.forward(model, fd.append(start, [[7, 8], [4, 7]])) for _, model, start in (on_device("gpt2"), on_cpu("gpt2"))
     ]
     ours, expected = (PROCESSORS[kind](state.logits, state) for state in states)
     torch.testing.assert_close(ours.cpu(), expected, atol=1e-4, rtol=1e-4)
-    assert count_waits(lambda: PROCESSORS[kind](states[0].logits, states[0])) == 0
+    assert count_waits(lambda: PROCESSORS[kind](states[0].logits, states[0])) == 2 * (kind == "markers")
 
 
 def test_settings_on_the_device_and_scoring_need_no_float64():
@@ -123,23 +123,44 @@ def test_settings_on_the_device_and_scoring_need_no_float64():
     torch.testing.assert_close(results(*on_device("gpt2")[1:]), results(*on_cpu("gpt2")[1:]), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_the_gradients_are_the_cpus(name):
+    def gradient(device):
+        module, model, start = on(device, name)
+        done = LOOPS["sampled"](model, fd.select_rows(start, [0, 0, 1]))
+        weight = module.get_input_embeddings().weight
+        with torch.autograd.set_multithreading_enabled(False):  # the stand-in's own thread would outlive Python
+            fd.token_logprobs(model, done).sum().backward()
+        return next(each for each in module.parameters() if each.shape != weight.shape).grad.cpu()
+
+    torch.testing.assert_close(gradient(DEVICE), gradient("cpu"), atol=1e-3, rtol=1e-3)
+
+
 def test_the_engine_and_a_state_that_was_saved_or_pickled(tmp_path):
     _, model, start = on_device("gpt2")
     expected = fd.completions(LOOPS["greedy"](*on_cpu("gpt2")[1:]))
     begun = fd.greedy_step(model, start)
-    fd.save_state(begun, tmp_path / "state", model)
+    fd.save_state(model, begun, tmp_path / "state")
     rows = [
-        fd.select_rows(fd.load_state(tmp_path / "state", model), [0]),
+        fd.select_rows(fd.load_state(model, tmp_path / "state"), [0]),
         fd.select_rows(pickle.loads(pickle.dumps(begun)), [1]),
     ]
     assert [fd.completions(each)[0] for each in run_together(model, rows)[0]] == expected
 
 
-@pytest.mark.parametrize(("search", "most"), zip(waits.SEARCHES, [1, 1, 1, 9], strict=True))
+@pytest.mark.parametrize(("search", "most"), [*zip(waits.SEARCHES, [1, 1, 1, 9], strict=True)])
 def test_a_step_waits_no_more_often_than_in_transformers(search, most):
     module = copy.deepcopy(on_cpu("llama")[0]).to(DEVICE)
     ours, theirs = waits.waits_in_a_step(module, torch.tensor([[3, 4, 5], [6, 7, 8]]).to(DEVICE), search)
     assert 1 <= ours <= min(most, theirs)
+
+
+def test_steps_on_a_users_own_cache_never_wait():
+    _, model, start = on_device("own_cache")
+    step = partial(fd.sample_step, model, process=PROCESSORS["truncation"])
+    begun = step(start)
+    assert count_waits(lambda: step(step(begun))) == 0
 
 
 def test_indices_that_the_user_writes_into_are_read_again():
@@ -176,7 +197,7 @@ def test_positions_to_keep_are_on_no_device():
 
 
 has_block_tables = pytest.mark.skipif(torch.__version__ < "2.12", reason="its `varlen_attn` takes no block table")
-SINKS = {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager", "sliding_window": 400}
+SINKS = {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager", "sliding_window": 400}
 ATTENTIONS = {
     "plain": causal("llama", **WIDE),
     "windowed": causal("mistral", **WIDE, sliding_window=100),

@@ -1,5 +1,7 @@
 """Families that have no code of their own, here or in the library, take the same random walk."""
 
+import sys
+
 import peft
 import pytest
 import torch
@@ -87,3 +89,11 @@ def test_a_decoder_reads_another_models_encoder_output():
 def test_a_model_that_does_not_predict_the_next_token_is_refused(build, cause):
     with pytest.raises(fd.DecodeError, match=cause):
         fd.wrap(build())
+
+
+def test_on_older_versions_a_decoder_that_sees_later_tokens_is_refused(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.16.1")
+    bloom = type(families.build("bloom").module)
+    monkeypatch.setattr(f"{bloom.__module__}.create_causal_mask", lambda **_: torch.zeros(()))
+    with pytest.raises(fd.DecodeError, match=r"attend to later ones.*Upgrade"):
+        families.build("bloom")

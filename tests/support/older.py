@@ -17,7 +17,7 @@ _REASONS = {
         r"(test_nothing_twice|test_copies_of_a_long_prompt|test_steps_and_draft_checks).*gptj\]",
         r"\[a soft cap\]",
     ],
-    "its own Doge and FSMT are wrong": [r"\[a mask of its own\]", r"\[FSMTForConditionalGeneration\]"],
+    "its Doge and its FSMT are refused": [r"\[a mask of its own\]", r"\[FSMTForConditionalGeneration\]"],
     "its pipeline cannot batch scores": [r"test_the_text_pipeline\[options1\]"],
     "its `generate` and its processors differ from today's, which ours follow": [
         r"test_all_constraints_together|test_users_objects_are_called|test_what_the_hook_cannot_carry",

@@ -5,13 +5,12 @@ from functools import partial
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fdecode as fd
-from fdecode.core.base import tracing
-from tests.support.families import assert_close, family
+from tests.support.families import LLAMA, assert_close, causal, family
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
+CHUNKED = causal("llama4_text", **LLAMA, attention_chunk_size=4, intermediate_size_mlp=24, moe_layers=[])
 
 
 @pytest.fixture(autouse=True)
@@ -51,9 +50,11 @@ def test_forty_steps_take_three_graphs_and_new_settings_none(name, step):
         assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize(("name", "beams"), [slow("llama", False), slow("t5", False), slow("gpt2", True)])
+@pytest.mark.parametrize(
+    ("name", "beams"), [slow("llama", False), slow("t5", False), slow("gpt2", True), slow("chunked", False)]
+)
 def test_new_batch_sizes_and_prompt_lengths_stay_within_the_recompile_limit(name, beams):
-    tiny, step = family(name), fd.beam_step if beams else fd.sample_step
+    tiny, step = family(name, builder=CHUNKED if name == "chunked" else None), fd.beam_step if beams else fd.sample_step
     compiled = torch.compile(step, fullgraph=True, backend="eager")
     for lengths in ([3, 6], [7], [8, 2, 7], [1], [2, 2], [1, 1], [12], [6] * 5):
         prompts = [[3] * (length + (name == "t5")) for length in lengths]  # a source has at least its eos too
@@ -84,22 +85,3 @@ def test_inductor_samples_the_eager_tokens_and_old_states_stay_good():
     assert_close(states[-1].record.processed_logprobs, eager.record.processed_logprobs)
     for done in (states[-1], fd.run(compiled, states[3]), fd.run(step, states[3])):
         assert fd.completions(done) == fd.completions(eager)
-
-
-@pytest.mark.parametrize("step", [fd.greedy_step, fd.sample_step])
-def test_off_the_cpu_a_step_never_reads_a_value(step, monkeypatch):
-    class NoReads(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero", "equal", "_unique2")
-            return func(*args, **kwargs or {})
-
-    tiny, process = family("own_cache"), numeric(0.7)
-    state = start(tiny, steps=[2, 5], record="logprobs")
-    expected = fd.run(partial(step, tiny.model, process=process), state)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(torch.Tensor, "tolist", None, raising=False)
-    assert not tracing.on_host(state.ids)
-    with NoReads():
-        for _ in range(5):
-            state = step(tiny.model, state, process=process)
-    assert torch.equal(state.new_ids, expected.new_ids)

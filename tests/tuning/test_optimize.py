@@ -2,8 +2,12 @@
 
 import copy
 import gc
+import os
 import pickle
+import platform
+import shutil
 import subprocess
+import warnings
 import weakref
 
 import pytest
@@ -170,3 +174,17 @@ def test_the_weights_are_held_once_when_the_original_is_dropped(name):
     assert not any("dense" in vars(layer.weight) for layer in layers)
     kept = sum(weight.nbytes for weight in model.parts.module.parameters())
     assert kept + sum(4 * layer.in_features * layer.out_features for layer in layers) <= size
+
+
+@pytest.mark.parametrize(("system", "reason"), [("Darwin", "xcode-select --install"), ("Linux", "failed")])
+def test_a_mac_without_its_tools_or_a_compiler_that_fails_costs_only_speed(system, reason, monkeypatch, tmp_path):
+    (tmp_path / "xcode-select").symlink_to(shutil.which("false"))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("CXX", "/usr/bin/false")
+    monkeypatch.setattr(platform, "system", lambda: system)
+    model = fd.wrap(build("gpt2").module.float())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.equal(fd.generate(fd.optimize(model), [[3, 4]]), fd.generate(model, [[3, 4]]))
+    with pytest.warns(UserWarning, match=reason):
+        fd.optimize(model, compile=True)

@@ -30,14 +30,14 @@ def select_rows(state: State, rows: TensorLike, *, keep_keys: bool = False) -> S
     return _selected(state, rows, state.prompt.select(rows), keep_keys)
 
 
-def select_among(state: State, picks: Int[Tensor, "groups n"], *, keep_keys: bool = False) -> State:
-    """`select_rows` for a state that is `groups` equal runs of rows, each of which picks `n` among its own.
+def select_among(state: State, picks: TensorLike, *, keep_keys: bool = False) -> State:
+    """`select_rows` within equal groups of adjacent rows. `picks` is `[groups, n]`, and counts from each group's first.
 
-    Where each run has copies of one prompt, as beams do, it does not wait for an accelerator. So there the picks are
+    Where each group has copies of one prompt, as beams do, it does not wait for an accelerator. So there the picks are
     not checked, and those out of range count as the nearest.
 
     >>> state = fd.append(fd.init(counter, [[0], [0], [5], [5]], max_new_tokens=1), [1, 2, 6, 7])
-    >>> fd.extend.select_among(state, torch.tensor([[1], [0]])).ids.tolist()
+    >>> fd.extend.select_among(state, [[1], [0]]).ids.tolist()
     [[0, 2], [5, 6]]
     """
     check_state(state)

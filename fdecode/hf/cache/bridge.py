@@ -98,7 +98,8 @@ class OpenCache:
         self.cache = EncoderDecoderCache(self.own, self._cross_cache()) if has_encoder else self.own
 
     def _layer(self, index: int, kind: LayerKind, width: int) -> object:
-        arguments = (self.extension, index, width, kind.window)
+        # A compiled call leaves the window to the mask. Cropping would take further graphs once a row outgrows it.
+        arguments = (self.extension, index, width, None if torch.compiler.is_compiling() else kind.window)
         if kind.across:
             return self.across.setdefault(index, self._image_layer(index))
         if not kind.recurrent_states:

@@ -40,9 +40,17 @@ def _build(compiler: str, path: Path) -> None:
         raise OSError(f"CXX is not a command: {compiler!r}") from error
     if shutil.which(program) is None:
         raise OSError(f"there is no C++ compiler `{program}`. Install g++ or clang, or name one in CXX")
+    if _would_offer_to_install(program):
+        raise OSError("Apple's command line tools are not installed. Run `xcode-select --install`")
     libraries = Path(torch.__file__).with_name("lib")
     linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltorch_cpu", "-o", path]
     command = [program, *options, *_FLAGS, _SOURCES / "kernels.cpp", *linking]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise OSError(f"`{program}` failed: {' '.join(done.stderr.split())[-300:]}")
+
+
+def _would_offer_to_install(program: str) -> bool:
+    """On a Mac without the developer tools, the compilers in /usr/bin are stubs that open a dialog."""
+    is_apples = platform.system() == "Darwin" and Path(shutil.which(program) or "").parent == Path("/usr/bin")
+    return is_apples and subprocess.run(["xcode-select", "-p"], capture_output=True).returncode != 0
