@@ -24,6 +24,7 @@ nav:
   - engine.md
   - saving.md
   - transforms.md
+  - gpu.md
   - cli.md
   - batch.md
   - recipes.md

@@ -1,4 +1,4 @@
-"""Run benchmark suites, print their tables, and with `--write` put them into docs/performance.md."""
+"""Run benchmark suites, print their tables, and with `--write` renew those that docs/performance.md has."""
 
 import argparse
 import importlib
@@ -17,7 +17,6 @@ SUITES = (
     "memory",
     "overhead",
     "shortcuts",
-    "decoding",
     "control",
     "assisted",
     "transforms",
@@ -31,10 +30,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 def write(suite: str, text: str) -> None:
     between = re.compile(f"(<!-- {suite} -->\n).*?(<!-- end -->)", re.DOTALL)
-    page, found = between.subn(lambda match: f"{match[1]}\n{text}\n\n{match[2]}", PAGE.read_text())
-    if not found:
-        raise SystemExit(f"{PAGE.name} has no place marked <!-- {suite} -->")
-    PAGE.write_text(page)
+    PAGE.write_text(between.sub(lambda match: f"{match[1]}\n{text}\n\n{match[2]}", PAGE.read_text()))
 
 
 def run(name: str, arguments: argparse.Namespace) -> None:

@@ -29,6 +29,7 @@ def torch_engines(name: str) -> dict[str, Engine]:
     module, optimized = load(name).module, load(name).optimized
     engines = {
         "generate": module.generate,
+        "wrapped": functools.partial(fd.generate, fd.wrap(module)),
         "no compiler": functools.partial(fd.generate, fd.optimize(fd.wrap(module), compile=False)),
         "optimized": functools.partial(fd.generate, optimized),
     }

@@ -1,4 +1,4 @@
-"""`optimize`, with and without a compiler, beside CTranslate2 and transformers' `generate`."""
+"""`wrap`, and `optimize` with and without a compiler, beside CTranslate2 and transformers' `generate`."""
 
 import sys
 from collections.abc import Iterator

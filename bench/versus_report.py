@@ -1,35 +1,32 @@
-"""The tables and the chart of the `versus` suite."""
+"""The table and the chart of the `versus` suite."""
 
+import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
 from bench.harness import Row, Timing, table
 
-_OURS, _RIVAL = ("no compiler", "optimized"), "CTranslate2"
+_OURS, _RIVAL = ("wrapped", "no compiler", "optimized"), "CTranslate2"
 
 
 def render(records: list[Row]) -> str:
-    def by_engine(cell: Callable[[Row, str], str]) -> list[Row]:
-        return [{"case": _title(each)} | {name: cell(each, name) for name in each["engines"]} for each in records]
+    def mean(ratio: Callable[[Row, str], float], name: str) -> str:
+        return f"{statistics.geometric_mean(ratio(each, name) for each in records):.2f}×"
 
-    means = [
-        {"geometric mean of the speed-ups": name}
-        | {f"over {other}": f"{_mean_speedup(records, name, other):.2f}×" for other in ("generate", _RIVAL)}
-        | {f"least over {_RIVAL}": f"{min(_speedup(each, name, _RIVAL) for each in records):.2f}×"}
-        for name in _OURS
-    ]
-    rates = [
-        row
-        | {f"optimized over {other}": f"{_speedup(each, 'optimized', other):.2f}×" for other in ("generate", _RIVAL)}
-        for row, each in zip(by_engine(_rate), records, strict=True)
-    ]
-    sections = {
-        "Tokens a second": rates,
-        "Time to the first token, ms": by_engine(lambda each, name: f"{_first_token(each, name) * 1e3:.0f}"),
-        "Peak memory beside the weights, MB": by_engine(_memory),
-    }
-    return "\n\n".join([table(means), *(f"### {title}\n\n{table(rows)}" for title, rows in sections.items())])
+    def spread(name: str, other: str) -> str:
+        ratios = [_speedup(each, name, other) for each in records]
+        return f"**{statistics.geometric_mean(ratios):.2f}×** ({min(ratios):.2f} to {max(ratios):.2f})"
+
+    return table(
+        [
+            {"engine": name}
+            | {f"speed over {other}": "–" if name == other else spread(name, other) for other in ("generate", _RIVAL)}
+            | {"time to the first token, of generate's": mean(_first_token, name)}
+            | {"memory beside the weights, of generate's": mean(_memory, name)}
+            for name in (*_OURS, _RIVAL)
+        ]
+    )
 
 
 def draw(records: list[Row], path: Path) -> None:
@@ -38,13 +35,13 @@ def draw(records: list[Row], path: Path) -> None:
 
     models = list(dict.fromkeys(each["model"] for each in records))
     figure = Figure(figsize=(10, 4.5), layout="constrained")
-    colours = {"generate": "#b8b8b8", "no compiler": "#56b4e9", "optimized": "#0060a0"}
+    colours = {"generate": "#b8b8b8", "wrapped": "#009e73", "no compiler": "#56b4e9", "optimized": "#0060a0"}
     panels = figure.subplots(1, len(models), sharex=True, sharey=True, squeeze=False)[0]
     for model, panel in zip(models, panels, strict=True):
         cases = [each for each in records if each["model"] == model]
         for place, (name, colour) in enumerate(colours.items()):
             lengths = [_speedup(each, name, _RIVAL) for each in cases]
-            panel.barh([row + (place - 1) / 4 for row in range(len(cases))], lengths, 0.25, color=colour, label=name)
+            panel.barh([row + (place - 1.5) / 5 for row in range(len(cases))], lengths, 0.2, color=colour, label=name)
         panel.axvline(1, color="#d55e00", linewidth=1, label=_RIVAL)
         panel.set(title=model, yticks=range(len(cases)), yticklabels=[each["case"] for each in cases])
     panels[0].invert_yaxis()
@@ -52,10 +49,6 @@ def draw(records: list[Row], path: Path) -> None:
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # the same figures give the same file
         figure.savefig(path, metadata={"Date": None})
-
-
-def _title(record: Row) -> str:
-    return f"{record['model']}, {record['case']}"
 
 
 def _timing(record: Row, name: str) -> Timing:
@@ -66,18 +59,12 @@ def _speedup(record: Row, name: str, other: str) -> float:
     return _timing(record, name).speedup_over(_timing(record, other))
 
 
-def _mean_speedup(records: list[Row], name: str, other: str) -> float:
-    return statistics.geometric_mean(_speedup(each, name, other) for each in records)
-
-
-def _rate(record: Row, name: str) -> str:
-    return _timing(record, name).rate(record["results"] * record["new_tokens"])
-
-
 def _first_token(record: Row, name: str) -> float:
-    return statistics.median(record["engines"][name]["first_token_seconds"])
+    ours, theirs = (Timing(record["engines"][each]["first_token_seconds"], None) for each in (name, "generate"))
+    return theirs.speedup_over(ours)
 
 
-def _memory(record: Row, name: str) -> str:
-    peak = record["engines"][name]["peak_bytes"]
-    return "–" if peak is None else f"{peak / 1e6:.0f}"
+def _memory(record: Row, name: str) -> float:
+    """A rise of under a megabyte counts as one. It is NaN where the system does not tell."""
+    ours, theirs = (record["engines"][each]["peak_bytes"] for each in (name, "generate"))
+    return math.nan if ours is None or theirs is None else max(ours, 1e6) / max(theirs, 1e6)
