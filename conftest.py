@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import Counter
 from functools import partial
 
 os.environ.setdefault("FDECODE_CHECK_SHAPES", "1")  # before fdecode is imported
@@ -19,18 +20,7 @@ from tests.support.toys import counter
 collect_ignore = ["tests/device/cases.py"]  # importing it adds a device to torch, so it runs in a process of its own
 
 _IS_CHECKED = pytest.StashKey()
-_LONG = (
-    "laws",
-    "census",
-    "testing",
-    "cli",
-    "loops",
-    "examples",
-    "transforms",
-    "text",
-    "saving",
-    "device",
-)  # folders of tests
+_SHORT = ("base", "inputs", "ops", "state", "forward", "processors", "beams", "assisted")  # folders of tests
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores
@@ -55,6 +45,16 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.real)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("one_in")) and not item.get_closest_marker("slow"):
+            if seen[item.function] % mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
+
+
 @pytest.fixture(autouse=True)
 def _seeded_with_doctest_names(doctest_namespace):
     torch.manual_seed(0)
@@ -65,8 +65,8 @@ def pytest_collection_finish(session):
     """Checking shapes doubles a test's time, so all but `make test-all` do it only in a short test's first case."""
     first = {item.nodeid.partition("[")[0]: item for item in reversed(session.items)}
     for item in first.values():
-        is_long = "real" in item.keywords or item.path.parent.name in _LONG
-        item.stash[_IS_CHECKED] = not is_long
+        is_short = isinstance(item, pytest.DoctestItem) or item.path.parent.name in _SHORT
+        item.stash[_IS_CHECKED] = is_short and "real" not in item.keywords
     gc.freeze()  # or every full collection walks all of torch and transformers
 
 

@@ -29,6 +29,7 @@ SAMPLE = {
 
 
 @pytest.mark.parametrize("name", slow_but(SAMPLE, *list(SAMPLE)[::3], "Blip2ForConditionalGeneration"))
+@pytest.mark.one_in(2)
 def test_a_family_is_as_the_manual_says(name):
     verdict, kind = check.verdict(name), SAMPLE[name]
     assert verdict.kind == kind, verdict.reason

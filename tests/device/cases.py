@@ -85,6 +85,7 @@ def test_the_laws_of_a_loop(loop):
 _IN_TURNS = dict(zip(LOOPS, ["own_cache", "mamba", "t5", "llava", "gpt2", "gpt2", "gpt2", "t5"], strict=True))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("loop", "name"),
     [

@@ -51,6 +51,7 @@ def assert_follows(family, rows):
 
 @pytest.mark.parametrize("sizes", slow_but(BATCHES, "ragged"))
 @pytest.mark.parametrize("name", MEDIA)
+@pytest.mark.one_in(2)
 def test_media_follow_their_rows_through_forks_rewinds_joins_and_drafts(name, sizes):
     family = MEDIA[name]
     assert_follows(family, family.rows(*BATCHES[sizes]))

@@ -17,6 +17,7 @@ PROMPTS = {
 
 
 @pytest.mark.parametrize("name", slow_but(PROMPTS, real.DISTILGPT2, real.T5))
+@pytest.mark.one_in(2)
 def test_greedy_tokens_are_transformers(name):
     module, tokenizer = real.load(name)
     alone = [tokenizer(prompt, return_tensors="pt") for prompt in PROMPTS[name]]

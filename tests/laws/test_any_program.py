@@ -80,5 +80,6 @@ class Program(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, "gemma3", "t5"))
+@pytest.mark.one_in(2)
 def test_the_laws_hold_in_any_program(name):
     run_state_machine_as_test(lambda: Program(family(name)), settings=settings(stateful_step_count=12))

@@ -40,11 +40,13 @@ def start(tiny, side):
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
+@pytest.mark.one_in(2)
 def test_a_family(name):
     fd.testing.check_model(family(name).model, start=start(family(name), "right"))
 
 
 @pytest.mark.parametrize(("name", "loop"), CASES)
+@pytest.mark.one_in(2)
 def test_a_loop(name, loop):
     side = "left" if len(loop) % 2 else "right"
     fd.testing.check_step(LOOPS[loop], family(name).model, start=start(family(name), side))

@@ -42,6 +42,7 @@ def assist(model, state, drafter, do_sample, plain, **schedule):
 @pytest.mark.parametrize("do_sample", slow_but([False, True], True))
 @few
 @given(seed=st.integers(0, 2**16))
+@pytest.mark.one_in(2)
 def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sample, seed):
     tiny = family(name)
     # Of 9 tokens in drafts of 3: RRR+ RRR+ +, or + nine times, or R+ RRR+ RR+ where the second is wrong.
@@ -57,6 +58,7 @@ def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sa
 @pytest.mark.parametrize("do_sample", slow_but([False, True], True))
 @few
 @given(seed=st.integers(0, 2**16))
+@pytest.mark.one_in(2)
 def test_a_draft_model_of_the_same_family(name, do_sample, seed):
     tiny, state = family(name), begin(family(name), [2, 6], seed, max_new_tokens=[9, 7])
     plain = plainly(tiny.model, state, do_sample)
@@ -78,6 +80,7 @@ def test_a_decoder_that_reads_the_targets_encoder(name, kind, lengths, do_sample
 
 
 @pytest.mark.parametrize("name", slow_but([name for name in ALL if name not in ("plain", "bart")], *KINDS))
+@pytest.mark.one_in(2)
 def test_rejections_cost_linearly_many_tokens(name):
     tiny, state = family(name), begin(family(name), [3, 5], 0, max_new_tokens=48)
     plain = plainly(tiny.model, state, False)

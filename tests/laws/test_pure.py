@@ -44,6 +44,7 @@ def test_no_loop_changes_its_inputs_the_module_or_its_config(name):
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
+@pytest.mark.one_in(2)
 def test_one_prefilled_state_is_continued_from_several_threads(name):
     tiny = family(name)
     fresh = fd.init(tiny.model, **tiny.batch(tiny.rows([9, 12])), max_new_tokens=6, eos_token_id=[], seed=0)

@@ -41,6 +41,7 @@ def test_damaged_input_is_refused_by_name(name, lengths, side):
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("spoil", [torch.nan, -torch.inf])
+@pytest.mark.one_in(5)
 def test_a_row_with_nothing_to_choose_fails_alone(name, spoil):
     tiny = family(name)
     start = fd.init(tiny.model, **tiny.batch(tiny.rows([2, 4])), max_new_tokens=4, eos_token_id=[], seed=0)
@@ -60,6 +61,7 @@ def test_a_row_with_nothing_to_choose_fails_alone(name, spoil):
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("spoil", [torch.nan, -torch.inf])
+@pytest.mark.one_in(5)
 def test_a_search_with_nothing_to_choose_fails_its_prompt_alone(name, spoil):
     tiny = family(name)
     start = fd.init(tiny.model, **tiny.batch(tiny.rows([2, 4])), max_new_tokens=3, eos_token_id=[], seed=0)

@@ -127,6 +127,7 @@ def test_bad_arguments_are_refused(build, cause):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_grammar_begins_after_the_thinking_and_again_after_an_insertion():
     model, tokenizer = real.optimized(real.DISTILGPT2), real.tokenizer(real.DISTILGPT2)
     end, digits = tokenizer.encode("</think>"), fd.regex(r"\d{3}", tokenizer)

@@ -138,6 +138,7 @@ def test_other_layers_are_not_taken_for_an_rms_norm(layer):
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.one_in(2)
 def test_every_loop_gives_the_same_tokens_on_torchs_kernels(name):
     tiny = in_float32(name)
     assert_loops_agree(tiny, fd.optimize(tiny.model, compile=False))

@@ -140,6 +140,7 @@ def assert_same(ours, expected, case):
 
 @pytest.mark.filterwarnings("ignore:`max_length` counts")
 @pytest.mark.parametrize(("case", "name"), in_turns(CASES, ["llama", "gpt2", "bart"]))
+@pytest.mark.one_in(2)
 def test_the_result_is_transformers_or_the_difference_is_declared(case, name):
     for lengths in ((4,), (2, 4, 3)):
         expected = family(name).module.generate(**arguments_of(name, case, lengths))

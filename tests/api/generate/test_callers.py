@@ -28,6 +28,7 @@ def routed(module, route):
 @pytest.mark.parametrize(
     "options", [{}, {"return_dict_in_generate": True, "output_scores": True}, *slow_but([{"num_beams": 2}])]
 )
+@pytest.mark.one_in(2)
 def test_the_text_pipeline(options):
     def texts(route):
         pipe = hf.pipeline("text-generation", model=routed(module, route), tokenizer=tokenizer)
@@ -53,6 +54,7 @@ def test_the_speech_pipeline():
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_whisper_takes_earlier_text_and_samples_at_a_temperature():
     module, processor = real.load(real.WHISPER)
     arguments = {"input_features": real.speech_features(processor, "weather"), "max_new_tokens": 5, "language": "en"}

@@ -54,6 +54,7 @@ def test_long_choices_hold_few_logits_at_a_time():
     assert_close(scores[0, :40], logits.log_softmax(-1).gather(2, choices[..., None]).sum((1, 2)))
 
 
+@pytest.mark.slow
 def test_many_choices_hold_few_logits_at_a_time():
     model = build("wide", builder=causal("llama", **LLAMA | {"vocab_size": 4096})).model
     state, choices = fd.forward(model, fd.init(model, [[3]], max_new_tokens=1)), torch.randint(4096, (4000, 2))

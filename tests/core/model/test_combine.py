@@ -48,6 +48,7 @@ PAIRS = slow_but(
 
 
 @pytest.mark.parametrize("names", PAIRS)
+@pytest.mark.one_in(3)
 def test_the_laws_hold(names):
     both = pair(names)
     for seed in range(2):

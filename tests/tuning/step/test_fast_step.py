@@ -78,6 +78,7 @@ def test_steps_and_draft_checks_run_none_of_the_models_code(name):
 
 
 @pytest.mark.parametrize("name", slow_but(SERVED, "gemma2", "t5"))
+@pytest.mark.one_in(3)
 def test_the_laws_hold(name):
     tiny, model = served(name)
     assert_loops_agree(tiny, model)
