@@ -5,7 +5,6 @@ from fdecode.core.base.counts import count_calls
 from fdecode.core.base.errors import check_count, check_result
 from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
 from fdecode.core.base.tracing import host_array, on_host, require_values
-from fdecode.core.base.transfers import to_device
 from fdecode.core.inputs.init_like import init_like
 from fdecode.core.model.model import check_model
 from fdecode.core.ops.choose import add_gumbel_noise
@@ -16,7 +15,7 @@ from fdecode.core.ops.read import encoder_tokens, eos_mask
 from fdecode.core.ops.rewind import cached_length, rewind_limit, trim
 from fdecode.core.ops.rows import select_among
 from fdecode.core.ops.settings import Range, RowSetting, Setting
-from fdecode.core.state.host import to_host
+from fdecode.core.state.host import to_device, to_host
 from fdecode.core.state.state import check_state
 
 __all__ = [  # noqa: RUF022

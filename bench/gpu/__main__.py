@@ -5,22 +5,24 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
 
 import torch
 import transformers
 
 from bench.gpu import laws, shapes, speed, stand_in, waits
 from bench.harness import Row, machine, table
-from fdecode.core.cache.varlen import has_kernel
+from fdecode.core.cache.varlen import kernel_fault
 
 _TIMED = "Llama 3.2 1B"
 
 
-def passes(name: str, check: Callable[[], object]) -> bool:
+def passes(name: str, check: Callable[[Any], object], module: Callable[[], Any]) -> bool:
     """Run a check, and say how it went. A failure does not stop the others, since time on a GPU may be short."""
     started = time.perf_counter()
     try:
-        check()
+        check(module())
     except Exception:
         print(f"FAILED  {name}\n{traceback.format_exc()}", flush=True)
         return False
@@ -30,6 +32,14 @@ def passes(name: str, check: Callable[[], object]) -> bool:
 
 def show(rows: Iterable[Row]) -> None:
     print(f"\n{table(list(rows))}\n")
+
+
+def show_reader(module: Any) -> None:
+    config = module.config
+    fault = kernel_fault(
+        module.device, module.dtype, config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    )
+    print(f"\nThe cache is read by {'varlen_attn' if fault is None else f'SDPA, since varlen_attn failed: {fault}'}.")
 
 
 def main() -> None:
@@ -49,22 +59,19 @@ def main() -> None:
     if stands_in:
         print("This is the CPU standing in for a GPU, on small models. Its times say nothing of a GPU's.")
 
-    results = []
+    results, build = [], partial(shapes.build, device=device, narrow=stands_in)
     for dtype in (torch.float32, torch.bfloat16):
         for shape in shapes.SHAPES:
-            for law, check in laws.checks(
-                shapes.build(shape, device, dtype, shallow=True, narrow=stands_in), steps=shape == _TIMED
-            ):
-                results.append(passes(f"{shape}, {str(dtype).removeprefix('torch.')}: {law}", check))
-
-    module = shapes.build(_TIMED, device, torch.bfloat16, shallow=stands_in, narrow=stands_in)
-    config = module.config
-    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    reader = "varlen_attn" if has_kernel(device, module.dtype, *heads) else "SDPA"
-    print(f"\n{_TIMED} in bfloat16 reads its cache by {reader}.")
+            module = cache(partial(build, shape, dtype=dtype, shallow=True))
+            for law, check in laws.checks(shape, steps=shape == _TIMED and dtype is torch.float32):
+                results.append(passes(f"{shape}, {str(dtype).removeprefix('torch.')}: {law}", check, module))
+    module = cache(partial(build, _TIMED, dtype=torch.bfloat16, shallow=stands_in))
+    results.append(passes("the kernel's trial", show_reader, module))
     if device.type in ("cuda", stand_in.NAME):
-        results.append(passes("counting waits", lambda: show(waits.rows(module, shapes.prompts(2, 8, device)))))
-    results.append(passes("timing", lambda: show(speed.rows(module, new=8 if stands_in else 64, repeats=3))))
+        results.append(
+            passes("counting waits", lambda each: show(waits.rows(each, shapes.prompts(2, 8, device))), module)
+        )
+    results.append(passes("timing", lambda each: show(speed.rows(each, 8 if stands_in else 64, repeats=3)), module))
     print(f"{sum(results)} of {len(results)} passed.")
     sys.exit(not all(results))
 

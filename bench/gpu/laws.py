@@ -8,7 +8,7 @@ import torch
 from transformers.initialization import no_init_weights
 
 import fdecode as fd
-from bench.gpu.shapes import prompts
+from bench.gpu.shapes import SHAPES, prompts
 from fdecode.testing.case import default_tolerance
 
 _PROCESS = fd.chain(fd.repetition_penalty(1.3), fd.temperature(0.8), fd.top_k(20), fd.top_p(0.9))
@@ -40,16 +40,11 @@ def check_long_forks(module: Any, length: int = 600) -> None:
         torch.testing.assert_close(logits.cpu(), expected, atol=slack, rtol=0)
 
 
-def checks(module: Any, *, steps: bool) -> Iterator[tuple[str, Callable[[], None]]]:
-    """The `steps` are compared by their tokens, so those are left to float32: random weights give many near ties."""
-    model = fd.wrap(module)
-    yield "the model", partial(fd.testing.check_model, model)
-    if not model.is_encoder_decoder:
-        yield "long forks", partial(check_long_forks, module)
-    if steps and module.dtype is torch.float32:
-        for name, step in (
-            ("sampling", partial(fd.sample_step, process=_PROCESS)),
-            ("beams", _beams),
-            ("drafts", _assisted),
-        ):
-            yield name, partial(fd.testing.check_step, step, model)
+def checks(shape: str, *, steps: bool) -> Iterator[tuple[str, Callable[[Any], None]]]:
+    """Functions of the module. The `steps` are compared by their tokens, which needs float32 with random weights."""
+    yield "the model", lambda module: fd.testing.check_model(fd.wrap(module))
+    if "decoder_start_token_id" not in SHAPES[shape]:
+        yield "long forks", check_long_forks
+    loops = {"sampling": partial(fd.sample_step, process=_PROCESS), "beams": _beams, "drafts": _assisted}
+    for name, step in loops.items() if steps else ():
+        yield name, lambda module, step=step: fd.testing.check_step(step, fd.wrap(module))

@@ -5,7 +5,6 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core import public as fd
-from fdecode.extend import to_host
 
 _MOST_COPIES, _MOST_LOGITS = 2**17, 2**32
 
@@ -22,7 +21,7 @@ def check_copies(name: str, copies: int, state: fd.State) -> None:
 
 def repeated(state: fd.State, copies: int, *, keep_keys: bool = False) -> fd.State:
     """Each row `copies` times, side by side."""
-    rows = torch.arange(state.batch_size * copies) // copies
+    rows = torch.arange(state.batch_size * copies, device="cpu") // copies
     return fd.select_rows(state, rows, keep_keys=keep_keys)
 
 
@@ -35,14 +34,13 @@ def forward_in_turns(model: fd.Model, state: fd.State, copies: int) -> fd.State:
     """`forward`, with one model call for the first copy of every row, one for the second, and so on."""
     if state.logits is not None:
         return fd.forward(model, state)
-    rows = torch.arange(state.batch_size).reshape(-1, copies).T
+    rows = torch.arange(state.batch_size, device="cpu").reshape(-1, copies).T
     turns = fd.concat_rows(fd.forward(model, fd.select_rows(state, turn)) for turn in rows)
     return fd.select_rows(turns, rows.flatten().argsort())
 
 
 def completions_agree(first: fd.State, second: fd.State) -> bool:
     """Whether each row's completions are the same for as far as both go."""
-    first, second = to_host(first, second)
     width = min(first.new_ids.shape[1], second.new_ids.shape[1])
     ours, theirs = first.new_ids[:, :width], second.new_ids[:, :width]
     # Mostly even the padding is the same, which is much quicker to tell.

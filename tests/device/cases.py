@@ -154,7 +154,7 @@ def test_the_engine_and_a_state_that_was_saved_or_pickled(tmp_path):
 def test_a_step_waits_no_more_often_than_in_transformers(search, most):
     module = copy.deepcopy(on_cpu("llama")[0]).to(DEVICE)
     ours, theirs = waits.waits_in_a_step(module, torch.tensor([[3, 4, 5], [6, 7, 8]]).to(DEVICE), search)
-    assert 1 <= ours <= min(most, theirs)
+    assert ours == most <= theirs
 
 
 def test_steps_on_a_users_own_cache_never_wait():
@@ -162,6 +162,43 @@ def test_steps_on_a_users_own_cache_never_wait():
     step = partial(fd.sample_step, model, process=PROCESSORS["truncation"])
     begun = step(start)
     assert count_waits(lambda: step(step(begun))) == 0
+
+
+def test_it_may_be_torchs_default_device():
+    def results(model, start):
+        process = fd.chain(fd.temperature(0.7), fd.bad_words_ids([[4, 5]]), fd.logit_bias({6: 2.0}))
+        drafted = fd.run(
+            partial(fd.assisted_step, model, process=process), fd.assisted_init(start, fd.draft_model(model))
+        )
+        return [
+            fd.completions(each)
+            for each in (drafted.state, LOOPS["beams"](model, start), LOOPS["contrastive"](model, start))
+        ]
+
+    (_, model, start), expected = on_device("gpt2"), results(*on_cpu("gpt2")[1:])
+    with DEVICE:
+        assert results(model, start) == expected
+
+
+def test_masked_tokens_leave_the_columns_that_they_leave_on_the_cpu():
+    def widths(_, model, state):
+        ahead = fd.forward_each(model, state, [[7, 8], [7, 8]], mask=[[1, 0], [0, 1]])
+        return [each.new_ids.shape[1] for each in (*ahead, fd.append(ahead[1], [9, 9], mask=[0, 1]))]
+
+    assert widths(*on_device("gpt2")) == widths(*on_cpu("gpt2")) == [0, 1, 1, 1]
+
+
+def test_what_comes_from_the_host_is_checked_and_sent_with_no_wait():
+    pairs = fd.select_rows(on_device("gpt2")[2], [0, 0, 1, 1])
+    fd.extend.to_host(pairs)
+    assert count_waits(lambda: (fd.extend.select_among(pairs, [[1], [0]]), fd.extend.to_device([1], str(DEVICE)))) == 0
+    for bad, cause in (
+        (lambda: fd.extend.select_among(pairs, [[-1], [0]]), "holds -1"),
+        (lambda: fd.extend.to_device([1], None), "`device` must"),
+        (lambda: fd.extend.to_host(torch.ones(1, dtype=torch.cfloat)), "integers or bools"),
+    ):
+        with pytest.raises(fd.DecodeError, match=cause):
+            bad()
 
 
 def test_indices_that_the_user_writes_into_are_read_again():
@@ -219,7 +256,11 @@ def test_half_precision_reads_the_pool_in_place_through_the_kernel(kind, monkeyp
     monkeypatch.setattr(varlen, "varlen_attn", spy)
     laws.check_long_forks(module, 300)
     assert {window for _, window in calls} == ({(99, 0)} if kind == "windowed" else {(-1, 0), (-1, -1)})
-    assert any(other_slots for other_slots, _ in calls)
+    model, calls[:] = fd.wrap(module), []
+    other = fd.forward(model, fd.init(model, [[5] * 50], max_new_tokens=1))
+    rows = fd.init(model, [[3] * 40, [4] * 90, [6] * 10], max_new_tokens=24, eos_token_id=[])
+    fd.run(partial(fd.greedy_step, model), fd.with_cache(rows, other))
+    assert sum(other_slots > 0 for other_slots, _ in calls) >= 0.8 * len(calls)  # a gather has only the rows' own
 
 
 @has_block_tables

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base import shape_checks, torch_internals
 from fdecode.core.base.torch_internals import PyTree, tree_leaves, tree_map_only
-from fdecode.core.base.transfers import to_device
+from fdecode.core.base.transfers import send
 
 T = TypeVar("T")
 Tensors: TypeAlias = dict[str, Shaped[Tensor, "..."]]
@@ -74,7 +74,7 @@ def evolve(node: T, /, **changes: object) -> T:
 
 def take_rows(tree: T, rows: Int[Tensor, "rows"]) -> T:
     """The given rows of every tensor in a tree."""
-    return map_tensors(lambda x: x.index_select(0, to_device(rows, x.device)), tree)
+    return map_tensors(lambda x: x.index_select(0, send(rows, x.device)), tree)
 
 
 def map_tensors(change: TensorMap, tree: PyTree) -> PyTree:

@@ -123,6 +123,9 @@ def is_sharded(module: object) -> bool:
     return is_fsdp or any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
+_DYNAMIC_AXES = "_dynamo_weak_dynamic_indices" if torch.__version__ < "2.13" else "_dynamo_propagated_dynamic_indices"
+
+
 def mark_dynamic_axes(tensor: Shaped[Tensor, "..."], axes: set[int]) -> None:
     """`maybe_mark_dynamic`, which cannot be called inside a graph. If dynamo ignores this, it builds more graphs."""
-    tensor._dynamo_propagated_dynamic_indices = axes  # pyright: ignore[reportAttributeAccessIssue]
+    setattr(tensor, _DYNAMIC_AXES, axes)

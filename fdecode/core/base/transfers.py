@@ -14,26 +14,25 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fdecode.core.base.tracing import is_traced
 
+CPU = torch.device("cpu")
+
 _copies = WeakIdKeyDictionary()  # on the host, by the tensor on the device
 
 
-def to_device(values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
-    """The values on that device. Unlike `.to`, a copy from the CPU does not wait for the work that is queued there.
-
-    >>> fd.extend.to_device(torch.tensor([1, 2]), counter.device)
-    tensor([1, 2])
-    """
+def send(values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
+    """The values on that device, without waiting for the work that is queued there."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if tensor.device == device:
         return tensor
-    # MPS would read the source later, when it may be gone.
-    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+    # Pinned memory would be read later, when it may have changed. So would any memory by MPS.
+    is_safe = not is_traced() and tensor.is_cpu and device.type != "mps" and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=is_safe)
 
 
 def mirrored(values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
-    """`to_device` for values that will be read back, which then needs no wait. Nothing may write into them."""
+    """`send` for values that will be read back, which then needs no wait. Nothing may write into them."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
-    moved = to_device(tensor, device)
+    moved = send(tensor, device)
     if moved is not tensor and tensor.is_cpu and not is_traced():
         _copies[moved] = tensor
     return moved

@@ -14,13 +14,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 from fdecode.core.base.torch_internals import cpu_flash_attention
-from fdecode.core.base.transfers import to_device
+from fdecode.core.base.transfers import send
 from fdecode.core.cache.keyvalues import Store
 from fdecode.core.cache.layout import Numbers
 from fdecode.core.cache.pool import Block, Entries, Pool, Rows, index_unless_all
 from fdecode.core.cache.reads import FEW_QUERIES, Read, Segment, plan_reads, plan_spans
 from fdecode.core.cache.tape import Tape
-from fdecode.core.cache.varlen import VarlenRead, has_kernel
+from fdecode.core.cache.varlen import VarlenRead, kernel_fault
 
 Tokens: TypeAlias = Float[Tensor, "1 _tokens _heads _dim"]
 """Queries, or what attention gives for them. The log of a softmax's denominator has the same axes, the last of 1."""
@@ -95,7 +95,7 @@ class PackedAttention:
         if not isinstance(self.store, Pool) or scoring.softcap is not None or scoring.dropout:
             return False
         alike = keys.shape == values.shape and queries.dtype is keys.dtype is values.dtype
-        return alike and has_kernel(queries.device, queries.dtype, queries.shape[2], keys.shape[1], keys.shape[3])
+        return alike and not kernel_fault(queries.device, queries.dtype, queries.shape[2], keys.shape[1], keys.shape[3])
 
     def _read(
         self, store: Store, read: AnyRead, layer: int, queries: Tokens, scoring: Scoring, merges: bool
@@ -154,7 +154,7 @@ class PackedAttention:
             visible = visible if visible.shape[1] == 1 or folded == 1 else visible.repeat(folded, axis=1)
             # It is finite, since a query may see nothing of a shared prefix that its window has passed.
             lowest = queries.new_full((), torch.finfo(queries.dtype).min)
-            bias = torch.where(to_device(visible[:, None], queries.device), 0, lowest)
+            bias = torch.where(send(visible[:, None], queries.device), 0, lowest)
         if read.queries.shape[1] <= FEW_QUERIES:  # the masks of a long prompt would add up to its square
             self.kept[key] = bias
         return bias

@@ -20,7 +20,7 @@ from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
 from fdecode.core.base.shapes import last_columns
 from fdecode.core.base.torch_internals import PyTree, tree_flatten, tree_map, tree_map_only, tree_unflatten
 from fdecode.core.base.tracing import on_host, with_grad
-from fdecode.core.base.transfers import fetch, is_known, mirrored, to_device
+from fdecode.core.base.transfers import fetch, is_known, mirrored, send
 from fdecode.core.model.weights import WeightsVersion
 
 UNLIMITED = sys.maxsize
@@ -119,7 +119,7 @@ class Cache:
         return length if self.left_padding else length.clamp(max=length.min())
 
     def forget_after(self, length: Int[Tensor, "batch"]) -> Cache:
-        kv, length = self.kv, self.cached_length.minimum(to_device(length, self.mask.device))
+        kv, length = self.kv, self.cached_length.minimum(send(length, self.mask.device))
         if on_host(length) and kv.is_table() and self.rows is None:
             kv = kv.only(self.mask & (self.mask.cumsum(1) <= length[:, None]))
         return evolve(self, kv=kv, cached_length=length, pending=None)

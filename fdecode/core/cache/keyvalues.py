@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fdecode.core.base.torch_internals import AttributeKey, PyTree, register_pytree_node
 from fdecode.core.base.tracing import is_traced
-from fdecode.core.base.transfers import fetch, to_device
+from fdecode.core.base.transfers import fetch, send
 from fdecode.core.cache.cache import UNLIMITED, KVCache, crop_rows
 from fdecode.core.cache.layout import Table
 from fdecode.core.cache.pool import Block, Entries, Pool, Rows, pool_for
@@ -63,9 +63,7 @@ class KeyValues(KVCache):
 
     def select(self, rows: Int[Tensor, "rows"]) -> KeyValues:
         if self.store is None or is_traced():
-            return KeyValues.plain(
-                {index: each[to_device(rows, each.device)] for index, each in self.tensors().items()}
-            )
+            return KeyValues.plain({index: each[send(rows, each.device)] for index, each in self.tensors().items()})
         return KeyValues(self.store, self.table[fetch(rows).numpy()])
 
     def only(self, kept: Bool[Tensor, "batch width"]) -> KeyValues:

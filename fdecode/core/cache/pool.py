@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree, inference_mode
-from fdecode.core.base.transfers import to_device
+from fdecode.core.base.transfers import send
 from fdecode.core.cache.layout import Layout, Numbers, Piece, Table
 
 Entries: TypeAlias = Shaped[Tensor, "_heads _tokens _dim"]
@@ -60,7 +60,7 @@ class _Buffer(NamedTuple):
 
     def offsets(self, slots: Int[np.ndarray, "..."], spare: int = 0) -> Int[Tensor, "_"]:
         offsets = self.layout.offsets(slots, self.heads).ravel()
-        return to_device(np.pad(offsets, (0, spare)) if spare else offsets, self.rows.device)
+        return send(np.pad(offsets, (0, spare)) if spare else offsets, self.rows.device)
 
     def view_of(self, piece: Piece, width: int) -> tuple[Sequence[int], Sequence[int], int]:
         """The arguments of `as_strided`."""
@@ -251,7 +251,8 @@ class Pool:
             buffer, layout, tokens = self._buffer(index), self.layout, block.table[0]
             if layout not in block.runs:
                 block.runs[layout] = layout.runs(tokens, lengths)
-                self.gathered += len(tokens) * (block.runs[layout] is None)
+                # An accelerator's repack is as quick as a gather, so it comes sooner.
+                self.gathered += _PATIENCE // 2 * len(tokens) * (block.runs[layout] is None)
             rows, slots, starts = buffer.rows, len(layout.token_in), block.runs[layout]
             if starts is None or rows.dtype is not dtype:
                 if (offsets := block.addresses.get(buffer.form)) is None:
@@ -292,4 +293,4 @@ def _spare_rows(like: Shaped[Tensor, "..."]) -> int:
 def index_unless_all(index: Numbers, size: int, device: torch.device) -> Int[Tensor, "_"] | None:
     """The index as a tensor, or None if it would select all of `size` things in their order."""
     is_all = len(index) == size and (size == 1 or (index == np.arange(size)).all())
-    return None if is_all else to_device(index, device)
+    return None if is_all else send(index, device)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from fdecode.core.base.transfers import to_device
+from fdecode.core.base.transfers import send
 from fdecode.core.cache.layout import Numbers, Table
 from fdecode.core.cache.pool import Block, Entries, Holder, Rows
 
@@ -53,4 +53,4 @@ class Tape:
 
     def copy_of(self, index: int, tokens: Numbers) -> Entries:
         entries = self.entries[index]
-        return entries.index_select(1, to_device(tokens, entries.device))
+        return entries.index_select(1, send(tokens, entries.device))

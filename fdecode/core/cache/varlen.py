@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from fdecode.core.base.transfers import to_device
+from fdecode.core.base.transfers import send
 from fdecode.core.cache.layout import Numbers
 from fdecode.core.cache.pool import PAGE, Block, Pool
 from fdecode.core.cache.reads import Span
@@ -42,7 +42,7 @@ class VarlenRead:
             keys, starts = pool.pages(2 * layer, self.block, self.lengths, queries.dtype)
             values, _ = pool.pages(2 * layer + 1, self.block, self.lengths, queries.dtype)
         if (key := (queries.device, starts.tobytes())) not in self.kept:
-            self.kept[key] = [to_device(each.astype(np.int32), queries.device) for each in self._indices(starts)]
+            self.kept[key] = [send(each.astype(np.int32), queries.device) for each in self._indices(starts)]
         query_starts, key_starts, lengths, table = self.kept[key]
         mixed, total = varlen.varlen_attn(
             queries if queries.stride(2) == 1 else queries.contiguous(),
@@ -68,10 +68,10 @@ class VarlenRead:
 
 
 @functools.cache
-def has_kernel(device: torch.device, dtype: torch.dtype, heads: int, groups: int, dim: int) -> bool:
-    """Whether the kernel takes such heads, and is right. That depends on the GPU and on torch's version."""
+def kernel_fault(device: torch.device, dtype: torch.dtype, heads: int, groups: int, dim: int) -> str | None:
+    """Why the kernel cannot serve such heads, or None if it can. That depends on the GPU and on torch's version."""
     if device.type == "cpu" or dtype not in (torch.float16, torch.bfloat16):
-        return False
+        return "it needs half precision on an accelerator"
     generator = torch.Generator().manual_seed(0)
     keys, values = torch.randn(2, groups, sum(_TRIAL_KEYS), dim, generator=generator, device="cpu").to(dtype)
     pool = Pool()
@@ -93,9 +93,9 @@ def has_kernel(device: torch.device, dtype: torch.dtype, heads: int, groups: int
                     torch.testing.assert_close(ours.float().cpu(), plain, atol=0.05, rtol=0.05)
     except torch.OutOfMemoryError:
         raise
-    except (AssertionError, RuntimeError, TypeError):  # the last is torch 2.11's, which takes no block table
-        return False
-    return True
+    except (AssertionError, RuntimeError, TypeError) as error:  # the last is torch 2.11's, which takes no block table
+        return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+    return None
 
 
 def _plain(

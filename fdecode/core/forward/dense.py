@@ -10,7 +10,7 @@ from fdecode.core.base.pytrees import evolve, mark_dynamic
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_traced, require_values
-from fdecode.core.base.transfers import fetch_all, mirrored, to_device
+from fdecode.core.base.transfers import fetch_all, mirrored, send
 from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.apart import (
@@ -111,7 +111,7 @@ def call_model(
     _check_outputs(outputs, plan.mask.shape[0], needed, model.vocab_size)
     logits = outputs[0]
     if back is not None:
-        logits = take_columns(logits, logits.shape[1] - 1 - to_device(back, logits.device))
+        logits = take_columns(logits, logits.shape[1] - 1 - send(back, logits.device))
     elif logits.shape[1] > 1:
         logits = logits[:, -1:].clone()  # a view would keep the logits of every position alive
     return as_logits(model, logits), outputs[1], outputs[2] if len(outputs) == 3 else {}

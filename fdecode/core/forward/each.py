@@ -6,11 +6,15 @@ from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.transfers import fetch, mirrored
 from fdecode.core.forward.activated import adapted_from
 from fdecode.core.forward.forward import check_pair, forward, in_grad_mode, run_with_cache
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
-from fdecode.core.ops.append import append, as_block
+from fdecode.core.ops.append import append, append_untrimmed, as_block
+from fdecode.core.ops.rewind import trim
+from fdecode.core.state.host import host_copies
 from fdecode.core.state.record import RECORD_FIELDS, only_inputs
 from fdecode.core.state.state import State, zero_finished
 
@@ -34,19 +38,23 @@ def forward_each(
     # Append the tokens once with no stop, to find how many each row accepts before an eos or its budget.
     trials = [evolve(state, stop=None, record=only_inputs(state.record, state.record.kinds))]
     for column, column_mask in columns:
-        trials.append(append(trials[-1], column, mask=column_mask))
+        trials.append(append_untrimmed(trials[-1], column, column_mask))
+    lengths = torch.stack([each.length for each in trials], dim=1)
+    host_copies(trials, lengths)  # one wait for all that is read below
     starts = [adapted_from(model, each) for each in (trials[0], trials[-1])]
     if starts[0] is not None and starts[1] is not None and not torch.equal(starts[0], starts[1]):
         return _one_by_one(model, state, columns)  # these tokens switch an adapter on, which changes earlier ones
     # A track may read what is recorded of the token before it, so that one runs even if its logits are there.
     reruns_first = bool(state.record.trackers) and state.record.positions is not None
-    logits, ran = _logits_after(model, trials, version, reruns_first)
+    logits, ran = _logits_after(model, trials, lengths, version, reruns_first)
     fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
     recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
     state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []
     for index, trial in enumerate(trials):
         if state.stop is None and not state.record.per_token:
-            state = evolve(trial, prompt=state.prompt, record=state.record)
+            state = evolve(
+                trial if mask is None or not index else trim(trial), prompt=state.prompt, record=state.record
+            )
         elif index:  # the stop and the record may read the logits, so the token is appended again now that they exist
             state = append(states[-1], columns[index - 1][0], mask=columns[index - 1][1])
         cache = None if ran.cache is None else ran.cache.forget_after(state.length)
@@ -64,12 +72,14 @@ def _one_by_one(
 
 
 def _logits_after(
-    model: Model, states: list[State], version: WeightsVersion, reruns_first: bool
+    model: Model, states: list[State], lengths: Int[Tensor, "batch states"], version: WeightsVersion, reruns_first: bool
 ) -> tuple[Float[Tensor, "batch states vocab"], State]:
     """The logits of each state, from running the last. Those that the first has are kept."""
-    first, lengths = states[0], torch.stack([each.length for each in states], dim=1)
+    first, known = states[0], lengths if is_traced() else fetch(lengths)
     last = evolve(states[-1], finish_reason=first.finish_reason)  # a row that ends on the way needs logits until then
-    wanted = lengths - 1 if first.logits is None or reruns_first else (lengths - 1).maximum(lengths[:, :1])
+    wanted = mirrored(
+        known - 1 if first.logits is None or reruns_first else (known - 1).maximum(known[:, :1]), first.device
+    )
     logits, ran = in_grad_mode(model, lambda: run_with_cache(model, last, version, wanted))
     if first.logits is not None:
         logits = logits.where((lengths > lengths[:, :1])[..., None], first.logits[:, None])

@@ -63,7 +63,9 @@ def with_members(model: Model, state: State, version: WeightsVersion, ran: Seque
         pending = () if all(each.pending is not None and not each.pending for each in caches.values()) else None
         own = tuple(caches[index].version if index in caches else each for index, each in enumerate(version.members))
         kv, mask = MemberCaches(caches, length), last_columns(length, width)
-        cache = Cache(kv, mask, length, pending, version._replace(members=own), True, model.differentiable)
+        # torch 2.11 cannot compile `_replace`.
+        version = WeightsVersion(version.identity, adapters=version.adapters, members=own, rules=version.rules)
+        cache = Cache(kv, mask, length, pending, version, True, model.differentiable)
     return evolve(state, cache=cache, record=ran[0].record)
 
 

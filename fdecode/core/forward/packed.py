@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced
-from fdecode.core.base.transfers import fetch, mirrored, to_device
+from fdecode.core.base.transfers import fetch, mirrored, send
 from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
 from fdecode.core.cache.layout import Numbers
@@ -140,7 +140,7 @@ def _with_hidden_states(
     rows = np.concatenate([ran for ran, _ in calls]).argsort()[places]
     layers = zip(*(hidden for _, hidden in calls), strict=True)
     hidden = tuple(_take(_joined([part[0] for part in parts]), rows) for parts in layers)
-    positions = to_device(np.where(places >= 0, index, -1), state.device)
+    positions = send(np.where(places >= 0, index, -1), state.device)
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base.counts import note_call
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.base.transfers import to_device
+from fdecode.core.base.transfers import send
 from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.keyvalues import KeyValues, Store, right_aligned
@@ -128,7 +128,7 @@ class PackedCalls:
             own = [row.row * job.query + column for row in rows for column in range(row.shared, len(row.places))]
             if not own:
                 continue
-            inputs = token_inputs(self.model, job.state, to_device(job.index, job.state.device), job.pending())
+            inputs = token_inputs(self.model, job.state, send(job.index, job.state.device), job.pending())
             index = index_unless_all(np.array(own, np.int64), job.index.size, job.state.device)
             parts.append(
                 {

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fdecode.core.base.shapes import resize_mask
 from fdecode.core.base.tracing import is_readable, is_traced, on_host
-from fdecode.core.base.transfers import fetch, mirrored, to_device
+from fdecode.core.base.transfers import fetch, mirrored, send
 from fdecode.core.cache.cache import Cache, KVCache
 from fdecode.core.model.model import Model
 from fdecode.core.state.host import host_copies
@@ -44,7 +44,7 @@ def plan_call(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | 
         return _plan(model, state, None)  # it reads nothing
     (state,) = host_copies([state], *(() if wanted is None else [wanted]))
     plan = _plan(model, state, None if wanted is None else fetch(wanted))
-    ids = None if plan.ids is None else to_device(plan.ids, device)
+    ids = None if plan.ids is None else send(plan.ids, device)
     return replace(plan, mask=mirrored(plan.mask, device), index=mirrored(plan.index, device), ids=ids)
 
 

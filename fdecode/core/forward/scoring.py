@@ -163,9 +163,8 @@ def _dense_pass(
             arguments, inputs = build_inputs(model, state, plan)
             head = _as_head(model.fn(*arguments, **inputs, **flags, defer_head=True)[0])
             ends = head.hidden.shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
-            return head, ends - plan.mask.shape[
-                1
-            ] + wanted  # counted from the end, since an adapter may put tokens first
+            starts = ends - plan.mask.shape[1]  # counted from the end, since an adapter may put tokens first
+            return head, starts + wanted
         logits = call_model(model, state, plan, wanted, **flags)[0]
     return _as_head(logits), torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
 

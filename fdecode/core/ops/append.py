@@ -42,6 +42,18 @@ def append(
     >>> fd.completions(fd.append(state, [[1, 2, 3], [4, 5, 6]]))
     [[1, 2], [4, 5, 6]]
     """
+    state = append_untrimmed(state, tokens, mask, logits, embeds)
+    return state if mask is None else trim(state)
+
+
+def append_untrimmed(
+    state: State,
+    tokens: TensorLike,
+    mask: TensorLike | None,
+    logits: TensorLike | None = None,
+    embeds: TensorLike | None = None,
+) -> State:
+    """It keeps a column for each token, even if the mask leaves it unused, and so reads nothing."""
     check_state(state)
     tokens, taken = as_block(state, tokens, mask)
     count = tokens.shape[1]
@@ -56,8 +68,7 @@ def append(
         block = block.columns(slice(done, None))
     if torch.compiler.is_compiling():
         mark_sizes(state)
-    # One column grows the state no more than any step does, which is not worth a wait.
-    return state if mask is None or (tokens.shape[1] == 1 and not tokens.is_cpu) else trim(state)
+    return state
 
 
 class _Block(NamedTuple):

@@ -8,7 +8,7 @@ from fdecode.core.base.convert import TensorLike, as_integers, as_tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, take_rows
 from fdecode.core.base.tracing import is_readable, is_traced, on_host
-from fdecode.core.base.transfers import fetch, mirrored
+from fdecode.core.base.transfers import CPU, fetch, mirrored, send
 from fdecode.core.ops.noise import selected_keys
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.state import State, check_state
@@ -25,7 +25,7 @@ def select_rows(state: State, rows: TensorLike, *, keep_keys: bool = False) -> S
     [[2], [2], [1]]
     """
     check_state(state)
-    rows = _as_indices(rows, state.batch_size, state.device if is_traced() else torch.device("cpu"))
+    rows = _as_indices(rows, state.batch_size, state.device if is_traced() else CPU)
     rows = mirrored(rows, state.device)
     return _selected(state, rows, state.prompt.select(rows), keep_keys)
 
@@ -33,16 +33,16 @@ def select_rows(state: State, rows: TensorLike, *, keep_keys: bool = False) -> S
 def select_among(state: State, picks: TensorLike, *, keep_keys: bool = False) -> State:
     """`select_rows` within equal groups of adjacent rows. `picks` is `[groups, n]`, and counts from each group's first.
 
-    Where each group has copies of one prompt, as beams do, it does not wait for an accelerator. So there the picks are
-    not checked, and those out of range count as the nearest.
+    Where each group has copies of one prompt, as beams do, it does not wait for an accelerator. So picks that are on
+    one are not checked, and those out of range count as the nearest.
 
     >>> state = fd.append(fd.init(counter, [[0], [0], [5], [5]], max_new_tokens=1), [1, 2, 6, 7])
     >>> fd.extend.select_among(state, [[1], [0]]).ids.tolist()
     [[0, 2], [5, 6]]
     """
     check_state(state)
-    picks = as_integers(picks, "picks", state.device)
-    if picks.ndim != 2 or not picks.shape[0] or state.batch_size % picks.shape[0]:
+    picks = as_integers(picks, "picks", None if isinstance(picks, Tensor) else CPU)
+    if picks.ndim != 2 or not 0 < picks.shape[0] <= state.batch_size or state.batch_size % picks.shape[0]:
         raise DecodeError(
             f"`picks` must be [groups, n] for equal groups of {state.batch_size} rows, got {[*picks.shape]}."
         )
@@ -50,9 +50,9 @@ def select_among(state: State, picks: TensorLike, *, keep_keys: bool = False) ->
     inside = picks.clamp(0, size - 1)
     if on_host(picks) and not torch.equal(inside, picks):
         raise DecodeError(f"`picks` holds {int(picks[inside != picks][0])}, but a group has {size} rows.")
-    rows = alike = (inside + size * torch.arange(groups, device=state.device)[:, None]).flatten()
+    rows = alike = (send(inside, state.device) + size * torch.arange(groups, device=state.device)[:, None]).flatten()
     if not is_traced() and not rows.is_cpu and not fetch(state.prompt.origin).view(groups, size).diff().any():
-        alike = mirrored(torch.arange(groups).repeat_interleave(picks.shape[1]) * size, state.device)
+        alike = mirrored(torch.arange(groups, device=CPU).repeat_interleave(picks.shape[1]) * size, state.device)
     return _selected(state, rows, state.prompt.select(alike), keep_keys)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from fdecode.core.base.convert import TensorLike, as_tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.tracing import is_readable
+from fdecode.core.base.transfers import CPU
 from fdecode.core.state.state import State
 
 Setting: TypeAlias = TensorLike | str
@@ -91,10 +92,14 @@ class RowSetting:
 
 
 def _as_values(name: str, setting: Setting) -> Float[Tensor, "..."]:
-    values = as_tensor(setting, name, None)
+    values = as_tensor(setting, name, None if isinstance(setting, Tensor) else CPU)
     if values.ndim > 1 or values.dtype == torch.bool:
         raise DecodeError(f"`{name}` must be a number, one for each row, or a name in `extras`; got {setting!r}.")
-    return _widest(values).clone() if isinstance(setting, Tensor) else torch.tensor(setting, dtype=torch.float64)
+    return (
+        _widest(values).clone()
+        if isinstance(setting, Tensor)
+        else torch.tensor(setting, dtype=torch.float64, device="cpu")
+    )
 
 
 def _widest(values: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -1,16 +1,17 @@
 """A state's ids and counts on the host, where calls are planned. Its floats stay on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar, TypeVarTuple
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
+from fdecode.core.base.convert import TensorLike, as_tensor
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import TensorMap, evolve, map_tensors
 from fdecode.core.base.tracing import is_traced, require_values
-from fdecode.core.base.transfers import fetch_all, mirrored
+from fdecode.core.base.transfers import CPU, fetch_all, mirrored, send
 from fdecode.core.state.per_token import EMBEDDED, INSERTED
 from fdecode.core.state.state import State
 
@@ -25,25 +26,43 @@ _OF_CACHE = ("mask", "cached_length", "pending", "rows", "adapted_from")
 def to_host(*values: *Ts) -> tuple[*Ts]:
     """Integer or bool tensors and states, to be read on the CPU. All of them together wait for an accelerator once.
 
-    Of a state, read only the ids, lengths, budgets and finish reasons. They are remembered, so reading that state
-    again needs no wait, and neither does its next `forward`.
+    Of a state, read only the ids, lengths, budgets and finish reasons, and write into none: they are remembered, so
+    that reading that state again needs no wait, and neither does its next `forward`. No model runs the result.
 
     >>> state = fd.init(counter, [[0, 1]], max_new_tokens=3)
     >>> done, known = fd.extend.to_host(state.finished.all(), state)
     >>> bool(done), known.length.tolist()
     (False, [2])
     """
+    states, tensors = [], []
     for each in values:
-        if not isinstance(each, State) and (not isinstance(each, Tensor) or each.is_floating_point()):
+        if isinstance(each, State):
+            states.append(each)
+        elif isinstance(each, Tensor) and not each.is_floating_point() and not each.is_complex():
+            tensors.append(each)
+        else:
             raise DecodeError(f"`to_host` takes states, and tensors of integers or bools; got {describe(each)}.")
-    leaves = [each.new_length if isinstance(each, State) else each for each in values]
-    for each in leaves:
-        require_values(each, "`to_host`")  # pyright: ignore[reportArgumentType]
-    if all(each.is_cpu for each in leaves):  # pyright: ignore[reportAttributeAccessIssue]
-        return values
-    states, tensors = _fetched(*([each for each in values if isinstance(each, kind)] for kind in (State, Tensor)))  # pyright: ignore[reportArgumentType]
-    states = [evolve(each, prompt=evolve(each.prompt, stripped=True)) for each in states]  # no model may run it
-    return tuple((states if isinstance(each, State) else tensors).pop(0) for each in values)  # pyright: ignore[reportReturnType]
+    leaves = [*tensors, *(each.new_length for each in states)]
+    for leaf in leaves:
+        require_values(leaf, "`to_host`")
+    if not all(leaf.is_cpu for leaf in leaves):
+        states, tensors = _fetched(states, tensors)
+    states = [evolve(each, prompt=evolve(each.prompt, stripped=True)) for each in states]
+    return tuple((states if isinstance(each, State) else tensors).pop(0) for each in values)  # pyright: ignore
+
+
+def to_device(values: TensorLike, device: torch.device | str) -> Shaped[Tensor, "..."]:
+    """The values as a tensor on that device. Unlike `.to`, it does not wait for the work that is queued there.
+
+    >>> fd.extend.to_device([1, 2], counter.device)
+    tensor([1, 2])
+    """
+    if not isinstance(device, torch.device):
+        try:
+            device = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise DecodeError(f"`device` must be a device, such as `state.device`; got {device!r}.") from None
+    return send(values if isinstance(values, Tensor) else as_tensor(values, "values", CPU), device)
 
 
 def host_copy(state: State) -> State:
@@ -82,5 +101,5 @@ def _moved(state: State, move: TensorMap) -> State:
     )
 
 
-def _with_moved(node: T, names: Sequence[str], move: Callable[..., object]) -> T:
-    return evolve(node, **map_tensors(move, {name: getattr(node, name) for name in names}))  # pyright: ignore[reportArgumentType]
+def _with_moved(node: T, names: Sequence[str], move: TensorMap) -> T:
+    return evolve(node, **map_tensors(move, {name: getattr(node, name) for name in names}))

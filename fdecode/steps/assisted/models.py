@@ -77,11 +77,9 @@ class ModelDrafter(_UsesModel):
         count = request.count if limit is None else min(request.count, limit - int(known.length[fits].max()))
         draft = extend.init_like(self.model, state, max_new_tokens=fits * count, reuse=memo.state if memo else None)
         draft = fd.forward(self.model, draft)
-        trusted = memo is None or (memo.guessed is not None and completions_agree(memo.guessed, state))
-        drafts, guessed = self._guess(request, draft, count, trusted)
-        return drafts.where(extend.to_device(fits, drafts.device)[:, None], -1), _Memo(
-            draft, guessed if trusted else None
-        )
+        trusted = memo is None or (memo.guessed is not None and completions_agree(memo.guessed, known))
+        drafts, guessed = extend.to_host(*self._guess(request, draft, count, trusted))
+        return drafts.where(fits[:, None], -1), _Memo(draft, guessed if trusted else None)
 
     def _guess(
         self, request: DraftRequest, draft: fd.State, count: int, trusted: bool

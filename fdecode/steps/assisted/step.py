@@ -17,7 +17,6 @@ from fdecode.steps.assisted.schedule import Schedule
 
 # What checking one more token of one row adds to a step, as measured on a CPU; a GPU has more to spare.
 _CPU_CHECK_COST, _GPU_CHECK_COST = 0.02, 0.002
-_CHECKS_FOR_A_WAIT = 8  # an accelerator is asked after so many tokens whether any row still agrees
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,12 +87,14 @@ def assisted_step(
     # The stop is asked only about the tokens that are kept.
     ahead = fd.forward_each(model, fd.with_stop(state, None), drafts, mask=drafts >= 0)
     verified, accepted = _verify(fd.with_stop(ahead[0], state.stop), ahead, drafts, choose)
-    drafted = ahead[-1].new_length - state.new_length
+    drafted = torch.sub(*extend.to_host(ahead[-1].new_length, state.new_length))
     # This rewinds the cache of the whole draft to the tokens that were accepted.
     state = extend.with_completion(fd.with_stop(ahead[-1], state.stop), extend.completion_of(verified))
     schedule = _rescheduled(model, assisted, state, drafted, accepted)
-    drafted, accepted = assisted.drafted + drafted, assisted.accepted + accepted
-    return AssistedState(state, drafted, accepted, assisted.drafter, memo, schedule)
+    drafted, accepted = (extend.to_device(each, state.device) for each in (drafted, accepted))
+    return AssistedState(
+        state, assisted.drafted + drafted, assisted.accepted + accepted, assisted.drafter, memo, schedule
+    )
 
 
 def _choose(
@@ -123,24 +124,27 @@ def _draft(model: fd.Model, assisted: AssistedState, choose: Choose) -> tuple[In
         raise fd.DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
     lengths = ((drafts >= 0) & (drafts < state.vocab_size)).cumprod(1).sum(1).minimum(room).clamp(max=count)
     width = int(lengths.max())
-    return extend.to_device(drafts[:, :width].where(torch.arange(width) < lengths[:, None], -1), state.device), result[
-        1
-    ]
+    drafts = drafts[:, :width].where(torch.arange(width, device=lengths.device) < lengths[:, None], -1)
+    return extend.to_device(drafts, state.device), result[1]
 
 
 def _verify(
     state: fd.State, ahead: tuple[fd.State, ...], drafts: Int[Tensor, "batch n"], choose: Choose
 ) -> tuple[fd.State, Int[Tensor, "batch"]]:
-    """Decode from the logits in `ahead` until each row departs from its draft. Also returns how many it accepted."""
-    agrees, accepted = ~state.finished, torch.zeros_like(state.new_length)
-    for count, (each, drafted) in enumerate(zip(ahead, (*drafts.unbind(1), None), strict=True), 1):
-        before, state = state.new_length, choose(each.logits, state, agrees)
-        if drafted is not None:
-            agrees = (state.new_length > before) & (fd.last_tokens(state, 1)[:, 0] == drafted)
-            accepted = accepted + agrees
-        if (extend.on_host(agrees) or count % _CHECKS_FOR_A_WAIT == 0) and not (agrees & ~state.finished).any():
-            break
-    return state, accepted
+    """Decode from the logits in `ahead` until each row departs from its draft.
+
+    Also returns how many each accepted, on the host.
+    """
+    mask, accepted = None, torch.zeros(state.batch_size, dtype=torch.long, device="cpu")
+    for each, drafted in zip(ahead, drafts.unbind(1), strict=False):
+        before, state = state.new_length, choose(each.logits, state, mask)
+        agrees = (state.new_length > before) & (fd.last_tokens(state, 1)[:, 0] == drafted)
+        agreed, finished = extend.to_host(agrees, state.finished)
+        accepted += agreed
+        if not (agreed & ~finished).any():
+            return state, accepted
+        mask = None if (agreed | finished).all() else agrees
+    return choose(ahead[-1].logits, state, mask), accepted
 
 
 def _rescheduled(
@@ -152,8 +156,7 @@ def _rescheduled(
 ) -> Schedule:
     cost: float | Callable[[fd.Model], float] = getattr(assisted.drafter, "cost", 0.0)
     cost = cost if isinstance(cost, int | float) else cost(model)
-    cost += state.batch_size * (_CPU_CHECK_COST if drafted.is_cpu else _GPU_CHECK_COST)
-    drafted, accepted, _ = extend.to_host(drafted, accepted, state)
+    cost += state.batch_size * (_CPU_CHECK_COST if state.device.type == "cpu" else _GPU_CHECK_COST)
     rows, recomputes = int((drafted > 0).sum()), int((drafted - accepted).max()) > extend.rewind_limit(state)
     hits, misses = int(accepted.sum()) / rows, int((accepted < drafted).sum()) / rows
     return assisted.schedule.after_round(hits, misses, cost, recomputes=recomputes)
