@@ -13,7 +13,7 @@ import transformers
 
 from bench.gpu import laws, shapes, speed, stand_in, waits
 from bench.harness import Row, machine, table
-from fdecode.core.cache.varlen import kernel_fault
+from fdecode.core.cache.varlen_trial import kernel_fault
 
 _TIMED = "Llama 3.2 1B"
 

@@ -1,8 +1,9 @@
-"""The tests that `make test-oldest` leaves out, since they assert what only a newer transformers has."""
+"""The tests that `make test-oldest` leaves out, since they assert what only newer versions have."""
 
 import re
 
 import pytest
+import torch
 import transformers
 from packaging.version import Version
 
@@ -32,6 +33,8 @@ _REASONS = {
 
 
 def skip_if_too_old(item):
+    if torch.__version__ < "2.12" and item.nodeid.endswith("recompile_limit[gpt2-True]"):
+        item.add_marker(pytest.mark.skip(reason="torch 2.11 takes more graphs for a beam step"))
     if Version(transformers.__version__) < Version("5.25"):
         for reason, patterns in _REASONS.items():
             if any(re.search(pattern, item.nodeid) for pattern in patterns):

@@ -20,7 +20,8 @@ from fdecode.core.cache.layout import Numbers
 from fdecode.core.cache.pool import Block, Entries, Pool, Rows, index_unless_all
 from fdecode.core.cache.reads import FEW_QUERIES, Read, Segment, plan_reads, plan_spans
 from fdecode.core.cache.tape import Tape
-from fdecode.core.cache.varlen import VarlenRead, kernel_fault
+from fdecode.core.cache.varlen import VarlenRead
+from fdecode.core.cache.varlen_trial import kernel_fault
 
 Tokens: TypeAlias = Float[Tensor, "1 _tokens _heads _dim"]
 """Queries, or what attention gives for them. The log of a softmax's denominator has the same axes, the last of 1."""

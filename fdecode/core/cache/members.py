@@ -26,9 +26,8 @@ class MemberCaches(KVCache):
         return min((each.kv.max_rewind(each.mask.shape[1]) for each in self.caches.values()), default=UNLIMITED)
 
     def select(self, rows: Int[Tensor, "rows"]) -> MemberCaches:
-        return MemberCaches(
-            {index: each.select(rows) for index, each in self.caches.items()}, take_rows(self.filled, rows)
-        )
+        caches = {index: each.select(rows) for index, each in self.caches.items()}
+        return MemberCaches(caches, take_rows(self.filled, rows))
 
     def only(self, kept: Bool[Tensor, "batch width"]) -> MemberCaches:
         return MemberCaches(self._first(kept.sum(1)), self.filled)

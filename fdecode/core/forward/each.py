@@ -52,9 +52,8 @@ def forward_each(
     state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []
     for index, trial in enumerate(trials):
         if state.stop is None and not state.record.per_token:
-            state = evolve(
-                trial if mask is None or not index else trim(trial), prompt=state.prompt, record=state.record
-            )
+            trial = trim(trial) if index and mask is not None else trial
+            state = evolve(trial, prompt=state.prompt, record=state.record)
         elif index:  # the stop and the record may read the logits, so the token is appended again now that they exist
             state = append(states[-1], columns[index - 1][0], mask=columns[index - 1][1])
         cache = None if ran.cache is None else ran.cache.forget_after(state.length)
@@ -77,10 +76,8 @@ def _logits_after(
     """The logits of each state, from running the last. Those that the first has are kept."""
     first, known = states[0], lengths if is_traced() else fetch(lengths)
     last = evolve(states[-1], finish_reason=first.finish_reason)  # a row that ends on the way needs logits until then
-    wanted = mirrored(
-        known - 1 if first.logits is None or reruns_first else (known - 1).maximum(known[:, :1]), first.device
-    )
-    logits, ran = in_grad_mode(model, lambda: run_with_cache(model, last, version, wanted))
+    wanted = known - 1 if first.logits is None or reruns_first else (known - 1).maximum(known[:, :1])
+    logits, ran = in_grad_mode(model, lambda: run_with_cache(model, last, version, mirrored(wanted, first.device)))
     if first.logits is not None:
         logits = logits.where((lengths > lengths[:, :1])[..., None], first.logits[:, None])
     return logits, ran
