@@ -9,7 +9,7 @@ from fdecode.core.model.model import Freedom
 from fdecode.core.public import DecodeError, Model, forward_each, init
 from fdecode.hf.freedom import is_close
 
-_MENDED = "5.25"  # the census finds none from this version on
+_MENDED = "5.25"  # those that the census found are right from this version on
 _verdicts = WeakIdKeyDictionary()  # by config
 
 

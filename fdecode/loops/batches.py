@@ -41,9 +41,14 @@ class Batch:
         return self.state.finished.numel()
 
     @cached_property
+    def known(self) -> State:
+        """Its state on the host, if that is a `State`."""
+        return to_host(cast(State, self.state))[0]
+
+    @cached_property
     def cached(self) -> list[int]:
         """How many tokens of each row are in the cache."""
-        return cached_length(*to_host(self.state)).tolist() if isinstance(self.state, State) else []
+        return cached_length(self.known).tolist() if isinstance(self.state, State) else []
 
     @cached_property
     def missing(self) -> list[int]:
@@ -51,8 +56,7 @@ class Batch:
         state = self.state
         if not isinstance(state, State) or state.logits is not None:
             return []
-        (state,) = to_host(state)
-        rows = zip(state.length.tolist(), self.cached, state.finish_reason.tolist(), strict=True)
+        rows = zip(self.known.length.tolist(), self.cached, self.known.finish_reason.tolist(), strict=True)
         return [max(1, length - cached) for length, cached, finished in rows if not finished]
 
     @property

@@ -61,7 +61,7 @@ def default_chunk(model: Model, states: Sequence[State]) -> Chunk:
 def open_jobs(
     model: Model, states: Sequence[State], version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None = None
 ) -> tuple[Store, list[Job]]:
-    known = host_copies(states, *(() if wanted is None else [wanted]))
+    known = host_copies(states, wanted)
     kvs = [state.cache and state.cache.selected_kv() for state in known]
     store, moved = in_one_store([kv for kv in kvs if isinstance(kv, KeyValues)], _pool_key(model, version))
     moved.reverse()

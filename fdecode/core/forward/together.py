@@ -121,11 +121,8 @@ def _packed(model: Model, states: Sequence[State]) -> list[bool]:
 
 
 def _check_room(state: State, limit: int, *, packed: bool) -> None:
-    rows = (
-        int((~host_copy(state).finished).sum())
-        if packed and "hidden_states" not in state.record.kinds
-        else state.batch_size
-    )
+    skips_finished = packed and "hidden_states" not in state.record.kinds
+    rows = int((~host_copy(state).finished).sum()) if skips_finished else state.batch_size
     if rows > limit:
         raise DecodeError(
             f"`max_tokens` is {limit}, but a state has {rows} rows, which get their logits in one call. Raise it, or "

@@ -95,11 +95,9 @@ def _as_values(name: str, setting: Setting) -> Float[Tensor, "..."]:
     values = as_tensor(setting, name, None if isinstance(setting, Tensor) else CPU)
     if values.ndim > 1 or values.dtype == torch.bool:
         raise DecodeError(f"`{name}` must be a number, one for each row, or a name in `extras`; got {setting!r}.")
-    return (
-        _widest(values).clone()
-        if isinstance(setting, Tensor)
-        else torch.tensor(setting, dtype=torch.float64, device="cpu")
-    )
+    if isinstance(setting, Tensor):
+        return _widest(values).clone()
+    return torch.tensor(setting, dtype=torch.float64, device=CPU)
 
 
 def _widest(values: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
