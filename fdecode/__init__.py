@@ -48,6 +48,8 @@ from fdecode.steps.beams.step import beam_step
 from fdecode.steps.contrastive import ContrastiveState, contrastive_init, contrastive_step
 from fdecode.steps.simple import greedy_step, sample_step
 
+__version__ = "0.2.0"
+
 __all__ = [  # noqa: RUF022
     # Models
     "Model", "Signature", "SpecialTokens", "wrap", "optimize", "quantize", "refresh", "combine", "synced",
@@ -72,8 +74,8 @@ __all__ = [  # noqa: RUF022
     "constrained_beam_init", "beam_step", "ContrastiveState", "contrastive_init", "contrastive_step", "AssistedState",
     "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup",
     # Loops, and the rest
-    "run", "iterate", "stream", "texts", "run_continuous", "Engine", "generate", "custom_generate", "DecodeError",
-    "extend", "testing",
+    "run", "iterate", "stream", "texts", "run_continuous", "Engine", "rowwise", "generate", "custom_generate",
+    "DecodeError", "extend", "testing",
 ]  # fmt: skip
 
 

@@ -3,13 +3,16 @@
 from fdecode.core.base.convert import TensorLike, as_integers
 from fdecode.core.base.counts import count_calls
 from fdecode.core.base.errors import check_count, check_result
+from fdecode.core.base.locks import fork_safe_lock
 from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
+from fdecode.core.base.rowwise import is_rowwise
 from fdecode.core.base.tracing import host_array, on_host, require_values
+from fdecode.core.forward.ahead import forwarded, weights_checksum
 from fdecode.core.inputs.init_like import init_like
 from fdecode.core.model.model import check_model
 from fdecode.core.ops.choose import add_gumbel_noise
 from fdecode.core.ops.completion import completion_from, completion_of, with_completion
-from fdecode.core.ops.fields import tokens_only, with_record
+from fdecode.core.ops.fields import tokens_only, with_last_hidden_states, with_record
 from fdecode.core.ops.insert import last_insertion_end
 from fdecode.core.ops.read import encoder_tokens, eos_mask
 from fdecode.core.ops.rewind import cached_length, rewind_limit, trim
@@ -20,16 +23,18 @@ from fdecode.core.state.state import check_state
 
 __all__ = [  # noqa: RUF022
     # A search's own state
-    "state_dataclass", "static", "mark_dynamic",
+    "state_dataclass", "static", "mark_dynamic", "fork_safe_lock",
     # Arguments and settings
     "TensorLike", "Setting", "Range", "RowSetting", "as_integers", "check_count", "check_model", "check_state",
-    "check_result",
+    "check_result", "is_rowwise",
     # Reading a state
     "eos_mask", "encoder_tokens", "cached_length", "rewind_limit", "completion_of", "last_insertion_end",
     "add_gumbel_noise",
     # Deriving a state
     "with_completion", "completion_from", "with_record", "tokens_only", "trim", "init_like",
-    "select_among",
+    "select_among", "with_last_hidden_states",
     # Whether values can be read, and what has run
     "on_host", "host_array", "require_values", "to_host", "to_device", "count_calls",
+    # Running calls for others
+    "forwarded", "weights_checksum",
 ]  # fmt: skip

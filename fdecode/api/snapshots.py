@@ -17,7 +17,10 @@ from fdecode.api.wrap import bound_to_copy, pretrained_in, wrap
 from fdecode.core.base.torch_internals import inference_mode
 from fdecode.core.base.tracing import with_grad
 from fdecode.core.model.fingerprint import Fingerprint
+from fdecode.core.model.layers import Layers
 from fdecode.core.model.model import ModelParts, amend, fingerprint
+from fdecode.core.model.steering import Hooks
+from fdecode.core.model.watcher import NO_READINGS
 from fdecode.core.model.weights import FixedWeights
 from fdecode.core.public import DecodeError, Model
 from fdecode.tuning.layers.blocked import Blocking
@@ -85,8 +88,16 @@ def build_snapshot(model: Model, method: Method, *, consume: bool = False) -> Mo
         whole, by_name = parts.fingerprint or (None, {})
         parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), by_name))
         version, size = version._replace(identity=f"{version.identity} at {kind}"), _bytes_of(tuned)
-    weights = FixedWeights(version, size, placement)
+    version = version._replace(hooks=frozenset(), captured=NO_READINGS, random=None)  # the copy is in eval mode
+    weights = FixedWeights(version, size, placement, _hooks_of(tuned))
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
+
+
+def _hooks_of(snapshot: Model) -> Hooks:
+    """Nobody can add one to its layers, so if they have none, they are never looked over again."""
+    assert snapshot.parts.module is not None
+    hooks = Hooks(Layers(snapshot.parts.module))
+    return hooks if hooks.read()[0] else Hooks()
 
 
 def _hash(text: str) -> str:

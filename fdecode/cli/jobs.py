@@ -77,6 +77,7 @@ class Jobs:
             return self._searched(states)
         return (row for _, row in fd.run_continuous(self._step, states, batch_size=self.arguments.batch_size))
 
+    @fd.rowwise
     def _step(self, state: fd.State) -> fd.State:
         state = state if state.new_length.any() else self._prefilled(state)
         return fd.sample_step(self.answerer.model, state, process=fd.chain(self._process, self._greedy))
@@ -110,6 +111,7 @@ class Jobs:
         for rules, rows in groups.items():
             yield rules, rows, state if len(groups) == 1 else fd.select_rows(state, rows)
 
+    @fd.rowwise
     def _process(self, logits: Logits, state: fd.State) -> Logits:
         for rules, rows, part in self._by_rules(state):
             logits[rows] = collecting(reasons := [], rules.process, logits[rows], part)
@@ -117,10 +119,12 @@ class Jobs:
                 self.running[index][0].reason = reasons[-1]
         return logits
 
+    @fd.rowwise
     def _greedy(self, logits: Logits, state: fd.State) -> Logits:
         """At temperature 0 a row is greedy, so it can share a sampling step with the others."""
         return fd.temperature([float(rules.options.do_sample) for rules in self._rules_of(state)])(logits, state)
 
+    @fd.rowwise
     def _stop(self, state: fd.State) -> Bool[Tensor, "batch"]:
         met = torch.zeros_like(state.finished)
         for rules, rows, part in self._by_rules(state):

@@ -1,6 +1,7 @@
 """All that `fd` exports from `core`. Processors, steps and loops import from here and from `fdecode.extend` alone."""
 
 from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.rowwise import rowwise
 from fdecode.core.base.shapes import resize_mask, resize_token_type_ids
 from fdecode.core.forward.choices import score
 from fdecode.core.forward.each import forward_each

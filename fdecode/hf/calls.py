@@ -1,6 +1,7 @@
 """A transformers model's decoder and encoder, as pure functions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ from fdecode.hf.flash import with_sdpa, would_misread
 from fdecode.hf.functional import UnderTransforms
 from fdecode.hf.head import deferred_head
 from fdecode.hf.packed import packed_twin, prepare_to_record
+from fdecode.hf.rope import own_frequencies
 from fdecode.hf.structure import Habits
 from fdecode.hf.twin import Surveyor
 
@@ -45,6 +47,7 @@ class DecoderCall:
     decoder_path: str | None  # where the layers before the output layer are, if they are one module
     adapters: PeftAdapters | None
     ddp: nn.Module | None  # the wrapper through which a call must go if it builds a graph
+    rescaling: tuple[nn.Module, ...]  # its dynamic or long RoPEs
 
     def __call__(
         self,
@@ -141,8 +144,10 @@ class DecoderCall:
             arguments["use_cache"] = False
         numbers, adapted = arguments.pop("adapter_names", None), arguments.pop("adapted_tokens", None)
         call = partial(_call, arguments=_with_masks_for(self.habits, arguments), suspects=self._external(inputs))
+        rescales = self.rescaling and not torch.compiler.is_compiling()
         try:
-            return self._through_wrappers(call, module, numbers, None if adapted is None else adapted.tolist())
+            with own_frequencies(self.rescaling) if rescales else nullcontext():
+                return self._through_wrappers(call, module, numbers, None if adapted is None else adapted.tolist())
         except (ValueError, TypeError) as error:
             if not any(name in str(error) for name in self.signature.media - inputs.keys()):
                 raise

@@ -16,11 +16,11 @@ from fdecode.core.base.torch_internals import global_hooks
 from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.cache.reads import Segment
 from fdecode.core.cache.tape import Tape
+from fdecode.core.model.code import names_in_forward
 from fdecode.core.model.model import Freedom
 from fdecode.core.model.params import with_params
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.packed import reads_attention_setting
-from fdecode.hf.structure import names_in_forward
 from fdecode.hf.twin import Surveyor
 
 _LENGTH = 4  # of each row in the trial

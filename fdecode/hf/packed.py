@@ -12,7 +12,7 @@ from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from fdecode.core.cache.attention import PackedAttention, Scoring
 from fdecode.core.cache.pool import Rows
-from fdecode.hf.structure import names_in_forward
+from fdecode.core.model.code import names_in_forward
 from fdecode.hf.twin import Survey, shallow
 
 _NAME = "fdecode_packed"

@@ -1,13 +1,11 @@
 """Read from a module's structure and signatures what it accepts. No model is known by name."""
 
 import copy
-import functools
 import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.utils.generic import ModelOutput
 
+from fdecode.core.model.code import names_in_forward
 from fdecode.core.public import DecodeError, Signature
 
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
@@ -47,18 +46,6 @@ class Habits:
 def parameter_names(function: Callable[..., object]) -> frozenset[str]:
     parameters = inspect.signature(function).parameters.values()
     return frozenset(each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
-
-
-@functools.cache
-def names_in_forward(kind: type) -> frozenset[str]:
-    """The globals and attributes that a class's `forward` names, and those of its base classes."""
-    forwards = [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
-    return frozenset(name for each in forwards if inspect.isfunction(each) for name in _names_in(each.__code__))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))
 
 
 def names_in_layers(module: nn.Module) -> frozenset[str]:
@@ -188,17 +175,6 @@ def _table_positions(table: object, config: PreTrainedConfig) -> Positions:
         return Positions(True, offset=vars(table)["padding_idx"] + 1 if skips_padding else 0)
     offset = 0 if table.padding_idx is None else table.padding_idx + 1
     return Positions(True, table.num_embeddings - offset - getattr(table, "offset", 0), offset)
-
-
-def stable_positions(config: PreTrainedConfig) -> int | None:
-    """The length past which a dynamic or long RoPE changes its frequencies."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if each.get("rope_type") == "longrope":
-            return each.get("original_max_position_embeddings", config.max_position_embeddings)
-        if "dynamic" in str(each.get("rope_type")):
-            return config.max_position_embeddings
-    return None
 
 
 def signature_of(module: PreTrainedModel, positions: Positions, *, known_cache: bool) -> Signature:

@@ -22,6 +22,7 @@ from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
 from fdecode.hf.causality import check_causal
 from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
+from fdecode.hf.rope import rescaling_layers, rescaling_of
 from fdecode.hf.twin import Surveyor
 from fdecode.hf.wrappers import generation_config_of, without_data_parallel
 
@@ -46,7 +47,9 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
     surveyor, has_encoder = Surveyor(module), inner.config.is_encoder_decoder
     habits = structure.habits_of(inner)
     live = getattr(decoder, "config", inner.config)  # `config` may be a copy, which would miss a change of attention
-    call = DecoderCall(module, signature, kinds, has_encoder, habits, surveyor, live, path, adapters, ddp)
+    call = DecoderCall(
+        module, signature, kinds, has_encoder, habits, surveyor, live, path, adapters, ddp, rescaling_layers(inner)
+    )
     freedom = known or FreedomOf(call, inner)
     model = Model(
         call,
@@ -64,7 +67,7 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
         placeholders=structure.placeholders_of(inner),
         adapters=adapters,
         prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
-        stable_positions=structure.stable_positions(config),
+        rescaling=rescaling_of(config, virtual),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
         freedom=freedom,
     )

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from fdecode.core.public import DecodeError, State, concat_rows, select_rows
-from fdecode.extend import cached_length, eos_mask, to_host, trim
+from fdecode.extend import cached_length, eos_mask, is_rowwise, to_host, trim
 from fdecode.loops.run import Decoding, finished_rows
 from fdecode.loops.scheduler import Need
 
@@ -25,6 +25,8 @@ class Request:
     refusals: int = 0  # how often a join that looked possible was refused
     eos: tuple[int, ...] | None = None  # its state's, once they have been looked up
     runs_whole: bool = False  # its prefills cannot be cut
+    runs_ahead: bool = True  # whether its `forward` is run before its step is called
+    begins_with_forward: bool = False  # whether its step is known to, so that it can be given the result
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Batch:
     state: Decoding
     alone: bool = False  # its next `forward` shares no call
     was_cut: bool = False  # its last `forward` did not get to the logits
+    before: State | None = None  # its state as its last step left it, if it has had a loan or a model call since
 
     @cached_property
     def rows(self) -> int:
@@ -70,8 +73,17 @@ class Batch:
 
     @property
     def is_ready(self) -> bool:
-        """Whether its step can be called. A search makes its own model calls."""
-        return not isinstance(self.state, State) or self.state.logits is not None
+        """Whether its step can be called."""
+        return not self.lacks_logits or not self.requests[0].runs_ahead
+
+    @property
+    def lacks_logits(self) -> bool:
+        """A search never does, since it makes its own model calls."""
+        return isinstance(self.state, State) and self.state.logits is None
+
+    @property
+    def untouched(self) -> Decoding:
+        return self.state if self.before is None else self.before
 
     @property
     def runs_whole(self) -> bool:
@@ -81,12 +93,12 @@ class Batch:
     @cached_property
     def need(self) -> Need:
         """It counts padding, which only some models run."""
-        tokens = 0 if self.is_ready else self.rows * max(self.missing, default=1)
+        tokens = self.rows * max(self.missing, default=1) if self.lacks_logits else 0
         shares = isinstance(self.state, State) and self.requests[0].shares_calls
         return Need(self.rows, tokens, alone=self.alone or self.runs_whole or not shares)
 
-    def stepped(self) -> Batch:
-        state = cast(Step, self.requests[0].step)(self.state)
+    def stepped(self, state: Decoding) -> Batch:
+        state = cast(Step, self.requests[0].step)(state)
         if len(self.requests) > 1:
             check_rows(state, len(self.requests))
         return Batch(self.requests, state)
@@ -100,11 +112,17 @@ class Batch:
         """The requests at these places, of which there must be some."""
         if len(places) == len(self.requests):
             return self
-        state = trim(select_rows(cast(State, self.state), places, keep_keys=True))
-        return Batch(tuple(self.requests[place] for place in places), state)
+        state, before = (each and trim(select_rows(each, places, keep_keys=True)) for each in (self.state, self.before))  # pyright: ignore
+        return Batch(tuple(self.requests[place] for place in places), cast(State, state), before=before)
 
     def apart(self) -> list[Batch]:
         return [self.only([place]) for place in range(len(self.requests))]
+
+
+def request_for(step: Step | None, state: Decoding) -> Request:
+    """It may share a state with others only if all that would see their rows treats each alone."""
+    own = (state.stop, *(each.fn for each in state.record.trackers)) if isinstance(state, State) else ()
+    return Request(step, joins=all(map(is_rowwise, (step, *own))) and not records_activations(state))
 
 
 def records_activations(state: Decoding) -> bool:
@@ -140,10 +158,12 @@ def _kind(batch: Batch) -> Hashable:
         return batch
     assert isinstance(state, State)
     # A mixed join would drop logits or caches, or pad decode steps to the length of a prompt.
-    phase = batch.is_ready, batch.is_prefill, any(batch.cached)
+    phase = batch.lacks_logits, batch.is_prefill, any(batch.cached), request.runs_ahead, batch.before is None
     extras = frozenset((name, tensor.dtype) for name, tensor in state.extras.items())
     if request.eos is None:
         request.eos = tuple(eos_mask(state).nonzero().flatten().tolist())
+    if not is_rowwise(state.stop):  # a step may have given it another
+        return batch
     functions = map(_identity, (request.step, state.stop, *state.record.trackers))
     return phase, extras, request.eos, state.record.kinds, request.refusals, *functions
 
@@ -186,6 +206,7 @@ def _concat(batches: list[Batch], max_tokens: int) -> Batch | None:
     """None if the states are unlike, or if the join costs them more of their caches than one call can make up for."""
     with contextlib.suppress(Exception):  # comparing users' stops and inputs may raise anything
         state = concat_rows([cast(State, batch.state) for batch in batches])
-        joined = Batch(tuple(request for batch in batches for request in batch.requests), state)
+        before = batches[0].before and concat_rows([cast(State, batch.before) for batch in batches])
+        joined = Batch(tuple(request for batch in batches for request in batch.requests), state, before=before)
         return joined if joined.need.tokens <= max_tokens else None
     return None

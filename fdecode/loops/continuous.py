@@ -7,7 +7,7 @@ from typing import cast
 
 from fdecode.core.public import DecodeError, State, select_rows, without_cache
 from fdecode.extend import check_count, check_state, trim
-from fdecode.loops.batches import Batch, Request, check_rows
+from fdecode.loops.batches import Batch, Request, check_rows, request_for
 from fdecode.loops.queue import Queue
 
 
@@ -27,7 +27,7 @@ def run_continuous(
     Args:
         step: From a `State` to a `State` with the same rows. Settings that differ by prompt go in `extras`.
         prompts: States from `init`, which are read only when there is room. Each row is one prompt. Those that
-            `concat_rows` accepts are stepped together.
+            `concat_rows` accepts are stepped together, if the step, its processor and their stop are `rowwise`.
         batch_size: The most rows that run at once.
     """
     check_count("batch_size", batch_size)
@@ -41,7 +41,7 @@ def _results(step: Callable[[State], State], prompts: Iterator[State], batch_siz
     indices: dict[Request, int] = {}
     while True:
         for index, state in islice(numbered, batch_size - len(indices)):
-            indices[request := Request(step)] = index
+            indices[request := request_for(step, state)] = index
             queue.add(Batch((request,), state))
         if not indices:
             return
@@ -49,7 +49,7 @@ def _results(step: Callable[[State], State], prompts: Iterator[State], batch_siz
         queue.admit()
         picked = queue.take()
         while picked:
-            for request, row in _advance(queue, picked.pop(0).stepped()):
+            for request, row in _advance(queue, picked.pop(0)):
                 yield indices.pop(request), row
 
 
@@ -61,7 +61,8 @@ def _one_by_one(prompts: Iterable[State]) -> Iterator[State]:
 
 
 def _advance(queue: Queue, batch: Batch) -> list[tuple[Request, State]]:
-    """Put the live rows of a batch that has been stepped back in the queue, and return the others."""
+    """Step a batch, put its live rows back in the queue, and return the others."""
+    batch = batch.stepped(batch.state)
     check_rows(batch.state, len(batch.requests))
     finished, state = batch.finished(), without_cache(cast(State, batch.state))
     queue.put_back(batch, without=finished)

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from fdecode.core.public import DecodeError, Model, State, forward, select_rows, with_cache, with_logits, with_stop
-from fdecode.extend import cached_length, to_host, trim
+from fdecode.core.public import DecodeError, Model, State, select_rows, with_cache, with_logits, with_stop
+from fdecode.extend import cached_length, to_host, trim, weights_checksum
 
 _MOST_KEPT = 64  # however short they are, since a state holds more than its tokens
 _NEIGHBOURS = 2  # on each side. The nearest has the longest prefix, but perhaps another image or adapter
@@ -28,6 +28,7 @@ class Donors:
         self.index: list[_Donor] = []  # in the order of their ids
         self.held: dict[Hashable, list[_Donor]] = {}
         self.kept: list[_Donor] = []  # the oldest first
+        self.checksum: Hashable | None = None  # of the weights that made them all
 
     def lend(self, state: State) -> State:
         """The state, with the longest prefixes that the donors have of its rows."""
@@ -70,13 +71,10 @@ class Donors:
             self.index.remove(donor)
 
     def drop_stale(self) -> None:
-        """Drop them all if the weights have changed. Call it before each loan, and all are then of one version."""
-        some = self.kept or next((donors for donors in self.held.values() if donors), [])
-        try:
-            for donor in some[:1]:
-                forward(self.model, select_rows(donor.state, []))  # checks the weights, and runs nothing
-        except DecodeError:
+        """Read all the weights, and drop the donors if they have changed. Call it before a new request runs."""
+        if (checksum := weights_checksum(self.model)) is None or checksum != self.checksum:
             self.clear()
+        self.checksum = checksum
 
     def clear(self) -> None:
         self.index, self.held, self.kept = [], {}, []

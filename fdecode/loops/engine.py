@@ -11,13 +11,13 @@ from typing import NamedTuple, cast
 
 from fdecode.core.public import DecodeError, Model, State
 from fdecode.extend import check_count, check_model, check_state
-from fdecode.loops.batches import Request, Step
+from fdecode.loops.batches import Request, Step, request_for
 from fdecode.loops.donors import Donors
 from fdecode.loops.queue import Queue
 from fdecode.loops.run import Decoding, S, is_finished
 from fdecode.loops.stream import NewText
 from fdecode.loops.thread import GRACE, EngineThread
-from fdecode.loops.worker import Client, Worker
+from fdecode.loops.worker import Watch, Worker
 from fdecode.text.tokenizer import Tokenizer
 
 _AHEAD = 8  # steps that `iterate` may take before its reader has seen them
@@ -80,8 +80,8 @@ class Engine:
 
     async def iterate(self, step: Callable[[S], S], state: S) -> AsyncGenerator[S, None]:
         """As `fd.iterate`, but it may be a few steps ahead of its reader. Leaving the loop frees its rows."""
-        feed = _Feed(self._opened(), request := Request(_checked(step)))
-        future = self._send(request, state, Client(watch=feed.put))
+        feed = _Feed(self._opened(), request := request_for(_checked(step), state))
+        future = self._send(request, state, feed.put)
         del state  # lets go of its cache
         try:
             future.add_done_callback(lambda _: feed.put(None))
@@ -103,7 +103,7 @@ class Engine:
 
     def submit(self, step: Callable[[S], S], state: S) -> Future[S]:
         """`run` for threads. The future can be cancelled until it is done."""
-        return cast(Future[S], self._send(Request(_checked(step)), state, Client()))
+        return cast(Future[S], self._send(request_for(_checked(step), state), state))
 
     @property
     def stats(self) -> Stats:
@@ -119,7 +119,9 @@ class Engine:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        (thread := self._opened()).close()
+        if (thread := self._thread) is None or not thread.is_in_this_process():
+            return
+        thread.close()
         if kind is KeyboardInterrupt:
             thread.interrupt()
         else:
@@ -129,9 +131,9 @@ class Engine:
         return self.__enter__()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is KeyboardInterrupt:
+        if kind is KeyboardInterrupt or (thread := self._thread) is None or not thread.is_in_this_process():
             return self.__exit__(kind)
-        (thread := self._opened()).close()
+        thread.close()
         # Under `asyncio.run`, Ctrl-C comes as a cancellation. The thread then ends by itself, or when Python exits.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(
@@ -141,18 +143,18 @@ class Engine:
     def _opened(self) -> EngineThread:
         if self._thread is None:
             raise DecodeError("An `Engine` works only inside its block: `with fd.Engine(model) as engine:`.")
+        self._thread.check_can_answer(would_wait=False)
         return self._thread
 
-    def _send(self, request: Request, state: Decoding, client: Client) -> Future[Decoding]:
+    def _send(self, request: Request, state: Decoding, watch: Watch | None = None) -> Future[Decoding]:
         is_finished(state)  # raises for what is no state
         self._worker.queue.check_size(state)
-        self._opened().send(request, state, client)
-        return client.future
+        return self._opened().send(request, state, watch)
 
     def _ask(self, step: Step | None, state: Decoding) -> asyncio.Future[Decoding]:
         thread, loop = self._opened(), asyncio.get_running_loop()
         thread.wait_for(loop)  # other tasks may be about to ask too
-        future = self._send(Request(step), state, Client())
+        future = self._send(request_for(step, state), state)
         future.add_done_callback(lambda _: thread.wait_for(loop))
         return asyncio.wrap_future(future)
 

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import contextvars
 import ctypes
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -17,16 +18,36 @@ from fdecode.core.public import DecodeError
 from fdecode.extend import count_calls
 from fdecode.loops.batches import Request
 from fdecode.loops.run import Decoding
-from fdecode.loops.worker import Client, Worker
+from fdecode.loops.worker import Client, Watch, Worker
 
 GRACE = 0.5  # seconds that an interrupted program waits for the call that is running
 _HOPS = 8  # rounds of an event loop: enough for a result to pass through `gather` and `wait_for`
 _SILENCE = 0.1  # seconds without a request, after which a busy event loop is not waited for
 
 
+class _Answer(Future[Decoding]):
+    """A future that refuses to be waited for where the wait could never end."""
+
+    def __init__(self, thread: "EngineThread") -> None:
+        super().__init__()
+        self.thread = thread
+
+    def result(self, timeout: float | None = None) -> Decoding:
+        self._check()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check()
+        return super().exception(timeout)
+
+    def _check(self) -> None:
+        if not self.done():
+            self.thread.check_can_answer(would_wait=True)
+
+
 class EngineThread:
     def __init__(self, worker: Worker, max_waiting: int) -> None:
-        self.worker, self.max_waiting = worker, max_waiting
+        self.worker, self.max_waiting, self.process = worker, max_waiting, os.getpid()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.lock = threading.RLock()  # reentrant, since the garbage collector may cancel a request at any point
         self.futures: set[Future[Decoding]] = set()  # of the requests that have not ended
@@ -40,7 +61,22 @@ class EngineThread:
         atexit.register(self.interrupt)  # a thread that is inside torch when Python exits would crash it
         self.thread.start()
 
-    def send(self, request: Request, state: Decoding, client: Client) -> None:
+    def is_in_this_process(self) -> bool:
+        return os.getpid() == self.process
+
+    def check_can_answer(self, *, would_wait: bool) -> None:
+        if not self.is_in_this_process():
+            raise DecodeError(
+                "This `Engine` runs in the parent process, and `os.fork` copies no thread. Make another here."
+            )
+        if threading.current_thread() is self.thread and (would_wait or self.worker.is_stepping):
+            raise DecodeError(
+                "A step cannot ask its own `Engine` or wait for it, since it runs on the engine's only thread. Call "
+                "`fd.forward` or `fd.run` there, or move the request to a coroutine."
+            )
+
+    def send(self, request: Request, state: Decoding, watch: Watch | None) -> Future[Decoding]:
+        client = Client(_Answer(self), watch)
         with self.lock:
             if not self.is_open:
                 raise DecodeError("This `Engine` has been closed, since its `with` block has ended. Make another.")
@@ -52,6 +88,7 @@ class EngineThread:
             self.futures.add(client.future)
             client.future.add_done_callback(partial(self._on_end, request))
             self.inbox.put(partial(self.worker.add, request, state, client))
+        return client.future
 
     def resume(self, request: Request) -> None:
         self.inbox.put(partial(self.worker.resume, request))
@@ -71,6 +108,8 @@ class EngineThread:
 
     def interrupt(self) -> None:
         """End it at once. Python gives Ctrl-C only to the main thread, so a long call must be passed it."""
+        if not self.is_in_this_process():
+            return
         self.close()
         if not wait([self.stopped], GRACE).done:
             thread, error = ctypes.c_ulong(self.thread.ident or 0), ctypes.py_object(KeyboardInterrupt)

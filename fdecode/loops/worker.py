@@ -1,34 +1,39 @@
 """One turn of the engine: a model call for many requests, and then their steps. It knows nothing of threads."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
 
 import torch
 
 from fdecode.core.public import DecodeError, Model, State, forward, forward_all
-from fdecode.extend import count_calls, trim
-from fdecode.loops.batches import Batch, Request, records_activations
+from fdecode.extend import cached_length, count_calls, forwarded, trim
+from fdecode.loops.batches import Batch, Request, Step, records_activations
 from fdecode.loops.donors import Donors
 from fdecode.loops.queue import Queue
 from fdecode.loops.run import Decoding, check_no_row_failed, is_finished
 from fdecode.processors.failures import collecting
+from fdecode.steps.simple import greedy_step, sample_step
 
 T = TypeVar("T")
+Watch: TypeAlias = Callable[[Decoding], bool]
+"""Is given each state of a request, and says whether to go on or pause."""
 
 
 @dataclass(eq=False)
 class Client:
     """Whoever waits for a request."""
 
-    future: Future[Decoding] = field(default_factory=Future)
-    watch: Callable[[Decoding], bool] | None = None  # is given each state, and says whether to go on or pause
+    future: Future[Decoding]
+    watch: Watch | None
     reasons: list[str] = field(default_factory=list)  # why rows failed
-    shares: bool = True  # whether it takes prefixes from others, and gives them its own
-    before_loan: Batch | None = None  # kept until its prefill is done
+    borrows: bool = True  # whether it takes prefixes from others
+    lends: bool = True  # whether all of its cache comes from the engine's own calls, so that others may take it
+    is_new: bool = True
+    checksum: Hashable | None = None  # of the weights when it began
 
 
 class Worker:
@@ -36,7 +41,7 @@ class Worker:
         self.model, self.queue, self.donors = model, queue, donors
         self.clients: dict[Request, Client] = {}
         self.paused: dict[Request, Batch] = {}  # until their readers have caught up
-        self.tokens_reused = 0
+        self.tokens_reused, self.is_stepping = 0, False
 
     @property
     def is_idle(self) -> bool:
@@ -44,10 +49,13 @@ class Worker:
 
     def add(self, request: Request, state: Decoding, client: Client) -> None:
         self.clients[request] = client
-        if records_activations(state):  # a join would pad them, and a loan would leave some out
-            request.joins = client.shares = False
+        request.begins_with_forward = _begins_with_forward(request.step, self.model)
+        if records_activations(state):  # a loan would leave some out
+            client.borrows = client.lends = False
         if self.model.differentiable and torch.is_grad_enabled():  # each must have a graph of its own
-            request.shares_calls = client.shares = False
+            request.shares_calls = client.borrows = client.lends = False
+        if isinstance(state, State) and cached_length(state).any():  # nobody knows which weights made that
+            client.lends = False
         if request.step is not None and is_finished(state):
             self._finish(request, state)
         else:
@@ -70,46 +78,66 @@ class Worker:
 
     def turn(self) -> None:
         self.queue.admit()
-        if any(batch.is_prefill for batch in self.queue.running):
-            self.donors.drop_stale()
-            self.queue.running = list(map(self._with_loan, self.queue.running))
+        self._begin([batch for batch in self.queue.running if self.clients[batch.requests[0]].is_new])
+        self.queue.running = list(map(self._with_loan, self.queue.running))
         batches = self._forward(self.queue.take())
         while batches:
             self._go_on(batches.pop(0))
 
+    def _begin(self, batches: list[Batch]) -> None:
+        """Look at the weights once for all the requests that have just been admitted, if any of them depends on that."""
+        depends = [batch.is_prefill or not batch.requests[0].begins_with_forward for batch in batches]
+        if any(depends):
+            self.donors.drop_stale()
+        for batch, does_depend in zip(batches, depends, strict=True):
+            request, client = batch.requests[0], self.clients[batch.requests[0]]
+            client.is_new, client.checksum = False, self.donors.checksum if does_depend else None
+            request.runs_ahead = request.begins_with_forward or (client.checksum is not None and request.shares_calls)
+
+    def _is_current(self, client: Client) -> bool:
+        """Whether it began under the weights that the donors have."""
+        return client.checksum is not None and client.checksum == self.donors.checksum
+
     def _with_loan(self, batch: Batch) -> Batch:
         client = self.clients[batch.requests[0]]
-        if not batch.is_prefill or not client.shares or len(batch.requests) > 1:
+        if len(batch.requests) > 1 or batch.is_ready or not batch.is_prefill:
             return batch
-        lent = replace(batch, state=self.donors.lend(cast(State, batch.state)))
+        if not client.borrows or not self._is_current(client):
+            return batch
+        lent = replace(batch, state=self.donors.lend(cast(State, batch.state)), before=cast(State, batch.untouched))
         if lent.state is batch.state or (gain := sum(batch.missing) - sum(lent.missing)) <= 0:
             return batch
-        client.before_loan = client.before_loan or batch
         self.tokens_reused += gain
         return lent
 
     def _forward(self, batches: list[Batch]) -> list[Batch]:
         """The batches after one model call. If that fails, they run apart, and those that fail again are ended."""
-        if not batches or not isinstance(batches[0].state, State):
-            return batches
+        ready = [each for each in batches if each.is_ready and not each.requests[0].begins_with_forward]
+        batches = [each for each in batches if each not in ready]
+        if not batches:
+            return ready
         if not isinstance(result := _attempt(partial(self._call, batches)), BaseException):
-            return result
+            return ready + result
         if len(batches) > 1:
-            return [each for batch in batches for each in self._forward([batch])]
-        batch, request = batches[0], batches[0].requests[0]
+            return ready + [each for batch in batches for each in self._forward([batch])]
+        return ready + self._after_failure(batches[0], result)
+
+    def _after_failure(self, batch: Batch, error: BaseException) -> list[Batch]:
         if len(batch.requests) > 1:
             results = [each for part in batch.apart() for each in self._forward([part])]
             self._keep_apart_unless_one_failed(batch)
             return results
-        client = self.clients[request]
-        if (own := client.before_loan) is not None:  # the donor may be at fault, as when a new hook steers the model
-            client.before_loan, client.shares = None, False
-            return [own]
-        if isinstance(result, DecodeError) and not batch.is_decode and not request.runs_whole:
+        (request,), client = batch.requests, self.clients[batch.requests[0]]
+        if batch.before is not None and client.borrows:  # the weights may have changed since a loan
+            client.borrows = client.lends = False
+        elif isinstance(error, DecodeError) and not batch.is_decode and not request.runs_whole:
             request.runs_whole = True  # as it must if the model keeps no cache
-            return [Batch(batch.requests, batch.state)]
-        self._end(request, result)
-        return []
+        elif not request.begins_with_forward:  # its step may be meant for another model
+            request.runs_ahead = False
+        else:
+            self._end(request, error)
+            return []
+        return [Batch(batch.requests, batch.untouched)]
 
     def _call(self, batches: list[Batch]) -> list[Batch]:
         states = [cast(State, batch.state) for batch in batches]
@@ -121,10 +149,12 @@ class Worker:
                 states = forward_all(self.model, states, max_tokens=limit)
         results, gained = [], 0
         for before, state in zip(batches, states, strict=True):
-            after = Batch(before.requests, state, was_cut=state.logits is None)
+            is_given_on = state.logits is not None and before.requests[0].begins_with_forward
+            untouched = None if is_given_on else cast(State, before.untouched)
+            after = Batch(before.requests, state, was_cut=state.logits is None, before=untouched)
             gained += (gain := sum(before.missing) - sum(after.missing))
             if gain < 0:  # the model could not go on from its cache, so another loan would only undo its progress
-                self.clients[before.requests[0]].shares = False
+                self.clients[before.requests[0]].borrows = False
             for part in after.apart() if before.is_prefill and any(after.cached) else ():
                 self._offer(part.requests[0], part.state)
             # What found no room beside the others, as an image that cannot be cut, has its next call to itself.
@@ -136,8 +166,6 @@ class Worker:
         clients = [self.clients[request] for request in batch.requests]
         if not batch.is_ready or all(client.future.cancelled() for client in clients):
             return self.queue.put_back(batch)
-        for client in clients:
-            client.before_loan = None
         if batch.requests[0].step is None:
             return self._end(batch.requests[0], batch.state)
         self._step(batch)
@@ -157,8 +185,32 @@ class Worker:
             self._deliver(*result)
 
     def _stepped(self, batch: Batch) -> tuple[Batch, list[bool]]:
-        self.queue.check_size((batch := batch.stepped()).state)
+        self.is_stepping = True
+        try:
+            batch = (
+                batch.stepped(batch.state) if batch.requests[0].begins_with_forward else self._stepped_as_alone(batch)
+            )
+        finally:
+            self.is_stepping = False
+        self.queue.check_size(batch.state)
         return batch, batch.finished()
+
+    def _stepped_as_alone(self, batch: Batch) -> Batch:
+        """The step gets the state that it would get alone, and what has run ahead only if it asks for just that."""
+        clients = [self.clients[request] for request in batch.requests]
+        for client in clients:
+            client.lends = False
+        if batch.before is None:
+            return batch.stepped(batch.state)
+        # A step that edits weights in a way that only a checksum shows is found out by its first call.
+        checksum = next(
+            (each.checksum for each, request in zip(clients, batch.requests, strict=True) if not request.steps), None
+        )
+        with forwarded(self.model, batch.before, cast(State, batch.state), checksum=checksum) as ahead:
+            stepped = batch.stepped(batch.before)
+        for request in batch.requests:
+            request.runs_ahead = ahead.was_used
+        return stepped
 
     def _deliver(self, batch: Batch, ended: list[bool]) -> None:
         def own_state(place: int) -> Decoding:
@@ -184,7 +236,7 @@ class Worker:
                 request.joins = False
 
     def _offer(self, request: Request, state: Decoding) -> None:
-        if isinstance(state, State) and self.clients[request].shares:
+        if isinstance(state, State) and (client := self.clients[request]).lends and self._is_current(client):
             self.donors.hold(request, state)
 
     def _finish(self, request: Request, state: Decoding) -> None:
@@ -202,6 +254,12 @@ class Worker:
             else:
                 self.donors.let_go(request)
                 future.set_result(outcome)
+
+
+def _begins_with_forward(step: Step | None, model: Model) -> bool:
+    """Whether the first thing that it does is certain to be `forward` on this model."""
+    is_ours = type(step) is partial and step.func in (greedy_step, sample_step)
+    return step is None or (is_ours and cast(partial[State], step).args == (model,))
 
 
 def _attempt(run: Callable[[], T]) -> T | BaseException:

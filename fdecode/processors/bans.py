@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.public import DecodeError, State
+from fdecode.core.public import DecodeError, State, rowwise
 from fdecode.extend import Range, RowSetting, Setting, TensorLike, require_values, to_device
 from fdecode.processors.compose import Processor, chain
 from fdecode.processors.matching import IdsLike, Sequences, TokenIds, history, sequences, token_ids
@@ -20,6 +20,7 @@ _BIAS = Range(allow_neg_inf=True)
 AllowedFn: TypeAlias = Callable[[int, Int[Tensor, "length"]], IdsLike]
 
 
+@rowwise
 @dataclass(frozen=True)
 class SuppressTokens:
     tokens: TokenIds
@@ -40,6 +41,7 @@ def suppress_tokens(ids: IdsLike, *, at_start: bool = False) -> Processor:
     return SuppressTokens(token_ids("suppress_tokens", ids), at_start)
 
 
+@rowwise
 @dataclass(frozen=True, eq=False)
 class Bias:
     """Adds to the last token of each sequence, in the rows that end with the rest of it."""
@@ -103,6 +105,10 @@ def _biased(name: str, biases: Any) -> Processor:
 @dataclass(frozen=True)
 class AllowedTokens:
     allowed: AllowedFn
+
+    @property
+    def rowwise_if(self) -> tuple[object, ...]:
+        return (self.allowed,)  # which is told the index of each row
 
     def __call__(self, logits: Logits, state: State) -> Logits:
         require_values(state.new_ids, "`prefix_allowed_tokens_fn`")

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State
-from fdecode.extend import check_result
+from fdecode.extend import check_result, is_rowwise
 from fdecode.processors.rule import Logits, Rule
 
 
@@ -21,6 +21,10 @@ class Processor(Protocol):
 @dataclass(frozen=True)
 class Chain:
     processors: tuple[Processor, ...]
+
+    @property
+    def rowwise_if(self) -> tuple[object, ...]:
+        return self.processors
 
     def __hash__(self) -> int:
         return hash(getattr(self, "processors", ()))  # torch 2.11 hashes one that is built in a trace before it has any
@@ -48,6 +52,13 @@ def chain(*processors: Processor | None) -> Processor:
         if process is not None and not callable(process):
             raise DecodeError(f"`chain` takes processors as separate arguments, got a {type(process).__name__}.")
     return Chain(tuple(process for process in processors if process is not None))
+
+
+def marked_part(process: Processor | None) -> Processor | None:
+    """The processor without its parts that are not `rowwise`, for guesses that need not be exact."""
+    if is_rowwise(process):
+        return process
+    return chain(*map(marked_part, process.processors)) if isinstance(process, Chain) else None
 
 
 def apply_processor(process: Processor | None, logits: Logits | None, state: State) -> Logits:

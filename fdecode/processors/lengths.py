@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fdecode.core.public import DecodeError, State
+from fdecode.core.public import DecodeError, State, rowwise
 from fdecode.extend import Setting, eos_mask
 from fdecode.processors.compose import Processor
 from fdecode.processors.matching import IdsLike, TokenIds, token_ids
@@ -57,6 +57,7 @@ def _exponential_decay(logits: Logits, state: State, start: RowInts, factor: Row
     return raised.where(eos_mask(state) & logits.isfinite(), logits)  # a banned eos stays banned
 
 
+@rowwise
 @dataclass(frozen=True)
 class Forced:
     tokens: TokenIds

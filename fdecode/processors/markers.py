@@ -37,6 +37,10 @@ class Marked:
     process: Processor
     is_after: bool
 
+    @property
+    def rowwise_if(self) -> tuple[object, ...]:
+        return (self.process,)
+
     def __call__(self, logits: Logits, state: State) -> Logits:
         found, end = _find(self.marker, logits, state)
         acts = (found if self.is_after else ~found) & ~state.finished

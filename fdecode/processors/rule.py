@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.public import DecodeError, State
+from fdecode.core.public import DecodeError, State, rowwise
 from fdecode.extend import Range, RowSetting, Setting, on_host, to_device
 
 Logits: TypeAlias = Float[Tensor, "batch vocab"]
@@ -23,6 +23,7 @@ PROBABILITY, COUNT = Range(0, 1), Range(0, integer=True)
 ANY, NON_NEGATIVE, POSITIVE = Range(), Range(0), Range(0, exclude_low=True)
 
 
+@rowwise
 @dataclass(frozen=True, eq=False)
 class Rule:
     """A processor. A row whose setting in `extras` is out of range gets NaN, and so fails alone."""

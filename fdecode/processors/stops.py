@@ -7,13 +7,14 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from fdecode.core.public import DecodeError, State, Stop
+from fdecode.core.public import DecodeError, State, Stop, rowwise
 from fdecode.extend import TensorLike, check_result, completion_from, last_insertion_end, require_values, to_device
 from fdecode.processors.matching import Sequences, sequences
 from fdecode.text.completion import Reader
 from fdecode.text.tokenizer import Tokenizer, is_text
 
 
+@rowwise
 @dataclass(frozen=True)
 class StopStrings:
     strings: tuple[str, ...]
@@ -43,6 +44,7 @@ def stop_strings(strings: str | Iterable[str], tokenizer: Tokenizer) -> Stop:
     return StopStrings(strings, Reader(tokenizer))
 
 
+@rowwise
 @dataclass(frozen=True)
 class StopSequences:
     ids: tuple[tuple[int, ...], ...]  # by which two stops are equal
@@ -66,6 +68,10 @@ def stop_sequences(ids: TensorLike) -> Stop:
 @dataclass(frozen=True)
 class AnyOf:
     stops: tuple[Stop, ...]
+
+    @property
+    def rowwise_if(self) -> tuple[object, ...]:
+        return self.stops
 
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         met = torch.zeros_like(state.finished)

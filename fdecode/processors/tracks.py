@@ -8,12 +8,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.public import DecodeError, State
+from fdecode.core.public import DecodeError, State, rowwise
 from fdecode.extend import check_count
 from fdecode.processors.ranking import largest
 from fdecode.processors.rule import Logits
 
 
+@rowwise
 def entropy(logits: Logits, state: State | None = None) -> Float[Tensor, "batch"]:
     """The entropy of each row's distribution, in nats.
 
@@ -31,6 +32,7 @@ class TopLogprobs(NamedTuple):
     logprobs: Float[Tensor, "*tokens k"]
 
 
+@rowwise
 @dataclass(frozen=True)
 class Top:
     k: int

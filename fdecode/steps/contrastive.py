@@ -93,7 +93,9 @@ def _with_context(
         raise fd.DecodeError("Contrastive search compares hidden states, and this model gives none.")
     if search.state.logits is not None:
         fd.forward(model, search.state)  # calls nothing, but refuses another model's state
-    state, kinds = fd.with_logits(fd.without_cache(search.state), None), search.state.record.kinds
+    state, kinds = fd.with_logits(search.state, None), search.state.record.kinds
+    if not extend.on_host(cached := extend.cached_length(search.state)) or cached.any():  # or an encoder runs twice
+        state = fd.without_cache(state)
     state = fd.forward(model, extend.with_record(model, state, kinds | {"hidden_states"}))
     logits = state.logits if search.state.logits is None else search.state.logits
     return fd.with_logits(extend.with_record(model, state, kinds), logits), *_directions(state)

@@ -4,6 +4,7 @@ from fdecode.core import public as fd
 from fdecode.processors.compose import Processor, apply_processor
 
 
+@fd.rowwise
 def greedy_step(model: fd.Model, state: fd.State, *, process: Processor | None = None) -> fd.State:
     """Give each live row its best next token.
 
@@ -15,6 +16,7 @@ def greedy_step(model: fd.Model, state: fd.State, *, process: Processor | None =
     return fd.append(state, fd.greedy(logits), logits=logits)
 
 
+@fd.rowwise
 def sample_step(model: fd.Model, state: fd.State, *, process: Processor | None = None) -> fd.State:
     """Give each live row a token drawn from its distribution.
 

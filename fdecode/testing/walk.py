@@ -73,7 +73,8 @@ class Walk:
 
     def move(self, name: str, state: fd.State, rows: list[Row]) -> Node:
         state, rows = getattr(self, name)(state, rows)
-        marks = [own[:length] for own, length in zip(state.generated_mask.tolist(), state.new_length, strict=True)]
+        unrecorded = extend.with_record(self.model, state, ())  # whose mask leaves out only insertions
+        marks = [own[:length] for own, length in zip(unrecorded.generated_mask.tolist(), state.new_length, strict=True)]
         found = fd.completions(state), marks, state.finished.tolist()
         ids, generated = ([[pick(token) for token in row.new] for row in rows] for pick in (_id, _is_generated))
         expected = ids, generated, [row.finished for row in rows]
@@ -133,8 +134,7 @@ class Walk:
         ids = [self.ids(min(self.random.randint(0, 3), self.room(row, row.new) - row.left)) for row in rows]
         added = [tuple(Token(token, token, inserted=True) for token in own) for own in ids]
         return self.case(fd.insert, state, ids), [
-            replace(row, new=row.new + new, ended=False) if new and row.left else row
-            for row, new in zip(rows, added, strict=True)
+            replace(row, new=row.new + new, ended=False) if new else row for row, new in zip(rows, added, strict=True)
         ]
 
     def embed(self, state: fd.State, rows: list[Row]) -> Node:
@@ -150,6 +150,7 @@ class Walk:
     def each(self, state: fd.State, rows: list[Row]) -> Node:
         ids, mask = self.block(len(rows))
         states = self.case(fd.forward_each, self.model, state, ids, mask=mask)
+        states = [fd.with_logits(each, each.logits) for each in states]  # as in `forward`, 0 in finished rows
         nodes = [(each, self.plus(rows, [own[:count] for own in ids], mask)) for count, each in enumerate(states)]
         for node in nodes:
             self.check(*node)

@@ -38,6 +38,10 @@ class OutputCollector:
         self.drafts = options.assistant_model is not None or options.prompt_lookup_num_tokens is not None
         self.steps: dict[str, list[PyTree]] = {}
 
+    @property
+    def rowwise_if(self) -> tuple[object, ...]:
+        return (self.process,)  # what it keeps is never read back
+
     def __call__(self, logits: Logits, state: State) -> Logits:
         scores, record = apply_processor(self.process, logits, state), state.record
         side = "" if state.prompt.encoder is None else "decoder_"

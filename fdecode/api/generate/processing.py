@@ -10,7 +10,7 @@ import torch
 from fdecode.api.generate.options import Options, by_option, is_set
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.public import DecodeError, State, Stop
+from fdecode.core.public import DecodeError, State, Stop, rowwise
 from fdecode.extend import TensorLike, as_integers, eos_mask
 from fdecode.processors import bans, cutoffs, lengths, repetition, truncation
 from fdecode.processors.bans import AllowedFn
@@ -42,7 +42,7 @@ def build_processor(options: Options, state: State, prompt_width: int) -> Proces
     if options.do_sample:
         processors += _built(options, SAMPLING_OPTIONS)
     if options.renormalize_logits:
-        processors.append(lambda logits, _: logits.log_softmax(-1))
+        processors.append(rowwise(lambda logits, _: logits.log_softmax(-1)))
     return chain(*processors) if processors else None
 
 
@@ -73,7 +73,7 @@ def _constraints(options: Options, state: State) -> _Table:
         "prefix_allowed_tokens_fn": (partial(_allowed_by_prompt, state.batch_size), None),
         "forced_bos_token_id": (lengths.forced_bos_token_id, None),
         "forced_eos_token_id": (lengths.forced_eos_token_id, None),
-        "remove_invalid_values": (lambda _: lambda logits, _: logits.nan_to_num(), 0),
+        "remove_invalid_values": (lambda _: rowwise(lambda logits, _: logits.nan_to_num()), 0),
         "exponential_decay_length_penalty": (_exponential_decay, None),
         "suppress_tokens": (partial(_suppress, state, False), None),
         "begin_suppress_tokens": (partial(_suppress_first_free_token, state, options), None),
@@ -113,8 +113,8 @@ def _suppress_first_free_token(state: State, options: Options, ids: TensorLike) 
     if options.forced_bos_token_id is None:
         return suppress
     # A forced bos, which follows a prompt of one token, does not count as the start.
-    return lambda logits, now: suppress(
-        logits, evolve(now, new_length=now.new_length - (now.prompt.length == 1).long())
+    return rowwise(
+        lambda logits, now: suppress(logits, evolve(now, new_length=now.new_length - (now.prompt.length == 1).long()))
     )
 
 

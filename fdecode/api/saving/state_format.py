@@ -19,7 +19,7 @@ from fdecode.core.public import DecodeError, Model, State, Stop
 from fdecode.core.state.media import Media, fit_one_call, joined_inputs
 from fdecode.core.state.per_token import EMBEDDED, EMBEDS, INSERTED, PROCESSED, RAW
 from fdecode.core.state.prompt import EncoderState, Prompt, leading_index
-from fdecode.core.state.record import Record, record_kinds
+from fdecode.core.state.record import Record, gathered, record_kinds, spread_out
 from fdecode.core.state.state import finish_reasons_by_id, limits_of
 from fdecode.core.state.tracks import TrackFn
 from fdecode.extend import eos_mask
@@ -81,7 +81,7 @@ def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
 
 def _per_token_tensors(record: Record) -> Tensors:
     """Marks that no token has are left out, so that an earlier version may hold the state."""
-    values = record.per_token
+    values = spread_out(record)
     unused = [INSERTED] if INSERTED in values and not values[INSERTED].any() else []
     unused += [EMBEDS, EMBEDDED] if EMBEDDED in values and not values[EMBEDDED].any() else []
     names = {entry: name for name, entry in (_LOGPROBS | _ON_DEMAND).items()}
@@ -136,7 +136,7 @@ def from_format(model: Model, tensors: Tensors, header: Header, stop: Stop | Non
         prompt=_with_media(model, _prompt(tensors, header), tensors),
         endings=finish_reasons_by_id(tensors["eos_ids"], model.vocab_size),
         pad=tensors["pad_id"],
-        record=Record(record_kinds(model, header["record"]), (), per_token),
+        record=gathered(Record(record_kinds(model, header["record"])), per_token),
         extras=_group(tensors, "extras"),
         limits=limits_of(model),
         stop=stop,

@@ -59,8 +59,25 @@ def state_dataclass(cls: type[T]) -> type[T]:
         return node
 
     cls._tensor_fields = tuple(field.name for field in fields if not field.metadata.get("static"))  # pyright: ignore
+    if "__getstate__" not in vars(cls):
+        cls.__getstate__ = own_fields  # pyright: ignore[reportAttributeAccessIssue]
     torch_internals.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
     return cls
+
+
+def own_fields(node: object) -> dict[str, object]:
+    """A node's fields for a pickle or a deep copy, which would otherwise take all that a view is a part of."""
+
+    def own(value: object) -> object:
+        if type(value) is Tensor and value.untyped_storage().nbytes() > value.nbytes:
+            return value.detach().clone().requires_grad_(value.requires_grad)
+        if isinstance(value, dict) and type(value) is dict:
+            return {name: own(each) for name, each in value.items()}
+        return (
+            type(value)(map(own, value)) if isinstance(value, list | tuple) and type(value) in (list, tuple) else value
+        )
+
+    return {name: own(value) for name, value in vars(node).items()}
 
 
 def evolve(node: T, /, **changes: object) -> T:

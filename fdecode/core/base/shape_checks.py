@@ -15,6 +15,7 @@ import jaxtyping
 import torch
 
 from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.rowwise import is_rowwise, rowwise
 
 ENABLED = os.environ.get("FDECODE_CHECK_SHAPES", "0") not in ("", "0")
 
@@ -45,7 +46,7 @@ def _checked(function: Callable[..., object]) -> Callable[..., object]:
             mismatch = error if isinstance(error, DecodeError) else mismatch
         raise mismatch
 
-    return wrapper
+    return rowwise(wrapper) if is_rowwise(function) else wrapper
 
 
 def _check_members(owner: ModuleType | type, module: str) -> None:

@@ -24,6 +24,7 @@ from fdecode.core.base.transfers import fetch, is_known, mirrored, send
 from fdecode.core.model.weights import WeightsVersion
 
 UNLIMITED = sys.maxsize
+_PER_ROW = ("mask", "cached_length", "pending", "adapted_from", "rope_scale")
 
 
 class KVCache(ABC):
@@ -88,21 +89,20 @@ class Cache:
     differentiable: bool = static()
     rows: Int[Tensor, "batch"] | None = None  # the row of `kv` that each row reads, if not its own
     adapted_from: Int[Tensor, "batch"] | None = None  # where an activated adapter was switched on, if anywhere
+    rope_scale: Int[Tensor, "batch"] | None = None  # at which each row was computed, if any was rescaled
 
     def check_weights(self, version: WeightsVersion) -> None:
         if (difference := self.version.difference(version)) is not None:
             raise DecodeError(
                 f"The cache of this `state` was computed with other weights than `model` has now: {difference}. Keep a "
-                "state for each model, and after a change go on from `fd.with_logits(fd.without_cache(state), None)`."
+                "state for each model, and after a change go on from `fd.without_cache(state)`."
             )
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cache:
         rows = mirrored(rows, self.mask.device)
-        mask, length, pending, adapted = take_rows(
-            (self.mask, self.cached_length, self.pending, self.adapted_from), rows
-        )
-        rows = rows if self.rows is None else self.rows[rows]
-        selected = evolve(self, mask=mask, cached_length=length, pending=pending, rows=rows, adapted_from=adapted)
+        own = take_rows({name: getattr(self, name) for name in _PER_ROW}, rows)
+        mask, rows = own["mask"], rows if self.rows is None else self.rows[rows]
+        selected = evolve(self, **own, rows=rows)
         if not is_known(rows) or not self.kv.is_table() or not len(rows) or (kv := self.kv.select(fetch(rows))) is None:
             return selected
         if not (kept := fetch(mask))[:, 0].any():  # padding that no row needs any more
@@ -129,10 +129,19 @@ class Cache:
         if (kv := self.kv.blank(rows, 1)) is None:
             return None
         mask, length = self.mask.new_zeros(rows, 1), self.cached_length.new_zeros(rows)
-        return evolve(self, kv=kv, mask=mask, cached_length=length, pending=None, rows=None, adapted_from=None)
+        return evolve(
+            self, kv=kv, mask=mask, cached_length=length, pending=None, rows=None, adapted_from=None, rope_scale=None
+        )
 
     def switched_on(self) -> Int[Tensor, "batch"]:
         return torch.full_like(self.cached_length, UNLIMITED) if self.adapted_from is None else self.adapted_from
+
+    def scales(self) -> Int[Tensor, "batch"]:
+        return torch.zeros_like(self.cached_length) if self.rope_scale is None else self.rope_scale
+
+    def compact(self) -> Cache | None:
+        """The cache without the rows and tokens that it no longer reads, or None if it cannot be used without them."""
+        return self if self.rows is None and self.mask.sum(1).equal(self.cached_length) else join_caches([self])
 
     def __repr__(self) -> str:
         return f"Cache(positions={self.mask.shape[-1]})"
@@ -231,8 +240,10 @@ def join_caches(caches: Sequence[Cache]) -> Cache | None:
         return None
     is_adapted = any(cache.adapted_from is not None for cache in caches)
     adapted = torch.cat([cache.switched_on() for cache in caches]) if is_adapted else None
-    mask = last_columns(lengths, width)
-    return evolve(caches[0], kv=kv, mask=mask, cached_length=lengths, pending=None, rows=None, adapted_from=adapted)
+    is_rescaled = any(cache.rope_scale is not None for cache in caches)
+    scales = torch.cat([cache.scales() for cache in caches]) if is_rescaled else None
+    whole = evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
+    return evolve(whole, adapted_from=adapted, rope_scale=scales)
 
 
 def join_or_blank(caches: Sequence[Cache | None], rows: Sequence[int]) -> Cache | None:

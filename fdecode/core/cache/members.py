@@ -39,6 +39,10 @@ class MemberCaches(KVCache):
     def _first(self, length: Int[Tensor, "batch"]) -> dict[int, Cache]:
         return {index: each.forget_after(length) for index, each in self.caches.items()}
 
+    def __getstate__(self) -> dict[str, object]:
+        caches = {index: own for index, each in self.caches.items() if (own := each.compact()) is not None}
+        return {"caches": caches, "filled": self.filled}
+
     def blank(self, rows: int, width: int) -> MemberCaches:
         return MemberCaches({}, self.filled.new_zeros(rows))
 

@@ -7,7 +7,6 @@ Each change leaves it valid, so an interrupted call harms nothing: its tokens ar
 from __future__ import annotations
 
 import math
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
@@ -18,6 +17,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.locks import fork_safe_lock
 from fdecode.core.base.torch_internals import PyTree, inference_mode
 from fdecode.core.base.transfers import send
 from fdecode.core.cache.layout import Layout, Numbers, Piece, Table
@@ -34,7 +34,7 @@ _SMALLEST_PIECE = 256  # tokens: gathering fewer costs less than another call of
 _PATIENCE = 8  # repack once gathers have copied this many times what a repack would
 
 _pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 @runtime_checkable
@@ -97,7 +97,7 @@ class Pool:
     """Hold `lock` from `new_numbers` until a table that names them is held, and they are placed."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
         self.layout = Layout(1, 1)
         self.taken = np.ones(1, bool)  # by number

@@ -13,7 +13,7 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.forward.each import forward_each
-from fdecode.core.forward.forward import check_pair, forward, freedom_of
+from fdecode.core.forward.forward import check_pair, forward, freedom_of, without_stale_logits
 from fdecode.core.model.model import Freedom, Model, leaves_of
 from fdecode.core.ops.append import append
 from fdecode.core.ops.rows import select_rows
@@ -44,7 +44,7 @@ def score(model: Model, state: State, choices: TensorLike) -> Float[Tensor, "bat
     tensor([[0.8900, 0.0100],
             [0.0100, 0.9400]])
     """
-    check_pair(model, state)
+    state = without_stale_logits(state, check_pair(model, state))
     sets = _sets(choices, state.batch_size)
     table = torch.full((state.batch_size, max(map(len, sets), default=0)), -torch.inf, device=state.device)
     if not table.numel():

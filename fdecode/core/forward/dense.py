@@ -20,6 +20,7 @@ from fdecode.core.forward.apart import (
     run_with_stand_ins,
     runs_media_first,
 )
+from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.model_inputs import build_inputs
 from fdecode.core.forward.plan import CallPlan, plan_call
 from fdecode.core.model.model import Model, NeedsMedia, Recorded
@@ -73,6 +74,9 @@ def _run_planned(
     logits, cache, recorded = call_model(model, state, plan, wanted)
     if plan.kv is not None and state.cache is not None and version.hooks:  # a new one may just have steered
         state.cache.check_weights(version)
+        if state.cache.version.lacks_hooks_of(version):  # it may act only on a prompt, an encoder or a vision tower
+            run_dense(model, ensure_encoded(model, evolve(state, cache=None), version), version)
+            state.cache.check_weights(version)
     if (kv := as_kv_cache(cache, plan.mask, model.cache_length_axis)) is not None:
         if plan.kv is None:  # a model may finish setting up its weights in its first call, as RWKV does
             version = model.weights.version()
@@ -106,7 +110,7 @@ def call_model(
             kept, order = (query - 1 - back).unique(return_inverse=True)
             inputs["logits_to_keep"], needed, back = mirrored(kept, state.device), len(kept), len(kept) - 1 - order
     note_call(plan.index.numel())
-    with model.weights.watching_hooks():
+    with model.weights.watching():
         outputs = model.fn(*arguments, **inputs, **flags)
     _check_outputs(outputs, plan.mask.shape[0], needed, model.vocab_size)
     logits = outputs[0]

@@ -1,22 +1,23 @@
 """The logits after each of several tokens, from one model call."""
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.tracing import is_traced, on_host
 from fdecode.core.base.transfers import fetch, mirrored
 from fdecode.core.forward.activated import adapted_from
-from fdecode.core.forward.forward import check_pair, forward, in_grad_mode, run_with_cache
+from fdecode.core.forward.forward import check_pair, forward, in_grad_mode, run_with_cache, stamp, without_stale_logits
+from fdecode.core.forward.rescaled import scales_at
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.append import append, append_untrimmed, as_block
 from fdecode.core.ops.rewind import trim
 from fdecode.core.state.host import host_copies
 from fdecode.core.state.record import RECORD_FIELDS, only_inputs
-from fdecode.core.state.state import State, zero_finished
+from fdecode.core.state.state import State, logits_of, zero_finished
 
 
 def forward_each(
@@ -24,50 +25,72 @@ def forward_each(
 ) -> tuple[State, ...]:
     """The states after 0, 1, ... n of `tokens`, each with its `logits`, from one model call.
 
-    `tokens` and `mask` are as for `append`. The states share one cache, and the record of that call.
+    `tokens` and `mask` are as for `append`. The states share one cache, and the record of that call. A row takes no
+    tokens after it has ended, so from the first that it lacks, its logits are NaN. So are those of a row that had ended
+    before.
 
     >>> states = fd.forward_each(counter, fd.init(counter, [[0]], max_new_tokens=3), [[1, 4]])
     >>> [int(state.logits.argmax()) for state in states]
     [1, 2, 5]
     """
-    version = check_pair(model, state)
+    state = without_stale_logits(state, version := check_pair(model, state))
     tokens, mask = as_block(state, tokens, mask)
     columns = [(tokens[:, index], None if mask is None else mask[:, index]) for index in range(tokens.shape[1])]
-    if not columns or not state.batch_size:
+    if not state.batch_size:
         return (forward(model, state),) * (len(columns) + 1)
+
     # Append the tokens once with no stop, to find how many each row accepts before an eos or its budget.
     trials = [evolve(state, stop=None, record=only_inputs(state.record, state.record.kinds))]
     for column, column_mask in columns:
         trials.append(append_untrimmed(trials[-1], column, column_mask))
-    lengths = torch.stack([each.length for each in trials], dim=1)
-    host_copies(trials, lengths)  # one wait for all that is read below
-    starts = [adapted_from(model, each) for each in (trials[0], trials[-1])]
-    if starts[0] is not None and starts[1] is not None and not torch.equal(starts[0], starts[1]):
-        return _one_by_one(model, state, columns)  # these tokens switch an adapter on, which changes earlier ones
     # A track may read what is recorded of the token before it, so that one runs even if its logits are there.
     reruns_first = bool(state.record.trackers) and state.record.positions is not None
-    logits, ran = _logits_after(model, trials, lengths, version, reruns_first)
-    fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
-    recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
-    state, states = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded)), []
-    for index, trial in enumerate(trials):
-        if state.stop is None and not state.record.per_token:
-            trial = trim(trial) if index and mask is not None else trial
-            state = evolve(trial, prompt=state.prompt, record=state.record)
-        elif index:  # the stop and the record may read the logits, so the token is appended again now that they exist
-            state = append(states[-1], columns[index - 1][0], mask=columns[index - 1][1])
+
+    states, lacks_tokens = [], state.finished
+    for index, (logits, ran) in enumerate(_run_trials(model, trials, version, reruns_first)):
+        if index:
+            column, column_mask = columns[index - 1]
+            lacks_tokens = lacks_tokens | (state.finished if column_mask is None else state.finished & column_mask)
+            if state.stop is None and not state.record.per_token:
+                state = evolve(trials[index] if mask is None else trim(trials[index]), record=state.record)
+            else:  # the stop and the record may read the logits, so the token is appended again now that they exist
+                state = append(state, column, mask=column_mask)
+        fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
+        recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
         cache = None if ran.cache is None else ran.cache.forget_after(state.length)
-        states.append(evolve(state, cache=cache, logits=zero_finished(logits[:, index], state)))
+        state = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded), cache=cache)
+        state = evolve(state, logits=zero_finished(logits, state), logits_version=stamp(state, version))
+        is_whole = on_host(lacks_tokens) and not lacks_tokens.any()
+        states.append(
+            evolve(state, logits=logits if is_whole else logits.masked_fill(lacks_tokens[:, None], torch.nan))
+        )
     return tuple(states)
 
 
-def _one_by_one(
-    model: Model, state: State, columns: list[tuple[Int[Tensor, "batch"], Bool[Tensor, "batch"] | None]]
-) -> tuple[State, ...]:
-    states = [forward(model, state)]
-    for column, mask in columns:
-        states.append(forward(model, append(states[-1], column, mask=mask)))
-    return tuple(states)
+def _run_trials(
+    model: Model, trials: list[State], version: WeightsVersion, reruns_first: bool
+) -> list[tuple[Float[Tensor, "batch vocab"], State]]:
+    """For each, its logits, and the state that has the cache and the record of the call which gave them."""
+    lengths = torch.stack([each.length for each in trials], dim=1)
+    host_copies(trials, lengths)  # one wait for all that is read below
+    if len(trials) > 1 and not _change_earlier_tokens(model, trials[0], trials[-1], lengths):
+        logits, ran = _logits_after(model, trials, lengths, version, reruns_first)
+        return [(each, ran) for each in logits.unbind(1)]
+    results = [ran := forward(model, trials[0])]
+    for trial in trials[1:]:
+        cache = ran.cache and ran.cache.forget_after(ran.length)
+        results.append(
+            ran := forward(model, evolve(trial, finish_reason=ran.finish_reason, prompt=ran.prompt, cache=cache))
+        )
+    return [(logits_of(each), each) for each in results]
+
+
+def _change_earlier_tokens(model: Model, first: State, last: State, lengths: Int[Tensor, "batch states"]) -> bool:
+    """Whether the tokens switch an adapter on or rescale a RoPE, so that each needs a call of its own."""
+    before, after = adapted_from(model, first), adapted_from(model, last)
+    if before is not None and after is not None and not torch.equal(before, after):
+        return True
+    return (scales := scales_at(model, last, lengths)) is not None and not torch.equal(scales[:, 0], scales[:, -1])
 
 
 def _logits_after(

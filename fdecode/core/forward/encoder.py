@@ -18,7 +18,7 @@ def encode(model: Model, state: State) -> State:
     ids, mask = old.inputs.get("input_ids"), old.inputs.get("attention_mask")
     if ids is not None and mask is not None:  # as in the decoder, padding repeats a real token
         inputs["input_ids"] = ids.where(mask, ids[:, :1])
-    with model.weights.watching_hooks():
+    with model.weights.watching():
         outputs, recorded = encoder.fn(**inputs)
     prompt = evolve(state.prompt, encoder=EncoderState(old.inputs, outputs, version))
     return evolve(state, prompt=prompt, record=evolve(state.record, **recorded))
@@ -29,5 +29,5 @@ def ensure_encoded(model: Model, state: State, version: WeightsVersion) -> State
     old = state.prompt.encoder
     if old is None:
         return encode(model, state) if model.is_encoder_decoder else state
-    is_current = model.is_encoder_decoder and (old.version is None or old.version.matches(version))
-    return state if is_current else encode(model, state)
+    is_current = old.version is None or (old.version.still_holds(version) and not old.must_rerun)
+    return state if model.is_encoder_decoder and is_current else encode(model, state)

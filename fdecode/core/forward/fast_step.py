@@ -60,14 +60,14 @@ def fast_step_for(model: Model, states: Sequence[State]) -> FastStep | None:
     """The model's fast step, if it has one, and a packed call of these states gives it only ids and positions."""
     if model.parts.fast_step is None or torch.is_autocast_enabled("cpu"):
         return None
-    stable = model.parts.stable_positions
+    rescaling = model.parts.rescaling
     for state in states:
         prompt = state.prompt
         if prompt.inputs or prompt.options or prompt.types or prompt.positions is not None:
             return None
         if state.record.keeps_activations:
             return None
-        if stable is not None and int(state.length.max()) > stable:
+        if rescaling is not None and int(state.length.max()) > rescaling.after:
             return None
     return cast(FastStep, model.parts.fast_step)
 

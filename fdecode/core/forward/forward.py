@@ -13,6 +13,8 @@ from fdecode.core.base.errors import DecodeError, check_count
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import below_autograd, in_forward_ad
 from fdecode.core.base.tracing import is_traced, require_values, transforms, with_grad
+from fdecode.core.forward.ahead import result_ahead
+from fdecode.core.forward.apart import Run
 from fdecode.core.forward.dense import run_dense
 from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.fast_step import run_decode_step
@@ -20,6 +22,7 @@ from fdecode.core.forward.members import combined_logits, members_of, with_membe
 from fdecode.core.forward.packed import autocast_type, default_chunk, is_packable, open_jobs, run_packed
 from fdecode.core.forward.packed_calls import Chunk
 from fdecode.core.forward.packing import pack
+from fdecode.core.forward.rescaled import is_rescaled, run_by_scale
 from fdecode.core.forward.splitting import run_split
 from fdecode.core.model.model import Freedom, Model, check_model, leaves_of
 from fdecode.core.model.weights import WeightsVersion
@@ -41,15 +44,33 @@ def forward(model: Model, state: State, *, chunk: int | None = None) -> State:
     if chunk is not None:
         check_count("chunk", chunk)
         require_values(state.new_length, "`chunk`", "Leave it out.")
-    if state.logits is not None:
+    if (state := without_stale_logits(state, version)).logits is not None:
         return state
+    if chunk is None and (result := result_ahead(model, state, version)) is not None:
+        return result
     if not state.batch_size:
         return evolve(state, logits=torch.zeros(0, model.vocab_size, device=model.device))
-    return with_next_logits(*in_grad_mode(model, lambda: run_with_cache(model, state, version, chunk=chunk)))
+    logits, state = in_grad_mode(model, lambda: run_with_cache(model, state, version, chunk=chunk))
+    return with_next_logits(logits, state, version)
 
 
-def with_next_logits(logits: Float[Tensor, "batch 1 vocab"], state: State) -> State:
-    return evolve(state, logits=zero_finished(logits.select(1, 0), state))
+def with_next_logits(logits: Float[Tensor, "batch 1 vocab"], state: State, version: WeightsVersion) -> State:
+    return evolve(state, logits=zero_finished(logits.select(1, 0), state), logits_version=stamp(state, version))
+
+
+def stamp(state: State, version: WeightsVersion) -> WeightsVersion | None:
+    """The version to keep beside new logits. A model may have finished setting itself up in the call."""
+    if is_traced():  # there it would be part of the state's structure
+        return None
+    return version if state.cache is None else state.cache.version
+
+
+def without_stale_logits(state: State, version: WeightsVersion) -> State:
+    """The state, without its logits unless the model would give the same now."""
+    old = state.logits_version
+    if state.logits is None or old is None or (old.rules == version.rules and old.still_holds(version)):
+        return state
+    return evolve(state, logits=None, logits_version=None, cache=state.cache and evolve(state.cache, pending=None))
 
 
 def check_pair(model: Model, state: State, version: WeightsVersion | None = None) -> WeightsVersion:
@@ -57,13 +78,9 @@ def check_pair(model: Model, state: State, version: WeightsVersion | None = None
     check_model(model)
     check_runnable(state)
     version = version or model.weights.version()
+    version.check_not_random()
     if state.cache is not None:
         state.cache.check_weights(version)
-        if version.rules != state.cache.version.rules and state.logits is not None:
-            raise DecodeError(
-                "The logits of this `state` come from another `rule` over the same models. Its cache is good: go on "
-                "from `fd.with_logits(state, None)`."
-            )
     if state.vocab_size != model.vocab_size:
         raise DecodeError(f"`state` was made for {state.vocab_size} tokens, but `model` has {model.vocab_size}.")
     return version
@@ -101,13 +118,33 @@ def run_with_cache(
         state = ensure_encoded(model, state, version)
     if model.parts.combination is not None:
         return _run_members(model, state, version, wanted, chunk)
+    if is_rescaled(model, state):
+        return run_by_scale(partial(_runner_at, model, version, chunk), model, state, wanted)
+    return _run_alike(model, state, version, wanted, chunk)
+
+
+def _runner_at(model: Model, version: WeightsVersion, chunk: int | None, scale: int) -> Run:
+    """Rescaled rows are never cut into chunks, since the first of those would look short to the model."""
+    return lambda state, wanted: _run_alike(model, state, version, wanted, None if scale else chunk, whole=scale > 0)
+
+
+def _run_alike(
+    model: Model,
+    state: State,
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"] | None,
+    chunk: int | None,
+    *,
+    whole: bool = False,
+) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
     freedom = freedom_of(model)
     if freedom is Freedom.NONE and chunk is None:
         return run_dense(model, state, version, wanted)
     if freedom is Freedom.PACK and wanted is None and chunk is None and (result := run_decode_step(model, state)):
         return result
+    limit = Chunk() if whole else default_chunk([state]) if chunk is None else Chunk(chunk, by_row=False)
     with quick_operators(model, freedom):
-        return _run_freely(model, state, version, wanted, chunk, freedom)
+        return _run_freely(model, state, version, wanted, limit, freedom)
 
 
 def _run_members(
@@ -126,14 +163,13 @@ def _run_freely(
     state: State,
     version: WeightsVersion,
     wanted: Int[Tensor, "batch wanted"] | None,
-    chunk: int | None,
+    limit: Chunk,
     freedom: Freedom,
 ) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
-    limit = default_chunk(model, [state]) if chunk is None else Chunk(chunk, by_row=False)
     if freedom is Freedom.PACK and is_packable(state):
         store, jobs = open_jobs(model, [state], version, wanted)
         return run_packed(model, store, pack(jobs), version, limit)[0]
-    if chunk is not None:
+    if not limit.by_row:
         return run_split(model, state, version, limit)
     # Inputs that are not tensors may have an entry for each row, and media may have to run together.
     if wanted is None and not state.prompt.options and not state.prompt.media and not state.record.keeps_activations:

@@ -13,7 +13,6 @@ from fdecode.core.forward.plan import CallPlan
 from fdecode.core.model.model import Model, ModelInputs
 from fdecode.core.state.embeds import embeds_at
 from fdecode.core.state.media import joined_inputs, masks_at
-from fdecode.core.state.per_token import EMBEDS
 from fdecode.core.state.record import output_flags
 from fdecode.core.state.state import State
 
@@ -48,7 +47,7 @@ def token_inputs(
     """The inputs that have an entry for each row's tokens at `index`. `pending` are their ids, in a decode step."""
     prompt, signature = state.prompt, model.signature
     ids = _input_ids(model, state, index) if pending is None else pending
-    embeds = _inputs_embeds(model, state, index, ids) if pending is None or EMBEDS in state.record.per_token else None
+    embeds = _inputs_embeds(model, state, index, ids) if pending is None or state.record.embeds is not None else None
     inputs = {"input_ids": ids} if embeds is None else {"inputs_embeds": embeds}
     for name, types in prompt.types.items():
         # Types that shape attention describe the prompt alone: later tokens are causal.
@@ -105,6 +104,8 @@ def _inputs_embeds(
 def _position_ids(
     model: Model, state: State, index: Int[Tensor, "batch query"], *, may_be_padding: bool
 ) -> Int[Tensor, "batch query *axes"]:
+    if model.parts.rescaling is not None:  # padding must not make the call look longer than its rows
+        index = index.minimum(state.length[:, None] - 1)
     if may_be_padding or model.max_positions is not None:  # keep padding inside the position table
         index = index.clamp(0, None if model.max_positions is None else model.max_positions - 1)
     if state.prompt.positions is not None:

@@ -49,13 +49,9 @@ def is_packable(state: State) -> bool:
     return cache is None or isinstance(cache.kv, KeyValues)
 
 
-def default_chunk(model: Model, states: Sequence[State]) -> Chunk:
-    """There are no chunks if they would change the record, or the frequencies that a RoPE picks by a call's length."""
-    stable = model.parts.stable_positions
-    for state in states:
-        if state.record.keeps_activations or (stable is not None and int(host_copy(state).length.max()) > stable):
-            return Chunk()
-    return _DEFAULT_CHUNK
+def default_chunk(states: Sequence[State]) -> Chunk:
+    """There are no chunks if they would change the record."""
+    return Chunk() if any(state.record.keeps_activations for state in states) else _DEFAULT_CHUNK
 
 
 def open_jobs(
@@ -70,7 +66,11 @@ def open_jobs(
 
 
 def _pool_key(model: Model, version: WeightsVersion) -> Hashable:
-    return version._replace(hooks=frozenset(), contents=None), autocast_type(model), model.weights.placement()
+    return (
+        (version.identity, version.updates, version.held, version.switches),
+        autocast_type(model),
+        model.weights.placement(),
+    )
 
 
 def autocast_type(model: Model) -> torch.dtype | None:

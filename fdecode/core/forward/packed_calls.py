@@ -37,7 +37,8 @@ class PackedCall(NamedTuple):
 
     def run(self, model: Model, **flags: object) -> tuple[PyTree, ...]:
         inputs = self.inputs | flags
-        outputs = model.fn(*sequence_arguments(inputs), None, self.attention, **inputs)
+        with model.weights.watching():
+            outputs = model.fn(*sequence_arguments(inputs), None, self.attention, **inputs)
         self.attention.finish()
         return outputs
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fdecode.core.base.convert import check_vocabulary
-from fdecode.core.base.pytrees import evolve, tensors_in
+from fdecode.core.base.counts import note_call
+from fdecode.core.base.pytrees import evolve, take_rows, tensors_in
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.tape import Tape
@@ -27,9 +28,11 @@ from fdecode.core.forward.packed import is_packable
 from fdecode.core.forward.packed_calls import Chunk, PackedCalls
 from fdecode.core.forward.packing import job_for, pack
 from fdecode.core.forward.plan import plan_prefill
+from fdecode.core.forward.rescaled import scales_at, tokens_by_scale
 from fdecode.core.model.model import Freedom, Head, Model, check_model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.read import last_tokens
+from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.host import host_copy
@@ -49,6 +52,7 @@ class _Targets(NamedTuple):
     tokens: Int[Tensor, "batch n"]
     mask: Bool[Tensor, "batch n"]
     divisor: Shaped[Tensor, "#batch #n"]  # the temperature
+    length: Int[Tensor, "batch n"]  # of its row when it is scored, by which a RoPE may be rescaled
 
 
 def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) -> Float[Tensor, "batch new"]:
@@ -67,7 +71,7 @@ def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) ->
     divisor = RowSetting("temperature", temperature, Range(0, exclude_low=True)).per_row(state)
     index = state.prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
     divisor = divisor if state.device.type == "cpu" else divisor.float().to(state.device)  # it may have no float64
-    return _logprobs_at(model, state, _Targets(index, state.new_ids, state.new_mask, divisor))
+    return _logprobs_at(model, state, _Targets(index, state.new_ids, state.new_mask, divisor, index))
 
 
 def prompt_logprobs(model: Model, state: State) -> Float[Tensor, "batch width"]:
@@ -85,7 +89,8 @@ def prompt_logprobs(model: Model, state: State) -> Float[Tensor, "batch width"]:
     prompt = state.prompt
     index = torch.arange(-prompt.ids.shape[1], 0, device=state.device) + prompt.length[:, None]
     first = 1 if prompt.embeds_length is None else prompt.embeds_length.clamp(min=1)[:, None]
-    targets = _Targets(index, prompt.ids, (index >= first) & (prompt.ids < state.vocab_size), index.new_ones(1, 1))
+    mask = (index >= first) & (prompt.ids < state.vocab_size)
+    targets = _Targets(index, prompt.ids, mask, index.new_ones(1, 1), prompt.length[:, None].expand_as(index))
     return _logprobs_at(model, first_tokens(evolve(state, cache=None), prompt.length), targets)
 
 
@@ -106,14 +111,32 @@ def _logprobs_at(model: Model, state: State, targets: _Targets) -> Float[Tensor,
     if model.vocab_size < state.vocab_size:
         check_vocabulary(tokens, "state", model.vocab_size)
         check_vocabulary(last_tokens(state, state.ids.shape[1]).clamp(min=0), "state", limits.prompt_vocab_size)
-    passes, divisor = scoring_passes(model, state, index, mask), targets.divisor.expand_as(mask)
-    scores = (_scores(model, rows, _Targets(index, tokens, own, divisor)) for rows, own in passes)
-    return functools.reduce(torch.add, scores)
+    targets = targets._replace(tokens=tokens, divisor=targets.divisor.expand_as(mask))
+    passes = scoring_passes(model, state, index, mask)
+    return functools.reduce(
+        torch.add, (_scores_by_scale(model, rows, targets._replace(mask=own)) for rows, own in passes)
+    )
 
 
-def _scores(model: Model, state: State, targets: _Targets) -> Float[Tensor, "batch n"]:
-    index, tokens, mask, divisor = targets
-    logits_at = _uncached_logits(model, state, (index.minimum(state.length[:, None]) - 1).clamp(min=0), mask.any(1))
+def _scores_by_scale(model: Model, state: State, targets: _Targets) -> Float[Tensor, "batch n"]:
+    """If a RoPE is rescaled, each scale has a pass over the rows as long as they then were."""
+    if scales_at(model, state, state.length[:, None]) is None:
+        return _scores(model, state, targets)
+    total = torch.zeros_like(targets.at, dtype=torch.float32)
+    for mask in tokens_by_scale(model, state, targets.length, targets.mask):
+        rows = mask.any(1).nonzero()[:, 0]
+        own = take_rows(targets._replace(mask=mask), rows)
+        shorter = first_tokens(select_rows(state, rows), (own.length * own.mask).amax(1))
+        scores = _scores(model, shorter, own, runs_whole=True)
+        total = total.to(scores.dtype).index_add(0, rows, scores)
+    return total
+
+
+def _scores(model: Model, state: State, targets: _Targets, *, runs_whole: bool = False) -> Float[Tensor, "batch n"]:
+    index, tokens, mask, divisor, _ = targets
+    # Nothing follows a row's last token, so that one need not run.
+    ends = state.length if runs_whole else (state.length - 1) * mask.any(1)
+    logits_at = _uncached_logits(model, state, (index.minimum(state.length[:, None]) - 1).clamp(min=0), ends)
     places = torch.arange(mask.numel(), device=mask.device).view_as(mask)
     if is_traced():  # which hides the mask's values, and cannot recompute
         return _logprobs(logits_at, places.flatten(), tokens.flatten(), divisor.flatten()).view_as(mask).where(mask, 0)
@@ -131,18 +154,18 @@ def _logprobs(
 
 
 def _uncached_logits(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], needed: Bool[Tensor, "batch"]
+    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: Int[Tensor, "batch"]
 ) -> _LogitsAt:
-    """Run everything but the output layer, the encoder included. Rows that are not `needed` may be left out."""
+    """Run everything but the output layer, the encoder included. Tokens past the rows' `ends` may be left out."""
     version, state = model.weights.version(), evolve(state, cache=None, record=only_inputs(state.record))
     if model.parts.combination is not None:
-        members = [_uncached_logits(*member[:2], wanted, needed) for member in members_of(model, state, version)]
+        members = [_uncached_logits(*member[:2], wanted, ends) for member in members_of(model, state, version)]
         return lambda places: combined_logits(model, [logits_at(places) for logits_at in members])
     encoder = state.prompt.encoder
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
     freedom = freedom_of(model, keeps_cache=False)
     if freedom is Freedom.PACK and is_packable(state):
-        head, rows = _packed_pass(model, state, wanted, needed)
+        head, rows = _packed_pass(model, state, wanted, ends)
     else:
         head, rows = _dense_pass(model, state, wanted, version, defers_head=freedom > Freedom.NONE)
     hidden, rows = head.hidden.flatten(0, 1), rows.flatten()
@@ -161,7 +184,9 @@ def _dense_pass(
         flags = {"use_cache": False} if "use_cache" in model.signature else {}
         if defers_head:
             arguments, inputs = build_inputs(model, state, plan)
-            head = _as_head(model.fn(*arguments, **inputs, **flags, defer_head=True)[0])
+            note_call(plan.index.numel())
+            with model.weights.watching():
+                head = _as_head(model.fn(*arguments, **inputs, **flags, defer_head=True)[0])
             ends = head.hidden.shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
             starts = ends - plan.mask.shape[1]  # counted from the end, since an adapter may put tokens first
             return head, starts + wanted
@@ -170,10 +195,9 @@ def _dense_pass(
 
 
 def _packed_pass(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], needed: Bool[Tensor, "batch"]
+    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: Int[Tensor, "batch"]
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
-    # Nothing follows a row's last token, so that one need not run.
-    job = replace(job_for(state, host_copy(state), None, wanted), end=((state.length - 1) * needed).tolist())
+    job = replace(job_for(state, host_copy(state), None, wanted), end=ends.tolist())
     rows = pack([job])
     if (step := fast_step_for(model, [state])) is not None:
         packed = PackedCalls(model, Pool(), rows)

@@ -22,11 +22,13 @@ from fdecode.core.forward.forward import (
     in_grad_mode,
     quick_operators,
     with_next_logits,
+    without_stale_logits,
 )
 from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed import default_chunk, is_packable, open_jobs, run_packed
 from fdecode.core.forward.packed_calls import Chunk
 from fdecode.core.forward.packing import pack
+from fdecode.core.forward.rescaled import is_rescaled
 from fdecode.core.forward.splitting import advance, no_cache_error, reused_lengths, with_usable_cache
 from fdecode.core.model.model import Freedom, Model, check_model
 from fdecode.core.model.weights import WeightsVersion
@@ -64,7 +66,7 @@ def forward_all(model: Model, states: Iterable[State], *, max_tokens: int | None
 
 
 def _forward_all(model: Model, states: list[State], version: WeightsVersion, limit: int) -> list[State]:
-    states = [state if state.batch_size else forward(model, state) for state in states]
+    states = [without_stale_logits(state, version) if state.batch_size else forward(model, state) for state in states]
     waiting = [index for index, state in enumerate(states) if state.logits is None]
     host_copies([states[index] for index in waiting])  # one wait for all that planning will read
     if limit < UNLIMITED:
@@ -104,7 +106,7 @@ def _run_members(model: Model, states: list[State], version: WeightsVersion, lim
     for state, *members in zip(states, *ran, strict=True):
         state, logits = with_members(model, state, version, members), [each.logits for each in members]
         is_done = all(each is not None for each in logits)
-        results.append(with_next_logits(combined_logits(model, logits)[:, None], state) if is_done else state)
+        results.append(with_next_logits(combined_logits(model, logits)[:, None], state, version) if is_done else state)
     return results
 
 
@@ -117,7 +119,7 @@ def _by_member(
 
 def _packed(model: Model, states: Sequence[State]) -> list[bool]:
     packs = freedom_of(model) is Freedom.PACK
-    return [packs and is_packable(state) for state in states]
+    return [packs and is_packable(state) and not is_rescaled(model, state) for state in states]
 
 
 def _check_room(state: State, limit: int, *, packed: bool) -> None:
@@ -153,9 +155,9 @@ def _run_packed(model: Model, states: Sequence[State], version: WeightsVersion, 
             replace(job, end=end, wanted=job.wanted[:, :0]) for job, end in zip(jobs[complete:], ends, strict=True)
         ]
         rows = pack([*jobs[:complete], *begun], limit)
-    chunk = default_chunk(model, states) if limit == UNLIMITED else Chunk()
+    chunk = default_chunk(states) if limit == UNLIMITED else Chunk()
     results = run_packed(model, store, rows, version, chunk)
-    done = [with_next_logits(*result) for result in results[:complete]]
+    done = [with_next_logits(*result, version) for result in results[:complete]]
     return [*done, *(result.state for result in results[complete:])], sum(row.own for row in rows)
 
 
@@ -168,12 +170,15 @@ def _run_dense(
     reused, block, step = reused_lengths(state), state.prompt.block_length, limit // state.batch_size
     step = step if state.cache is None else min(step, state.cache.kv.max_query_length())
     end = (reused + step).minimum(state.length)
-    end = end if block is None else end.maximum(block)
+    rescaled = is_rescaled(model, state)
+    end = state.length if rescaled else end if block is None else end.maximum(block)
     cost = state.batch_size * int((end - reused).max())
     if not step or (cost > limit and not is_first):
         return [state], 0
+    if rescaled:
+        return [forward(model, state)], cost
     if torch.equal(end, state.length):
-        return [with_next_logits(*run_dense(model, state, version))], cost
+        return [with_next_logits(*run_dense(model, state, version), version)], cost
     end = end.minimum(state.length - 1 if block is None else block.maximum(state.length - 1))
     advanced = _advance_rows(model, state, version, end)
     if reused_lengths(advanced).sum() > reused.sum():

@@ -1,11 +1,9 @@
 """Check a user's input and build the first state."""
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from fdecode.core.base.convert import TensorLike, as_counts, check_vocabulary
 from fdecode.core.base.errors import DecodeError, check_names
@@ -16,7 +14,7 @@ from fdecode.core.inputs.encoder import batch_size_of, read_encoder_inputs
 from fdecode.core.inputs.media import check_one_item_each
 from fdecode.core.inputs.prompt import build_prompt
 from fdecode.core.inputs.sequences import SequenceReader
-from fdecode.core.model.model import Encoder, Model, ModelInputs, check_model, leaves_of
+from fdecode.core.model.model import Encoder, Model, ModelInputs, check_model
 from fdecode.core.model.special_tokens import SpecialTokens
 from fdecode.core.ops.noise import seed_keys
 from fdecode.core.ops.tracking import with_tracks
@@ -75,7 +73,6 @@ def init(
     tokens = model.special_tokens.override(model.device, eos=eos_token_id, pad=pad_token_id)
     if eos_token_id is not None:
         check_vocabulary(tokens.eos, "eos_token_id", model.vocab_size)
-    _warn_of_dropout([each.parts.module for each in leaves_of(model)])
 
     def first_state() -> State:
         reader = _reader(model, tokens)
@@ -156,18 +153,3 @@ def _accepted_inputs(model: Model) -> frozenset[str]:
     if model.parts.encoder is None:
         return decoder
     return model.parts.encoder.inputs | {"encoder_outputs", *(f"decoder_{name}" for name in decoder)}
-
-
-def _warn_of_dropout(modules: list[nn.Module | None]) -> None:
-    layers = (layer for module in modules if module is not None for layer in module.modules())
-    if any(layer.training and _drops_out(layer) for layer in layers):
-        warnings.warn(
-            "The module is in train mode, so dropout makes its output random. Call `.eval()` on it first.", stacklevel=3
-        )
-
-
-def _drops_out(layer: nn.Module) -> bool:
-    rates = [value for name, value in vars(layer).items() if "drop" in name]
-    if "Dropout" in type(layer).__name__:
-        rates.append(getattr(layer, "p", 0.0))
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)

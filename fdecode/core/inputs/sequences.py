@@ -40,11 +40,13 @@ class SequenceReader:
     def read(self, ids: object, mask: object, embeds: object, batch: int = 1) -> TokenSequence:
         with torch.enable_grad():  # as in `aligned_embeds`
             embeds = None if embeds is None else self._embeds(embeds)
-        ids, present = self._ids(ids, embeds, batch)
+        is_list, (ids, present) = isinstance(ids, list | tuple | range), self._ids(ids, embeds, batch)
         if mask is not None:
             real = self._mask(mask, ids, present)
+        elif self.infer_mask and embeds is None:
+            real = self._listed(ids, present) if is_list else ids != self.filler
         else:
-            real = present & (ids != self.filler) if self.infer_mask and embeds is None else present
+            real = present
         if not is_readable(real) or not is_readable(ids):
             raise DecodeError(
                 f"`init` checks and aligns `{self.prefix}input_ids` by their values, which `vmap` and `torch.compile` "
@@ -56,6 +58,15 @@ class SequenceReader:
             raise DecodeError(f"`{self.prefix}attention_mask` {cause} row {masked.tolist().index(True)}.")
         sequence = TokenSequence(ids, real, embeds)
         return self._with_start_token(sequence, empty) if empty.any() else sequence
+
+    def _listed(
+        self, ids: Int[Tensor, "batch width"], present: Bool[Tensor, "batch width"]
+    ) -> Bool[Tensor, "batch width"]:
+        """Lists have no padding inside them. Only equally long ones may have some at their ends."""
+        if not is_readable(ids) or not present.all():
+            return present
+        others = ids != self.filler
+        return (others.cumsum(1) > 0) & (others.flip(1).cumsum(1).flip(1) > 0)
 
     def _embeds(self, value: object) -> Float[Tensor, "batch width hidden"]:
         name = f"{self.prefix}inputs_embeds"

@@ -69,7 +69,6 @@ def combine(rule: LogitsRule, *models: Model) -> Model:
         locate=first.parts.locate,
         placeholders=first.parts.placeholders,
         prompt_vocab_size=_least(model.parts.prompt_vocab_size or model.vocab_size for model in models),
-        stable_positions=_least(model.parts.stable_positions for model in models),
         attentions_refusal=first.parts.attentions_refusal,
     )
     return amend(
@@ -129,7 +128,7 @@ class _AllEncoders:
         results = []
         for model in self.models:
             assert model.parts.encoder is not None
-            with model.weights.watching_hooks():
+            with model.weights.watching():
                 results.append(model.parts.encoder.fn(**inputs))
             inputs = {name: value for name, value in inputs.items() if name not in _RECORDING}
         return tuple(outputs for outputs, _ in results), results[0][1]
@@ -148,10 +147,17 @@ class _AllWeights:
         members = tuple(each.version() for each in self.members)
         adapters = tuple(name for each in members for name in each.adapters)
         rules = self.rule, *(rule for each in members for rule in each.rules)
-        return WeightsVersion(f"{len(members)} combined", adapters=adapters, members=members, rules=rules)
+        random = next((each.random for each in members if each.random), None)
+        return WeightsVersion(
+            f"{len(members)} combined", adapters=adapters, random=random, members=members, rules=rules
+        )
 
     def placement(self) -> Hashable:
         return tuple(each.placement() for each in self.members)
 
-    def watching_hooks(self) -> AbstractContextManager[object]:
+    def checksum(self) -> Hashable | None:
+        checksums = tuple(each.checksum() for each in self.members)
+        return None if None in checksums else checksums
+
+    def watching(self) -> AbstractContextManager[object]:
         return nullcontext()  # each member's call watches its own

@@ -50,6 +50,13 @@ class Head(NamedTuple):
     logits_of: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]]
 
 
+class Rescaling(NamedTuple):
+    """A RoPE whose frequencies change, for all of a row's tokens, once the row is longer than `after`."""
+
+    after: int
+    by_length: bool  # and then again with every further token
+
+
 @runtime_checkable
 class Adapters(Protocol):
     """A model's adapters, if each row may have another."""
@@ -93,7 +100,7 @@ class ModelParts:
     placeholders: Mapping[str, int] = field(default_factory=dict)  # the id that stands for each modality
     adapters: Adapters | None = None
     prompt_vocab_size: int | None = None  # the ids that a prompt may hold, if more than those that it predicts
-    stable_positions: int | None = None  # the length past which it rescales its positions
+    rescaling: Rescaling | None = None
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
     freedom: Callable[[bool], Freedom] | None = None  # given whether the call is to leave a cache with a graph
     method: object = None  # for a snapshot, how it was made

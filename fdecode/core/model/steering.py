@@ -1,8 +1,8 @@
 """Tell hooks that steer a model from those that only look on, by what they do when it runs."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain, compress
 from typing import TypeAlias
 
@@ -11,13 +11,15 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree, global_forward_hooks, own_forward_hooks, tree_leaves, update_count
+from fdecode.core.model.code import only_collects
 from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.serials import serial
 from fdecode.core.model.updates import is_plain
+from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher
 
 Hook: TypeAlias = Callable[..., PyTree]
 HookKey: TypeAlias = tuple[Hashable, ...]
-"""Where a hook is and which function it is, so that it is the same when it is registered again."""
+"""Where a hook is and which function it is, so that it is the same when registered again. Last, `only_collects`."""
 
 _WATCHED = "fdecode_watched"
 _steering: set[HookKey] = set()
@@ -29,42 +31,67 @@ def is_idle(hook: object) -> bool:
     return name.startswith(("transformers.utils.output_capturing ", "transformers.modeling_utils make_inputs_require"))
 
 
-def hooks_on(layers: Layers) -> frozenset[HookKey]:
-    return frozenset(key for key, *_ in _hooks(layers))
-
-
-def any_steers(keys: frozenset[HookKey]) -> bool:
+def any_steers(keys: Set[Hashable]) -> bool:
     """Whether one of these hooks has ever changed what it was given."""
     return not _steering.isdisjoint(keys)
 
 
-@contextmanager
-def watching(layers: Layers) -> Iterator[None]:
-    """In this context each hook is called as ever, and noted if it changes anything."""
-    swapped = []
-    try:
-        for key, hooks, handle, hook, is_before in _hooks(layers):
-            if key not in _steering and hooks.get(handle) is hook:  # another thread may be watching it already
-                swapped.append((hooks, handle, hook))
-                hooks[handle] = _watched(key, hook, is_before)
-        yield
-    finally:
-        for hooks, handle, hook in swapped:
-            if handle in hooks:  # it may have removed itself
-                hooks[handle] = hook
+def any_may_steer(keys: Set[HookKey]) -> bool:
+    """Whether one of them has, or has code that could."""
+    return any_steers(keys) or not all(key[-1] for key in keys)
 
 
-def _hooks(layers: Layers) -> Iterator[tuple[HookKey, dict[int, Hook], int, Hook, bool]]:
-    kinds = [*global_forward_hooks(), *chain.from_iterable(map(own_forward_hooks, layers.attributes))]
-    for place, hooks in compress(enumerate(kinds), kinds):
+class Hooks:
+    """The forward hooks on some layers, and those on all modules."""
+
+    def __init__(self, layers: Layers | None = None) -> None:
+        self.layers, self.keys = layers, frozenset[HookKey]()
+        self.watcher = Watcher(None, {})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Hooks, (self.layers,)
+
+    def read(self) -> tuple[frozenset[HookKey], Readings]:
+        """Which there are now, and what they hold."""
+        if not (hooks := {key: hook for key, _, _, hook, _ in _hooks(self.layers)}) and not self.keys:
+            return self.keys, NO_READINGS
+        if hooks.keys() != self.keys:
+            self.watcher, self.keys = Watcher(None, hooks, self.layers.layers if self.layers else ()), frozenset(hooks)
+        return self.keys, self.watcher.read()
+
+    def watching(self) -> AbstractContextManager[object]:
+        """In this context each hook is called as ever, and noted if it changes anything."""
+        return self._watching() if self.keys else nullcontext()
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        swapped, is_compiled = [], self.layers is not None and self.layers.is_compiled()
+        try:
+            for key, hooks, handle, hook, is_before in _hooks(self.layers):
+                if is_compiled:  # wrapping it would compile the module anew, so its code must tell
+                    _steering.update(() if key[-1] else [key])
+                elif key not in _steering and hooks.get(handle) is hook:  # another thread may be watching it already
+                    swapped.append((hooks, handle, hook))
+                    hooks[handle] = _watched(key, hook, is_before)
+            with self.watcher:
+                yield
+        finally:
+            for hooks, handle, hook in swapped:
+                if handle in hooks:  # it may have removed itself
+                    hooks[handle] = hook
+
+
+def _hooks(layers: Layers | None) -> Iterator[tuple[HookKey, dict[int, Hook], int, Hook, bool]]:
+    kinds = [*global_forward_hooks(), *chain.from_iterable(map(own_forward_hooks, layers.attributes if layers else ()))]
+    for place, hooks in compress(enumerate(kinds), kinds) if any(kinds) else ():
         is_before, seen = place % 2 == 0, []
         # PEFT moves a layer down to `base_layer` when it adds an adapter.
-        path = layers.paths[place // 2 - 1].replace(".base_layer", "") if place > 1 else None
+        path = layers.paths[place // 2 - 1].replace(".base_layer", "") if layers and place > 1 else None
         for handle, found in list(hooks.items()):
             if not is_idle(hook := getattr(found, "__dict__", {}).get(_WATCHED, found)):
                 parts = map(serial, (getattr(hook, "__self__", hook), getattr(hook, "__func__", hook)))
                 seen.append(key := (path, is_before, *(-handle if part is None else part for part in parts)))
-                yield (*key, seen.count(key)), hooks, handle, hook, is_before
+                yield (*key, seen.count(key), only_collects(hook)), hooks, handle, hook, is_before
 
 
 def _watched(key: HookKey, hook: Hook, is_before: bool) -> Hook:

@@ -5,6 +5,7 @@ torch counts a tensor's in-place updates, but not those of a fused optimizer, no
 
 import ctypes
 import functools
+import hashlib
 import math
 import zlib
 from collections.abc import Sequence
@@ -65,6 +66,26 @@ class Updates:
             views = [_spread_view(each, count) for each in self.sampled if each.is_cpu and each.data_ptr()]
             self.samples = addresses, views
         return zlib.crc32(b"".join(map(np.ndarray.tobytes, views)))
+
+
+def checksum_of(tensors: Sequence[Shaped[Tensor, "..."]]) -> bytes | None:
+    """Of all their values, read once by a product with a fixed vector. None if one hides its values."""
+    sums = []
+    for tensor in (each.data for each in tensors):
+        if not is_plain(tensor):
+            return None
+        rows = torch.atleast_2d(tensor).flatten(1)
+        if rows.is_floating_point() and rows.element_size() > 1:
+            with torch.autocast(rows.device.type, enabled=False):
+                sums.append((rows @ _irregular(rows.shape[1], rows.dtype, rows.device)).view(torch.uint8))
+        else:
+            sums.append(rows.contiguous().view(torch.uint8).sum(1).view(torch.uint8))
+    return hashlib.sha256(torch.cat([each.to(sums[0].device) for each in sums]).cpu().numpy()).digest() if sums else b""
+
+
+@functools.lru_cache(64)
+def _irregular(size: int, dtype: torch.dtype, device: torch.device) -> Shaped[Tensor, "size"]:
+    return (torch.rand(size, generator=torch.Generator().manual_seed(0), device="cpu") + 0.5).to(device, dtype)
 
 
 def is_plain(tensor: Shaped[Tensor, "..."]) -> bool:

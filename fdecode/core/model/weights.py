@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 
+from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import is_sharded, uncompiled
 from fdecode.core.model import steering
 from fdecode.core.model.adapted import adapted_layers
+from fdecode.core.model.code import library_of
 from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.skeleton import identity_of, outside_vmap, skeleton_of, tensors_among
-from fdecode.core.model.updates import Updates
+from fdecode.core.model.updates import Updates, checksum_of
+from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher
 
 
 class WeightsVersion(NamedTuple):
@@ -27,6 +30,9 @@ class WeightsVersion(NamedTuple):
     adapters: tuple[str, ...] = ()  # those that are on
     switches: int = 0  # a hash of where they act
     hooks: frozenset[steering.HookKey] = frozenset()
+    captured: Readings = NO_READINGS  # of what those hooks hold
+    settings: Readings = NO_READINGS  # of its buffers, config, attributes and code
+    random: str | None = None  # a layer that train mode now makes random
     contents: str | None = None  # a hash of all weights and settings, which only a snapshot can afford
     members: tuple[WeightsVersion, ...] = ()  # of a combined model
     rules: tuple[str, ...] = ()  # which bear on its logits, and not on its cache
@@ -44,18 +50,35 @@ class WeightsVersion(NamedTuple):
         theirs = dict(other.held)
         if any(theirs[name] != own for name, own in self.held if name in theirs):
             return "an adapter has been updated, scaled or replaced"
-        if self._steers_beyond(other) or other._steers_beyond(self):
+        if steering.any_steers(self.hooks ^ other.hooks):
             return "a hook that changes activations has been added or removed"
+        for hook, name in self.captured.changed(other.captured):
+            if steering.any_steers({hook}):
+                return f"`{name}` has changed, which a hook that changes activations reads"
+        if changed := self.settings.changed(other.settings):
+            return f"`{changed[0][1]}` has changed"
         is_updated = self.updates != other.updates or len({self.contents, other.contents} - {None}) > 1
         return "they have been updated" if is_updated else None
 
-    def _steers_beyond(self, other: WeightsVersion) -> bool:
-        """A snapshot's hooks run unwatched, so any of them may steer."""
-        own = self.hooks - other.hooks
-        return steering.any_steers(own) if self.contents is None else bool(own)
-
     def matches(self, other: WeightsVersion) -> bool:
         return self.difference(other) is None
+
+    def still_holds(self, now: WeightsVersion) -> bool:
+        """Whether a call would give the same `now`. A hook that is new may steer, which only a call can show."""
+        if self is now:
+            return True
+        same_members = all(map(WeightsVersion.still_holds, self.members, now.members))
+        return same_members and not self.random and not self.lacks_hooks_of(now) and self.matches(now)
+
+    def lacks_hooks_of(self, now: WeightsVersion) -> bool:
+        return bool(now.hooks) and steering.any_may_steer(now.hooks - self.hooks)
+
+    def check_not_random(self) -> None:
+        if self.random is not None:
+            raise DecodeError(
+                f"The module is in train mode, in which its layer `{self.random}` makes the logits random or dependent "
+                "on the batch. Call `.eval()` on it to decode, or set its dropout to 0."
+            )
 
 
 @runtime_checkable
@@ -70,27 +93,65 @@ class Weights(Protocol):
     def placement(self) -> Hashable:
         """Their type and device."""
 
-    def watching_hooks(self) -> AbstractContextManager[object]:
-        """The context for a model call, after which `version` knows which hooks steer."""
+    def checksum(self) -> Hashable | None:
+        """Of every value, at about the cost of a decode step. None if the model may read what nobody can check."""
+
+    def watching(self) -> AbstractContextManager[object]:
+        """The context for a model call. Afterwards `version` knows which hooks steer, and what is scratch space."""
         ...
 
 
 @dataclass(frozen=True)
 class FixedWeights:
-    """Those of a snapshot, or of a bare function, which stands for its own."""
+    """Those of a snapshot. Only its hooks can change what it does, since it shares those with the user."""
 
     fixed: WeightsVersion
     size: int = 0
     placed: Hashable = None
+    hooks: steering.Hooks = field(default_factory=steering.Hooks)
 
     def version(self) -> WeightsVersion:
-        return self.fixed
+        keys, captured = self.hooks.read()
+        return self.fixed._replace(hooks=keys, captured=captured) if keys else self.fixed
 
     def placement(self) -> Hashable:
         return self.placed
 
-    def watching_hooks(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    def checksum(self) -> Hashable | None:
+        return None if self.hooks.read()[0] else ()
+
+    def watching(self) -> AbstractContextManager[object]:
+        return self.hooks.watching()
+
+
+class FunctionWeights:
+    """Those of a bare function, as far as its closure and the globals that it names show them."""
+
+    size = 0
+
+    def __init__(self, function: object) -> None:
+        self.function, self.watcher = function, Watcher(None, {None: function})
+        self.identity = identity_of([function])
+        self.latest = WeightsVersion(self.identity, settings=self.watcher.readings)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FunctionWeights, (self.function,)
+
+    def version(self) -> WeightsVersion:
+        if torch.compiler.is_compiling():
+            return WeightsVersion(self.identity, None)
+        if (settings := self.watcher.read()) is not self.latest.settings:
+            self.latest = WeightsVersion(self.identity, settings=settings)
+        return self.latest
+
+    def placement(self) -> Hashable:
+        return None
+
+    def checksum(self) -> Hashable | None:
+        return None
+
+    def watching(self) -> AbstractContextManager[object]:
+        return nullcontext() if torch.compiler.is_compiling() else self.watcher
 
 
 class _Survey:
@@ -101,6 +162,7 @@ class _Survey:
         self.parameters, self.adapted = self.layers.parameters(), list(adapted_layers(self.layers.layers))
         self.identity = identity_of(skeleton if self.parameters else [module, *skeleton])
         self.updates = Updates(tensors_among(skeleton), spot_checks=spot_checks)
+        self.hooks, self.settings = steering.Hooks(self.layers), Watcher(self.layers, {}, self.layers.layers)
         self.adapters: dict[str, tuple[str, Updates]] = {}
         for name in sorted({name for layer in self.adapted for name in layer.held}):
             tensors = tensors_among(each for layer in self.adapted for each in layer.held.get(name, ()))
@@ -109,8 +171,16 @@ class _Survey:
     def version(self) -> WeightsVersion:
         held = tuple((name, self._reading_of(name)) for name in self.adapters)
         acting = tuple(how for layer in self.adapted for how in layer.acting())
-        on, hooks = tuple(sorted(dict(acting))), steering.hooks_on(self.layers)
-        return WeightsVersion(self.identity, self.updates.read(), held, on, hash(acting), hooks)
+        on, hooks, settings = tuple(sorted(dict(acting))), self.hooks.read(), self.settings.read()
+        return WeightsVersion(
+            self.identity, self.updates.read(), held, on, hash(acting), *hooks, settings, self.random()
+        )
+
+    def random(self) -> str | None:
+        for path, layer in self.settings.random_layers.items():
+            if layer.training:
+                return path
+        return None
 
     def _reading_of(self, adapter: str) -> Hashable:
         identity, updates = self.adapters[adapter]
@@ -134,7 +204,7 @@ class LiveWeights:
     def version(self) -> WeightsVersion:
         survey = self.survey
         if torch.compiler.is_compiling():
-            return WeightsVersion(survey.identity, None)
+            return WeightsVersion(survey.identity, None, random=survey.random())
         layers = survey.layers
         if not layers.is_current() or not (self.is_sharded or are_same(layers.parameters(), survey.parameters)):
             self.survey = survey = _Survey(self.module, spot_checks=not self.is_sharded)
@@ -143,12 +213,28 @@ class LiveWeights:
     def placement(self) -> Hashable:
         return tuple((each.dtype, each.device) for each in self.survey.updates.parameters[:1])
 
-    def watching_hooks(self) -> AbstractContextManager[object]:
+    def checksum(self) -> Hashable | None:
         layers = self.survey.layers
-        return nullcontext() if torch.compiler.is_compiling() or layers.is_compiled() else steering.watching(layers)
+        forwards = (own["forward"] for own in layers.attributes if "forward" in own)
+        is_patched = not all(library_of(getattr(each, "func", getattr(each, "__func__", each))) for each in forwards)
+        if self.is_sharded or is_patched or self.survey.hooks.read()[0]:
+            return None
+        return checksum_of([*self.module.parameters(), *self.survey.settings.tensors])
+
+    def watching(self) -> AbstractContextManager[object]:
+        if torch.compiler.is_compiling():
+            return nullcontext()
+        survey = self.survey
+        return _both(survey.settings, survey.hooks.watching()) if survey.hooks.keys else survey.settings
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[object], inner: AbstractContextManager[object]) -> Iterator[None]:
+    with outer, inner:
+        yield
 
 
 def weights_of(owner: object) -> Weights:
     """The weights of a module, of a module's method, or of any other callable."""
     owner = uncompiled(getattr(owner, "__self__", owner))
-    return LiveWeights(owner) if isinstance(owner, nn.Module) else FixedWeights(WeightsVersion(identity_of([owner])))
+    return LiveWeights(owner) if isinstance(owner, nn.Module) else FunctionWeights(owner)

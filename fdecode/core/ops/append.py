@@ -16,8 +16,8 @@ from fdecode.core.base.tracing import host_array, on_host
 from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.tracking import observed
 from fdecode.core.state.embeds import embedding_size
-from fdecode.core.state.per_token import EMBEDDED, EMBEDS, extended, write
-from fdecode.core.state.record import map_per_token
+from fdecode.core.state.per_token import EMBEDDED, RAW, extended, write
+from fdecode.core.state.record import map_per_token, with_more_embeds
 from fdecode.core.state.state import Finish, State, check_state, mark_sizes
 
 _FAILED, _STOP = int(Finish.FAILED), int(Finish.STOP)
@@ -104,7 +104,7 @@ def _as_scores(state: State, logits: TensorLike | None, count: int) -> Shaped[Te
     expected = (state.batch_size, count, state.vocab_size)
     if logits.shape != expected and (count != 1 or logits.shape != expected[::2]):
         raise DecodeError(f"`logits` must have scores for each token, {list(expected)}; got {list(logits.shape)}.")
-    return None if state.record.raw_logprobs is None or logits is state.logits else logits.reshape(expected)
+    return None if RAW not in state.record.per_token or logits is state.logits else logits.reshape(expected)
 
 
 def _as_embeds(state: State, embeds: TensorLike | None, count: int) -> Float[Tensor, "batch n hidden"] | None:
@@ -158,11 +158,19 @@ def _appended(state: State, block: _Block) -> State:
     if record.per_token or block.embeds is not None:
         takes = torch.ones_like(input_ids, dtype=torch.bool) if takes is None else takes
         values = observed(state, input_ids, takes, block.scores)
-        values |= {} if block.embeds is None else {EMBEDS: block.embeds, EMBEDDED: takes}
+        if block.embeds is not None:
+            record, values[EMBEDDED] = with_more_embeds(record, block.embeds, takes), takes
         per_token = extended(record.per_token, state.new_ids.shape[1], state.new_length, values, takes)
         record = evolve(record, per_token=per_token)
     return evolve(
-        state, new_ids=new_ids, new_length=new_length, finish_reason=reason, record=record, logits=None, cache=cache
+        state,
+        new_ids=new_ids,
+        new_length=new_length,
+        finish_reason=reason,
+        record=record,
+        logits=None,
+        logits_version=None,
+        cache=cache,
     )
 
 

@@ -15,8 +15,8 @@ from fdecode.core.ops.noise import later_keys
 from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.turns import first_as_prompt
 from fdecode.core.state.embeds import embeds_at
-from fdecode.core.state.per_token import EMBEDS, ON_DEMAND, masked
-from fdecode.core.state.record import map_per_token
+from fdecode.core.state.per_token import ON_DEMAND, masked
+from fdecode.core.state.record import gathered, spread_out
 from fdecode.core.state.state import State, check_state, inserted_count
 
 _OF_ROWS = ("new_ids", "new_length", "finish_reason")
@@ -32,7 +32,7 @@ def completion_of(state: State) -> Completion:
     {'new_ids': tensor([[5]]), 'new_length': tensor([1]), 'finish_reason': tensor([0])}
     """
     check_state(state)
-    return {name: getattr(state, name) for name in _OF_ROWS} | state.record.per_token
+    return {name: getattr(state, name) for name in _OF_ROWS} | spread_out(state.record)
 
 
 def with_completion(state: State, completion: Completion) -> State:
@@ -50,12 +50,14 @@ def with_completion(state: State, completion: Completion) -> State:
     if not isinstance(completion, dict):
         raise DecodeError(f"`completion` must come from `fd.extend.completion_of`, got {describe(completion)}.")
     rows = {name: tensor.shape[0] for name, tensor in completion.items() if name not in ON_DEMAND}
-    if rows != (expected := {name: state.batch_size for name in completion_of(state) if name not in ON_DEMAND}):
+    if rows != (
+        expected := {name: state.batch_size for name in (*_OF_ROWS, *state.record.per_token) if name not in ON_DEMAND}
+    ):
         raise DecodeError(f"`completion` must have these tensors with this many rows: {expected}; got {rows}.")
     ids, length, reason = (completion[name] for name in _OF_ROWS)
     mask = first_columns(length, ids.shape[1])
     per_token = {name: masked(values, mask) for name, values in completion.items() if name not in _OF_ROWS}
-    record = evolve(state.record, per_token=per_token)
+    record = gathered(state.record, per_token)
     new = evolve(state, new_ids=ids.where(mask, state.pad), new_length=length, record=record, logits=None)
     budget = state.max_new_tokens - inserted_count(state) + inserted_count(new)
     if on_host(length) and (length > budget).any():
@@ -68,7 +70,7 @@ def with_completion(state: State, completion: Completion) -> State:
 def _agreeing(old: State, new: State) -> Int[Tensor, "batch"]:
     """For how many new tokens the model would be given the same."""
     count = common_prefix(old.new_ids, new.new_ids, old.new_length.minimum(new.new_length))
-    if not any(EMBEDS in each.record.per_token for each in (old, new)):
+    if old.record.embeds is None and new.record.embeds is None:
         return count
     index = old.prompt.length[:, None] + torch.arange(old.new_ids.shape[1], device=old.device)
     first, second = embeds_at(old, index), embeds_at(new, index)
@@ -99,6 +101,7 @@ def completion_from(state: State, start: TensorLike) -> State:
         raise DecodeError(f"`start` is past the {int(state.new_length[length.argmin()])} new tokens of a row.")
     width = int(length.max()) if on_host(length) else state.new_ids.shape[1]
     columns, mask = start[:, None] + torch.arange(width, device=state.device), first_columns(length, width)
+    per_token = {name: masked(take_columns(values, columns), mask) for name, values in spread_out(state.record).items()}
     return evolve(
         state,
         prompt=first_as_prompt(state, state.prompt.length + start),
@@ -106,5 +109,5 @@ def completion_from(state: State, start: TensorLike) -> State:
         new_length=length,
         max_new_tokens=state.max_new_tokens - start,
         key=later_keys(state.key, start),
-        record=map_per_token(state.record, lambda values: masked(take_columns(values, columns), mask)),
+        record=gathered(state.record, per_token),
     )

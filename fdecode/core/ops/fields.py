@@ -7,6 +7,7 @@ import torch
 from fdecode.core.base.convert import TensorLike, as_tensor
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.shapes import take_columns
 from fdecode.core.model.model import Model, check_model
 from fdecode.core.state.per_token import LOGPROBS
 from fdecode.core.state.prompt import EncoderState
@@ -38,23 +39,26 @@ def with_logits(state: State, logits: TensorLike | None) -> State:
     """
     check_state(state)
     if logits is None:
-        return evolve(state, logits=None)
+        return evolve(state, logits=None, logits_version=None)
     logits = as_tensor(logits, "logits", state.device)
     if logits.shape != (shape := (state.batch_size, state.vocab_size)) or logits.is_complex():
         raise DecodeError(f"`logits` must be scores of shape [batch, vocab], {list(shape)}; got {describe(logits)}.")
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
-    return evolve(state, logits=zero_finished(logits, state))
+    return evolve(state, logits=zero_finished(logits, state), logits_version=None)
 
 
 def without_cache(state: State) -> State:
-    """The same rows, holding no cache. The next model call recomputes it.
+    """The same rows, holding no cache, so that any weights can go on from them.
 
-    The state keeps its logits. To go on under other weights, drop those too, with `with_logits(state, None)`.
+    The next model call recomputes the cache, and an encoder's output. The state keeps its logits, which `forward`
+    computes again if it notices that the weights have changed. `with_logits(state, None)` drops them for certain.
 
     >>> fd.without_cache(fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))).cache is None
     True
     """
     check_state(state)
+    if (encoder := state.prompt.encoder) is not None and encoder.version is not None:
+        state = evolve(state, prompt=evolve(state.prompt, encoder=evolve(encoder, must_rerun=True)))
     return evolve(state, cache=None)
 
 
@@ -80,11 +84,12 @@ def with_extras(state: State, /, **tensors: TensorLike | None) -> State:
 def with_record(model: Model, state: State, record: str | Iterable[str]) -> State:
     """The state, recording just these kinds from now on, as in `init`. `state.record.kinds` has the present ones.
 
-    What it no longer records is dropped, and its tracks stay. Tokens from before "logprobs" was switched on have NaN.
+    What it no longer records is dropped, and its tracks stay. Tokens from before "logprobs" was switched on have
+    none, and so leave `generated_mask`.
 
     >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=2), [1])
-    >>> fd.extend.with_record(counter, state, "logprobs").record.raw_logprobs
-    tensor([[nan]])
+    >>> fd.extend.with_record(counter, state, "logprobs").generated_mask
+    tensor([[False]])
     """
     check_model(model)
     check_state(state)
@@ -95,7 +100,29 @@ def with_record(model: Model, state: State, record: str | Iterable[str]) -> Stat
         per_token = {name: values for name, values in per_token.items() if name not in LOGPROBS}
     elif state.record.raw_logprobs is None:
         per_token = per_token | dict.fromkeys(LOGPROBS, torch.where(state.generated_mask, torch.nan, 0))
-    return evolve(state, record=Record(kinds, state.record.trackers, per_token, **fields))
+    return evolve(state, record=Record(kinds, state.record.trackers, per_token, state.record.embeds, **fields))
+
+
+def with_last_hidden_states(state: State, source: State) -> State:
+    """The state with the hidden states of just each row's last token, as a decode step would have recorded them.
+
+    `source` has the same rows, and has recorded those tokens among others, as a result of `fd.forward_each` has.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = fd.wrap(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)).eval())
+    >>> ahead = fd.forward_each(model, fd.init(model, [[1]], max_new_tokens=3, record="hidden_states"), [[2, 3]])
+    >>> fd.extend.with_last_hidden_states(ahead[1], ahead[2]).record.positions.tolist()
+    [[1]]
+    """
+    check_state(state)
+    check_state(source)
+    layers, positions = source.record.hidden_states, source.record.positions
+    if layers is None or positions is None or source.batch_size != state.batch_size:
+        raise DecodeError("`source` must have the rows of `state`, and their recorded hidden states.")
+    found, column = (positions == state.length[:, None] - 1).max(1, keepdim=True)
+    own = tuple(take_columns(each[:, -positions.shape[1] :], column.to(each.device)) for each in layers)
+    positions = positions.gather(1, column).where(found, -1)
+    return evolve(state, record=evolve(state.record, hidden_states=own, positions=positions))
 
 
 def tokens_only(state: State) -> State:
@@ -115,5 +142,6 @@ def tokens_only(state: State) -> State:
         text = {name: value for name, value in encoder.inputs.items() if name in ("input_ids", "attention_mask")}
         encoder = EncoderState(text, None, None)
     prompt = evolve(prompt, embeds=None, embeds_index=None, media=(), inputs={}, encoder=encoder, stripped=stripped)
-    record = record if record.trackers else Record(record.kinds, (), record.per_token)  # a track may read activations
+    # A track may read activations.
+    record = record if record.trackers else Record(record.kinds, (), record.per_token, record.embeds)
     return evolve(state, prompt=prompt, record=record, cache=None)

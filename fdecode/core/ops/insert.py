@@ -21,7 +21,7 @@ def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) 
 
     `tokens` has a row for each row of the state: lists of any lengths, or a padded tensor with its `mask`. They spend
     none of the budget: `max_new_tokens` grows with `new_length`, and `rewind` undoes both. They meet no eos or stop,
-    and reopen a row that one had ended. A row is unchanged if it is given none, has failed or has no budget left.
+    and reopen a row that one had ended, if it has any budget left. A row that is given none or has failed is unchanged.
 
     >>> state = fd.append(fd.init(counter, [[0], [0]], max_new_tokens=2, eos_token_id=1), [1, 1])
     >>> state = fd.greedy_step(counter, fd.insert(state, [[5, 6], []]))
@@ -33,7 +33,7 @@ def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) 
         return state
     tokens, mask = as_rows(state, tokens, mask)
     check_vocabulary(tokens.where(mask, 0), "tokens", state.vocab_size)
-    takes = mask & ((state.finish_reason != int(Finish.FAILED)) & (state.new_length < state.max_new_tokens))[:, None]
+    takes = mask & (state.finish_reason != int(Finish.FAILED))[:, None]
     count = takes.sum(1)
     if is_readable(count) and not count.any():
         return state
@@ -45,7 +45,9 @@ def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) 
         new_ids=write(state.new_ids, state.new_length, tokens, takes, state.pad),
         new_length=state.new_length + count,
         max_new_tokens=budget,
-        finish_reason=state.finish_reason.where(count == 0, 0),
+        finish_reason=state.finish_reason.where(
+            count == 0, (state.new_length >= state.max_new_tokens) * int(Finish.LENGTH)
+        ),
         record=evolve(state.record, per_token=per_token),
         logits=None,
         cache=state.cache and state.cache.forget_after(state.length),

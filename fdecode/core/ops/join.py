@@ -10,6 +10,7 @@ from fdecode.core.base.pytrees import evolve, tensors_in
 from fdecode.core.base.shapes import stack_padded
 from fdecode.core.base.torch_internals import PyTree, tree_map
 from fdecode.core.cache.cache import join_or_blank
+from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state import per_token
 from fdecode.core.state.embeds import embedding_size
 from fdecode.core.state.media import Media
@@ -41,16 +42,23 @@ def concat_rows(states: Iterable[State]) -> State:
         return first
     states = _ready_for_media(states)
     _check_alike(states)
-    pad = int(first.pad)
+    pad, version = int(first.pad), next((each.logits_version for each in states if each.logits_version), None)
+    logits = _joined(states, "logits") if all(_agree(version, each.logits_version) for each in states) else None
     return evolve(
         first,
         **{name: _joined(states, name) for name in ("new_length", "max_new_tokens", "finish_reason", "key", "extras")},
         new_ids=_joined(states, "new_ids", filler=pad),
-        logits=_joined(states, "logits"),
+        logits=logits,
+        logits_version=None if logits is None else version,
         prompt=_joined_prompt([state.prompt for state in states], pad),
         record=_joined_record(states),
         cache=join_or_blank([state.cache for state in states], [state.batch_size for state in states]),
     )
+
+
+def _agree(first: WeightsVersion | None, second: WeightsVersion | None) -> bool:
+    """Whether one version can stand for what was computed under both."""
+    return first is None or second is None or (first.rules == second.rules and second.still_holds(first))
 
 
 def _ready_for_media(states: list[State]) -> list[State]:
@@ -113,6 +121,12 @@ def _joined_record(states: Sequence[State]) -> Record:
     # The tokens of the last `forward` are right-aligned, and an encoder's are left-aligned.
     last, first = ("hidden_states", "attentions", "cross_attentions"), ("encoder_hidden_states", "encoder_attentions")
     fields = {name: _joined(records, name, left=name in last) for name in (*first, *last)}
+    if (some := next((each.embeds for each in records if each.embeds is not None), None)) is not None:
+        own = (
+            some.new_zeros(state.batch_size, 1, 1) if state.record.embeds is None else state.record.embeds
+            for state in states
+        )
+        fields["embeds"] = stack_padded(list(own))
     return evolve(records[0], **fields, per_token=values, positions=_joined(records, "positions", left=True, filler=-1))
 
 
@@ -164,4 +178,5 @@ def _joined_encoder(encoders: Sequence[EncoderState]) -> EncoderState:
     first, *others = (encoder.version for encoder in encoders)
     if not all(first.matches(other) if first and other else first is other for other in others):
         raise DecodeError("`states` were encoded by different weights, so they cannot share a batch.")
-    return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), first)
+    must_rerun = any(each.must_rerun or not _agree(first, each.version) for each in encoders)
+    return EncoderState(_joined(encoders, "inputs"), _joined(encoders, "outputs"), first, must_rerun)

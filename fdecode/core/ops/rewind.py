@@ -39,12 +39,14 @@ def rewind(state: State, n: TensorLike) -> State:
             return state
     kept = first_columns(length, state.new_ids.shape[1])
     budget, inserted = state.max_new_tokens, state.record.per_token.get(INSERTED)
+    budget = budget if inserted is None else budget - (inserted & ~kept).sum(1)
+    reason = state.finish_reason.where(n == 0, (length >= budget) * int(Finish.LENGTH))
     shortened = evolve(
         state,
         new_ids=state.new_ids.where(kept, state.pad),
         new_length=length.clamp(min=0),
-        max_new_tokens=budget if inserted is None else budget - (inserted & ~kept).sum(1),
-        finish_reason=state.finish_reason.where(n == 0, 0).where(length >= 0, int(Finish.FAILED)),
+        max_new_tokens=budget,
+        finish_reason=reason.where(length >= 0, int(Finish.FAILED)),
         record=map_per_token(state.record, lambda values: masked(values, kept)),
         logits=None,
         cache=None if state.cache is None else state.cache.forget_after(state.prompt.length + length),

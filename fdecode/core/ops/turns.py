@@ -19,7 +19,7 @@ from fdecode.core.base.tracing import is_readable
 from fdecode.core.ops.noise import next_turn_keys
 from fdecode.core.state.embeds import embedded_parts
 from fdecode.core.state.host import device_copy, host_copy
-from fdecode.core.state.per_token import EMBEDS, ON_DEMAND
+from fdecode.core.state.per_token import ON_DEMAND
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.state import State, check_state
 
@@ -90,7 +90,7 @@ def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
         prompt=first_as_prompt(state, length.minimum(state.length)),
         new_ids=state.new_ids[:, :0],
         new_length=torch.zeros_like(length),
-        record=evolve(state.record, per_token=per_token),
+        record=evolve(state.record, per_token=per_token, embeds=None),
         logits=None,
         cache=None if state.cache is None else state.cache.forget_after(length),
     )
@@ -113,7 +113,7 @@ def _with_first_embeds(state: State, length: Int[Tensor, "batch"]) -> Prompt:
     if not (parts := embedded_parts(state)):
         return prompt
     index = torch.cat([part.at.where(part.at < length[:, None], -1) for part in parts], dim=1)
-    if EMBEDS not in state.record.per_token:
+    if state.record.embeds is None:
         return evolve(prompt, embeds_index=index)
     if is_readable(index) and not (index >= 0).any():
         without_ids = prompt.embeds_length if prompt.stripped else None  # `tokens_only` keeps that count

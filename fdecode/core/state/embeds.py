@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from fdecode.core.base.shapes import take_columns
-from fdecode.core.state.per_token import EMBEDDED, EMBEDS
+from fdecode.core.base.shapes import align_left, take_columns
+from fdecode.core.state.per_token import EMBEDDED
 from fdecode.core.state.state import State
 
 
@@ -31,10 +31,11 @@ def embedded_parts(state: State) -> list[Embedded]:
     prompt, per_token, parts = state.prompt, state.record.per_token, []
     if prompt.embeds is not None and prompt.embeds_index is not None:
         parts.append(Embedded(prompt.embeds, prompt.embeds_index, prompt.origin))
-    if EMBEDS in per_token and state.new_ids.shape[1]:
+    if (embeds := state.record.embeds) is not None and state.new_ids.shape[1]:
         index = prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
-        rows = torch.arange(state.batch_size, device=state.device)
-        parts.append(Embedded(per_token[EMBEDS], index.where(per_token[EMBEDDED], -1), rows))
+        at = align_left(index.where(marks := per_token[EMBEDDED], -1), marks)
+        at = torch.constant_pad_nd(at, (0, embeds.shape[1] - at.shape[1]), -1)
+        parts.append(Embedded(embeds, at, torch.arange(state.batch_size, device=state.device)))
     return parts
 
 
@@ -51,7 +52,7 @@ def embeds_at(
 
 
 def embedding_size(state: State) -> int | None:
-    embeds = state.record.per_token.get(EMBEDS, state.prompt.embeds)
+    embeds = state.prompt.embeds if state.record.embeds is None else state.record.embeds
     return None if embeds is None else embeds.shape[2]
 
 
@@ -59,4 +60,4 @@ def has_appended_embeds(state: State) -> bool:
     """Whether `append(embeds=)` has been used, in this turn or an earlier one."""
     index, without_ids = state.prompt.embeds_index, state.prompt.embeds_length
     in_prompt = index is not None and without_ids is not None and bool((index >= without_ids[:, None]).any())
-    return in_prompt or EMBEDS in state.record.per_token
+    return in_prompt or state.record.embeds is not None

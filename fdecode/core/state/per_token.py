@@ -1,4 +1,4 @@
-"""Values that ride beside each new token: log-probabilities, tracks, marks of insertions, and embeddings.
+"""Values that ride beside each new token: log-probabilities, tracks, and the marks of insertions and embeddings.
 
 Each is `[batch, new, ...]`, laid out as `new_ids`, and zero where a token has none. So whatever moves tokens moves all
 of these in the same way, without knowing what they are. An entry that is missing is zero for every token.
@@ -18,7 +18,8 @@ PerToken: TypeAlias = dict[str, Shaped[Tensor, "..."]]
 
 LOGPROBS = RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 INSERTED = "inserted"
-EMBEDS, EMBEDDED = "embeds", "embedded"  # the vectors, and which tokens have one
+EMBEDDED = "embedded"  # which tokens have a vector in `Record.embeds`
+EMBEDS = "embeds"  # those vectors with a column for every token, as only completions and files have them
 ON_DEMAND = (INSERTED, EMBEDS, EMBEDDED)  # a state has these only from the first token that needs them
 
 

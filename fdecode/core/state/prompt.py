@@ -25,6 +25,7 @@ class EncoderState:
     inputs: ModelInputs
     outputs: PyTree
     version: WeightsVersion | None = static()  # None if the user gave the outputs
+    must_rerun: bool = static(False)  # before the next prefill, in case the weights have changed unnoticed
 
 
 @state_dataclass

@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import field
 
-from jaxtyping import Float, Int
+import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import TensorMap, evolve, state_dataclass, static
+from fdecode.core.base.shapes import align_left, take_columns
+from fdecode.core.base.tracing import on_host
 from fdecode.core.model.model import Model
-from fdecode.core.state.per_token import EMBEDDED, EMBEDS, PROCESSED, RAW, PerToken
+from fdecode.core.state.per_token import EMBEDDED, EMBEDS, PROCESSED, RAW, PerToken, masked, write
 from fdecode.core.state.tracks import Tracker
 
 # For each kind, what it keeps of a model call.
@@ -36,6 +39,7 @@ class Record:
     kinds: frozenset[str] = static(frozenset())
     trackers: tuple[Tracker, ...] = static(())
     per_token: PerToken = field(default_factory=dict)
+    embeds: Float[Tensor, "batch embedded hidden"] | None = None  # of each row's new tokens that have one, in order
     hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
     attentions: tuple[Float[Tensor, "..."], ...] | None = None
     cross_attentions: tuple[Float[Tensor, "..."], ...] | None = None
@@ -52,19 +56,51 @@ class Record:
     def raw_logprobs(self) -> Float[Tensor, "batch new"] | None:
         """The model's log-probability of each new token, laid out as `new_ids`.
 
-        It is 0 on padding and on inserted tokens, and NaN for a token that was appended to a state without logits.
+        It is 0 wherever `generated_mask` is False: on padding, insertions, and tokens appended without logits.
         """
-        return self.per_token.get(RAW)
+        return _known(self.per_token.get(RAW))
 
     @property
     def processed_logprobs(self) -> Float[Tensor, "batch new"] | None:
         """The same, in the distribution that the token was chosen from."""
-        return self.per_token.get(PROCESSED)
+        return _known(self.per_token.get(PROCESSED))
+
+
+def _known(logprobs: Float[Tensor, "batch new"] | None) -> Float[Tensor, "batch new"] | None:
+    """Inside a state and in its files, NaN marks a token whose logits were never there."""
+    return None if logprobs is None else logprobs.masked_fill(logprobs.isnan(), 0)
 
 
 def only_inputs(record: Record, kinds: frozenset[str] = frozenset()) -> Record:
     """A record of nothing but what the model is given, for a call that returns these `kinds`."""
-    return Record(kinds, (), {name: record.per_token[name] for name in (EMBEDS, EMBEDDED) if name in record.per_token})
+    return Record(kinds, (), {} if record.embeds is None else {EMBEDDED: record.per_token[EMBEDDED]}, record.embeds)
+
+
+def spread_out(record: Record) -> PerToken:
+    """All that it keeps beside each token, with a column of `EMBEDS` for each too."""
+    if record.embeds is None:
+        return record.per_token
+    marks = record.per_token[EMBEDDED]
+    return record.per_token | {EMBEDS: masked(take_columns(record.embeds, marks.cumsum(1) - 1), marks)}
+
+
+def gathered(record: Record, per_token: PerToken) -> Record:
+    """The record with these values: the inverse of `spread_out`."""
+    others = {name: values for name, values in per_token.items() if name != EMBEDS}
+    if EMBEDS not in per_token:
+        return evolve(record, per_token=others, embeds=None)
+    embeds = align_left(per_token[EMBEDS], per_token[EMBEDDED]) if len(per_token[EMBEDS]) else per_token[EMBEDS]
+    # One more place, so that there is always one to read.
+    return evolve(record, per_token=others, embeds=torch.constant_pad_nd(embeds, (0, 0, 0, 1)))
+
+
+def with_more_embeds(record: Record, embeds: Float[Tensor, "batch n hidden"], takes: Bool[Tensor, "batch n"]) -> Record:
+    """The record with the vectors that each row takes, after those of its tokens so far. Their marks are not set."""
+    marks = record.per_token.get(EMBEDDED, takes[:, :0])
+    count, old = marks.sum(1), embeds[:, :0] if record.embeds is None else record.embeds
+    old = old[:, : max(count.tolist(), default=0)] if on_host(count) else old  # the rest have been rewound
+    dtype = torch.promote_types(old.dtype, embeds.dtype)
+    return evolve(record, embeds=write(old.to(dtype), count, embeds.to(dtype), takes, old.new_zeros((), dtype=dtype)))
 
 
 def record_kinds(model: Model, record: str | Iterable[str]) -> frozenset[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,12 +12,14 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
+from fdecode.core.base.pytrees import mark_dynamic, own_fields, state_dataclass, static
 from fdecode.core.base.shapes import first_columns, resize_token_type_ids
 from fdecode.core.base.tracing import is_readable, on_host
 from fdecode.core.cache.cache import Cache
 from fdecode.core.model.model import Model
-from fdecode.core.state.per_token import INSERTED
+from fdecode.core.model.serials import process_serial
+from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.per_token import INSERTED, RAW
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Record
 from fdecode.core.state.tracks import Tracked
@@ -52,7 +53,6 @@ class Limits:
 
     prompt_vocab_size: int
     max_positions: int | None
-    stable_positions: int | None
 
     def check_length(self, length: Int[Tensor, "batch"], budget: Int[Tensor, "batch"]) -> None:
         if not is_readable(budget) or not is_readable(length):
@@ -62,16 +62,10 @@ class Limits:
         asked = f"A prompt of {prompt} tokens plus `max_new_tokens` of {new} makes {prompt + new}"
         if self.max_positions is not None and prompt + new > self.max_positions:
             raise DecodeError(f"{asked}, but the model has {self.max_positions} positions. Shorten one of them.")
-        if self.stable_positions is not None and prompt + new > self.stable_positions:
-            warnings.warn(
-                f"{asked}. Past {self.stable_positions} this model rescales its RoPE, so its results there depend on "
-                "the cache and on the other rows.",
-                stacklevel=3,
-            )
 
 
 def limits_of(model: Model) -> Limits:
-    return Limits(model.parts.prompt_vocab_size or model.vocab_size, model.max_positions, model.parts.stable_positions)
+    return Limits(model.parts.prompt_vocab_size or model.vocab_size, model.max_positions)
 
 
 @state_dataclass
@@ -110,6 +104,7 @@ class State:
     stop: Stop | None = static()
     logits: Float[Tensor, "batch vocab"] | None = None
     cache: Cache | None = None
+    logits_version: WeightsVersion | None = static(None)  # of the weights that gave the logits, if a model did
 
     @property
     def ids(self) -> Int[Tensor, "batch length"]:
@@ -134,9 +129,14 @@ class State:
 
     @property
     def generated_mask(self) -> Bool[Tensor, "batch new"]:
-        """Which columns of `new_ids` count and were not put in by `insert`: the loss mask."""
-        inserted = self.record.per_token.get(INSERTED)
-        return self.new_mask if inserted is None else self.new_mask & ~inserted
+        """Which columns of `new_ids` the model chose: the loss mask.
+
+        It leaves out padding and what `insert` put in. If "logprobs" are recorded, it also leaves out the tokens that
+        have none, since they were appended without logits.
+        """
+        inserted, raw, mask = self.record.per_token.get(INSERTED), self.record.per_token.get(RAW), self.new_mask
+        mask = mask if inserted is None else mask & ~inserted
+        return mask if raw is None else mask & ~raw.isnan()
 
     @property
     def tracks(self) -> dict[str, Tracked]:
@@ -172,6 +172,17 @@ class State:
     def state(self) -> State:
         """Itself. The loops take anything with `.finished` and `.state`."""
         return self
+
+    def __copy__(self) -> State:
+        return self
+
+    def __getstate__(self) -> tuple[int, dict[str, object]]:
+        return process_serial(), own_fields(self) | {"cache": self.cache and self.cache.compact()}
+
+    def __setstate__(self, pickled: tuple[int, dict[str, object]]) -> None:
+        """Another process cannot tell whether its weights are those that made the cache, so it recomputes that."""
+        process, fields = pickled
+        self.__dict__.update(fields if process == process_serial() else fields | {"cache": None})
 
     def __repr__(self) -> str:
         if not isinstance(self.new_length, Tensor) or self.new_length.ndim != 1 or not is_readable(self.new_length):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.public import DecodeError, State, Stop
+from fdecode.core.public import DecodeError, State, Stop, rowwise
 from fdecode.extend import require_values
 from fdecode.processors.compose import Processor
 from fdecode.processors.matching import history
@@ -57,6 +57,7 @@ def _rows(state: State) -> list[Int[Tensor, "1 _"]]:
     return [tokens[tokens >= 0][None] for tokens in history(state)]
 
 
+@rowwise
 @dataclass(frozen=True)
 class RowProcessor:
     processors: tuple[LogitsProcessor, ...]
@@ -66,6 +67,7 @@ class RowProcessor:
         return torch.cat([scores if done else _applied(self.processors, ids, scores) for ids, scores, done in rows])
 
 
+@rowwise
 @dataclass(frozen=True)
 class RowStop:
     criteria: tuple[StoppingCriterion, ...]

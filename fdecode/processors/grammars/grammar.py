@@ -1,6 +1,5 @@
 """The processor behind every grammar."""
 
-import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -8,8 +7,8 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from fdecode.core.public import DecodeError, State
-from fdecode.extend import completion_from, eos_mask, last_insertion_end, require_values, to_device
+from fdecode.core.public import DecodeError, State, rowwise
+from fdecode.extend import completion_from, eos_mask, fork_safe_lock, last_insertion_end, require_values, to_device
 from fdecode.processors.failures import report
 from fdecode.processors.grammars.schemas import JsonRules, Scan
 from fdecode.processors.rule import Logits
@@ -31,6 +30,7 @@ class _Parse:
     first_tokens: Bool[Tensor, "_"] | None = None  # remembered, since they are tried one by one
 
 
+@rowwise
 class Grammar:
     """A pure function of each row's tokens since its last insertion. Parses are remembered by prefix."""
 
@@ -42,7 +42,7 @@ class Grammar:
         if self.start.is_error():
             raise DecodeError(f"`{name}` cannot be used: {_cause(self.start)}")
         self.parses: OrderedDict[tuple[bool, tuple[int, ...]], _Parse] = OrderedDict()
-        self.lock = threading.Lock()
+        self.lock = fork_safe_lock()
 
     def __call__(self, logits: Logits, state: State) -> Logits:
         require_values(state.new_ids, "A grammar")

@@ -25,7 +25,8 @@ class DraftRequest:
         state: Its rows so far.
         count: How many tokens to draft at most.
         choose: `choose(logits, state)` is the state after the token that the target would take, given those logits. It
-            has the same processors and the same noise, so a draft with the right logits is always accepted.
+            has the same processors and the same noise, so a draft with the right logits is always accepted. It leaves
+            out processors that are not `fd.rowwise`, and all of them while the state records activations.
     """
 
     target: fd.Model

@@ -1,0 +1,27 @@
+"""Locks that a child of `os.fork` can take, whichever thread held them in the parent."""
+
+import os
+import threading
+import weakref
+from contextlib import AbstractContextManager
+
+_locks = weakref.WeakSet()
+
+
+def fork_safe_lock() -> AbstractContextManager[object]:
+    """A reentrant lock that is free in a forked child. What it guards must stay valid if its holder is interrupted.
+
+    >>> with fd.extend.fork_safe_lock():
+    ...     pass
+    """
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _free_all() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()  # as the standard library does for its own
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_free_all)

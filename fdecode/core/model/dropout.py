@@ -1,0 +1,22 @@
+"""Find the layers that train mode makes random, or dependent on the batch."""
+
+import re
+
+from torch import nn
+
+from fdecode.core.model.code import library_of, names_in_forward
+
+_RATE = re.compile("drop|jitter|noise")
+_DRAW = re.compile(r"\w*dropout\w*|rand\w*|bernoulli_?|normal_?|uniform_?")
+
+
+def is_random_in_training(layer: nn.Module) -> bool:
+    kind = type(layer)
+    names, config = names_in_forward(kind), getattr(vars(layer).get("config"), "__dict__", {})
+    settings = {name: config[name] for name in names & config.keys()} | vars(layer)
+    rates = [value for name, value in settings.items() if isinstance(value, int | float) and _RATE.search(name)]
+    rates += [getattr(layer, "p", 0)] * ("Dropout" in kind.__name__)
+    if rates:
+        return any(isinstance(rate, float) and rate > 0 for rate in rates)
+    draws = library_of(kind) is None and "training" in names and any(map(_DRAW.fullmatch, names))
+    return draws or "BatchNorm" in kind.__name__
