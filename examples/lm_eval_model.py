@@ -1,71 +1,65 @@
 """A model class for lm-evaluation-harness. A question runs once for all its choices, and shared examples only once."""
 
+import copy
 from itertools import groupby
 
+import torch
 from datasets import Dataset
+from jaxtyping import Int
 from lm_eval import simple_evaluate
-from lm_eval.api.instance import Instance
-from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, make_table
+from lm_eval.models.huggingface import HFLM
+from lm_eval.utils import make_table
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 import fdecode as fd
 
 
-class FdecodeLM(TemplateLM):
-    """For decoder-only models, in place of `HFLM`: `lm_eval.simple_evaluate(FdecodeLM(module, tokenizer), ...)`."""
+class FdecodeLM(HFLM):
+    """`HFLM` for decoder-only models, with its own tokenizing, truncating and stopping, and our model calls."""
 
-    eot_token_id = prefix_token_id = 0  # properties in the base class, and set below
+    def __init__(
+        self, module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int = 0, **options: object
+    ) -> None:
+        self.fast, stand_in = fd.optimize(fd.wrap(module)), copy.copy(module)
+        stand_in.generate = self._generate
+        super().__init__(
+            stand_in, "causal", tokenizer=tokenizer, max_length=max_length or None, **{"batch_size": 16} | options
+        )
 
-    def __init__(self, module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int = 0) -> None:
-        super().__init__()
-        self.model, self.tokenizer, self.eot_token_id = fd.optimize(fd.wrap(module)), tokenizer, tokenizer.eos_token_id
-        self.prefix_token_id = self.eot_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        self.max_length = max_length or resolve_max_length(module.config, tokenizer)
-
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens is not False)
-
-    def _start(self, context: list[int], budget: int) -> fd.State:
-        return fd.init(self.model, [context], [[1] * len(context)], max_new_tokens=budget, eos_token_id=[])
-
-    def _is_greedy(self, state: fd.State, tokens: list[int]) -> bool:
-        for token in tokens:
-            if (state := fd.forward(self.model, state)).logits.argmax() != token:
-                return False
-            state = fd.append(state, [token])
-        return True
+    def _generate(
+        self, input_ids: Int[Tensor, "batch width"], max_length: int, **options: object
+    ) -> Int[Tensor, "batch _"]:
+        return fd.generate(self.fast, input_ids, max_new_tokens=max_length - input_ids.shape[1], **options)
 
     def _loglikelihood_tokens(self, requests: list[tuple], **_: object) -> list[tuple[float, bool]]:
-        room, results, last = min(self.max_length + 1, self.model.max_positions or 2**31), {}, []
-        cut = [(context[-max(1, room - len(choice)) :], choice, at) for at, (_, context, choice) in enumerate(requests)]
+        if not all(context and 0 < len(choice) <= self.max_length for _, context, choice in requests):
+            raise ValueError(f"A request needs a context, and a continuation of 1 to {self.max_length} tokens.")
+        room, results, last = self.max_length + 1, {}, []
+        cut = [(context[len(choice) - room :], choice, at) for at, (_, context, choice) in enumerate(requests)]
         for context, group in groupby(sorted(cut), key=lambda request: request[0]):
             _, choices, places = zip(*group, strict=True)
+            # The context's last token runs with the choices, so that a row may fill all of the model's positions.
+            prompt, lead = (context[:-1], context[-1:]) if context[1:] else (context, [])
+            budget = max(1, len(lead) + max(map(len, choices)) - 1)
+            state = fd.init(self.fast, [prompt], [[1] * len(prompt)], max_new_tokens=budget, eos_token_id=[])
             # Sorted contexts often begin as the last one did, so each borrows that one's cache.
-            state = fd.forward(self.model, fd.with_cache(self._start(context, max(map(len, choices))), *last))
-            scores, last = fd.score(self.model, state, choices)[0].tolist(), [state]
-            for at, choice, score in zip(places, choices, scores, strict=True):
-                results[at] = score, self._is_greedy(state, choice)
+            last = [fd.forward(self.fast, fd.with_cache(state, *last))]
+            for at, result in zip(places, self._scores(last[0], lead, choices), strict=True):
+                results[at] = result
+                if (key := requests[at][0]) is not None:
+                    self.cache_hook.add_partial("loglikelihood", key, result)
         return [results[at] for at in range(len(requests))]
 
-    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        def total(text: str) -> float:
-            windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
-            pairs = map(make_disjoint_window, windows)
-            return sum(fd.score(self.model, self._start(context, 0), [rest]).item() for context, rest in pairs)
-
-        return [total(*request.args) for request in requests]
-
-    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        texts = []
-        for (_, settings), batch in groupby(enumerate(requests), key=lambda each: (each[0] // 16, each[1].args[1])):
-            options = dict(normalize_gen_kwargs(settings), tokenizer=self.tokenizer, return_dict_in_generate=True)
-            budget, until = options.pop("max_gen_toks"), [*filter(None, options.pop("until")), self.tokenizer.eos_token]
-            prompts = [self.tok_encode(request.args[0])[budget - self.max_length :] for _, request in batch]
-            output = fd.generate(self.model, prompts, max_new_tokens=budget, stop_strings=until, **options)
-            texts += fd.texts(output.state, self.tokenizer)
-        return texts
+    def _scores(self, state: fd.State, lead: list[int], choices: tuple[list[int], ...]) -> list[tuple[float, bool]]:
+        """Each choice's log-probability, and whether greedy decoding would give it."""
+        tokens = pad_sequence([torch.tensor(lead + each) for each in choices], batch_first=True, padding_value=-1)
+        tokens, forks = tokens.to(state.device), fd.select_rows(state, [0] * len(choices))
+        ahead = fd.forward_each(self.fast, forks, tokens[:, :-1], mask=tokens[:, 1:] >= 0)
+        logits, tokens = torch.stack([each.logits for each in ahead[len(lead) :]], dim=1), tokens[:, len(lead) :]
+        sums = logits.log_softmax(-1).gather(2, tokens.clamp(min=0)[..., None])[..., 0].where(tokens >= 0, 0).sum(1)
+        return list(zip(sums.tolist(), ((logits.argmax(-1) == tokens) | (tokens < 0)).all(1).tolist(), strict=True))
 
 
 if __name__ == "__main__":

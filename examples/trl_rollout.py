@@ -34,17 +34,10 @@ class Rollouts:
         self.snapshot = snapshot_of(trainer.accelerator.unwrap_model(trainer.model), self.snapshot)
         chat = partial(tokenizer.apply_chat_template, add_generation_prompt=True, **args.chat_template_kwargs or {})
         inputs = tokenizer(prompts) if isinstance(prompts[0], str) else chat(prompts)
+        # These are the settings that the trainer would give `generate`, its eos ids and `generation_kwargs` included.
         # With no `seed`, the keys come from torch's generator, which the trainer seeds for each process.
-        options = {"max_new_tokens": args.max_completion_length, "eos_token_id": tokenizer.eos_token_id}
-        state = fd.init(self.snapshot, **inputs, **options, record="logprobs")
-        process = fd.chain(
-            fd.repetition_penalty(args.repetition_penalty),
-            fd.temperature(args.temperature),
-            fd.top_k(args.top_k or 0),
-            fd.top_p(args.top_p),
-            fd.min_p(args.min_p or 0),
-        )
-        state = fd.run(partial(fd.sample_step, self.snapshot, process=process), state)
+        options = {"tokenizer": tokenizer, **trainer.generation_kwargs, "return_dict_in_generate": True}
+        state = fd.generate(self.snapshot, **inputs, **options, record="logprobs").state
         # A loop with tools would `fd.insert` their replies here. `env_mask` keeps those out of the loss.
         rows = zip(state.record.processed_logprobs, state.generated_mask.long(), state.new_mask, strict=True)
         logprobs, masks = zip(*((each[real].tolist(), mask[real].tolist()) for each, mask, real in rows), strict=True)

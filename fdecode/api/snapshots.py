@@ -78,15 +78,15 @@ def build_snapshot(model: Model, method: Method, *, consume: bool = False) -> Mo
     origin, placement = fingerprint(model), model.weights.placement()
     version, size = model.weights.version(), model.weights.size
     if not model.parts.optimized:
-        version = version._replace(contents=_hash(repr((origin, outline(parts_of(module))))))
+        version = version._replace(contents=_hash(repr((origin and origin[:2], outline(parts_of(module))))))
     # Tensors made in inference mode would hide from a recording what their operators consist of.
     with inference_mode(False), torch.autocast("cpu", enabled=False):
         tuned, findings = with_grad(False, partial(_tuned, model, module, method, consume))
     parts = dataclasses.replace(tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=origin)
     if method.bits is not None:  # each kind of kernel rounds in its own way
         kind = f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
-        whole, by_name = parts.fingerprint or (None, {})
-        parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), by_name))
+        whole, *others = parts.fingerprint or (None, {}, {})
+        parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), *others))
         version, size = version._replace(identity=f"{version.identity} at {kind}"), _bytes_of(tuned)
     version = version._replace(hooks=frozenset(), captured=NO_READINGS, random=None)  # the copy is in eval mode
     weights = FixedWeights(version, size, placement, _hooks_of(tuned))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -23,6 +23,7 @@ from fdecode.cli.ranks import Ranks
 from fdecode.cli.results import Results, result_of
 from fdecode.cli.terminal import error_line
 from fdecode.core.model.model import fingerprint
+from fdecode.core.model.watcher import IDLE_SETTING
 
 # The flags that decide the results, besides those that have defaults.
 _HASHED = (
@@ -60,13 +61,14 @@ def _batch(arguments: argparse.Namespace) -> int:
         answerer = Answerer(load_model(arguments.model, arguments), arguments)
         flags = _hash_of_flags(arguments, answerer.model)
         current = _hash_with_stored(flags, answerer)
-        job = short_hash(current + "".join(digests))
+        config = short_hash(json.dumps(_deciding(answerer.loaded.config), sort_keys=True))
+        job = short_hash(current + config + "".join(digests))
 
         def work(done: set[int], settings: str, keep: Callable[[Json], None]) -> None:
             jobs = Jobs(answerer if settings == current else answerer.with_flags_alone())
             left = (request for request in _unchanged(arguments, digests) if request.index not in done)
             outcomes = jobs.outcomes(islice(left, ranks.rank, None, ranks.count))
-            ranks.collect((result_of(request, settings, outcome) for request, outcome in outcomes), keep)
+            ranks.collect((result_of(request, f"{settings}.{config}", outcome) for request, outcome in outcomes), keep)
 
         if ranks.rank:
             done, settings, first_job = ranks.from_first(None)
@@ -75,7 +77,7 @@ def _batch(arguments: argparse.Namespace) -> int:
             work(done, settings, lambda _: None)
             return 0
         advice_taken = "--lenient" if arguments.lenient else None  # it changes no answer that could be given without it
-        with closing(Results(arguments.output, [current, flags], digests, advice_taken)) as results:
+        with closing(Results(arguments.output, [current, flags], config, digests, advice_taken)) as results:
             done, settings, _ = ranks.from_first((set(results.done), results.settings, job))
             return _write_results(results, len(digests), lambda keep: work(done, settings, keep))
 
@@ -114,6 +116,12 @@ def _hash_with_stored(flags: str, answerer: Answerer) -> str:
         stored = {name: value for name, value in stored.items() if name not in ("max_new_tokens", "max_length")}
     parts = [flags, stored, loaded.eos, loaded.tokenizer.chat_template, vocabulary, loaded.adapter_scales]
     return short_hash(json.dumps(parts, sort_keys=True))
+
+
+def _deciding(config: Mapping[str, object]) -> dict[str, object]:
+    """Without what says only how the checkpoint was made."""
+    kept = {name: value for name, value in config.items() if not (name[:1] == "_" or IDLE_SETTING.fullmatch(name))}
+    return {name: _deciding(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def _unchanged(arguments: argparse.Namespace, digests: list[str]) -> Iterator[Request]:

@@ -30,6 +30,7 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     add("--quantize", type=int, choices=(8, 4), metavar="BITS", help="round the weights to 8 or 4 bits")
     about = "say why, if the model cannot take the fast step; with --no-compile, never call a compiler"
     add("--compile", action=argparse.BooleanOptionalAction, help=about)
+    add("--ignore-stored", action="append", metavar="NAME", help="leave out this stored setting; may be repeated")
     add("--ignore-stored-settings", action="store_true", help="take nothing but the eos from its generation config")
 
     add = (text := parser.add_argument_group("the text")).add_argument

@@ -35,15 +35,24 @@ def _free_name(name: str, carried: Json) -> str:
     return name
 
 
+def _is_whole(result: Json) -> bool:
+    needed = ["error"] if "error" in result else ["text", "finish_reason"]
+    return all(isinstance(result.get(name), str) for name in needed)
+
+
 class Results:
     """An open, locked results file. Nothing in it changes until all of it is known to belong to this run.
 
-    `digests` are those of the prompts, by index. `settings` is the one of the `accepted` hashes that the file began
-    with, or else the first. Prompts whose errors gave the `advice_taken` are tried again.
+    `digests` are those of the prompts, by index. A line's `settings_hash` is one of the `accepted` hashes, the same
+    throughout, and then, unless the line is older than that, a dot and the hash of the model's `config`. Prompts whose
+    errors gave the `advice_taken` are tried again.
     """
 
-    def __init__(self, path: Path, accepted: Sequence[str], digests: Sequence[str], advice_taken: str | None) -> None:
-        self.path, self.accepted, self.digests, self.advice_taken = path, accepted, digests, advice_taken
+    def __init__(
+        self, path: Path, accepted: Sequence[str], config: str, digests: Sequence[str], advice_taken: str | None
+    ) -> None:
+        self.path, self.accepted, self.config = path, accepted, config
+        self.digests, self.advice_taken = digests, advice_taken
         self.done: set[int] = set()
         self.errors: list[str] = []
         if path.exists() and not path.is_file():
@@ -62,6 +71,7 @@ class Results:
 
     @property
     def settings(self) -> str:
+        """The accepted hash that the file began with, or else the first."""
         return self.accepted[0]
 
     def add(self, result: Json) -> None:
@@ -119,14 +129,21 @@ class Results:
             raise DecodeError(f"Line {number} of {self.path} is not a result of `fdecode batch`. {_ADVICE}")
         if result["format"] != VERSION:
             raise DecodeError(f"{self.path} has format version {result['format']!r:.20}. Upgrade fdecode.")
+        if not _is_whole(result):
+            raise DecodeError(
+                f"Line {number} of {self.path} has lost its `text`, `finish_reason` or `error`. Remove that line, and "
+                "its prompt is answered again."
+            )
         return result
 
     def _is_current(self, result: Json) -> bool:
-        if result.get("settings_hash") not in self.accepted:
+        settings, _, config = str(result.get("settings_hash")).partition(".")
+        if settings not in self.accepted or config not in ("", self.config):
             raise DecodeError(
-                f"{self.path} holds results of another model, another chat template or other settings. {_ADVICE}"
+                f"{self.path} holds results of another model or config, another chat template or other settings. "
+                f"{_ADVICE}"
             )
-        self.accepted = [result["settings_hash"]]
+        self.accepted = [settings]
         index = result["index"]
         if 0 <= index < len(self.digests) and result.get("prompt_hash") == self.digests[index]:
             return self.advice_taken is None or self.advice_taken not in str(result.get("error"))

@@ -34,6 +34,14 @@ class Header(NamedTuple):
             for name, cell in named.items()
         }
 
+    def may_swallow_rows(self, cells: list[str]) -> bool:
+        """Whether a cell of several lines could as well be rows, in a format that many programs write without quotes.
+
+        A cell that holds a quote had it doubled, which only a program that quotes would do.
+        """
+        is_full_row = len(cells) == len(self.names) > 1
+        return any("\n" in cell and '"' not in cell and (self.delimiter in cell or not is_full_row) for cell in cells)
+
 
 def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, list[str] | csv.Error]]:
     """Each row that is not empty, with the number of its first line. A row of one line may be an error instead."""
@@ -44,6 +52,7 @@ def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, 
         raise DecodeError(f"{path} needs a header with a `prompt` column. Name it .txt if each line is a prompt.")
     if twice := [name for name in header.names if name and header.names.count(name) > 1]:
         raise DecodeError(f"{path} has two columns named `{twice[0]:.60}`.")
+    is_one_column_tsv = header.delimiter == _NO_DELIMITER and path.suffix.lower() == ".tsv"
     csv.field_size_limit(MAX_LINE)
     layout = {"delimiter": header.delimiter, "skipinitialspace": header.is_spaced}
     rows, number = csv.reader((line + "\n" for line in lines), strict=True, **layout), skipped + 1
@@ -57,6 +66,12 @@ def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, 
         else:
             if cells is None:
                 return
+            if (header.delimiter in "\t|" or is_one_column_tsv) and header.may_swallow_rows(cells):
+                raise DecodeError(
+                    f"Lines {number} to {skipped + rows.line_num} of {path} may be one row with a quoted cell, or rows "
+                    "whose quotes are part of the text. If they are one row, save the table as CSV. If not, put each "
+                    "cell that begins with a quote in quotes, and double the quotes in it."
+                )
             is_header = len(cells) > 1 and list(map(_name, cells)) == header.names  # joined files have several
             if any(cell.strip() for cell in cells) and not is_header:
                 yield number, header, cells

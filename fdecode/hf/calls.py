@@ -17,6 +17,7 @@ from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import transforms
 from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.attention import PackedAttention
+from fdecode.core.model.code import library_of
 from fdecode.core.model.model import Head, ModelInputs, NeedsMedia, Recorded
 from fdecode.core.public import DecodeError, Signature
 from fdecode.hf.adapters import PeftAdapters, require_adapters
@@ -88,7 +89,9 @@ class DecoderCall:
                 return head, None, {}
         outputs = self.run(module, inputs, cache if opened is None else opened.cache, use_cache)
         if opened is not None:
-            cache = opened.close()
+            # A wrapper that returns a cache of its own keeps more than ours holds, so whole rows must run.
+            returned = outputs.get(keyword or "")
+            cache = opened.close() if returned is None or library_of(type(returned)) == "transformers" else None
         elif keyword and (own := outputs.get(keyword)) is not None:
             # The code behind a bare list of tensors may serve only one row, as RWKV's does.
             cache = None if isinstance(own, list) and len(tokens) > 1 else OpaqueCache(own)
@@ -142,6 +145,8 @@ class DecoderCall:
             arguments |= {keyword: cache, "use_cache": use_cache}
         elif self.habits.takes_use_cache:
             arguments["use_cache"] = False
+        if self.habits.has_router_loss:
+            arguments["output_router_logits"] = False
         numbers, adapted = arguments.pop("adapter_names", None), arguments.pop("adapted_tokens", None)
         call = partial(_call, arguments=_with_masks_for(self.habits, arguments), suspects=self._external(inputs))
         rescales = self.rescaling and not torch.compiler.is_compiling()
@@ -201,6 +206,10 @@ class EncoderCall:
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.is_floating_point() and dtype and "mask" not in name:
                 inputs[name] = value.to(dtype)
+        if self.habits.has_router_loss and getattr(
+            getattr(self.encoder, "config", None), "output_router_logits", False
+        ):
+            inputs["output_router_logits"] = False
         numbers = inputs.pop("adapter_names", None)
         call = partial(_call, arguments=_with_masks_for(self.habits, inputs), suspects=inputs)
         if numbers is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from fdecode.core.cache.tape import Tape
 from fdecode.core.model.code import names_in_forward
 from fdecode.core.model.model import Freedom
 from fdecode.core.model.params import with_params
+from fdecode.core.public import DecodeError
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.packed import reads_attention_setting
 from fdecode.hf.twin import Surveyor
@@ -27,6 +29,7 @@ _LENGTH = 4  # of each row in the trial
 
 # By config, which the copies that `wrap(params=...)` makes have in common, and then by the layers' classes.
 _verdicts: dict[object, dict[tuple[type, ...], bool]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
+_faults: dict[object, dict[tuple[type, ...], str | None]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +38,18 @@ class FreedomOf:
 
     call: DecoderCall
     inner: PreTrainedModel
+    trial: Callable[[], str | None]  # says why the module cannot be served at all
 
     def __call__(self, caches_graph: bool) -> Freedom:
-        return Freedom.NONE if global_hooks() else self.of_module(caches_graph)
+        freedom = Freedom.NONE if global_hooks() else self.of_module(caches_graph)
+        if freedom is not Freedom.PACK:  # which has passed a harder trial
+            faults, kind = _faults.setdefault(self.inner.config, {}), self.call.surveyor.latest.kinds
+            if kind not in faults:
+                faults[kind] = None  # for the trial's own calls
+                faults[kind] = self.trial()
+            if (fault := faults[kind]) is not None:
+                raise DecodeError(fault)
+        return freedom
 
     def of_module(self, caches_graph: bool) -> Freedom:
         call, kinds = self.call, self.call.kinds

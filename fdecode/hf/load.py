@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from fdecode.core.public import DecodeError
+from fdecode.hf.checkpoints import check_complete, some_of
 from fdecode.text.tokenizer import FastTokenizer
 
 
@@ -34,32 +35,66 @@ def trained_positions(module: Any) -> int | None:
     return getattr(module.config.get_text_config(decoder=True), "max_position_embeddings", None)
 
 
-def _whole(name: str, dtype: str) -> tuple[Any, Any]:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    return loader.from_pretrained(name, dtype=dtype, trust_remote_code=False), _tokenizer(name)
+def stored_config(name: str) -> dict[str, object]:
+    """The model's `config.json`, or that of an adapter's base. A loaded config gains keys as transformers grows."""
+    name, revision = _base_of(name) if _has(name, ADAPTER_CONFIG_NAME) else (name, None)
+    return transformers.PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+
+
+def _whole(name: str, dtype: str, revision: str | None = None, loader: Any = None) -> tuple[Any, Any]:
+    source = {"revision": revision, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(name, **source)
+    usual = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    lenient = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that we can name what is wrong
+    module, report = (loader or usual).from_pretrained(name, dtype=dtype, **source, **lenient)
+    check_complete(module, report)
+    return module, _tokenizer(name, revision)
 
 
 def _adapted(name: str, dtype: str) -> tuple[Any, Any]:
     """The adapter on its base model. A tokenizer or generation config that was saved with it replaces the base's."""
+    base_name, revision = _base_of(name)
+    import peft
+
+    weights = peft.load_peft_weights(name, device="cpu")
+    try:
+        base, tokenizer = _whole(base_name, dtype, revision, _loader_for(weights, base_name, revision))
+    except (OSError, DecodeError) as error:
+        raise DecodeError(f"It is an adapter for {base_name!r}: {error}") from error
+    if _has(name, "tokenizer_config.json"):
+        tokenizer = _tokenizer(name)
+    if (size := _saved_vocab_size(base, weights)) is not None:
+        base.resize_token_embeddings(size, mean_resizing=False)
+    if _has(name, GENERATION_CONFIG_NAME):
+        base.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    adapted = peft.PeftModel.from_pretrained(base, name, torch_device="cpu", strict_adapter_check="ignore")
+    report = adapted.load_adapter(name, "default", torch_device="cpu", strict_adapter_check="ignore")
+    if strays := report.unexpected_keys or report.missing_keys:
+        raise DecodeError(
+            f"Its layers are not those of its base, a {type(base).__name__}, so it would not apply as trained: only "
+            f"one of them has {some_of(strays)}. Save it from that class, with no wrapper, or merge it into its base."
+        )
+    return adapted, tokenizer
+
+
+def _base_of(adapter: str) -> tuple[str, str | None]:
+    """Its name and revision."""
     if importlib.util.find_spec("peft") is None:
         raise DecodeError("It is a PEFT adapter, which needs `pip install peft`.")
     import peft
 
-    base_name = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
-    if not base_name:
+    config = peft.PeftConfig.from_pretrained(adapter)
+    if not config.base_model_name_or_path:
         raise DecodeError(f"Its {ADAPTER_CONFIG_NAME} has no `base_model_name_or_path`.")
-    try:
-        base, tokenizer = _whole(base_name, dtype)
-    except OSError as error:
-        raise DecodeError(f"It is an adapter for {base_name!r}: {error}") from error
-    if _has(name, "tokenizer_config.json"):
-        tokenizer = _tokenizer(name)
-    if (size := _saved_vocab_size(base, peft.load_peft_weights(name, device="cpu"))) is not None:
-        base.resize_token_embeddings(size, mean_resizing=False)
-    if _has(name, GENERATION_CONFIG_NAME):
-        base.generation_config = transformers.GenerationConfig.from_pretrained(name)
-    return peft.PeftModel.from_pretrained(base, name, torch_device="cpu"), tokenizer
+    return config.base_model_name_or_path, config.revision
+
+
+def _loader_for(weights: Collection[str], base_name: str, revision: str | None) -> Any:
+    """An adapter that was trained with the image tower in place names its layers as that class does."""
+    config = transformers.AutoConfig.from_pretrained(base_name, revision=revision, trust_remote_code=False)
+    has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_nested = any(".language_model." in key for key in weights)
+    return transformers.AutoModelForImageTextToText if has_tower and is_nested else None
 
 
 def _saved_vocab_size(base: Any, weights: Mapping[str, Shaped[Tensor, "..."]]) -> int | None:
@@ -69,8 +104,10 @@ def _saved_vocab_size(base: Any, weights: Mapping[str, Shaped[Tensor, "..."]]) -
     return next((len(tensor) for key, tensor in weights.items() if pattern.search(key)), None)
 
 
-def _tokenizer(name: str) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def _tokenizer(name: str, revision: str | None = None) -> Any:
+    """Mistral's own class, which transformers prefers where it is installed, has no chat template."""
+    source = {"revision": revision, "trust_remote_code": False}
+    return transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **source)
 
 
 def _has(name: str, file: str) -> bool:

@@ -15,11 +15,13 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 from transformers.utils.generic import ModelOutput
 
 from fdecode.core.model.code import names_in_forward
+from fdecode.core.model.model import Rescaling
 from fdecode.core.public import DecodeError, Signature
 
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 # What fdecode sets itself, or has no meaning while decoding.
 _RESERVED = {*CACHE_KEYWORDS, "self", "labels", "use_cache", "return_dict", "cache_position", "mm_encoder_outputs"}
+_RESERVED |= {"output_router_logits"}
 _OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
 _MEDIA = re.compile("pixel|image|video|audio|patch|grid|feature|aspect_ratio|cross_attention_mask")
 _POSITION_TABLE = re.compile(r"wpe|embed_positions|positions?_(embed(ding)?s?|encoding)|pos_(emb|encoding)")
@@ -39,6 +41,7 @@ class Habits:
     """Where an older model's code differs from today's, in ways that a call must allow for."""
 
     takes_use_cache: bool
+    has_router_loss: bool  # which it computes if its config says so, although that fails with a cache
     counts_with_masks: bool  # it does arithmetic on its masks, so they cannot be booleans
     one_token_at_a_time: bool  # its decoder is handed a causal mask, and gets none when there is a cache
 
@@ -123,6 +126,7 @@ def names_in_source(module: nn.Module) -> frozenset[str]:
 def habits_of(module: PreTrainedModel) -> Habits:
     return Habits(
         takes_use_cache="use_cache" in parameter_names(module.forward),
+        has_router_loss=hasattr(module.config.get_text_config(decoder=True), "output_router_logits"),
         counts_with_masks="create_causal_mask" not in names_in_source(module),
         one_token_at_a_time=_is_handed_a_mask(decoder_of(module)) and not cannot_be_cached(module),
     )
@@ -177,8 +181,18 @@ def _table_positions(table: object, config: PreTrainedConfig) -> Positions:
     return Positions(True, table.num_embeddings - offset - getattr(table, "offset", 0), offset)
 
 
+def hashing_of(module: nn.Module) -> Rescaling | None:
+    """Past one chunk, attention that sorts a row's tokens into buckets gives each a result that depends on them all."""
+    chunks = [
+        own["chunk_length"] for own in map(vars, module.modules()) if own.keys() >= {"chunk_length", "num_hashes"}
+    ]
+    return Rescaling(min(chunks), by_length=True) if chunks else None
+
+
 def signature_of(module: PreTrainedModel, positions: Positions, *, known_cache: bool) -> Signature:
     names = _decoder_inputs(module)
+    if any("chunk_length" in vars(layer) for layer in module.modules()) and "num_hashes" in names:
+        names -= {"position_ids"}  # it pads a row to whole chunks itself, and cannot pad those
     cache_keyword = next((name for name in CACHE_KEYWORDS if name in parameter_names(module.forward)), None)
     # A cache of the model's own making may be a recurrence that takes a mask and ignores it.
     relative = known_cache and not positions.absolute

@@ -13,18 +13,19 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from fdecode.core.base.torch_internals import PyTree, uncompiled
 from fdecode.core.base.tracing import is_traced, with_grad
-from fdecode.core.model.model import Encoder, ModelParts, amend, device_of
+from fdecode.core.model.model import Encoder, Freedom, ModelParts, amend, device_of
+from fdecode.core.model.params import unwatched
 from fdecode.core.model.weights import weights_of
 from fdecode.core.public import DecodeError, Model, Signature, SpecialTokens
 from fdecode.hf import structure
 from fdecode.hf.adapters import PeftAdapters, adapters_of, virtual_tokens
 from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
-from fdecode.hf.causality import check_causal
 from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
 from fdecode.hf.rope import rescaling_layers, rescaling_of
+from fdecode.hf.trials import EmbedsTrial, broken_law, needs_a_trial
 from fdecode.hf.twin import Surveyor
-from fdecode.hf.wrappers import generation_config_of, without_data_parallel
+from fdecode.hf.wrappers import generation_config_of, inner_model, without_data_parallel
 
 
 def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFreedom | None = None) -> Model:
@@ -50,7 +51,9 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
     call = DecoderCall(
         module, signature, kinds, has_encoder, habits, surveyor, live, path, adapters, ddp, rescaling_layers(inner)
     )
-    freedom = known or FreedomOf(call, inner)
+    freedom = known or FreedomOf(call, inner, partial(_trial, module))
+    # Trials belong here, and not in the first step.
+    is_packed = not is_traced() and with_grad(False, partial(freedom, False)) is Freedom.PACK
     model = Model(
         call,
         vocab_size=_vocab_size(inner, config),
@@ -67,14 +70,18 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
         placeholders=structure.placeholders_of(inner),
         adapters=adapters,
         prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
-        rescaling=rescaling_of(config, virtual),
+        rescaling=rescaling_of(config, virtual) or structure.hashing_of(inner),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
+        check_embeds=EmbedsTrial.of(call, is_packed=is_packed),
         freedom=freedom,
     )
-    model = amend(model, parts=parts, weights=weights_of(module))
-    if not is_traced():  # trials belong here, and not in the first step
-        with_grad(False, lambda: check_causal(model, inner, freedom(False)))
-    return model
+    return amend(model, parts=parts, weights=weights_of(module))
+
+
+def _trial(module: nn.Module) -> str | None:
+    if not needs_a_trial(module) or (inner := inner_model(copy := unwatched(module))) is None:
+        return None
+    return with_grad(False, lambda: broken_law(wrap_pretrained(copy, inner), type(inner).__name__))
 
 
 def _special_tokens(config: object) -> SpecialTokens:
@@ -84,7 +91,9 @@ def _special_tokens(config: object) -> SpecialTokens:
 
 
 def _vocab_size(module: PreTrainedModel, config: PreTrainedConfig) -> int:
-    return getattr(module.get_output_embeddings(), "out_features", None) or config.vocab_size
+    head = module.get_output_embeddings()
+    # PEFT's copy of a tied output layer may have its sizes the wrong way round.
+    return getattr(getattr(head, "original_module", head), "out_features", None) or config.vocab_size
 
 
 def _embeddings(stack: Any) -> nn.Module | None:

@@ -85,7 +85,7 @@ class Worker:
             self._go_on(batches.pop(0))
 
     def _begin(self, batches: list[Batch]) -> None:
-        """Look at the weights once for all the requests that have just been admitted, if any of them depends on that."""
+        """Read the weights once for all the requests that have just been admitted, if any depends on that."""
         depends = [batch.is_prefill or not batch.requests[0].begins_with_forward for batch in batches]
         if any(depends):
             self.donors.drop_stale()

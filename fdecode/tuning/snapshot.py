@@ -1,6 +1,5 @@
 """Copy a module for inference, putting faster layers in place of those that a rule knows."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from fdecode.core.base.torch_internals import own_forward_hooks
-from fdecode.tuning.layers.adapters import merged_lora, only_calls_its_base
+from fdecode.tuning.layers.adapters import deep_copy, merged_lora, only_calls_its_base
 from fdecode.tuning.layers.linear import Layout, lay_out_linear
 from fdecode.tuning.layers.merged import merge
 
@@ -51,7 +50,7 @@ def snapshot(
                     replace(layer, part)
         for layer, replacement in _replacements(module, [partial(lay_out_linear, layout), *rules], replacements):
             replace(layer, replacement)
-    return copy.deepcopy(module, replacements).eval().requires_grad_(False)
+    return deep_copy(module, replacements).eval().requires_grad_(False)
 
 
 def _replacements(
@@ -63,7 +62,7 @@ def _replacements(
         plain = _without_lora(layer)
         replacement = next((each for rule in rules if _is_plain(plain) and (each := rule(plain)) is not None), None)
         if replacement is not None or plain is not layer:
-            yield layer, copy.deepcopy(plain) if replacement is None else replacement
+            yield layer, deep_copy(plain) if replacement is None else replacement
             return
     # An adapter's own matrices stay as they were trained, and some adapters read or edit the layer that they adapt.
     adapted = [layer.get_submodule("base_layer")] if only_calls_its_base(layer) else []

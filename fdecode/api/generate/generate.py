@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.api.generate.options import BY_POSITION, KNOWN, GenerationConfig, Options, resolve
+from fdecode.api.generate.options import BY_POSITION, KNOWN, REFUSED_FOR_SPEECH, GenerationConfig, Options, resolve
 from fdecode.api.generate.outputs import OutputCollector, sequences_of
 from fdecode.api.generate.processing import build_processor, build_stop
-from fdecode.api.generate.request import first_state, has_speech_prompt
+from fdecode.api.generate.request import first_state, speech_settings, starts_by_row
 from fdecode.api.generate.searches import choose_search
 from fdecode.api.generate.streaming import ending, run_with_streamer
 from fdecode.api.wrap import LogitsFn, pretrained_in, wrap
@@ -66,16 +66,18 @@ def _generate(
 ) -> Int[Tensor, "batch length"] | Mapping[str, PyTree]:
     stored, model_inputs = _stored_config(leaves_of(model)[0]), _model_inputs(model, inputs, arguments)
     given = {name: arguments[name] for name in KNOWN & arguments.keys()}
-    if has_speech_prompt(model, stored):
+    configured = _configured(stored, config)
+    if (speech := speech_settings(model, stored, config)) is not None:
         given |= _speech_sampling(given.get("temperature"))
-    options = resolve(_configured(stored, config), given)
+        configured |= {name: speech[name] for name in speech.keys() & REFUSED_FOR_SPEECH.keys()}
+    options = resolve(configured, given)
     model = amend(model, special_tokens=_special_tokens(model, options, drops_pad=given.get("pad_token_id", 0) is None))
     if not _must_sync(model, options):
-        return _decode(model, model_inputs, options, stored)
+        return _decode(model, model_inputs, options, speech)
     drafts = [] if options.assistant_model is None else [wrap(options.assistant_model)]
     with synced([model, *drafts]) as (shared, *drafts):
         options.assistant_model = drafts[0] if drafts else None
-        return _decode(shared, model_inputs, options, stored)
+        return _decode(shared, model_inputs, options, speech)
 
 
 def _must_sync(model: Model, options: Options) -> bool:
@@ -116,13 +118,14 @@ def _special_tokens(model: Model, options: Options, *, drops_pad: bool) -> Speci
     """As in transformers, `pad_token_id=None` takes the model's pad id away, and the first eos then pads."""
     own = model.special_tokens
     own = SpecialTokens(bos=own.bos, eos=own.eos, decoder_start=own.decoder_start) if drops_pad else own
-    return own.override(model.device, bos=options.bos_token_id, decoder_start=options.decoder_start_token_id)
+    start = None if starts_by_row(model, options) is not None else options.decoder_start_token_id
+    return own.override(model.device, bos=options.bos_token_id, decoder_start=start)
 
 
 def _decode(
-    model: Model, inputs: ModelInputs, options: Options, stored: GenerationConfig | None
+    model: Model, inputs: ModelInputs, options: Options, speech: Mapping[str, object] | None
 ) -> Int[Tensor, "batch length"] | Mapping[str, PyTree]:
-    state, prompts = first_state(model, inputs, options, stored)
+    state, prompts = first_state(model, inputs, options, speech)
     outputs = OutputCollector(build_processor(options, state, prompts.shape[1]), options)
     state = with_stop(state, build_stop(options, prompts.shape[1], outputs.scores))
     process = outputs if options.return_dict_in_generate else outputs.process

@@ -21,7 +21,7 @@ HONOURED: dict[str, object] = {
     **_PROCESSORS,
     "top_k": 50,
     **dict.fromkeys(("max_new_tokens", "max_length", "do_sample", "num_return_sequences", "seed", "language", "task")),
-    **dict.fromkeys(("prompt_ids", "prefill_chunk_size")),
+    **dict.fromkeys(("prompt_ids", "forced_decoder_ids", "prefill_chunk_size", "record")),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")),
     **dict.fromkeys(("logits_processor", "stopping_criteria", "streamer", "tokenizer", "return_dict_in_generate")),
     **dict.fromkeys(("output_scores", "output_logits", "output_attentions", "output_hidden_states")),
@@ -43,13 +43,16 @@ WITHOUT_EFFECT = frozenset(
 )
 
 # Each is refused unless it is None or has one of these values, with which it changes nothing.
-REFUSED: dict[str, tuple[object, ...]] = {
-    "guidance_scale": (1,),
-    **dict.fromkeys(("token_healing", "use_mtp", "is_assistant"), (False,)),
-    **dict.fromkeys(("return_timestamps", "trust_remote_code"), (False,)),
-    **dict.fromkeys(("return_token_timestamps", "return_segments", "condition_on_prev_tokens"), (False,)),
+REFUSED_FOR_SPEECH: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("return_timestamps", "return_token_timestamps", "return_segments"), (False,)),
     **dict.fromkeys(("logprob_threshold", "no_speech_threshold", "compression_ratio_threshold"), ()),
+    "condition_on_prev_tokens": (False,),
     "prompt_condition_type": ("first-segment",),
+}
+REFUSED: dict[str, tuple[object, ...]] = {
+    **REFUSED_FOR_SPEECH,
+    "guidance_scale": (1,),
+    **dict.fromkeys(("token_healing", "use_mtp", "is_assistant", "trust_remote_code"), (False,)),
     **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints"), ()),
     **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight"), ()),
     **dict.fromkeys(("speculation_type", "custom_generate"), ()),

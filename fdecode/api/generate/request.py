@@ -1,33 +1,35 @@
 """Translate the inputs of `generate` into a first state."""
 
 import warnings
+from collections.abc import Mapping
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.api.generate.options import GenerationConfig, Options, by_option
-from fdecode.core.base.convert import as_counts, as_integers, as_mask, as_token_rows
+from fdecode.core.base.convert import as_counts, as_integers, as_mask, as_tensor, as_token_rows
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import align_right, last_columns
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.public import DecodeError, Model, State, init, next_turn
+from fdecode.core.state.record import record_kinds
 
 _DEFAULT_BUDGET = 20
+_SPEECH_PROMPT = ("language", "task", "prompt_ids", "forced_decoder_ids")
+_BY_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
 
 
 def first_state(
-    model: Model, inputs: ModelInputs, options: Options, stored: GenerationConfig | None
+    model: Model, inputs: ModelInputs, options: Options, speech: Mapping[str, object] | None
 ) -> tuple[State, Int[Tensor, "batch width"]]:
-    """The state to decode from, and the prompt as the output shows it. `stored` is the model's generation config."""
-    is_speech = has_speech_prompt(model, stored)
-    builds_prompt = is_speech and inputs.get("decoder_input_ids") is None
-    if not builds_prompt and any(each is not None for each in (options.language, options.task, options.prompt_ids)):
-        raise DecodeError(
-            "`language`, `task` and `prompt_ids` build a speech model's prompt, and only without `decoder_input_ids`."
-        )
-    if model.is_encoder_decoder and not is_speech:
-        inputs = _with_decoder_start(model, inputs)
+    """The state to decode from, and the prompt as the output shows it. `speech` is from `speech_settings`."""
+    inputs, given = _for_all_rows(model, inputs), {name: getattr(options, name) for name in _SPEECH_PROMPT}
+    builds_prompt = speech is not None and inputs.get("decoder_input_ids") is None
+    if not builds_prompt and (names := [name for name, value in given.items() if value is not None]):
+        raise DecodeError(f"`{names[0]}` builds a speech model's prompt, and only without `decoder_input_ids`.")
+    if model.is_encoder_decoder and speech is None:
+        inputs = _with_decoder_start(model, inputs, starts_by_row(model, options))
     state = init(
         model,
         **inputs,
@@ -35,23 +37,58 @@ def first_state(
         seed=options.seed if options.do_sample else 0,  # a search that draws nothing leaves torch's generator alone
         eos_token_id=_eos(options),
         pad_token_id=options.pad_token_id,
-        record=[kind for kind in ("hidden_states", "attentions") if _outputs(options, kind)],
+        record=record_kinds(model, options.record or ())
+        | {kind for kind in ("hidden_states", "attentions") if _outputs(options, kind)},
     )
-    if builds_prompt:
+    if builds_prompt and speech is not None:
         from fdecode.hf.generate.speech import speech_prompt
 
         earlier = as_integers([] if options.prompt_ids is None else options.prompt_ids, "prompt_ids", model.device)
         if earlier.ndim != 1:
             raise DecodeError(f"`prompt_ids` must be one row of ids, for all rows; got shape {list(earlier.shape)}.")
-        own = [state.ids, speech_prompt(model, state, stored, options.language, options.task)]
+        settings = {**speech, **{name: value for name, value in given.items() if value is not None}}
+        own = [state.ids, speech_prompt(model, state, settings)]
         tokens = torch.cat([earlier.expand(state.batch_size, -1), *own], dim=1)
         state = evolve(next_turn(state, tokens, max_new_tokens=0, whole=True), key=state.key)
     prompts = _prompt_for_output(model, state, inputs)
     return _with_budget(state, options, prompts.shape[1]), prompts
 
 
-def has_speech_prompt(model: Model, stored: GenerationConfig | None) -> bool:
-    return model.is_encoder_decoder and getattr(stored, "no_timestamps_token_id", None) is not None
+def speech_settings(
+    model: Model, stored: GenerationConfig | None, given: GenerationConfig | None
+) -> dict[str, object] | None:
+    """All that the generation configs set, if they are those of a speech model whose prompt must be built."""
+    settings = {
+        name: value for config in (stored, given) if config for name, value in vars(config).items() if value is not None
+    }
+    if not model.is_encoder_decoder or "no_timestamps_token_id" not in settings:
+        return None
+    return {
+        "forced_decoder_ids": getattr(getattr(model.parts.module, "config", None), "forced_decoder_ids", None)
+    } | settings
+
+
+def starts_by_row(model: Model, options: Options) -> Int[Tensor, "rows"] | None:
+    """The `decoder_start_token_id`, if there are several."""
+    given = [] if options.decoder_start_token_id is None else options.decoder_start_token_id
+    return starts if len(starts := as_integers(given, "decoder_start_token_id", model.device).flatten()) > 1 else None
+
+
+def _for_all_rows(model: Model, inputs: ModelInputs) -> ModelInputs:
+    """The inputs, with each that has one row repeated for the batch, as the model itself would broadcast it."""
+    arrays = {}
+    for name, value in inputs.items():
+        is_ids = name.endswith((*_BY_TOKEN, "input_ids"))
+        if isinstance(value, list | tuple) and is_ids and value:
+            arrays[name] = torch.empty(len(value), 0) if hasattr(value[0], "__len__") else torch.empty(1, 0)
+        elif hasattr(value, "ndim") and value.ndim and name not in model.signature.media:
+            arrays[name] = value[None] if is_ids and value.ndim == 1 else value
+    main = "input_ids" if model.parts.encoder is None else model.parts.encoder.main_input
+    batch = next((len(arrays[name]) for name in (main, "inputs_embeds", "decoder_input_ids") if name in arrays), 1)
+    single = [name for name, each in arrays.items() if len(each) == 1 < batch and name != main]
+    tensors = {name: as_tensor(inputs[name], name, model.device) for name in single}
+    tensors = {name: torch.atleast_2d(each) if arrays[name].ndim > 1 else each for name, each in tensors.items()}
+    return inputs | {name: each.expand(batch, *each.shape[1:]) for name, each in tensors.items()}
 
 
 def _eos(options: Options) -> Int[Tensor, "_"] | None:
@@ -65,12 +102,19 @@ def _outputs(options: Options, kind: str) -> bool:
     return bool(options.return_dict_in_generate and getattr(options, f"output_{kind}"))
 
 
-def _with_decoder_start(model: Model, inputs: ModelInputs) -> ModelInputs:
+def _with_decoder_start(model: Model, inputs: ModelInputs, starts: Int[Tensor, "rows"] | None) -> ModelInputs:
     """As in transformers, a decoder prompt that lacks the start token gets it."""
-    start, mask = model.special_tokens.decoder_start, inputs.get("decoder_attention_mask")
+    start, mask = (
+        model.special_tokens.decoder_start if starts is None else starts[:, None],
+        inputs.get("decoder_attention_mask"),
+    )
     if inputs.get("decoder_input_ids") is None or start is None:
-        return inputs
+        return inputs if starts is None else inputs | {"decoder_input_ids": start}
     ids, present = as_token_rows(inputs["decoder_input_ids"], "decoder_input_ids", model.device)
+    if starts is not None:  # before it calls `custom_generate`, transformers has repeated the rows for their samples
+        if len(ids) % len(starts):
+            raise DecodeError(f"`decoder_start_token_id` has {len(starts)} ids, but there are {len(ids)} rows.")
+        start = start.repeat_interleave(len(ids) // len(starts), dim=0)
     mask = present if mask is None else as_mask(mask, "decoder_attention_mask", ids)
     mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
     lacks = ~((ids == start) & mask & (mask.cumsum(1) == 1)).any(1, keepdim=True)

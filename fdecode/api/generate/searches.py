@@ -54,7 +54,7 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
 
 
 def _assisted(state: State, options: Options) -> AssistedState:
-    if state.record.kinds:
+    if state.record.keeps_activations:
         raise DecodeError("`output_attentions` and `output_hidden_states` cannot be given by step with drafts.")
     if options.assistant_model is None:
         longest = positive_integer(options, "max_matching_ngram_size", 6)

@@ -49,7 +49,7 @@ def save_state(model: Model, state: State, path: str | os.PathLike[str]) -> None
     if stale or state.vocab_size != model.vocab_size:
         raise DecodeError("`state` was computed with other weights than `model` has now. Give the model that made it.")
     tensors, header = to_format(model, state)
-    header["model"], header["weights"] = fingerprint(model) or (None, {})
+    header["model"], header["weights"], header["settings"] = fingerprint(model) or (None, {}, {})
     header["adapters"] = version.adapters
     if header["model"] is None and model.parts.encoder is None:
         tensors["probe"] = _probe(model)
@@ -92,6 +92,11 @@ def load_state(
     if not _is_same_model(model, own := fingerprint(model), tensors, header):
         raise DecodeError(f"{path} was saved with another model. Load it with the same weights, in the same dtype.")
     _check_adapters(path, header, model, own)
+    if own and (name := own.other_setting(own._replace(settings=header.get("settings", {})))):
+        raise DecodeError(
+            f"{path} was saved with another model: its `{name}` was {header['settings'][name]!r:.40}, and is now "
+            f"{own.settings[name]!r:.40}. Load it with the same config."
+        )
     if not callable(stop) and (header["has_stop"] or stop is not None):
         raise DecodeError(f"A file cannot hold a state's stop. Give it as `stop=`, a function, to load {path}.")
     state = with_saved_tracks(from_format(model, tensors, header, stop), tensors, track or {})

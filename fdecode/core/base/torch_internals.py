@@ -97,6 +97,13 @@ def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def persistent_buffers(layer: nn.Module) -> dict[str, Shaped[Tensor, "..."]]:
+    """A layer's own buffers that a checkpoint holds. There is no fallback."""
+    return {
+        name: each for name, each in layer.named_buffers(recurse=False) if name not in layer._non_persistent_buffers_set
+    }
+
+
 def global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 

@@ -29,7 +29,7 @@ _ahead: ContextVar[Ahead | None] = ContextVar("ahead", default=None)
 def weights_checksum(model: Model) -> Hashable | None:
     """A value that stays the same only while the model does, whatever is done to it. It costs about a decode step.
 
-    It is None if that cannot be certain: for a bare function, a sharded model, or one with hooks or a replaced `forward`.
+    It is None if that is not certain: for a bare function, a sharded model, or one with hooks or a replaced `forward`.
 
     >>> model = fd.wrap(table := torch.nn.Embedding(99, 99))
     >>> before = fd.extend.weights_checksum(model)

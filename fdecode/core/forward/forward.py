@@ -78,7 +78,7 @@ def check_pair(model: Model, state: State, version: WeightsVersion | None = None
     check_model(model)
     check_runnable(state)
     version = version or model.weights.version()
-    version.check_not_random()
+    version.check_lawful()
     if state.cache is not None:
         state.cache.check_weights(version)
     if state.vocab_size != model.vocab_size:

@@ -8,10 +8,9 @@ from fdecode.core.base.shapes import resize_token_type_ids, take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.forward.activated import adapted_from
-from fdecode.core.forward.embeds_trial import check_takes_embeds
 from fdecode.core.forward.plan import CallPlan
 from fdecode.core.model.model import Model, ModelInputs
-from fdecode.core.state.embeds import embeds_at
+from fdecode.core.state.embeds import embeds_at, has_appended_embeds
 from fdecode.core.state.media import joined_inputs, masks_at
 from fdecode.core.state.record import output_flags
 from fdecode.core.state.state import State
@@ -25,8 +24,8 @@ def build_inputs(model: Model, state: State, plan: CallPlan) -> tuple[tuple[PyTr
         context["encoder_outputs"] = prompt.encoder.outputs
         context["encoder_attention_mask"] = prompt.encoder.inputs.get("attention_mask")
     inputs = context | token_inputs(model, state, plan.index, plan.ids, is_prefill)
-    if "inputs_embeds" in inputs:
-        check_takes_embeds(model, state, context)
+    if "inputs_embeds" in inputs and model.parts.check_embeds is not None and has_appended_embeds(state):
+        model.parts.check_embeds(model, context)
     if state.record.kinds:
         inputs |= output_flags(state.record.kinds)
     if prompt.media:

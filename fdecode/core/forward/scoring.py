@@ -97,6 +97,7 @@ def prompt_logprobs(model: Model, state: State) -> Float[Tensor, "batch width"]:
 def _check(model: Model, state: State) -> None:
     check_model(model)
     check_runnable(state)
+    model.weights.version().check_lawful(may_drop_out=True)
     inputs = (state.prompt, only_inputs(state.record))
     if is_traced() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs))):
         check_traceable(model)

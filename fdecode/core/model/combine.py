@@ -148,9 +148,9 @@ class _AllWeights:
         adapters = tuple(name for each in members for name in each.adapters)
         rules = self.rule, *(rule for each in members for rule in each.rules)
         random = next((each.random for each in members if each.random), None)
-        return WeightsVersion(
-            f"{len(members)} combined", adapters=adapters, random=random, members=members, rules=rules
-        )
+        mixing = next((each.mixing for each in members if each.mixing), None)
+        identity = f"{len(members)} combined"
+        return WeightsVersion(identity, adapters=adapters, random=random, mixing=mixing, members=members, rules=rules)
 
     def placement(self) -> Hashable:
         return tuple(each.placement() for each in self.members)

@@ -6,16 +6,22 @@ Saved states and results files hold these values, so they must never change for 
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from fdecode.core.base.torch_internals import persistent_buffers, uncompiled
+from fdecode.core.model.code import library_of
+from fdecode.core.model.layers import Layers
 from fdecode.core.model.updates import is_plain
+from fdecode.core.model.watcher import Watcher
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ONLY_FOR_TRAINING = re.compile("drop|jitter")
 
 
 class Fingerprint(NamedTuple):
@@ -23,6 +29,11 @@ class Fingerprint(NamedTuple):
 
     whole: str  # of the set of the tensors' contents
     by_name: dict[str, str]
+    settings: dict[str, object] = {}  # noqa: RUF012 (never written into). Its config, and its other weights, by name
+
+    def other_setting(self, other: Fingerprint) -> str | None:
+        """The name of one that differs. One that only one has is passed over, since libraries add and drop some."""
+        return next((name for name, own in self.settings.items() if other.settings.get(name, own) != own), None)
 
     def matches(self, other: Fingerprint) -> bool:
         return self.whole == other.whole and all(
@@ -40,7 +51,31 @@ def fingerprint_of(module: nn.Module | None) -> Fingerprint | None:
             digests[name] = _digest(tensor)
     by_name = {name.replace("_orig_mod.", ""): digest[:8].hex() for name, digest in digests.items()}
     whole = hashlib.sha256(b"".join(sorted(set(digests.values())))).hexdigest()
-    return Fingerprint(whole, by_name) if digests else None
+    return Fingerprint(whole, by_name, _settings(module)) if module is not None and digests else None
+
+
+def _settings(module: nn.Module) -> dict[str, object]:
+    """The config, the plain attributes of the user's own layers, adapters' scales, and the buffers of a checkpoint."""
+    layers = Layers(module := cast(nn.Module, uncompiled(module)))
+    own = {path for path, layer in zip(layers.paths, layers.layers, strict=True) if library_of(type(layer)) is None}
+    found: dict[str, object] = {}
+    for (_, name), value in Watcher(layers, {}, layers.layers).readings.values.items():
+        is_config = ".config." in f".{name}" and not _ONLY_FOR_TRAINING.search(name)
+        if (
+            isinstance(value, bool | int | float | str)
+            and value == value
+            and (is_config or name.rpartition(".")[0] in own)
+        ):
+            found[name] = value
+    for path, layer in zip(layers.paths, layers.layers, strict=True):
+        if isinstance(scales := vars(layer).get("scaling"), dict):
+            found |= {
+                f"{path}.scaling.{name}": scale for name, scale in scales.items() if isinstance(scale, int | float)
+            }
+        for name, buffer in persistent_buffers(layer).items():
+            if is_plain(buffer) and buffer.numel() and buffer.element_size() in _WORDS:
+                found[f"{path}.{name}".lstrip(".")] = _digest(buffer)[:8].hex()
+    return found
 
 
 def joint_fingerprint(members: Sequence[Fingerprint | None]) -> Fingerprint | None:
@@ -48,7 +83,8 @@ def joint_fingerprint(members: Sequence[Fingerprint | None]) -> Fingerprint | No
     if len(known := [each for each in members if each is not None]) < len(members):
         return None
     by_name = {f"{index}/{name}": digest for index, each in enumerate(known) for name, digest in each.by_name.items()}
-    return Fingerprint(hashlib.sha256(" ".join(each.whole for each in known).encode()).hexdigest(), by_name)
+    settings = {f"{index}/{name}": value for index, each in enumerate(known) for name, value in each.settings.items()}
+    return Fingerprint(hashlib.sha256(" ".join(each.whole for each in known).encode()).hexdigest(), by_name, settings)
 
 
 def _weights(module: nn.Module) -> Iterator[tuple[str, Shaped[Tensor, "..."]]]:

@@ -51,7 +51,7 @@ class Head(NamedTuple):
 
 
 class Rescaling(NamedTuple):
-    """A RoPE whose frequencies change, for all of a row's tokens, once the row is longer than `after`."""
+    """Once a row is longer than `after`, all its tokens are computed anew: a RoPE is rescaled, or keys are hashed."""
 
     after: int
     by_length: bool  # and then again with every further token
@@ -102,6 +102,7 @@ class ModelParts:
     prompt_vocab_size: int | None = None  # the ids that a prompt may hold, if more than those that it predicts
     rescaling: Rescaling | None = None
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
+    check_embeds: "Callable[[Model, ModelInputs], None] | None" = None  # raises unless embeddings can stand for ids
     freedom: Callable[[bool], Freedom] | None = None  # given whether the call is to leave a cache with a graph
     method: object = None  # for a snapshot, how it was made
     fingerprint: Fingerprint | None = None  # and that of the weights that it stands for

@@ -14,7 +14,7 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError, check_names
-from fdecode.core.base.torch_internals import registries
+from fdecode.core.base.torch_internals import COMPILED, hooks_in, is_sharded, registries, uncompiled
 
 
 def with_params(module: object, params: Mapping[str, object]) -> nn.Module:
@@ -34,6 +34,26 @@ def with_params(module: object, params: Mapping[str, object]) -> nn.Module:
     if params:
         _check_bindable(module, own, params)
     return _shallow_copy(module, replacements)
+
+
+def unwatched(module: nn.Module) -> nn.Module:
+    """A shallow copy for a trial: in eval mode, with no hooks, and not compiled."""
+    copy = with_params(uncompiled(module), {})
+    for layer in copy.modules():  # which goes on into the children as they are by then
+        children = registries(layer)[2]
+        children.update({name: uncompiled(child) for name, child in children.items()})
+        vars(layer).pop(COMPILED, None)
+        for hooks in hooks_in(vars(layer)):
+            hooks.clear()
+        layer.training = False
+    return copy
+
+
+def can_run_apart(module: nn.Module) -> bool:
+    """Whether this process has all its weights at hand, so that a copy can run with no other rank and no hook."""
+    return not is_sharded(module) and not any(
+        each.is_meta or hasattr(each, "device_mesh") for each in module.parameters()
+    )
 
 
 def _check_bindable(module: nn.Module, own: Mapping[str, Shaped[Tensor, "..."]], params: Mapping[str, object]) -> None:

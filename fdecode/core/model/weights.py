@@ -12,10 +12,12 @@ from torch import nn
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import is_sharded, uncompiled
+from fdecode.core.base.tracing import is_traced
 from fdecode.core.model import steering
 from fdecode.core.model.adapted import adapted_layers
 from fdecode.core.model.code import library_of
 from fdecode.core.model.layers import Layers, are_same
+from fdecode.core.model.mixing import mixing_layer
 from fdecode.core.model.skeleton import identity_of, outside_vmap, skeleton_of, tensors_among
 from fdecode.core.model.updates import Updates, checksum_of
 from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher
@@ -33,6 +35,7 @@ class WeightsVersion(NamedTuple):
     captured: Readings = NO_READINGS  # of what those hooks hold
     settings: Readings = NO_READINGS  # of its buffers, config, attributes and code
     random: str | None = None  # a layer that train mode now makes random
+    mixing: str | None = None  # a layer that mixes the tokens of a call
     contents: str | None = None  # a hash of all weights and settings, which only a snapshot can afford
     members: tuple[WeightsVersion, ...] = ()  # of a combined model
     rules: tuple[str, ...] = ()  # which bear on its logits, and not on its cache
@@ -73,8 +76,14 @@ class WeightsVersion(NamedTuple):
     def lacks_hooks_of(self, now: WeightsVersion) -> bool:
         return bool(now.hooks) and steering.any_may_steer(now.hooks - self.hooks)
 
-    def check_not_random(self) -> None:
-        if self.random is not None:
+    def check_lawful(self, *, may_drop_out: bool = False) -> None:
+        """Raise if the logits of a row would not follow from its own tokens."""
+        if self.mixing is not None:
+            raise DecodeError(
+                f"The layer {self.mixing} mixes the tokens of a call, so a row's logits would move with its batch and "
+                "its cache. Use layers that treat each token alone. For bitsandbytes, set `llm_int8_threshold=0`."
+            )
+        if self.random is not None and not may_drop_out:
             raise DecodeError(
                 f"The module is in train mode, in which its layer `{self.random}` makes the logits random or dependent "
                 "on the batch. Call `.eval()` on it to decode, or set its dropout to 0."
@@ -163,6 +172,7 @@ class _Survey:
         self.identity = identity_of(skeleton if self.parameters else [module, *skeleton])
         self.updates = Updates(tensors_among(skeleton), spot_checks=spot_checks)
         self.hooks, self.settings = steering.Hooks(self.layers), Watcher(self.layers, {}, self.layers.layers)
+        self.mixing: dict[Hashable, str | None] = {}  # the latest verdicts, since adapters are switched to and fro
         self.adapters: dict[str, tuple[str, Updates]] = {}
         for name in sorted({name for layer in self.adapted for name in layer.held}):
             tensors = tensors_among(each for layer in self.adapted for each in layer.held.get(name, ()))
@@ -172,9 +182,11 @@ class _Survey:
         held = tuple((name, self._reading_of(name)) for name in self.adapters)
         acting = tuple(how for layer in self.adapted for how in layer.acting())
         on, hooks, settings = tuple(sorted(dict(acting))), self.hooks.read(), self.settings.read()
-        return WeightsVersion(
-            self.identity, self.updates.read(), held, on, hash(acting), *hooks, settings, self.random()
-        )
+        updates, switches = self.updates.read(), hash(acting)
+        if (switches, settings) not in self.mixing and not is_traced():
+            self.mixing = dict(list(self.mixing.items())[-7:]) | {(switches, settings): mixing_layer(self.layers)}
+        mixing = self.mixing.get((switches, settings))
+        return WeightsVersion(self.identity, updates, held, on, switches, *hooks, settings, self.random(), mixing)
 
     def random(self) -> str | None:
         for path, layer in self.settings.random_layers.items():

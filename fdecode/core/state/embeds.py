@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.base.shapes import align_left, take_columns
+from fdecode.core.base.tracing import is_readable
 from fdecode.core.state.per_token import EMBEDDED
 from fdecode.core.state.state import State
 
@@ -59,5 +60,6 @@ def embedding_size(state: State) -> int | None:
 def has_appended_embeds(state: State) -> bool:
     """Whether `append(embeds=)` has been used, in this turn or an earlier one."""
     index, without_ids = state.prompt.embeds_index, state.prompt.embeds_length
-    in_prompt = index is not None and without_ids is not None and bool((index >= without_ids[:, None]).any())
-    return in_prompt or state.record.embeds is not None
+    if state.record.embeds is not None or index is None or without_ids is None:
+        return state.record.embeds is not None
+    return is_readable(index) and bool((index >= without_ids[:, None]).any())

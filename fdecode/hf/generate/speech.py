@@ -1,6 +1,6 @@
 """The prompt of a speech model whose generation config has tokens for languages and tasks, as Whisper's does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,22 +11,33 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from fdecode.core.public import DecodeError, Model, State, forward, greedy
 
 
-def speech_prompt(
-    model: Model, state: State, config: Any, language: str | Iterable[str] | None, task: str | None
-) -> Int[Tensor, "batch n"]:
-    """The tokens that follow the start token of `state`. With no `language`, each row's likeliest one is taken."""
-    languages = getattr(config, "lang_to_id", None) if getattr(config, "is_multilingual", True) else None
-    no_timestamps = torch.full_like(state.new_length, config.no_timestamps_token_id)
-    if not languages:
-        if language is not None or task is not None:
-            raise DecodeError("This model knows one language only, so it takes no `language` or `task`.")
-        return no_timestamps[:, None]
-    task = task or getattr(config, "task", None) or "transcribe"
-    if task not in config.task_to_id:
-        raise DecodeError(f"`task` must be one of {sorted(config.task_to_id)}, got {task!r}.")
-    language = language or getattr(config, "language", None)
-    spoken = _detected(model, state, languages) if language is None else _named(state, languages, language)
-    return torch.stack([spoken, torch.full_like(spoken, config.task_to_id[task]), no_timestamps], dim=1)
+def speech_prompt(model: Model, state: State, settings: Mapping[str, Any]) -> Int[Tensor, "batch n"]:
+    """The tokens that follow the start token of `state`. With no language, each row's likeliest one is taken."""
+    languages = settings.get("lang_to_id") if settings.get("is_multilingual", True) else None
+    language, task, no_timestamps = settings.get("language"), settings.get("task"), settings["no_timestamps_token_id"]
+    if not languages and (language is not None or task is not None):
+        raise DecodeError("This model knows one language only, so it takes no `language` or `task`.")
+    # As in transformers, a language or a task takes the place of the older `forced_decoder_ids`.
+    tokens = _forced(settings["forced_decoder_ids"]) if language is None and task is None else []
+    if languages and not tokens:
+        if (task := task or "transcribe") not in (tasks := settings["task_to_id"]):
+            raise DecodeError(f"`task` must be one of {sorted(tasks)}, got {task!r}.")
+        tokens = [None, tasks[task]]
+    tokens += [no_timestamps] * (tokens[-1:] != [no_timestamps])
+    columns = [torch.full_like(state.new_length, token) for token in tokens if token is not None]
+    if languages and tokens[0] is None:
+        columns.insert(
+            0, _detected(model, state, languages) if language is None else _named(state, languages, language)
+        )
+    return torch.stack(columns, dim=1)
+
+
+def _forced(pairs: Sequence[Sequence[int | None]] | None) -> list[int | None]:
+    if [list(pair)[:1] for pair in pairs or ()] != [[place + 1] for place in range(len(pairs or ()))]:
+        raise DecodeError(
+            f"`forced_decoder_ids` must list [place, id] for the places 1, 2 and so on, got {pairs!r:.80}."
+        )
+    return [token for _, token in pairs or ()]
 
 
 def _detected(model: Model, state: State, languages: dict[str, int]) -> Int[Tensor, "batch"]:

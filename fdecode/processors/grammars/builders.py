@@ -49,9 +49,9 @@ def json_schema(
     if max_digits is not None:
         check_count("max_digits", max_digits)
     text = _schema_text(schema)
-    own = (parsed := json.loads(text)).get("x-guidance")
+    own = json.loads(text).get("x-guidance")
     lenient = lenient or (isinstance(own, dict) and own.get("lenient") is True)
-    rules = JsonRules(vocabulary_of(tokenizer), max_digits, parsed if lenient else None)
+    rules = JsonRules(vocabulary_of(tokenizer), max_digits, text, lenient=lenient)
     try:
         return Grammar("schema", _json_grammar(text, lenient), tokenizer, rules)
     except DecodeError as error:

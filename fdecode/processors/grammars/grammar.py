@@ -128,7 +128,7 @@ class Grammar:
             None if self.json is None else self.json.fault(b"".join(self.vocabulary.tokens[each] for each in tokens))
         )
         if fault is not None and must:
-            report(f"The JSON breaks a part of its schema that a lenient grammar cannot steer by: {fault:.200}")
+            report(f"The JSON breaks a part of its schema that the grammar cannot steer by: {fault:.200}")
         return fault is None
 
 

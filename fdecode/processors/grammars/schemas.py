@@ -1,12 +1,13 @@
-"""What JSON needs beyond llguidance's grammar: a bound on digits, and a last check if keywords were left out."""
+"""What JSON needs beyond llguidance's grammar: a bound on digits, and a last check of the whole text."""
 
 from __future__ import annotations
 
 import functools
 import json
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,6 +19,8 @@ from fdecode.text.vocabulary import Matcher, Vocabulary
 
 _QUOTE, _BACKSLASH, _DIGITS = ord('"'), ord("\\"), b"0123456789"
 _OUTSIDE, _IN_STRING, _ESCAPED = range(3)
+_MOST_DIGITS = 400  # of a number that is turned into an integer
+_PATIENCE = 1.0  # seconds for one pattern
 
 
 class Scan(NamedTuple):
@@ -63,22 +66,11 @@ def _numerals(vocabulary: Vocabulary) -> _Numerals:
 
 
 class JsonRules:
-    def __init__(self, vocabulary: Vocabulary, max_digits: int | None, checked: Mapping[str, object] | None) -> None:
-        """`checked` is the schema, if the grammar may allow more than it does."""
+    def __init__(self, vocabulary: Vocabulary, max_digits: int | None, schema: str, *, lenient: bool) -> None:
         if vocabulary not in _known_numerals:
             _known_numerals[vocabulary] = _numerals(vocabulary)
-        self.numerals, self.max_digits = _known_numerals[vocabulary], max_digits
-        self.validator = None
-        if checked is not None:
-            try:
-                from jsonschema.validators import validator_for
-                from referencing import Registry
-            except ImportError:
-                raise DecodeError("`lenient` needs jsonschema. Install fdecode with its `grammar` extra.") from None
-            if not isinstance(checked.get("$schema", ""), str):
-                raise DecodeError("The `$schema` of `schema` must be a string.")
-            # With a registry of its own, it fetches nothing that a schema names.
-            self.validator = validator_for(checked)(checked, registry=Registry())
+        self.numerals, self.max_digits, self.lenient = _known_numerals[vocabulary], max_digits, lenient
+        self.validator = _validator(json.loads(schema, parse_float=_exact), lenient)
 
     def within_digits(self, allowed: Bool[Tensor, "tokens"], scan: Scan, matcher: Matcher) -> Bool[Tensor, "tokens"]:
         """Less the tokens that make too many digits in a row. If the schema needs more, those that let it end."""
@@ -95,10 +87,46 @@ class JsonRules:
 
     def fault(self, text: bytes) -> str | None:
         """How a whole JSON text breaks the schema, if it does."""
-        if self.validator is None:
-            return None
         try:
-            errors = self.validator.iter_errors(json.loads(text))
+            value = json.loads(text.decode(), parse_float=_exact)
+        except (ValueError, RecursionError) as error:
+            return f"it is not JSON: {error}"
+        try:
+            errors = () if self.validator is None else self.validator.iter_errors(value)
             return next((f"`{each.validator}` fails at {each.json_path:.60}: {each.message}" for each in errors), None)
         except Exception as error:  # a schema is a program, and a faulty one may raise anything
-            return f"jsonschema cannot check it: {error}"
+            return f"jsonschema cannot check it: {error}" if self.lenient else None
+
+
+def _exact(text: str) -> Decimal | int:
+    """In floats, 0.07 is no multiple of 0.01."""
+    number = Decimal(text)
+    return int(number) if number.adjusted() < _MOST_DIGITS and number == number.to_integral_value() else number
+
+
+def _validator(schema: Mapping[str, object], lenient: bool) -> Validator | None:
+    """None for a schema that only llguidance can read, such as one in an older dialect that it does not name."""
+    try:
+        import regex
+        from jsonschema import ValidationError, validators
+        from referencing import Registry
+    except ImportError:
+        raise DecodeError("`json_schema` needs jsonschema. Install fdecode with its `grammar` extra.") from None
+
+    def pattern(validator: object, wanted: str, value: object, schema: object) -> Iterator[Exception]:
+        """Python's own patterns have no time limit, and no Unicode classes."""
+        if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATIENCE):
+            yield ValidationError(f"{value!r} does not match {wanted!r}")
+
+    if not isinstance(schema.get("$schema", ""), str):
+        raise DecodeError("The `$schema` of `schema` must be a string.")
+    kind = validators.validator_for(schema)
+    # With a registry of its own, it fetches nothing that a schema names.
+    if not lenient and not kind(kind.META_SCHEMA, registry=Registry()).is_valid(schema):  # pyright: ignore
+        return None
+    return validators.extend(kind, {"pattern": pattern})(schema, registry=Registry())
+
+
+@runtime_checkable
+class Validator(Protocol):
+    def iter_errors(self, instance: object, /) -> Iterator[Any]: ...

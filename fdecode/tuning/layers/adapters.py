@@ -4,7 +4,16 @@ import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from fdecode.core.base.torch_internals import tree_leaves
+
+
+def deep_copy(module: nn.Module, replacements: dict[int, Any] | None = None) -> Any:
+    """`copy.deepcopy`, which by itself refuses a tensor that is derived from a parameter, as a tied adapter holds."""
+    held = tree_leaves([vars(layer) for layer in module.modules()])
+    derived = {id(each): each.detach().clone() for each in held if type(each) is Tensor and not each.is_leaf}
+    return copy.deepcopy(module, derived | (replacements or {}))
 
 
 def merged_lora(layer: Any) -> nn.Module | None:
@@ -20,7 +29,7 @@ def merged_lora(layer: Any) -> nn.Module | None:
     variants = [type(layer.lora_variant.get(name)).__name__ for name in layer.active_adapters]
     if weight.dtype not in (torch.float32, torch.float64) or any("ALora" in variant for variant in variants):
         return None
-    merged = copy.deepcopy(layer)
+    merged = deep_copy(layer)
     try:
         merged.unmerge() if layer.merged else merged.merge()
     except (NotImplementedError, RuntimeError, ValueError):  # PEFT refuses the variants that it cannot merge

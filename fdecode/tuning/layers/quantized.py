@@ -85,10 +85,18 @@ def quantize_with_torchao(
     if bias is not None:
         layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
     if bits == 8 or weight.shape[1] % GROUP:
-        config = quantization.Int8WeightOnlyConfig()
-    elif weight.is_cuda and weight.dtype is torch.bfloat16:  # only these have a kernel that reads 4 bits
-        config = quantization.Int4WeightOnlyConfig(group_size=GROUP, int4_packing_format="tile_packed_to_4d")
+        config = quantization.Int8WeightOnlyConfig(set_inductor_config=False)  # which would change global settings
+    elif _reads_4_bits(weight):
+        options = {"int4_packing_format": "tile_packed_to_4d", "set_inductor_config": False}
+        config = quantization.Int4WeightOnlyConfig(group_size=GROUP, **options)
     else:
         config = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(GROUP))  # pyright: ignore
     quantization.quantize_(layer, config)
     return layer
+
+
+def _reads_4_bits(weight: Float[Tensor, "outputs inputs"]) -> bool:
+    """Whether torch has a kernel that reads such a weight at 4 bits. Elsewhere it is widened for each call."""
+    return (
+        weight.is_cuda and weight.dtype is torch.bfloat16 and torch.cuda.get_device_capability(weight.device) >= (8, 0)
+    )
