@@ -16,6 +16,7 @@ SUITES = (
     "research",
     "memory",
     "overhead",
+    "guards",
     "shortcuts",
     "control",
     "assisted",

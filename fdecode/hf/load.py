@@ -3,7 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -42,11 +42,11 @@ def stored_config(name: str) -> dict[str, object]:
 
 
 def _whole(name: str, dtype: str, revision: str | None = None, loader: Any = None) -> tuple[Any, Any]:
-    source = {"revision": revision, "trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(name, **source)
+    config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     usual = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    loader = loader or cast(Any, usual)
     lenient = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that we can name what is wrong
-    module, report = (loader or usual).from_pretrained(name, dtype=dtype, **source, **lenient)
+    module, report = loader.from_pretrained(name, revision=revision, dtype=dtype, trust_remote_code=False, **lenient)
     check_complete(module, report)
     return module, _tokenizer(name, revision)
 

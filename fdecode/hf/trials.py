@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 import transformers
@@ -122,4 +123,5 @@ class EmbedsTrial:
             positions if "position_ids" in signature else None,
             index >= 0 if "attention_mask" in signature else None,
         )
-        return [fn(ids, *shared, None, **context)[0], fn(None, *shared, None, **context, inputs_embeds=embed(ids))[0]]
+        results = fn(ids, *shared, None, **context), fn(None, *shared, None, **context, inputs_embeds=embed(ids))
+        return [cast(Tensor, logits) for logits, _ in results]

@@ -112,8 +112,12 @@ class Batch:
         """The requests at these places, of which there must be some."""
         if len(places) == len(self.requests):
             return self
-        state, before = (each and trim(select_rows(each, places, keep_keys=True)) for each in (self.state, self.before))  # pyright: ignore
-        return Batch(tuple(self.requests[place] for place in places), cast(State, state), before=before)
+
+        def rows_of(state: Decoding) -> State:
+            return trim(select_rows(cast(State, state), places, keep_keys=True))
+
+        requests = tuple(self.requests[place] for place in places)
+        return Batch(requests, rows_of(self.state), before=self.before and rows_of(self.before))
 
     def apart(self) -> list[Batch]:
         return [self.only([place]) for place in range(len(self.requests))]

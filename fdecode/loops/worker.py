@@ -127,7 +127,7 @@ class Worker:
             results = [each for part in batch.apart() for each in self._forward([part])]
             self._keep_apart_unless_one_failed(batch)
             return results
-        (request,), client = batch.requests, self.clients[batch.requests[0]]
+        client = self.clients[request := next(iter(batch.requests))]
         if batch.before is not None and client.borrows:  # the weights may have changed since a loan
             client.borrows = client.lends = False
         elif isinstance(error, DecodeError) and not batch.is_decode and not request.runs_whole:
@@ -258,8 +258,9 @@ class Worker:
 
 def _begins_with_forward(step: Step | None, model: Model) -> bool:
     """Whether the first thing that it does is certain to be `forward` on this model."""
-    is_ours = type(step) is partial and step.func in (greedy_step, sample_step)
-    return step is None or (is_ours and cast(partial[State], step).args == (model,))
+    if not isinstance(step, partial):
+        return step is None
+    return type(step) is partial and step.func in (greedy_step, sample_step) and step.args == (model,)
 
 
 def _attempt(run: Callable[[], T]) -> T | BaseException:

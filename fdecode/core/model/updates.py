@@ -80,7 +80,9 @@ def checksum_of(tensors: Sequence[Shaped[Tensor, "..."]]) -> bytes | None:
                 sums.append((rows @ _irregular(rows.shape[1], rows.dtype, rows.device)).view(torch.uint8))
         else:
             sums.append(rows.contiguous().view(torch.uint8).sum(1).view(torch.uint8))
-    return hashlib.sha256(torch.cat([each.to(sums[0].device) for each in sums]).cpu().numpy()).digest() if sums else b""
+    if not sums:
+        return b""
+    return hashlib.sha256(torch.cat([each.to(sums[0].device) for each in sums]).cpu().numpy().data).digest()
 
 
 @functools.lru_cache(64)

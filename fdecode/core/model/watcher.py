@@ -12,9 +12,10 @@ from argparse import Namespace
 from collections.abc import Callable, Collection, Hashable, Mapping
 from enum import Enum
 from functools import partial
+from itertools import chain
 from operator import call, is_
 from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Shaped
@@ -67,22 +68,48 @@ class Readings:
 NO_READINGS = Readings({})
 
 
+class Holdings:
+    """Which object each of many places held. They are kept in flat lists, since a step finds the CPU's caches cold."""
+
+    def __init__(self) -> None:
+        self.dicts: list[dict[Any, object]] = []
+        self.keys: list[object] = []
+        self.entries: list[object] = []
+        self.instances: list[object] = []
+        self.classes: list[type] = []
+        self.getters: list[Callable[[], object]] = []
+        self.results: list[object] = []
+
+    def entry(self, holder: dict[Any, object], key: object) -> object:
+        self.dicts.append(holder)
+        self.keys.append(key)
+        self.entries.append(holder.get(key))
+        return self.entries[-1]
+
+    def class_of(self, instance: object) -> None:
+        self.instances.append(instance)
+        self.classes.append(type(instance))
+
+    def result(self, getter: Callable[[], object]) -> object:
+        self.getters.append(getter)
+        self.results.append(getter())
+        return self.results[-1]
+
+    def are_unchanged(self) -> bool:
+        now = chain(map(dict.get, self.dicts, self.keys), map(type, self.instances), map(call, self.getters))
+        return all(map(is_, now, chain(self.entries, self.classes, self.results)))
+
+
 class Walk:
     """Visits values, and notes how to tell quickly that they are still the same."""
 
     def __init__(self, own: Collection[nn.Module], scratch: Collection[Place]) -> None:
         self.own, self.scratch = set(map(id, own)), scratch
         self.values: dict[Place, Hashable] = {}
-        self.getters: list[Callable[[], object]] = []
-        self.objects: list[object] = []
+        self.held = Holdings()
         self.tensors: list[Shaped[Tensor, "..."]] = []
         self.random_layers: dict[str, nn.Module] = {}
         self.seen: set[int] = set()
-
-    def watch(self, getter: Callable[[], object]) -> object:
-        self.getters.append(getter)
-        self.objects.append(value := getter())
-        return value
 
     def layers(self, layers: Layers) -> None:
         forwards: dict[type, object] = {}
@@ -90,13 +117,13 @@ class Walk:
             prefix, kind = f"{path}." if path else "", type(layer)
             if is_random_in_training(layer):
                 self.random_layers[path or kind.__name__] = layer
-            forward = self.watch(partial(vars(layer).get, "forward"))
+            forward = self.held.entry(vars(layer), "forward")
             if library_of(kind) == "peft":  # what it holds and how it is switched are part of the weights' version
                 continue
             if not isinstance(layer, nn.Embedding):  # subclassing that is the usual way to count tokens
-                self.watch(partial(type, layer))
+                self.held.class_of(layer)
                 if kind not in forwards:
-                    forwards[kind] = self.watch(partial(getattr, kind, "forward"))
+                    forwards[kind] = self.held.result(partial(getattr, kind, "forward"))
             own = getattr(forward, "__self__", None) is layer and forward.__func__ is kind.forward  # pyright: ignore
             self.visit((None, f"{prefix}forward"), forwards.get(kind) if own or forward is None else forward)
             self._attributes(None, prefix, layer, 0)
@@ -144,20 +171,20 @@ class Walk:
         for holder, names in ((vars(layer), _settings_of(layer)), (buffers, list(buffers))):
             for name in names:
                 if not (rescales and _RESCALED.fullmatch(name)):
-                    self._follow((owner, prefix + name), partial(holder.get, name), depth)
+                    self._follow_entry((owner, prefix + name), holder, name, depth)
 
-    def _entries(self, place: Place, holder: dict[object, object], names: Collection[object], depth: int) -> None:
+    def _entries(self, place: Place, holder: dict[Any, object], names: Collection[object], depth: int) -> None:
         if len(holder) <= _MOST_ITEMS:
             if (keys := (place[0], f"{place[1]}.keys()")) not in self.scratch:
-                self.watch(holder.__len__)
+                self.held.result(holder.__len__)
                 self.values[keys] = frozenset(map(str, names))
             for name in names:
-                self._follow((place[0], f"{place[1]}.{name}"), partial(holder.get, name), depth)
+                self._follow_entry((place[0], f"{place[1]}.{name}"), holder, name, depth)
 
     def _items(self, place: Place, items: list[object] | tuple[object, ...], depth: int) -> None:
         if len(items) <= _MOST_ITEMS:
             if isinstance(items, list):
-                self.watch(items.__len__)  # first, so that no item is asked for once it has gone
+                self.held.result(items.__len__)  # first, so that no item is asked for once it has gone
             self.values[place] = (len(items),)
             for index, item in enumerate(items):
                 if isinstance(items, list):
@@ -179,7 +206,11 @@ class Walk:
 
     def _follow(self, place: Place, getter: Callable[[], object], depth: int) -> None:
         if place not in self.scratch:
-            self.visit(place, self.watch(getter), depth)
+            self.visit(place, self.held.result(getter), depth)
+
+    def _follow_entry(self, place: Place, holder: dict[Any, object], key: object, depth: int) -> None:
+        if place not in self.scratch:
+            self.visit(place, self.held.entry(holder, key), depth)
 
     def _reading_of(self, tensors: list[Shaped[Tensor, "..."]]) -> Hashable:
         self.tensors += (tensors := tensors_among(tensors))
@@ -213,9 +244,7 @@ class Watcher:
     then on that is left out.
     """
 
-    def __init__(
-        self, layers: Layers | None, functions: Mapping[Hashable, object], own: Collection[nn.Module] = ()
-    ) -> None:
+    def __init__(self, layers: Layers | None, functions: Mapping[Any, object], own: Collection[nn.Module] = ()) -> None:
         self.layers, self.functions, self.own = layers, functions, own
         self.scratch: set[Place] = set()
         self.readings = Readings(self._walk())
@@ -237,8 +266,8 @@ class Watcher:
             self.readings.values = self._walk()  # in place, since the cache of that call has these readings
 
     def _is_current(self) -> bool:
-        getters, objects, updates, reading = self.latest
-        return all(map(is_, map(call, getters), objects)) and (updates is None or updates.read() == reading)
+        held, updates, reading = self.latest
+        return held.are_unchanged() and (updates is None or updates.read() == reading)
 
     def _walk(self) -> dict[Place, Hashable]:
         walk = Walk(self.own, self.scratch)
@@ -247,6 +276,6 @@ class Watcher:
         for owner, function in self.functions.items():
             walk.visit((owner, getattr(function, "__name__", type(function).__name__)), function)
         updates = Updates(walk.tensors, spot_checks=True) if walk.tensors else None
-        self.latest = walk.getters, walk.objects, updates, updates and updates.read()
+        self.latest = walk.held, updates, updates and updates.read()
         self.random_layers, self.tensors = walk.random_layers, walk.tensors
         return walk.values

@@ -156,6 +156,7 @@ def _verify(
         if state.record.keeps_activations:
             state = extend.with_last_hidden_states(state, each)
         # A row that has departed takes nothing, but its logits must still be numbers.
+        assert each.logits is not None
         logits = each.logits if mask is None else each.logits.where(mask[:, None], 0)
         before, state = state.new_length, choose(logits, state, mask)
         if drafted is None:
