@@ -2,7 +2,6 @@
 
 import gc
 import os
-from collections import Counter
 from functools import partial
 
 os.environ.setdefault("FDECODE_CHECK_SHAPES", "1")  # before fdecode is imported
@@ -14,13 +13,15 @@ from hypothesis import HealthCheck, Phase, settings
 import fdecode as fd
 from fdecode.core.base import shape_checks
 from fdecode.tuning.layers import packed
+from tests.support import rotation
 from tests.support.older import skip_if_too_old
 from tests.support.toys import counter
 
 collect_ignore = ["tests/device/cases.py"]  # importing it adds a device to torch, so it runs in a process of its own
 
 _IS_CHECKED = pytest.StashKey()
-_SHORT = ("base", "inputs", "ops", "state", "forward", "processors", "beams", "assisted")  # folders of tests
+# The folders in which the first case of each test checks shapes.
+_CHECKED = {"core", "processors", "beams", "assisted", "hf", "tuning", "loops"}
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores
@@ -47,12 +48,11 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    seen = Counter()
-    for item in items:
-        if (mark := item.get_closest_marker("one_in")) and not item.get_closest_marker("slow"):
-            if seen[item.function] % mark.args[0]:
-                item.add_marker(pytest.mark.slow)
-            seen[item.function] += 1
+    rotation.rotate(items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"To repeat this choice of cases: {rotation.VARIABLE}={rotation.SEED} make test")
 
 
 @pytest.fixture(autouse=True)
@@ -62,11 +62,11 @@ def _seeded_with_doctest_names(doctest_namespace):
 
 
 def pytest_collection_finish(session):
-    """Checking shapes doubles a test's time, so all but `make test-all` do it only in a short test's first case."""
+    """Checking shapes doubles a test's time, so all but `make test-all` do it only in a test's first case."""
     first = {item.nodeid.partition("[")[0]: item for item in reversed(session.items)}
     for item in first.values():
-        is_short = isinstance(item, pytest.DoctestItem) or item.path.parent.name in _SHORT
-        item.stash[_IS_CHECKED] = is_short and "real" not in item.keywords
+        is_wanted = isinstance(item, pytest.DoctestItem) or not _CHECKED.isdisjoint(item.nodeid.split("/"))
+        item.stash[_IS_CHECKED] = is_wanted and "real" not in item.keywords
     gc.freeze()  # or every full collection walks all of torch and transformers
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from fdecode.api.generate import options
 from fdecode.cli.main import main
-from tests.support.marks import slow_but
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -21,7 +20,8 @@ def run_page(page, folder, monkeypatch):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", slow_but(PROGRAMS, *PROGRAMS.keys() - {"optimize.md"}))
+@pytest.mark.parametrize("page", PROGRAMS)
+@pytest.mark.rotates(0, page=PROGRAMS.keys() - {"optimize.md"})
 def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
 

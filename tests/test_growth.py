@@ -48,7 +48,7 @@ def test_joining_many_states():
 
 
 @pytest.mark.parametrize("stop", [None, fd.stop_sequences([[9, 9]])])
-@pytest.mark.one_in(2)
+@pytest.mark.rotates(1)
 def test_appending_many_tokens(stop):
     made = []
     for count in (300, 1200):

@@ -206,9 +206,8 @@ class EncoderCall:
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.is_floating_point() and dtype and "mask" not in name:
                 inputs[name] = value.to(dtype)
-        if self.habits.has_router_loss and getattr(
-            getattr(self.encoder, "config", None), "output_router_logits", False
-        ):
+        config = getattr(self.encoder, "config", None)
+        if self.habits.has_router_loss and getattr(config, "output_router_logits", False):
             inputs["output_router_logits"] = False
         numbers = inputs.pop("adapter_names", None)
         call = partial(_call, arguments=_with_masks_for(self.habits, inputs), suspects=inputs)

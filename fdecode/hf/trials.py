@@ -1,6 +1,5 @@
 """Small trials of what the laws take for granted. They run on a copy in eval mode with no hooks, so none is skipped."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -14,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fdecode.core.base.pytrees import take_rows
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.model.code import library_of
-from fdecode.core.model.model import ModelFn, ModelInputs
+from fdecode.core.model.model import ModelInputs
 from fdecode.core.model.params import can_run_apart, unwatched
 from fdecode.core.public import DecodeError, Model, append, forward, forward_each, init
 from fdecode.core.state.state import logits_of
@@ -69,9 +68,8 @@ def broken_law(model: Model, name: str) -> str | None:
 
 def _differ(found: Float[Tensor, "vocab"], expected: Float[Tensor, "vocab"], tolerance: float) -> bool:
     usable = expected > -1e4  # a model may ban some ids
-    return bool(usable.any()) and bool(
-        (found - expected)[usable].abs().max() > tolerance * expected[usable].abs().max()
-    )
+    found, expected = found[usable], expected[usable]
+    return bool(usable.any() and (found - expected).abs().max() > tolerance * expected.abs().max())
 
 
 @dataclass(eq=False)
@@ -109,8 +107,7 @@ class EmbedsTrial:
 
     @torch.no_grad()
     def _both_ways(self, model: Model, context: ModelInputs) -> list[Float[Tensor, "1 _ vocab"]]:
-        fn: ModelFn = model.fn
-        embed: Callable[..., Tensor] | None = model.parts.embed
+        fn, embed = model.fn, model.parts.embed
         assert isinstance(embed, nn.Module)
         context = take_rows(context, torch.zeros(1, dtype=torch.long))
         if can_run_apart(self.call.module):  # sharded weights are gathered by hooks, so those must stay
@@ -119,9 +116,7 @@ class EmbedsTrial:
             context.pop("adapter_names", None)
         index, signature = torch.arange(3, device=model.device)[None], model.signature
         ids, positions = (index + 5) % model.vocab_size, index + signature.position_offset
-        shared = (
-            positions if "position_ids" in signature else None,
-            index >= 0 if "attention_mask" in signature else None,
-        )
-        results = fn(ids, *shared, None, **context), fn(None, *shared, None, **context, inputs_embeds=embed(ids))
-        return [cast(Tensor, logits) for logits, _ in results]
+        positions = positions if "position_ids" in signature else None
+        mask = index >= 0 if "attention_mask" in signature else None
+        ways = ((ids, context), (None, context | {"inputs_embeds": embed(ids)}))
+        return [cast(Tensor, fn(tokens, positions, mask, None, **inputs)[0]) for tokens, inputs in ways]

@@ -187,9 +187,8 @@ class Worker:
     def _stepped(self, batch: Batch) -> tuple[Batch, list[bool]]:
         self.is_stepping = True
         try:
-            batch = (
-                batch.stepped(batch.state) if batch.requests[0].begins_with_forward else self._stepped_as_alone(batch)
-            )
+            is_given_on = batch.requests[0].begins_with_forward
+            batch = batch.stepped(batch.state) if is_given_on else self._stepped_as_alone(batch)
         finally:
             self.is_stepping = False
         self.queue.check_size(batch.state)
@@ -203,9 +202,8 @@ class Worker:
         if batch.before is None:
             return batch.stepped(batch.state)
         # A step that edits weights in a way that only a checksum shows is found out by its first call.
-        checksum = next(
-            (each.checksum for each, request in zip(clients, batch.requests, strict=True) if not request.steps), None
-        )
+        new = (self.clients[request] for request in batch.requests if not request.steps)
+        checksum = next((client.checksum for client in new), None)
         with forwarded(self.model, batch.before, cast(State, batch.state), checksum=checksum) as ahead:
             stepped = batch.stepped(batch.before)
         for request in batch.requests:

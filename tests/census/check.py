@@ -14,7 +14,7 @@ import fdecode as fd
 from tests.census import layouts, tiny
 from tests.support.families import BOS, WORDS
 from tests.support.media import MediaFamily, Row
-from tests.support.spies import calls_to, tokens_run
+from tests.support.spies import hooked_on, tokens_run
 
 SHARED, RIGHT, REFUSED, UNBUILT = "right, with law 6 in full", "right", "refused", "not buildable"
 WRONG, CRASHED = "silently wrong", "crashed"
@@ -95,7 +95,7 @@ def verdict(name):
             for subject in filter(None, (text, media)):
                 _compare(subject, model)
                 _compare_embedded(subject, model)
-                with calls_to(module):  # a hook rules out packing
+                with hooked_on(module):
                     _compare(subject, model)
             return Verdict(SHARED if text and _runs_nothing_twice(text, model) else RIGHT, with_media=media is not None)
         except fd.DecodeError as error:

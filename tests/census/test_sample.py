@@ -7,12 +7,12 @@ import pytest
 from tests.census import check
 from tests.census.__main__ import PAGE, short
 from tests.census.check import REFUSED, RIGHT, SHARED
-from tests.support.marks import slow_but
 
 SAMPLE = {
     "OlmoForCausalLM": SHARED,
     "MoshiForCausalLM": SHARED,  # its config names a window that its masks lack
     "Phi4MultimodalForCausalLM": SHARED,  # it has towers with position tables of their own
+    "Lfm2ForCausalLM": RIGHT,  # its default config has none of the convolutions that its checkpoints have
     "RwkvForCausalLM": RIGHT,  # its cache serves one row
     "FSMTForConditionalGeneration": RIGHT,  # it has no causal mask once it has a cache
     "ReformerModelWithLMHead": RIGHT,  # it does arithmetic on its mask
@@ -28,8 +28,8 @@ SAMPLE = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(SAMPLE, *list(SAMPLE)[::3], "Blip2ForConditionalGeneration"))
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.rotates(3)
 def test_a_family_is_as_the_manual_says(name):
     verdict, kind = check.verdict(name), SAMPLE[name]
     assert verdict.kind == kind, verdict.reason

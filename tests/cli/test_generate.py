@@ -18,7 +18,6 @@ from fdecode.api.snapshots import Method, into_snapshot
 from fdecode.cli.terminal import printable, write
 from tests.cli.support import TOKENIZER, save_model, status_of, tiny_llama
 from tests.support import real
-from tests.support.marks import slow_but
 
 IDS = TOKENIZER.apply_chat_template([[{"role": "user", "content": "hi"}]], add_generation_prompt=True)["input_ids"]
 
@@ -49,9 +48,8 @@ def test_a_seed_repeats_a_sample(generate):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(
-    "search", slow_but([[], ["--num-beams", "3"], ["--lookup"], ["--draft", real.T5]], ["--num-beams", "3"])
-)
+@pytest.mark.parametrize("search", [[], ["--num-beams", "3"], ["--lookup"], ["--draft", real.T5]])
+@pytest.mark.rotates(1)
 def test_an_encoder_decoder_is_served(capsys, search):
     assert status_of("generate", "translate English to German: Thank you.", "--model", real.T5, *search) == 0
     assert capsys.readouterr().out == "Vielen Dank.\n"

@@ -13,9 +13,8 @@ import fdecode as fd
 from bench.gpu import laws, stand_in, waits
 from tests.laws.test_checks_pass import PROCESSORS
 from tests.support import families
-from tests.support.families import ALL, EOS, LLAMA, causal
-from tests.support.loops import LOOPS, run_together
-from tests.support.marks import slow_but
+from tests.support.families import ALL, EOS, LLAMA, causal, family
+from tests.support.loops import LOOPS, run_together, serves
 
 DEVICE = stand_in.device()
 WIDE = LLAMA | {"max_position_embeddings": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -57,7 +56,8 @@ def test_the_stand_in_is_strict_and_counts_waits():
     assert count_waits(lambda: fd.extend.to_device(torch.ones(3), DEVICE) + ones) == 0
 
 
-@pytest.mark.parametrize("name", slow_but([each for each in ALL if each != "plain"], "gemma3"))  # it has no GRU
+@pytest.mark.parametrize("name", [each for each in ALL if each != "plain"])  # it has no GRU
+@pytest.mark.rotates(1)
 def test_the_laws_of_a_model(name):
     _, model, start = on_device(name)
     fd.testing.check_model(model, start=start)
@@ -82,19 +82,13 @@ def test_the_laws_of_a_loop(loop):
     fd.testing.check_step(LOOPS[loop], model, start=start)
 
 
-_IN_TURNS = dict(zip(LOOPS, ["own_cache", "mamba", "t5", "llava", "gpt2", "gpt2", "gpt2", "t5"], strict=True))
+_KINDS = ("own_cache", "mamba", "t5", "llava", "gpt2")
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
-    ("loop", "name"),
-    [
-        pytest.param(loop, name, marks=() if _IN_TURNS[loop] == name else pytest.mark.slow)
-        for loop in LOOPS
-        for name in dict.fromkeys(_IN_TURNS.values())
-        if (loop, name) != ("contrastive", "own_cache")
-    ],
+    ("loop", "name"), [(loop, name) for loop in LOOPS for name in _KINDS if serves(loop, family(name))]
 )
+@pytest.mark.rotates(4)
 def test_a_loop_gives_what_it_gives_on_the_cpu(loop, name):
     ours, expected = (LOOPS[loop](*each(name)[1:]) for each in (on_device, on_cpu))
     assert fd.completions(ours) == fd.completions(expected)
@@ -244,7 +238,8 @@ ATTENTIONS = {
 
 
 @has_block_tables
-@pytest.mark.parametrize("kind", slow_but(ATTENTIONS, "plain", "windowed"))
+@pytest.mark.parametrize("kind", ATTENTIONS)
+@pytest.mark.rotates(2)
 def test_half_precision_reads_the_pool_in_place_through_the_kernel(kind, monkeypatch):
     module, calls, kernel = on(DEVICE, "llama", torch.float16, ATTENTIONS[kind])[0], [], varlen.varlen_attn
 

@@ -45,7 +45,7 @@ def test_adapter_names_follow_their_rows(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "loop"), [*(("llama", loop) for loop in LOOPS), ("t5", "beams")])
-@pytest.mark.one_in(2)
+@pytest.mark.rotates(5)
 def test_each_row_gets_what_its_adapter_gives_alone(name, loop):
     module = adapted(name)
     model = fd.wrap(module)

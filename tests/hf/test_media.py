@@ -8,7 +8,6 @@ import torch
 import fdecode as fd
 from tests.census import tiny
 from tests.support.families import IMAGE, assert_close
-from tests.support.marks import slow_but
 from tests.support.media import MEDIA, VIDEO, Row
 from tests.support.spies import calls_to, query_lengths
 
@@ -49,9 +48,9 @@ def assert_follows(family, rows):
         check(family, rows, each)
 
 
-@pytest.mark.parametrize("sizes", slow_but(BATCHES, "ragged"))
+@pytest.mark.parametrize("sizes", BATCHES)
 @pytest.mark.parametrize("name", MEDIA)
-@pytest.mark.one_in(2)
+@pytest.mark.rotates(len(MEDIA) // 2)
 def test_media_follow_their_rows_through_forks_rewinds_joins_and_drafts(name, sizes):
     family = MEDIA[name]
     assert_follows(family, family.rows(*BATCHES[sizes]))

@@ -51,7 +51,7 @@ OTHERS |= {"lora": lora, "prompt_tuning": prompt_tuned}
 
 
 @pytest.mark.parametrize("name", OTHERS)
-@pytest.mark.one_in(2)
+@pytest.mark.rotates(len(OTHERS) // 2)
 def test_the_cache_is_invisible(name):
     module = sensitive(OTHERS[name]())
     module = module.float() if name == "xglm" else module  # its attention overflows in float64

@@ -5,7 +5,6 @@ import torch
 
 import fdecode as fd
 from tests.support import real
-from tests.support.marks import slow_but
 
 pytestmark = pytest.mark.real
 
@@ -16,8 +15,8 @@ PROMPTS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(PROMPTS, real.DISTILGPT2, real.T5))
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("name", PROMPTS)
+@pytest.mark.rotates(1)
 def test_greedy_tokens_are_transformers(name):
     module, tokenizer = real.load(name)
     alone = [tokenizer(prompt, return_tensors="pt") for prompt in PROMPTS[name]]
@@ -29,7 +28,8 @@ def test_greedy_tokens_are_transformers(name):
     assert fd.completions(output.state) == [ids[0, start:].tolist() for ids, start in zip(theirs, starts, strict=True)]
 
 
-@pytest.mark.parametrize("options", slow_but([{}, {"language": "english", "task": "transcribe"}], {}))
+@pytest.mark.parametrize("options", [{}, {"language": "english", "task": "transcribe"}])
+@pytest.mark.rotates(1)
 def test_whispers_transcript_is_transformers(options):
     module, processor = real.load(real.WHISPER)
     features = real.speech_features(processor, "weather")

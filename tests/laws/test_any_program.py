@@ -10,18 +10,18 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import fdecode as fd
 from fdecode.testing.walk import MOVES
-from tests.support.families import ALL, family
-from tests.support.marks import slow_but
-from tests.support.spies import calls_to
+from tests.support.families import SUBJECTS, family
+from tests.support.spies import hooked_on
 from tests.support.walk import Walk
 
 SEEDS = st.integers(0, 2**16)
 
 
 class Program(RuleBasedStateMachine):
-    def __init__(self, tiny):
+    def __init__(self, name):
         super().__init__()
-        self.tiny, self.step = tiny, partial(fd.sample_step, tiny.model)
+        self.tiny, self.other = family(name), family(name, 1)
+        self.step = partial(fd.sample_step, self.tiny.model)
 
     @initialize(seed=SEEDS)
     def begin(self, seed):
@@ -36,7 +36,7 @@ class Program(RuleBasedStateMachine):
         for verb in verbs:
             state, rows = self.walk.move(verb, state, rows)
         if hooked:  # so that both kinds of call take turns on one cache
-            with calls_to(self.tiny.module):
+            with hooked_on(self.tiny.module):
                 state = self.walk.check(state, rows)
         self.walk.visited.append((self.walk.check(state, rows), rows))
 
@@ -72,14 +72,14 @@ class Program(RuleBasedStateMachine):
             fd.rewind(state, state.new_length + 1)
         if (cached := fd.forward(self.tiny.model, fd.next_turn(state, [[]] * len(rows), max_new_tokens=1))).cache:
             with pytest.raises(fd.DecodeError, match="other weights"):
-                fd.forward_all(family(self.tiny.name, 1).model, [cached])
+                fd.forward_all(self.other.model, [cached])
 
     def teardown(self):
         for state, rows in self.walk.visited if hasattr(self, "walk") else ():
             self.walk.check(fd.with_logits(state, None), rows)
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, "gemma3", "t5"))
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.rotates(1)
 def test_the_laws_hold_in_any_program(name):
-    run_state_machine_as_test(lambda: Program(family(name)), settings=settings(stateful_step_count=12))
+    run_state_machine_as_test(lambda: Program(name), settings=settings(stateful_step_count=12))

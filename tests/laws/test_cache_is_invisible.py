@@ -4,14 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.families import ALL, KINDS, Row, family
-from tests.support.marks import slow_but
+from tests.support.families import ALL, CORE, SUBJECTS, Row, family
 from tests.support.walk import Walk
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *set(KINDS) - {"gpt2", "mamba", "whisper", "own_cache_no_axis"}))
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.rotates(2, name=CORE)
 @given(seed=st.integers(0, 2**16), keep=st.booleans())
-@pytest.mark.one_in(2)
 def test_any_mix_of_functions_matches_the_oracle(name, seed, keep):
     walk = Walk(family(name), seed)
     walk.go(10, keep=keep)
@@ -20,7 +19,7 @@ def test_any_mix_of_functions_matches_the_oracle(name, seed, keep):
 
 
 @pytest.mark.parametrize("name", ALL)
-@pytest.mark.one_in(3)
+@pytest.mark.rotates(4)
 def test_the_tiny_models_would_show_a_stray_pad_or_a_shifted_position(name):
     tiny = family(name)
     rows = tiny.rows([3] * 6)

@@ -7,17 +7,10 @@ import torch
 
 import fdecode as fd
 from tests.support import real
-from tests.support.families import ALL, EOS, KINDS, family
+from tests.support.families import ALL, CORE, EOS, SUBJECTS, family
 from tests.support.loops import LOOPS, serves
-from tests.support.marks import slow_but
 
-_IN_TURNS = dict(zip(KINDS, [*LOOPS][::-1] * 2, strict=False))
-CASES = [
-    pytest.param(name, loop, marks=() if _IN_TURNS.get(name) == loop else pytest.mark.slow)
-    for name in ALL
-    for loop in LOOPS
-    if serves(loop, family(name))
-]
+CASES = [(name, loop) for name in ALL for loop in LOOPS if serves(loop, family(name))]
 PROCESSORS = {
     "truncation": fd.chain(fd.temperature(0.7), fd.top_k(9), fd.top_p(0.9), fd.typical_p(0.9), fd.min_p(0.01)),
     "cutoffs": fd.chain(fd.epsilon_cutoff(1e-3), fd.eta_cutoff(1e-3), fd.top_n_sigma(3.0), fd.xtc(), fd.mirostat()),
@@ -39,20 +32,21 @@ def start(tiny, side):
     return fd.init(tiny.model, **inputs, max_new_tokens=[4, 3], seed=0, eos_token_id=[EOS, 5], record="logprobs")
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.rotates(2, name=CORE)
 def test_a_family(name):
     fd.testing.check_model(family(name).model, start=start(family(name), "right"))
 
 
 @pytest.mark.parametrize(("name", "loop"), CASES)
-@pytest.mark.one_in(2)
+@pytest.mark.rotates(4)
 def test_a_loop(name, loop):
     side = "left" if len(loop) % 2 else "right"
     fd.testing.check_step(LOOPS[loop], family(name).model, start=start(family(name), side))
 
 
-@pytest.mark.parametrize("loop", slow_but(LOOPS, "sampled", "contrastive"))
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.rotates(1)
 def test_a_loop_on_the_small_models(loop):
     fd.testing.check_step(LOOPS[loop], seed=1)
 

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fdecode as fd
-from tests.support.families import ALL, KINDS, VOCAB, assert_close, build, family, sensitive
-from tests.support.marks import slow_but
+from tests.support.families import ALL, CORE, SUBJECTS, VOCAB, assert_close, build, family, sensitive
 from tests.support.spies import calls_to, query_lengths
 from tests.support.toys import oracle_drafter
 
@@ -38,11 +37,11 @@ def assist(model, state, drafter, do_sample, plain, **schedule):
     return done
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS[::2]))
-@pytest.mark.parametrize("do_sample", slow_but([False, True], True))
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.rotates(2, name=CORE, do_sample=[True])
+@pytest.mark.parametrize("do_sample", [False, True])
 @few
 @given(seed=st.integers(0, 2**16))
-@pytest.mark.one_in(2)
 def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sample, seed):
     tiny = family(name)
     # Of 9 tokens in drafts of 3: RRR+ RRR+ +, or + nine times, or R+ RRR+ RR+ where the second is wrong.
@@ -54,11 +53,11 @@ def test_scripted_drafts_that_are_right_wrong_and_wrong_in_one_place(name, do_sa
         assert done.drafted[0] == (8 if len(lengths) == 1 else 6)
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS[1::2]))
-@pytest.mark.parametrize("do_sample", slow_but([False, True], True))
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.rotates(3)
+@pytest.mark.parametrize("do_sample", [False, True])
 @few
 @given(seed=st.integers(0, 2**16))
-@pytest.mark.one_in(2)
 def test_a_draft_model_of_the_same_family(name, do_sample, seed):
     tiny, state = family(name), begin(family(name), [2, 6], seed, max_new_tokens=[9, 7])
     plain = plainly(tiny.model, state, do_sample)
@@ -79,8 +78,8 @@ def test_a_decoder_that_reads_the_targets_encoder(name, kind, lengths, do_sample
     assert done.accepted.tolist() == done.drafted.tolist() == [6] * len(lengths)
 
 
-@pytest.mark.parametrize("name", slow_but([name for name in ALL if name not in ("plain", "bart")], *KINDS))
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("name", [name for name in ALL if name not in ("plain", "bart")])
+@pytest.mark.rotates(4)
 def test_rejections_cost_linearly_many_tokens(name):
     tiny, state = family(name), begin(family(name), [3, 5], 0, max_new_tokens=48)
     plain = plainly(tiny.model, state, False)

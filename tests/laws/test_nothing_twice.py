@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import fdecode as fd
-from tests.support.families import PACKED, Row, assert_close, build, family
+from tests.support.families import CORE, PACKED, Row, assert_close, build, family
 from tests.support.loops import LOOPS, greedy
 from tests.support.spies import Memory, cache_bytes, tokens_run
 
@@ -29,6 +29,20 @@ def start(model, prompts, budget=20, **options):
 def assert_logits(tiny, state):
     for logits, ids, mask, finished in zip(state.logits, state.ids, state.mask, state.finished, strict=True):
         assert_close(logits, torch.zeros_like(logits) if finished else tiny.oracle(Row(ids[mask].tolist())))
+
+
+@pytest.mark.parametrize("name", CORE)
+def test_steps_forks_and_turns_run_only_their_new_tokens(name):
+    tiny = family(name)
+    state = fd.forward(
+        tiny.model, fd.init(tiny.model, **tiny.batch(tiny.rows([30])), max_new_tokens=9, eos_token_id=[])
+    )
+    with fd.extend.count_calls() as counts:
+        state = fd.forward(tiny.model, fd.append(fd.select_rows(state, [0, 0, 0]), [3, 4, 5]))
+        state = fd.forward(tiny.model, fd.append(state, [6, 7, 8]))
+        state = fd.forward(tiny.model, fd.next_turn(state, [[9, 10]] * 3, max_new_tokens=1))
+        fd.forward(tiny.model, state)
+    assert (counts.calls, counts.tokens) == (3, 3 + 3 + 6)
 
 
 @packed

@@ -9,9 +9,8 @@ import torch
 from torch.utils import _pytree
 
 import fdecode as fd
-from tests.support.families import ALL, KINDS, TRANSFORMERS, WIDTH, assert_close, family
+from tests.support.families import CORE, SUBJECTS, TRANSFORMERS, WIDTH, assert_close, family
 from tests.support.loops import LOOPS, sampled, serves
-from tests.support.marks import slow_but
 from tests.support.toys import counter
 
 
@@ -27,11 +26,12 @@ def visible(state):
     return [field.tolist() for field in fields]
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.rotates(4, name=CORE)
 def test_no_loop_changes_its_inputs_the_module_or_its_config(name):
     tiny, seed = family(name), 0
     inputs = tiny.batch(tiny.rows([2, 5], seed))
-    if name in TRANSFORMERS:  # on its first such call, transformers itself adds hooks that stay idle
+    if tiny.name in TRANSFORMERS:  # on its first such call, transformers itself adds hooks that stay idle
         tiny.module(**inputs, output_hidden_states=True)
     before = fingerprint(tiny.module, inputs)
     state = fd.forward(tiny.model, fd.init(tiny.model, **inputs, max_new_tokens=3, seed=seed))
@@ -43,8 +43,8 @@ def test_no_loop_changes_its_inputs_the_module_or_its_config(name):
     assert fingerprint(tiny.module, inputs) == before
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.rotates(5)
 def test_one_prefilled_state_is_continued_from_several_threads(name):
     tiny = family(name)
     fresh = fd.init(tiny.model, **tiny.batch(tiny.rows([9, 12])), max_new_tokens=6, eos_token_id=[], seed=0)

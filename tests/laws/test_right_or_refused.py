@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fdecode as fd
-from tests.support.families import ALL, VOCAB, build, family
+from tests.support.families import ALL, CORE, SUBJECTS, VOCAB, build, family
 from tests.support.loops import LOOPS, serves
 from tests.support.toys import counter
 
@@ -39,9 +39,9 @@ def test_damaged_input_is_refused_by_name(name, lengths, side):
         fd.init(tiny.model, **inputs, atention_mask=[1], max_new_tokens=2)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", SUBJECTS)
 @pytest.mark.parametrize("spoil", [torch.nan, -torch.inf])
-@pytest.mark.one_in(5)
+@pytest.mark.rotates(4, name=CORE, spoil=[torch.nan])
 def test_a_row_with_nothing_to_choose_fails_alone(name, spoil):
     tiny = family(name)
     start = fd.init(tiny.model, **tiny.batch(tiny.rows([2, 4])), max_new_tokens=4, eos_token_id=[], seed=0)
@@ -61,7 +61,7 @@ def test_a_row_with_nothing_to_choose_fails_alone(name, spoil):
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("spoil", [torch.nan, -torch.inf])
-@pytest.mark.one_in(5)
+@pytest.mark.rotates(8)
 def test_a_search_with_nothing_to_choose_fails_its_prompt_alone(name, spoil):
     tiny = family(name)
     start = fd.init(tiny.model, **tiny.batch(tiny.rows([2, 4])), max_new_tokens=3, eos_token_id=[], seed=0)
@@ -90,6 +90,14 @@ def test_a_cache_is_refused_by_other_weights(name, loop):
         next(own.module.parameters()).add_(1)
     with pytest.raises(fd.DecodeError, match="other weights"):
         LOOPS[loop](own.model, state)
+
+
+@pytest.mark.parametrize("name", CORE)
+def test_a_cache_is_refused_by_another_model_of_the_same_kind(name):
+    own, other = family(name), family(name, 1)
+    state = fd.forward(own.model, fd.init(own.model, **own.batch(own.rows([3])), max_new_tokens=4))
+    with pytest.raises(fd.DecodeError, match="other weights"):
+        fd.greedy_step(other.model, state)
 
 
 def test_a_state_without_a_cache_serves_other_weights_and_is_encoded_again():

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import fdecode as fd
-from tests.support.families import ALL, TEXT_DECODERS, build, family
+from tests.support.families import SUBJECTS, TEXT_DECODERS, build, family
 from tests.support.loops import greedy
-from tests.support.spies import calls_to
+from tests.support.spies import hooked_on
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", SUBJECTS)
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_greedy_decoding_of_a_padded_batch_is_the_oracles(name, side):
     tiny = family(name)
@@ -48,7 +48,7 @@ def test_padding_cannot_overflow_in_half_precision(name):
     model, prompts = fd.wrap(tiny.module), [[5, 6], [7, 8, 9, 10, 11]]
 
     def logits(prompts):
-        with calls_to(tiny.module):  # which rules out packing
+        with hooked_on(tiny.module):
             state = fd.forward(model, fd.init(model, prompts, max_new_tokens=3))
             return fd.forward(model, fd.append(state, [[5, 6]] * len(prompts))).logits[0]
 

@@ -9,7 +9,6 @@ import torch
 import fdecode as fd
 from tests.support import families, spies, tokenizers, toys
 from tests.support.loops import run_together
-from tests.support.marks import slow_but
 
 LENGTHS, BUDGETS = [3, 17, 1, 5, 2, 9], [6, 2, 1, 7, 0, 4]
 SYSTEM = [3 + place % 40 for place in range(30)]
@@ -26,7 +25,8 @@ async def own_loop(engine, state):
     return state
 
 
-@pytest.mark.parametrize("name", slow_but(families.ALL, "llama", "jamba", "t5", "bart", "llava", "plain"))
+@pytest.mark.parametrize("name", families.SUBJECTS)
+@pytest.mark.rotates(2, name=families.CORE)
 def test_each_request_gets_what_it_gets_alone(name):
     family = families.family(name)
     model, rows = family.model, family.rows(LENGTHS)

@@ -10,7 +10,6 @@ import torch
 import fdecode as fd
 from tests.support import real
 from tests.support.families import assert_close, build, family
-from tests.support.marks import slow_but
 
 GOLDEN = [json.loads(line) for line in (real.DATA / "searches.jsonl").read_text().splitlines()]
 SCORES = {"return_dict_in_generate": True, "output_scores": True}
@@ -31,7 +30,8 @@ def replayed(search, name):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", slow_but([real.DISTILGPT2, real.T5], real.T5))
+@pytest.mark.parametrize("name", [real.DISTILGPT2, real.T5])
+@pytest.mark.rotates(1)
 class TestRealModels:
     def test_contrastive_search(self, name):
         for case, results, _ in replayed("contrastive", name):

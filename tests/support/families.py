@@ -1,12 +1,14 @@
 """Tiny random models of many families, in float64, each with an oracle: a plain uncached pass over one unpadded row."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 import transformers as hf
 
 import fdecode as fd
+from fdecode.tuning.layers import linear
 from tests.support import toys
 
 VOCAB, PAD, BOS, EOS, IMAGE, WIDTH = 48, 0, 1, 2, 47, 16
@@ -86,6 +88,9 @@ WITH_IMAGES = ("llava", "paligemma")
 PACKED = ("gpt2", "gptj", "gpt_neox", "opt", "llama", "qwen3", "mistral", "gemma3", "mixtral")
 # One family for each way of keeping a cache or taking inputs.
 KINDS = ("gpt2", "bloom", "llama", "gemma3", "mamba", "jamba", "t5", "whisper", "llava", *_PLAIN_TORCH)
+# Every law is checked on these at every commit: a transformer, a hybrid and an encoder-decoder, wrapped and optimized.
+CORE = tuple(f"{how}{name}" for how in ("", "optimized ") for name in ("llama", "jamba", "t5"))
+SUBJECTS = tuple(dict.fromkeys(ALL + CORE))
 TEXT_DECODERS = tuple(name for name in TRANSFORMERS if name not in ENCODER_DECODERS + WITH_IMAGES)
 
 
@@ -186,7 +191,11 @@ def sensitive(module, seed=0):
 
 
 def build(name, seed=0, builder=None):
-    """A family of the test's own, which it may change."""
+    """A family of the test's own, which it may change. "optimized llama" has a snapshot of a Llama in float32."""
+    if name.startswith("optimized "):
+        tiny = build(name.removeprefix("optimized "), seed, builder)
+        with mock.patch.object(linear, "SMALLEST", 0):  # or such small layers would be left as they are
+            return replace(tiny, model=fd.optimize(fd.wrap(tiny.module.float())))
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         module = sensitive((builder or _BUILDERS[name])(), seed)

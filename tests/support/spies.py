@@ -14,15 +14,21 @@ from fdecode.tuning.step.program import Program
 
 @contextlib.contextmanager
 def calls_to(module):
-    """The keyword arguments of each call (with the positional ones under their indices)."""
-    calls = []
-    handle = module.register_forward_pre_hook(
-        lambda _, args, kwargs: calls.append({**dict(enumerate(args)), **kwargs}), with_kwargs=True
-    )
-    try:
+    """The keyword arguments of each call (with the positional ones under their indices), packed calls included."""
+    calls, call = [], torch.nn.Module.__call__
+
+    def noting(layer, *args, **kwargs):
+        if layer._parameters is module._parameters:  # a packed call goes to a shallow copy of it
+            calls.append({**dict(enumerate(args)), **kwargs})
+        return call(layer, *args, **kwargs)
+
+    with mock.patch.object(torch.nn.Module, "__call__", noting):
         yield calls
-    finally:
-        handle.remove()
+
+
+def hooked_on(module):
+    """A context in which its calls are padded, since someone can see them."""
+    return module.register_forward_pre_hook(lambda *_: None)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ import torch
 import fdecode as fd
 from tests.support import toys
 from tests.support.families import VOCAB, build, family, sensitive
-from tests.support.marks import slow_but
 
 MODULE = sensitive(toys.Transformer(VOCAB))
 COUNT = itertools.count()
@@ -95,7 +94,8 @@ def test_the_case_is_a_program_that_shows_the_fault():
     assert not torch.allclose(eval(batch, names), eval(alone, names), atol=1e-2)
 
 
-@pytest.mark.parametrize("positions", slow_but([4, 9], 4))
+@pytest.mark.parametrize("positions", [4, 9])
+@pytest.mark.rotates(1)
 def test_a_model_with_few_positions_passes(positions):
     module = sensitive(toys.Transformer(5, positions=positions))
     model = fd.Model(module, vocab_size=5, max_positions=positions, cache_length_axis=1)

@@ -9,7 +9,6 @@ import torch
 import transformers as hf
 
 import fdecode as fd
-from tests.support.marks import in_turns
 from tests.support.tokenizers import ORDINARY, SORTS, SPECIAL, tokenizer_of
 
 WORDS = ["The", " sky", " .", " ,", " 's", "é", "🎉", " 日本語", "  ", "\n", "\ufffd", *ORDINARY, *SPECIAL[4:]]
@@ -41,7 +40,9 @@ def streamed(tokenizer, state, completion, stride, **options):
     return state, text
 
 
-@pytest.mark.parametrize(("sort", "skip"), in_turns(SORTS, [True, False]))
+@pytest.mark.parametrize("sort", SORTS)
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.rotates(4)
 def test_the_prompts_text_and_the_completions_are_that_of_the_whole(sort, skip):
     tokenizer, generator = tokenizer_of(sort), random.Random(0)
     options = {"skip_special_tokens": skip, "clean_up_tokenization_spaces": False}
@@ -56,7 +57,9 @@ def test_the_prompts_text_and_the_completions_are_that_of_the_whole(sort, skip):
         assert before + text == whole or tokenizer.decode(prompt).endswith("\ufffd")
 
 
-@pytest.mark.parametrize(("valid", "sort"), in_turns([True, False], SORTS))
+@pytest.mark.parametrize("sort", SORTS)
+@pytest.mark.parametrize("valid", [True, False])
+@pytest.mark.rotates(2)
 def test_a_stop_string_ends_the_row_where_the_text_is_cut(sort, valid):
     tokenizer, generator, spelled = tokenizer_of(sort), random.Random(1), {"skip_special_tokens": False}
     for _ in range(20):

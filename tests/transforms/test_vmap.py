@@ -10,7 +10,6 @@ import fdecode as fd
 from tests.support import real
 from tests.support.families import assert_close, build, family
 from tests.support.loops import greedy
-from tests.support.marks import slow_but
 from tests.support.toys import counter
 
 NAMES = ["gpt2", "llama", "t5", "mistral", "gemma3", "bart", "own_cache"]
@@ -71,7 +70,8 @@ def test_over_processor_parameters(name):
     assert_is_a_loop(decode, values, values)
 
 
-@pytest.mark.parametrize("name", slow_but(NAMES[:5], *NAMES[:3]))
+@pytest.mark.parametrize("name", NAMES[:5])
+@pytest.mark.rotates(10)
 @pytest.mark.parametrize("step", [fd.greedy_step, fd.sample_step])
 @pytest.mark.parametrize("inside", [False, True])
 def test_over_stacked_parameters(name, step, inside):

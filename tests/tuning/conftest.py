@@ -5,7 +5,7 @@ import torch
 
 from fdecode.tuning.layers import linear
 from fdecode.tuning.native.build import load_kernels
-from tests.support.marks import slow_but
+from tests.support.rotation import sitting_out
 
 # For each set of instructions: what the processor must have, and the flags that take away what it has beyond that.
 INSTRUCTIONS = {
@@ -16,6 +16,7 @@ INSTRUCTIONS = {
     "AVX-512 with VNNI": (("avx512_bw", "avx512_vnni"), "-mno-avx512bf16"),
     "SSE": ((), "-mno-avx"),
 }
+_SITTING_OUT = sitting_out(list(INSTRUCTIONS)[1:], 1, "kernels")  # one draw for all tests, since each set is compiled
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,7 @@ def _tune_tiny_layers_too(monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST", 0)
 
 
-@pytest.fixture(params=slow_but(INSTRUCTIONS, "native", "AVX2"))
+@pytest.fixture(params=[pytest.param(each, marks=[pytest.mark.slow] * (each in _SITTING_OUT)) for each in INSTRUCTIONS])
 def kernels(request, monkeypatch):
     needed, flags = INSTRUCTIONS[request.param]
     if flags and not (platform.machine() == "x86_64" and all(map(torch.cpu.get_capabilities().get, needed))):

@@ -19,9 +19,8 @@ from fdecode.tuning.layers import packed
 from fdecode.tuning.layers.linear import LaidOutLinear
 from fdecode.tuning.layers.merged import merge
 from fdecode.tuning.layers.norms import fuse_rms_norm
-from tests.support.families import ALL, KINDS, assert_close, build
+from tests.support.families import ALL, assert_close, build
 from tests.support.loops import greedy
-from tests.support.marks import slow_but
 from tests.support.walk import Walk
 from tests.tuning.support import assert_loops_agree, in_float32
 
@@ -30,7 +29,8 @@ def packed_layers(model):
     return [layer for layer in model.parts.module.modules() if isinstance(layer, LaidOutLinear)]
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.rotates(6)
 def test_the_cache_is_invisible_when_optimized(name):
     tiny = in_float32(name)
     model = fd.optimize(tiny.model)
@@ -40,7 +40,8 @@ def test_the_cache_is_invisible_when_optimized(name):
 
 
 @pytest.mark.usefixtures("no_compiler")
-@pytest.mark.parametrize("name", slow_but(ALL, "llama", "t5"))
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.rotates(2)
 def test_without_a_compiler_torchs_kernels_serve_and_it_warns_only_when_asked(name, recwarn):
     tiny = in_float32(name)
     model = fd.optimize(tiny.model)
@@ -138,7 +139,7 @@ def test_other_layers_are_not_taken_for_an_rms_norm(layer):
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
-@pytest.mark.one_in(2)
+@pytest.mark.rotates(1)
 def test_every_loop_gives_the_same_tokens_on_torchs_kernels(name):
     tiny = in_float32(name)
     assert_loops_agree(tiny, fd.optimize(tiny.model, compile=False))

@@ -58,14 +58,12 @@ def speech_settings(
     model: Model, stored: GenerationConfig | None, given: GenerationConfig | None
 ) -> dict[str, object] | None:
     """All that the generation configs set, if they are those of a speech model whose prompt must be built."""
-    settings = {
-        name: value for config in (stored, given) if config for name, value in vars(config).items() if value is not None
-    }
+    configs = [vars(config) for config in (stored, given) if config]
+    settings = {name: value for config in configs for name, value in config.items() if value is not None}
     if not model.is_encoder_decoder or "no_timestamps_token_id" not in settings:
         return None
-    return {
-        "forced_decoder_ids": getattr(getattr(model.parts.module, "config", None), "forced_decoder_ids", None)
-    } | settings
+    model_config = getattr(model.parts.module, "config", None)  # where older checkpoints keep this one
+    return {"forced_decoder_ids": getattr(model_config, "forced_decoder_ids", None)} | settings
 
 
 def starts_by_row(model: Model, options: Options) -> Int[Tensor, "rows"] | None:
@@ -104,10 +102,8 @@ def _outputs(options: Options, kind: str) -> bool:
 
 def _with_decoder_start(model: Model, inputs: ModelInputs, starts: Int[Tensor, "rows"] | None) -> ModelInputs:
     """As in transformers, a decoder prompt that lacks the start token gets it."""
-    start, mask = (
-        model.special_tokens.decoder_start if starts is None else starts[:, None],
-        inputs.get("decoder_attention_mask"),
-    )
+    start = model.special_tokens.decoder_start if starts is None else starts[:, None]
+    mask = inputs.get("decoder_attention_mask")
     if inputs.get("decoder_input_ids") is None or start is None:
         return inputs if starts is None else inputs | {"decoder_input_ids": start}
     ids, present = as_token_rows(inputs["decoder_input_ids"], "decoder_input_ids", model.device)

@@ -73,9 +73,9 @@ def own_fields(node: object) -> dict[str, object]:
             return value.detach().clone().requires_grad_(value.requires_grad)
         if isinstance(value, dict) and type(value) is dict:
             return {name: own(each) for name, each in value.items()}
-        return (
-            type(value)(map(own, value)) if isinstance(value, list | tuple) and type(value) in (list, tuple) else value
-        )
+        if isinstance(value, list | tuple) and type(value) in (list, tuple):
+            return type(value)(map(own, value))
+        return value
 
     return {name: own(value) for name, value in vars(node).items()}
 

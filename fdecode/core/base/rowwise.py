@@ -31,8 +31,8 @@ def rowwise(fn: F) -> F:
     """
     if not callable(fn):
         raise DecodeError(f"`rowwise` marks a function, such as a step or a processor; got {fn!r:.60}.")
-    if isinstance(fn, MethodType) or not type(fn).__weakrefoffset__:
-        fn = cast(F, partial(fn))  # a bound method is a new object each time that it is looked up
+    if not _can_be_marked(fn):
+        fn = cast(F, partial(fn))
     _marked[fn] = True
     return fn
 
@@ -46,7 +46,7 @@ def is_rowwise(fn: object) -> bool:
     >>> fd.extend.is_rowwise(fd.top_k(5)), fd.extend.is_rowwise(fd.chain(fd.top_k(5), lambda logits, state: logits))
     (True, False)
     """
-    if fn is None or type(fn) in _marked or (type(fn).__weakrefoffset__ and fn in _marked):
+    if fn is None or type(fn) in _marked or (_can_be_marked(fn) and fn in _marked):
         return True
     if isinstance(fn, MethodType):
         return is_rowwise(fn.__func__)
@@ -54,3 +54,8 @@ def is_rowwise(fn: object) -> bool:
         return all(map(is_rowwise, filter(callable, (fn.func, *fn.args, *fn.keywords.values()))))
     parts = getattr(fn, "rowwise_if", None)
     return isinstance(parts, tuple) and all(map(is_rowwise, parts))
+
+
+def _can_be_marked(fn: object) -> bool:
+    """It must take a weak reference, and not be made anew each time that it is looked up, as a bound method is."""
+    return bool(type(fn).__weakrefoffset__) and not isinstance(fn, MethodType)

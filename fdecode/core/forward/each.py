@@ -60,10 +60,9 @@ def forward_each(
         cache = None if ran.cache is None else ran.cache.forget_after(state.length)
         state = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded), cache=cache)
         state = evolve(state, logits=zero_finished(logits, state), logits_version=stamp(state, version))
-        is_whole = on_host(lacks_tokens) and not lacks_tokens.any()
-        states.append(
-            evolve(state, logits=logits if is_whole else logits.masked_fill(lacks_tokens[:, None], torch.nan))
-        )
+        if not on_host(lacks_tokens) or lacks_tokens.any():
+            logits = logits.masked_fill(lacks_tokens[:, None], torch.nan)
+        states.append(evolve(state, logits=logits))
     return tuple(states)
 
 
@@ -79,9 +78,8 @@ def _run_trials(
     results = [ran := forward(model, trials[0])]
     for trial in trials[1:]:
         cache = ran.cache and ran.cache.forget_after(ran.length)
-        results.append(
-            ran := forward(model, evolve(trial, finish_reason=ran.finish_reason, prompt=ran.prompt, cache=cache))
-        )
+        ran = forward(model, evolve(trial, finish_reason=ran.finish_reason, prompt=ran.prompt, cache=cache))
+        results.append(ran)
     return [(logits_of(each), each) for each in results]
 
 

@@ -114,9 +114,8 @@ def _logprobs_at(model: Model, state: State, targets: _Targets) -> Float[Tensor,
         check_vocabulary(last_tokens(state, state.ids.shape[1]).clamp(min=0), "state", limits.prompt_vocab_size)
     targets = targets._replace(tokens=tokens, divisor=targets.divisor.expand_as(mask))
     passes = scoring_passes(model, state, index, mask)
-    return functools.reduce(
-        torch.add, (_scores_by_scale(model, rows, targets._replace(mask=own)) for rows, own in passes)
-    )
+    scores = (_scores_by_scale(model, rows, targets._replace(mask=own)) for rows, own in passes)
+    return functools.reduce(torch.add, scores)
 
 
 def _scores_by_scale(model: Model, state: State, targets: _Targets) -> Float[Tensor, "batch n"]:

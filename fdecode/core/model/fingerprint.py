@@ -61,17 +61,13 @@ def _settings(module: nn.Module) -> dict[str, object]:
     found: dict[str, object] = {}
     for (_, name), value in Watcher(layers, {}, layers.layers).readings.values.items():
         is_config = ".config." in f".{name}" and not _ONLY_FOR_TRAINING.search(name)
-        if (
-            isinstance(value, bool | int | float | str)
-            and value == value
-            and (is_config or name.rpartition(".")[0] in own)
-        ):
+        is_scalar = isinstance(value, bool | int | float | str) and value == value  # a NaN would never match
+        if is_scalar and (is_config or name.rpartition(".")[0] in own):
             found[name] = value
     for path, layer in zip(layers.paths, layers.layers, strict=True):
-        if isinstance(scales := vars(layer).get("scaling"), dict):
-            found |= {
-                f"{path}.scaling.{name}": scale for name, scale in scales.items() if isinstance(scale, int | float)
-            }
+        for name, scale in scales.items() if isinstance(scales := vars(layer).get("scaling"), dict) else ():
+            if isinstance(scale, int | float):
+                found[f"{path}.scaling.{name}"] = scale
         for name, buffer in persistent_buffers(layer).items():
             if is_plain(buffer) and buffer.numel() and buffer.element_size() in _WORDS:
                 found[f"{path}.{name}".lstrip(".")] = _digest(buffer)[:8].hex()

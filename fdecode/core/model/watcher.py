@@ -32,6 +32,8 @@ from fdecode.core.model.updates import Updates, is_plain
 Place: TypeAlias = tuple[Hashable, str]
 """The hook that holds a value, or None if the model itself does; and the way to it, such as `config.rope_theta`."""
 
+_Holder: TypeAlias = dict[Any, Any]  # a `__dict__`, or any dict that was found in one
+
 _DEEPEST, _MOST_ITEMS = 5, 256  # how far a walk goes into a value
 _SMALL = 4096  # a tensor of so many values is known by all of them
 
@@ -72,7 +74,7 @@ class Holdings:
     """Which object each of many places held. They are kept in flat lists, since a step finds the CPU's caches cold."""
 
     def __init__(self) -> None:
-        self.dicts: list[dict[Any, object]] = []
+        self.dicts: list[_Holder] = []
         self.keys: list[object] = []
         self.entries: list[object] = []
         self.instances: list[object] = []
@@ -80,7 +82,7 @@ class Holdings:
         self.getters: list[Callable[[], object]] = []
         self.results: list[object] = []
 
-    def entry(self, holder: dict[Any, object], key: object) -> object:
+    def entry(self, holder: _Holder, key: object) -> object:
         self.dicts.append(holder)
         self.keys.append(key)
         self.entries.append(holder.get(key))
@@ -173,7 +175,7 @@ class Walk:
                 if not (rescales and _RESCALED.fullmatch(name)):
                     self._follow_entry((owner, prefix + name), holder, name, depth)
 
-    def _entries(self, place: Place, holder: dict[Any, object], names: Collection[object], depth: int) -> None:
+    def _entries(self, place: Place, holder: _Holder, names: Collection[object], depth: int) -> None:
         if len(holder) <= _MOST_ITEMS:
             if (keys := (place[0], f"{place[1]}.keys()")) not in self.scratch:
                 self.held.result(holder.__len__)
@@ -208,7 +210,7 @@ class Walk:
         if place not in self.scratch:
             self.visit(place, self.held.result(getter), depth)
 
-    def _follow_entry(self, place: Place, holder: dict[Any, object], key: object, depth: int) -> None:
+    def _follow_entry(self, place: Place, holder: _Holder, key: object, depth: int) -> None:
         if place not in self.scratch:
             self.visit(place, self.held.entry(holder, key), depth)
 

@@ -50,9 +50,8 @@ def with_completion(state: State, completion: Completion) -> State:
     if not isinstance(completion, dict):
         raise DecodeError(f"`completion` must come from `fd.extend.completion_of`, got {describe(completion)}.")
     rows = {name: tensor.shape[0] for name, tensor in completion.items() if name not in ON_DEMAND}
-    if rows != (
-        expected := {name: state.batch_size for name in (*_OF_ROWS, *state.record.per_token) if name not in ON_DEMAND}
-    ):
+    expected = {name: state.batch_size for name in (*_OF_ROWS, *state.record.per_token) if name not in ON_DEMAND}
+    if rows != expected:
         raise DecodeError(f"`completion` must have these tensors with this many rows: {expected}; got {rows}.")
     ids, length, reason = (completion[name] for name in _OF_ROWS)
     mask = first_columns(length, ids.shape[1])

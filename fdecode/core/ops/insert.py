@@ -34,7 +34,7 @@ def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) 
     tokens, mask = as_rows(state, tokens, mask)
     check_vocabulary(tokens.where(mask, 0), "tokens", state.vocab_size)
     takes = mask & (state.finish_reason != int(Finish.FAILED))[:, None]
-    count = takes.sum(1)
+    count, is_spent = takes.sum(1), state.new_length >= state.max_new_tokens
     if is_readable(count) and not count.any():
         return state
     budget = (state.max_new_tokens.clamp(max=_ENDLESS) + count).where(count > 0, state.max_new_tokens)
@@ -45,9 +45,7 @@ def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) 
         new_ids=write(state.new_ids, state.new_length, tokens, takes, state.pad),
         new_length=state.new_length + count,
         max_new_tokens=budget,
-        finish_reason=state.finish_reason.where(
-            count == 0, (state.new_length >= state.max_new_tokens) * int(Finish.LENGTH)
-        ),
+        finish_reason=state.finish_reason.where(count == 0, is_spent * int(Finish.LENGTH)),
         record=evolve(state.record, per_token=per_token),
         logits=None,
         cache=state.cache and state.cache.forget_after(state.length),

@@ -26,9 +26,8 @@ def speech_prompt(model: Model, state: State, settings: Mapping[str, Any]) -> In
     tokens += [no_timestamps] * (tokens[-1:] != [no_timestamps])
     columns = [torch.full_like(state.new_length, token) for token in tokens if token is not None]
     if languages and tokens[0] is None:
-        columns.insert(
-            0, _detected(model, state, languages) if language is None else _named(state, languages, language)
-        )
+        spoken = _detected(model, state, languages) if language is None else _named(state, languages, language)
+        columns = [spoken, *columns]
     return torch.stack(columns, dim=1)
 
 

@@ -97,6 +97,5 @@ def quantize_with_torchao(
 
 def _reads_4_bits(weight: Float[Tensor, "outputs inputs"]) -> bool:
     """Whether torch has a kernel that reads such a weight at 4 bits. Elsewhere it is widened for each call."""
-    return (
-        weight.is_cuda and weight.dtype is torch.bfloat16 and torch.cuda.get_device_capability(weight.device) >= (8, 0)
-    )
+    has_kernel = weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 0)
+    return has_kernel and weight.dtype is torch.bfloat16

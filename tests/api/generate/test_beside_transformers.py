@@ -10,7 +10,6 @@ import transformers as hf
 
 import fdecode as fd
 from tests.support.families import EOS, PAD, family
-from tests.support.marks import in_turns
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "generate.md").read_text()
 ROUTES = {
@@ -139,8 +138,9 @@ def assert_same(ours, expected, case):
 
 
 @pytest.mark.filterwarnings("ignore:`max_length` counts")
-@pytest.mark.parametrize(("case", "name"), in_turns(CASES, ["llama", "gpt2", "bart"]))
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bart"])
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.rotates(len(CASES) // 2)
 def test_the_result_is_transformers_or_the_difference_is_declared(case, name):
     for lengths in ((4,), (2, 4, 3)):
         expected = family(name).module.generate(**arguments_of(name, case, lengths))

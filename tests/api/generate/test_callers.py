@@ -10,7 +10,6 @@ import transformers as hf
 import fdecode as fd
 from tests.support import real
 from tests.support.families import build
-from tests.support.marks import slow_but
 
 
 def routed(module, route):
@@ -25,10 +24,8 @@ def routed(module, route):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(
-    "options", [{}, {"return_dict_in_generate": True, "output_scores": True}, *slow_but([{"num_beams": 2}])]
-)
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("options", [{}, {"return_dict_in_generate": True, "output_scores": True}, {"num_beams": 2}])
+@pytest.mark.rotates(1)
 def test_the_text_pipeline(options):
     def texts(route):
         pipe = hf.pipeline("text-generation", model=routed(module, route), tokenizer=tokenizer)

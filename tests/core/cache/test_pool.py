@@ -86,7 +86,7 @@ def test_a_plain_loop_copies_its_cache_a_bounded_number_of_times():
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
-@pytest.mark.one_in(2)
+@pytest.mark.rotates(1)
 def test_threads_that_grow_and_repack_one_pool_do_not_disturb_each_other(name, monkeypatch):
     monkeypatch.setattr(shape_checks, "ENABLED", False)
     tiny = build(name)

@@ -11,7 +11,7 @@ from tests.support.spies import calls_to, query_lengths
 
 @pytest.mark.parametrize("name", [*TEXT_DECODERS, "t5", "bart"])
 @pytest.mark.parametrize("filler", [False, True])
-@pytest.mark.one_in(3)
+@pytest.mark.rotates(10)
 def test_embeddings_give_the_tokens_of_their_ids(name, filler):
     tiny = family(name)
     rows = tiny.rows([2, 6, 4])

@@ -4,12 +4,9 @@ import pytest
 import torch
 
 import fdecode as fd
-from tests.support.families import ALL, EOS, KINDS, LLAMA, VOCAB, WIDTH, Row, assert_close, build, causal, family
-from tests.support.marks import slow_but
+from tests.support.families import ALL, EOS, LLAMA, VOCAB, WIDTH, Row, assert_close, build, causal, family
 from tests.support.spies import Memory, tokens_run
 from tests.support.toys import counter
-
-families = pytest.mark.parametrize("name", slow_but(ALL, *KINDS))
 
 
 def expected(tiny, row, new, choice):
@@ -17,7 +14,8 @@ def expected(tiny, row, new, choice):
     return float(sum(steps))
 
 
-@families
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.rotates(10)
 def test_scores_ignore_budgets_eos_stops_and_finished_rows(name):
     tiny, new = family(name), [[5, EOS], [6], [7, 8]]
     rows, choices = tiny.rows([4, 1, 3]), [[[9, EOS, 9, 4], [9], []], [], [[EOS, 5], [9, 9, 3]]]
@@ -89,7 +87,8 @@ def test_bad_choices_are_refused(choices, cause):
         fd.score(model, fd.init(model, [[0], [0]], max_new_tokens=1), choices)
 
 
-@families
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.rotates(10)
 def test_prompt_logprobs_are_laid_out_as_the_prompts(name):
     tiny = family(name)
     rows = tiny.rows([5, 1, 3])

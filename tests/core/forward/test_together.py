@@ -5,7 +5,7 @@ import torch
 
 import fdecode as fd
 from tests.support.families import ALL, LLAMA, WIDTH, Row, assert_close, build, causal, family
-from tests.support.spies import Memory, calls_to, query_lengths, tokens_run
+from tests.support.spies import Memory, calls_to, hooked_on, query_lengths, tokens_run
 
 CACHED_TEXT = ["llama", "gemma3", "gpt2", "bloom", "jamba", "mamba"]
 
@@ -83,7 +83,7 @@ def test_a_long_prompt_is_chunked_unless_someone_could_see_it(name):
     with tokens_run(tiny.module) as counts:
         state = fd.forward(tiny.model, start(tiny, rows))
         fd.forward(tiny.model, start(tiny, rows, record="hidden_states"))
-        with calls_to(tiny.module):
+        with hooked_on(tiny.module):
             fd.forward(tiny.model, start(tiny, rows))
     assert counts == [512, 512, 76, 1100, 1100]
     assert_logits(tiny, state, rows)

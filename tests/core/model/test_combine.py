@@ -8,7 +8,6 @@ import torch
 import fdecode as fd
 from tests.support.families import VOCAB, WIDTH, Family, assert_close, build, family
 from tests.support.loops import LOOPS, greedy
-from tests.support.marks import slow_but
 from tests.support.spies import tokens_run
 from tests.support.toys import counter
 from tests.support.walk import Walk
@@ -31,24 +30,12 @@ def pair(names):
     return Pair(members[0].name, members[0].module, fd.combine(contrast, *(each.model for each in members)), members)
 
 
-QUICK = ("plain+gemma3", "llama+mamba", "t5+t5")
-PAIRS = slow_but(
-    [
-        *QUICK,
-        "llama+gpt2",
-        "bloom+mamba",
-        "llava+llava",
-        "own_cache+jamba",
-        "plain+plain",
-        "whisper+whisper",
-        "paligemma+paligemma",
-    ],
-    *QUICK,
-)
+PAIRS = ("plain+gemma3", "llama+mamba", "t5+t5", "llama+gpt2", "bloom+mamba", "llava+llava", "own_cache+jamba")
+PAIRS += ("plain+plain", "whisper+whisper", "paligemma+paligemma")
 
 
 @pytest.mark.parametrize("names", PAIRS)
-@pytest.mark.one_in(3)
+@pytest.mark.rotates(1)
 def test_the_laws_hold(names):
     both = pair(names)
     for seed in range(2):

@@ -106,7 +106,7 @@ def test_a_cache_is_refused_after_a_change_and_the_remedy_works(change):
 
 @pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.one_in(3)
+@pytest.mark.rotates(len(CHANGES) // 3)
 def test_snapshots_from_before_and_after_a_change_refuse_each_other(change):
     module = adapted().float()
     before, twin = (fd.optimize(fd.wrap(module)) for _ in range(2))

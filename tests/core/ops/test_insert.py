@@ -8,7 +8,6 @@ import torch
 import fdecode as fd
 from tests.support.families import KINDS, assert_close, family
 from tests.support.loops import LOOPS, greedy, serves
-from tests.support.marks import in_turns
 from tests.support.spies import tokens_run
 from tests.support.toys import counter
 
@@ -72,7 +71,9 @@ def test_bad_tokens_are_refused(tokens, cause):
     assert fd.insert(state, [[1] * 3, []]).length.tolist() == [4, 1]
 
 
-@pytest.mark.parametrize(("name", "loop"), in_turns(KINDS, list(LOOPS)))
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.rotates(10)
 def test_recorded_logprobs_equal_token_logprobs_on_generated_tokens_under_every_search(name, loop):
     tiny = family(name)
     loop = loop if serves(loop, tiny) else "beams"

@@ -12,7 +12,6 @@ from scipy import stats
 import fdecode as fd
 from tests.support.families import ALL, assert_close, family
 from tests.support.loops import serves
-from tests.support.marks import slow_but
 from tests.support.spies import Memory, calls_to
 from tests.support.toys import counter, markov
 
@@ -129,7 +128,8 @@ def test_stops_records_and_a_begun_completion_follow_their_hypotheses():
         assert_close(done.record.raw_logprobs[row, : len(new)], TABLE[[1, *new[:-1]], new])
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, "gpt2", "gemma3", "mamba", "t5", "llava", "plain", "own_cache"))
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.rotates(6)
 def test_scores_are_the_oracles_with_or_without_low_memory(name):
     tiny = family(name)
     rows = tiny.rows([2, 5])

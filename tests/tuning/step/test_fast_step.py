@@ -1,6 +1,5 @@
 """The fast step: the same laws, with none of the model's Python."""
 
-import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +15,6 @@ from fdecode.tuning.layers import linear
 from tests.support import real
 from tests.support.families import LLAMA, WINDOW, Row, assert_close, build, causal
 from tests.support.loops import greedy
-from tests.support.marks import slow_but
 from tests.support.spies import layers_called, tokens_run
 from tests.support.walk import Walk
 from tests.tuning.support import assert_loops_agree, in_float32, with_fast_step
@@ -77,8 +75,8 @@ def test_steps_and_draft_checks_run_none_of_the_models_code(name):
     assert_close(state.logits, torch.stack([tiny.oracle(rows[0], [5, 7, 8]), tiny.oracle(rows[1], [6, 9, 10])]))
 
 
-@pytest.mark.parametrize("name", slow_but(SERVED, "gemma2", "t5"))
-@pytest.mark.one_in(3)
+@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.rotates(1, name=["llama", "t5"])
 def test_the_laws_hold(name):
     tiny, model = served(name)
     assert_loops_agree(tiny, model)
@@ -118,8 +116,7 @@ def test_past_the_length_where_a_rope_rescales_the_models_own_code_runs():
     tiny, model = served("phi3")
     for length in (70, 10):
         (row,) = tiny.rows([length])
-        with pytest.warns(UserWarning, match="rescales") if length > 64 else contextlib.nullcontext():
-            assert_close(last_logits(model, [row.prompt])[0], tiny.oracle(row))
+        assert_close(last_logits(model, [row.prompt])[0], tiny.oracle(row))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -232,7 +229,8 @@ def test_past_the_distances_of_a_recorded_bias_the_models_own_code_runs(monkeypa
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", slow_but([real.SMOLLM, real.DISTILGPT2, real.T5], real.SMOLLM))
+@pytest.mark.parametrize("name", [real.SMOLLM, real.DISTILGPT2, real.T5])
+@pytest.mark.rotates(1)
 def test_real_models_give_transformers_tokens(name, monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST", 2**16)
     module, tokenizer = real.load(name)
