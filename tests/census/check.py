@@ -6,11 +6,13 @@ import traceback
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers as hf
 
 import fdecode as fd
+from fdecode.tuning.layers import linear
 from tests.census import layouts, tiny
 from tests.support.families import BOS, WORDS
 from tests.support.media import MediaFamily, Row
@@ -85,15 +87,23 @@ def quiet():
 
 
 def verdict(name):
-    with warnings.catch_warnings(), torch.random.fork_rng(), contextlib.redirect_stdout(io.StringIO()):
+    small_layers_too = mock.patch.object(linear, "SMALLEST", 0)
+    with (
+        warnings.catch_warnings(),
+        torch.random.fork_rng(),
+        contextlib.redirect_stdout(io.StringIO()),
+        small_layers_too,
+    ):
         warnings.simplefilter("ignore")
         module, text, media, reason = _subjects(name)
         try:
             model = module and fd.wrap(module)
             if not text and not media:
                 return Verdict(UNBUILT, reason)
+            snapshot = fd.optimize(model)
             for subject in filter(None, (text, media)):
                 _compare(subject, model)
+                _compare(subject, snapshot)
                 _compare_embedded(subject, model)
                 with hooked_on(module):
                     _compare(subject, model)
@@ -117,7 +127,9 @@ def _subjects(name):
         text = _first(_if_telling, (Subject(module, sources) for sources in _sources(module)), reasons)
         families = () if module.config.is_encoder_decoder else layouts.families(module)
         media = _first(_if_seen, ((family, sizes) for family in families for sizes in _ITEMS), reasons)
-        if text or media:
+        if (text or media) and (missing := tiny.missing_layers(module)):
+            reasons.insert(0, f"it lacks {sorted(each.__name__ for each in missing)}")
+        elif text or media:
             return module, text, media, ""
     return module, None, None, reasons[0]
 

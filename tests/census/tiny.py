@@ -63,7 +63,6 @@ VARIANTS = (
     {"num_heads": 8},
     {"num_experts_per_tok": 1, "d_head": 16},
     {"attention_head_dim": 32, "kv_channels": 16, "num_key_value_heads": 4},
-    {"layer_types": ["conv", "full_attention"] * 2},
     {"qk_dim_factor": 1.0},
     {"depth": None},  # as deep as it comes
     {"depth": None, "num_key_value_heads": 4},
@@ -71,7 +70,8 @@ VARIANTS = (
     {"mrope_section": [2, 1, 1]},
 )
 
-
+_CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+_LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1}
 # What only one family needs.
 _OWN = {
     "aria": {"projector_patch_to_query_dict": {1: 2, 4: 2}, "max_value_projector_patch_to_query_dict": 2},
@@ -92,6 +92,12 @@ _OWN = {
         "index_num_heads": 2,
         "layer_types": ["sliding_attention", "indexed_attention"] + ["sliding_attention"] * 2,
     },
+    # The default configs of LFM2 have none of the convolutions that all its checkpoints have.
+    "lfm2": _CONVOLUTIONS,
+    "lfm2_moe": _CONVOLUTIONS,
+    "lfm2_vl": {"text_config": _CONVOLUTIONS},
+    "inkling2_loop": {"text_config": _LOOP},
+    "inkling2_loop_text": _LOOP,
     "rwkv": {"attention_hidden_size": 64},
     "vipllava": {"vision_feature_layers": [-2, -1]},
     "zamba2": {"time_step_min": 1e-9},  # its own scan keeps to this bound, and its own decode step does not
@@ -160,6 +166,17 @@ def build(name, changes):
         raise MemoryError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
     return kind(config)
+
+
+def missing_layers(module):
+    """The classes of the layers that its family's default config has, and it lacks."""
+    kind = type(module)
+    try:
+        with torch.device("meta"):
+            whole = kind(kind.config_class())
+    except Exception:  # some defaults are incomplete
+        return set()
+    return {*map(type, whole.modules())} - {*map(type, module.modules()), torch.nn.Identity}
 
 
 def media_shapes():

@@ -96,10 +96,11 @@ def test_a_prompt_past_the_trained_positions_gets_a_warning(generate, tmp_path):
         assert generate("a" * 200, "--model", save_model(tmp_path, tokenizer={"model_max_length": 999}))
 
 
-def test_stored_bans_give_way_to_a_grammar_and_unknown_settings_are_named(generate, tmp_path):
-    model = save_model(tmp_path, no_repeat_ngram_size=1, min_new_tokens=5, guidance_scale=3)
-    with pytest.warns(UserWarning, match="`guidance_scale`"):
-        assert generate("hi", "--model", model, "--regex", "zz") == "zz"
+def test_stored_bans_give_way_to_a_grammar_and_an_unknown_setting_must_be_left_out_by_name(generate, batch, tmp_path):
+    model = save_model(tmp_path / "model", no_repeat_ngram_size=1, min_new_tokens=5, guidance_scale=3)
+    status, said = batch([{"prompt": "hi"}], "--model", model)
+    assert status == 1 and "`--ignore-stored guidance_scale`" in said
+    assert generate("hi", "--model", model, "--regex", "zz", "--ignore-stored", "guidance_scale") == "zz"
 
 
 def test_it_stops_at_the_tokenizers_eos_too_and_shows_it_on_request(generate, tmp_path):

@@ -55,6 +55,8 @@ def test_nothing_else_is_mixed_in_or_harmed(batch, output, tmp_path):
         (ours, TEXTS[::-1], [], "another prompt"),
         (ours + ours, TEXTS, [], "two results"),
         (ours.replace(b'"format": 1', b'"format": 2'), TEXTS, [], "version 2"),
+        (ours.replace(b'"text"', b'"mine"', 1), TEXTS, [], "Line 1 of"),
+        (ours.replace(b'"finish_reason"', b'"why"'), TEXTS, [], "has lost its `text`"),
         (b"my notes", TEXTS, [], "Line 1"),
         (b'{"index": 0}\n', TEXTS, [], "Line 1"),
     ]
@@ -83,12 +85,16 @@ def test_results_of_the_first_format_can_be_continued(output):
     assert [result.get("text") for result in read(output)] == ["Vielen Dank.", None, "Guten Morgen."]
 
 
+def in_the_first_form(result):
+    return result | {"text": result["text"].strip(), "settings_hash": result["settings_hash"].partition(".")[0]}
+
+
 def test_a_job_begun_without_the_stored_settings_goes_on_without_them(batch, output, tmp_path):
     model = save_model(tmp_path / "model", do_sample=True, temperature=9.0)
     whole = FORMATS / "results-1-flags-alone.jsonl"
     output.write_text(whole.read_text().splitlines(keepends=True)[0])
     assert batch(prompts_of(TEXTS), "--model", model)[0] == 0
-    stripped = [[result | {"text": result["text"].strip()} for result in read(path)] for path in (output, whole)]
+    stripped = [list(map(in_the_first_form, read(path))) for path in (output, whole)]
     assert stripped[0] == stripped[1]
     output.unlink()
     batch(prompts_of(TEXTS), "--model", model)

@@ -1,11 +1,13 @@
 """The recipes for TRL and lm-evaluation-harness, against those libraries. They come with the `recipes` extra."""
 
+import copy
 import json
 import runpy
 
 import pytest
 import torch
 
+from tests.cli.support import TOKENIZER, tiny_llama
 from tests.support import real
 from tests.support.spies import tokens_run
 
@@ -64,6 +66,28 @@ def test_the_harness_class_gives_the_scores_of_hflm(name, max_length, tmp_path, 
     assert max_length or {is_greedy for row in ours["choices"] for _, is_greedy in row} == {False, True}
 
 
+def test_the_harness_class_encodes_generates_and_refuses_as_hflm_does():
+    pytest.importorskip("lm_eval")
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    from examples.lm_eval_model import FdecodeLM
+
+    module, tokenizer = tiny_llama(), copy.deepcopy(TOKENIZER)  # it spells spaces as SentencePiece does, and adds a bos
+    ours, theirs = FdecodeLM(module, tokenizer, 40), HFLM(module, tokenizer=tokenizer, max_length=40)
+
+    def ask(model, kind, *arguments):
+        return getattr(model, kind)([Instance(kind, {}, each, at) for at, each in enumerate(arguments)])
+
+    prompts = [(text, {"until": ["zz"], "max_gen_toks": 5}) for text in ("a", "the sky", "<s>so", "b c", "é")]
+    assert ask(ours, "generate_until", *prompts) == ask(theirs, "generate_until", *prompts)
+    pairs = [("<s>the sky", " is"), ("", "blue"), ("a" * 60, " b")]
+    torch.testing.assert_close(*(ask(each, "loglikelihood", *pairs) for each in (ours, theirs)), atol=2e-3, rtol=0)
+    for model in (ours, theirs):
+        with pytest.raises((AssertionError, ValueError)):
+            ask(model, "generate_until", ("a", {"max_gen_toks": 40}))
+
+
 def test_trl_trains_on_our_rollouts_whose_logprobs_follow_its_weights(monkeypatch):
     pytest.importorskip("trl")
     from examples import trl_rollout
@@ -81,6 +105,8 @@ def test_trl_trains_on_our_rollouts_whose_logprobs_follow_its_weights(monkeypatc
         logits = trainer.model(torch.tensor([first + new])).logits[0, len(first) - 1 : -1]
         expected = logits.log_softmax(-1)[range(len(new)), new]
         torch.testing.assert_close(torch.tensor(output["logprobs"][1]), expected, atol=2e-3, rtol=0)
+    trainer.generation_kwargs |= {"eos_token_id": [7, 8], "sequence_bias": [[[8], 99.0]]}
+    assert trainer.rollout_func(["One and"], trainer)["completion_ids"] == [[8]]
 
 
 def test_the_harness_example_prints_what_the_manual_shows(capsys):

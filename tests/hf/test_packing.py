@@ -120,14 +120,12 @@ def test_recording_leaves_one_set_of_idle_hooks():
 
 def test_a_packed_call_follows_train_mode():
     tiny = build("dropout", builder=causal("llama", **LLAMA, attention_dropout=0.5))
-    state = fd.init(tiny.model, [[3, 4, 5, 6]], max_new_tokens=1)
-    before = fd.forward(tiny.model, state).logits
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        tiny.module.train()
-        assert not torch.equal(fd.forward(tiny.model, state).logits, before)
+    state = fd.append(fd.init(tiny.model, [[3, 4, 5, 6]], max_new_tokens=1), [7])
+    before = fd.token_logprobs(tiny.model, state)
+    tiny.module.train()
+    assert not torch.equal(fd.token_logprobs(tiny.model, state), before)
     tiny.module.eval()
-    assert torch.equal(fd.forward(tiny.model, state).logits, before)
+    assert torch.equal(fd.token_logprobs(tiny.model, state), before)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,5 +1,7 @@
 """The same tokens as transformers, on pretrained models."""
 
+import copy
+
 import pytest
 import torch
 
@@ -47,3 +49,34 @@ def test_whispers_transcript_is_transformers(options):
 def test_long_audio_and_unknown_languages_are_refused(frames, options, named):
     with pytest.raises(fd.DecodeError, match=named):
         fd.generate(real.load(real.WHISPER)[0], torch.zeros(1, 80, frames), **options)
+
+
+GERMAN = [[1, 50261], [2, 50358]]  # and "translate"
+
+
+@pytest.mark.parametrize(
+    ("stored", "passed"),
+    [
+        ({}, {"language": "de", "task": "translate"}),
+        ({"language": "de", "task": "translate"}, None),
+        ({"forced_decoder_ids": GERMAN}, None),
+        ({}, {"forced_decoder_ids": GERMAN}),
+    ],
+)
+def test_whispers_prompt_follows_a_config_that_is_stored_or_passed(stored, passed, monkeypatch):
+    module, processor = real.load(real.WHISPER)
+
+    def config(settings):
+        vars(own := copy.deepcopy(module.generation_config)).update(settings)
+        return own
+
+    monkeypatch.setattr(module, "generation_config", config(stored))
+    ids = fd.generate(module, torch.zeros(1, 80, 3000), passed and config(passed), max_new_tokens=1)
+    assert processor.decode(ids[0, :4]) == "<|startoftranscript|><|de|><|translate|><|notimestamps|>"
+
+
+def test_stored_timestamps_are_refused(monkeypatch):
+    module = real.load(real.WHISPER)[0]
+    monkeypatch.setattr(module.generation_config, "return_timestamps", True, raising=False)
+    with pytest.raises(fd.DecodeError, match="return_timestamps"):
+        fd.generate(module, torch.zeros(1, 80, 3000))

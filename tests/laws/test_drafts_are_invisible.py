@@ -1,5 +1,6 @@
 """Law 4: assisted decoding gives the tokens of plain decoding. A broken draft would too, so acceptance is counted."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -110,3 +111,30 @@ def test_a_draft_with_a_larger_or_smaller_vocabulary_and_a_shorter_context(extra
     draft = fd.Model(resized, vocab_size=VOCAB + extra, max_positions=10, cache_length_axis=1)
     done = assist(tiny.model, state, fd.draft_model(draft), True, plainly(tiny.model, state, True))
     assert (done.accepted > 0).tolist() == [True, True, False]
+
+
+def reads_hidden_states(logits, state):
+    last = state.record.hidden_states[1][range(state.batch_size), state.record.positions.argmax(1)]
+    return logits + 3 * last.repeat(1, 3)
+
+
+def guides(logits, state):
+    """Both rows take the tokens that the first likes more than the second does."""
+    return (logits[0] - logits[1] / 2).expand_as(logits)
+
+
+def counting():
+    calls = itertools.count()
+    return lambda logits, state: logits.roll(next(calls), dims=1)
+
+
+@pytest.mark.parametrize("make", [lambda: reads_hidden_states, lambda: guides, counting])
+@pytest.mark.parametrize("drafts", ["right in one row", "a model's"])
+def test_a_processor_that_reads_hidden_states_another_row_or_its_own_memory(make, drafts):
+    tiny = family("llama")
+    state = begin(tiny, [2, 6], 0, record="hidden_states" if make() is reads_hidden_states else ())
+    plain = fd.run(partial(fd.greedy_step, tiny.model, process=make()), state)
+    drafter = fd.draft_model(tiny.model) if drafts == "a model's" else oracle_drafter(plain, [[], [2, 6]])
+    done = fd.run(partial(fd.assisted_step, tiny.model, process=make()), fd.assisted_init(state, drafter))
+    assert fd.completions(done.state) == fd.completions(plain)
+    assert done.drafted.all() and (drafts == "a model's" or done.accepted.all())

@@ -27,17 +27,20 @@ def test_a_result_does_not_depend_on_its_neighbours(name):
 
 def test_no_token_runs_twice_and_no_finished_row_runs():
     family = families.family("llama")
-    state = fd.init(family.model, [[5, 6, 7]] * 5, max_new_tokens=[9, 2, 3, 2, 4], eos_token_id=[])
+    state = fd.init(
+        family.model, [[5 + row, 6, 7] for row in range(5)], max_new_tokens=[9, 2, 3, 2, 4], eos_token_id=[]
+    )
     with spies.calls_to(family.module) as calls:
         assert len(list(fd.run_continuous(partial(fd.greedy_step, family.model), [state], batch_size=2))) == 5
     assert sum(call["input_ids"].numel() for call in calls) == 5 * 2 + 20
-    assert max(len(call["input_ids"]) for call in calls) == 2
+    assert len(calls) < 20
 
 
 def test_memory_is_bounded_and_prompts_are_read_as_needed():
     tiny, widths, read = families.family("own_cache"), [], itertools.count()
     model = tiny.model
 
+    @fd.rowwise
     def step(state):
         state = fd.greedy_step(model, state)
         widths.append(state.ids.shape[1])
@@ -55,6 +58,7 @@ def test_memory_is_bounded_and_prompts_are_read_as_needed():
 def test_unlike_prompts_are_stepped_apart_and_equal_stops_together():
     model, sizes = toys.counter(), []
 
+    @fd.rowwise
     def step(state):
         sizes.append(state.batch_size)
         return fd.greedy_step(model, state)

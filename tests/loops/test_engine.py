@@ -83,6 +83,7 @@ def test_loops_of_the_users_own_share_their_calls():
 def test_equal_steps_and_stops_that_were_built_twice_share_a_batch():
     model, tokenizer, sizes = toys.counter(), tokenizers.tokenizer_of("byte level"), []
 
+    @fd.rowwise
     def step(model, state):
         sizes.append(state.batch_size)
         return fd.greedy_step(model, state)

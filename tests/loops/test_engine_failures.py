@@ -32,6 +32,7 @@ def have_ended():
 def test_a_step_that_raises_for_one_row_fails_only_that_request(error):
     model, sizes = toys.counter(), []
 
+    @fd.rowwise
     def step(state):
         sizes.append(state.batch_size)
         if (fd.last_tokens(state, 1) == 9).any():
@@ -72,9 +73,10 @@ def test_a_failed_row_raises_its_own_reason():
     assert (fd.texts(result, tokenizer), str(error), error.state.batch_size) == (["ab"], str(alone.value), 1)
 
 
-def test_a_step_that_cannot_take_a_batch_runs_singly():
+def test_a_marked_step_that_cannot_take_a_batch_runs_singly():
     model, sizes = toys.counter(), []
 
+    @fd.rowwise
     def step(state):
         sizes.append(state.batch_size)
         return fd.append(state, [int(state.new_length)])

@@ -118,7 +118,9 @@ def test_off_the_cpu_it_uses_torchao(installed, monkeypatch):
             fd.quantize(elsewhere)
         return
     pytest.importorskip("torchao")
+    settings = torch._inductor.config.get_config_copy()
     quantized = fd.quantize(elsewhere)
+    assert torch._inductor.config.get_config_copy() == settings
     assert "torchao" in type(quantized.parts.module.lm_head.weight).__module__
     assert 0 < error_of(quantized, model) < 0.05
 

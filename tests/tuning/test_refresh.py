@@ -110,7 +110,7 @@ def test_the_kernels_are_never_given_a_pool_of_other_shapes():
     for layer in tiny.module.model.layers:  # the same weights, as twice the heads of half the size
         layer.self_attn.head_dim = 4
     tiny.module.model.rotary_emb.inv_freq = tiny.module.model.rotary_emb.inv_freq[:2]
-    with pytest.raises(fd.DecodeError, match="other shapes"):
+    with pytest.raises(fd.DecodeError, match="head_dim` has changed"):
         fd.forward(fd.optimize(tiny.model), state)
 
 

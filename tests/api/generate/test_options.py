@@ -123,3 +123,18 @@ def test_stop_strings_are_transformers():
     assert ours.shape[1] < 25
     with pytest.raises(fd.DecodeError, match="`tokenizer`"):
         fd.generate(module, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("gpt2", {"position_ids": torch.tensor([[4, 5, 6]])}),
+        ("gpt2", {"token_type_ids": torch.tensor([[4, 5, 6]])}),
+        ("t5", {"decoder_start_token_id": [4, 5]}),
+    ],
+)
+def test_inputs_for_each_row_or_for_all_rows_are_taken_as_transformers_takes_them(name, inputs):
+    module, ids = family(name).module, torch.tensor([[3, 4, 5], [6, 7, 8]])
+    ours = fd.generate(module, ids, **inputs, max_new_tokens=4)
+    assert torch.equal(ours, module.generate(ids, **inputs, max_new_tokens=4))
+    assert not torch.equal(ours, fd.generate(module, ids, max_new_tokens=4))

@@ -124,3 +124,12 @@ def test_both_have_the_gradients_of_a_plain_pass(name):
     expected, *ours = (torch.autograd.grad(each, weight)[0] for each in (plain, scored, whole))
     for gradient in ours:
         assert_close(gradient, expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "jamba", "t5", "plain"])
+def test_scoring_is_counted_whether_it_is_packed_or_not(name):
+    tiny = family(name)
+    state = fd.append(fd.init(tiny.model, **tiny.batch(tiny.rows([4])), max_new_tokens=3), [[5, 6, 7]])
+    with fd.extend.count_calls() as counts:
+        fd.token_logprobs(tiny.model, state)
+    assert counts.calls == 1 and counts.tokens in (6, 7)

@@ -93,8 +93,7 @@ def test_a_prompt_that_makes_a_rope_rescale_is_not_chunked():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     tiny = build("dynamic", builder=causal("llama", **LLAMA, rope_parameters=rope))
     rows = tiny.rows([600])
-    with pytest.warns(UserWarning, match="rescales"):
-        assert_logits(tiny, fd.forward(tiny.model, start(tiny, rows)), rows)
+    assert_logits(tiny, fd.forward(tiny.model, start(tiny, rows)), rows)
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom", "lfm2"])

@@ -1,14 +1,11 @@
 """What `init` makes of its input."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
-import transformers as hf
 
 import fdecode as fd
-from tests.support.families import build, family, sensitive
+from tests.support.families import build, family
 from tests.support.loops import greedy
 from tests.support.spies import calls_to
 from tests.support.toys import counter
@@ -31,7 +28,15 @@ def real_tokens(state):
 )
 def test_the_mask_is_inferred_only_from_a_pad_id_that_is_no_eos(tokens, options, expected):
     model = counter(special_tokens=fd.SpecialTokens(**tokens))
-    assert real_tokens(fd.init(model, [[0, 3, 0, 4]], max_new_tokens=1, **options)) == [expected]
+    assert real_tokens(fd.init(model, torch.tensor([[0, 3, 0, 4]]), max_new_tokens=1, **options)) == [expected]
+
+
+def test_a_list_has_no_padding_inside_it():
+    model = counter(special_tokens=fd.SpecialTokens(pad=0, eos=1))
+    for prompts in ([[5, 0, 7]], [[5, 0, 7], [0, 3]]):
+        assert real_tokens(fd.init(model, prompts, max_new_tokens=1)) == prompts
+    padded_by_a_tokenizer = [[5, 0, 7], [0, 3, 4]]
+    assert real_tokens(fd.init(model, padded_by_a_tokenizer, max_new_tokens=1)) == [[5, 0, 7], [3, 4]]
 
 
 def test_where_pad_is_the_eos_only_filler_is_masked():
@@ -97,26 +102,6 @@ def test_a_source_beyond_the_encoders_position_table_is_refused():
         fd.init(family("bart").model, [3] * 129, max_new_tokens=1)
 
 
-@pytest.mark.parametrize(
-    "rope",
-    [
-        {"rope_type": "dynamic", "factor": 2.0},
-        {"rope_type": "longrope", "factor": 1.0, "short_factor": [1.0] * 2, "long_factor": [2.0] * 2}
-        | {"original_max_position_embeddings": 16},
-    ],
-)
-def test_a_budget_beyond_a_rescaling_ropes_length_warns(rope):
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-    config = hf.LlamaConfig(
-        **sizes, vocab_size=9, max_position_embeddings=16, rope_parameters=rope | {"rope_theta": 1e4}
-    )
-    model = fd.wrap(sensitive(hf.LlamaForCausalLM(config)))
-    with warnings.catch_warnings(action="error"):
-        fd.init(model, [[3]], max_new_tokens=15)
-    with pytest.warns(UserWarning, match="Past 16"):
-        fd.init(model, [[3]], max_new_tokens=16)
-
-
 @pytest.mark.parametrize("name", ["llama", "mamba", "t5"])
 def test_nothing_is_allocated_for_a_huge_budget(name):
     tiny = family(name)
@@ -126,19 +111,13 @@ def test_nothing_is_allocated_for_a_huge_budget(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bart"])
-def test_train_mode_with_dropout_warns_and_stays(name):
+def test_train_mode_with_dropout_is_refused_and_stays(name):
     tiny = build(name)
+    state = fd.init(tiny.model, [[3]], max_new_tokens=1)
     tiny.module.train()
-    with pytest.warns(UserWarning, match="train mode"):
-        fd.init(tiny.model, [[3]], max_new_tokens=1)
+    with pytest.raises(fd.DecodeError, match="train mode"):
+        fd.forward(tiny.model, state)
     assert tiny.module.training
-
-
-def test_train_mode_without_dropout_does_not_warn():
-    tiny = build("llama")
-    tiny.module.train()
-    with warnings.catch_warnings(action="error"):
-        assert fd.init(tiny.model, [[3]], max_new_tokens=1).batch_size == 1
 
 
 def test_the_encoder_runs_once_and_its_outputs_can_be_given():

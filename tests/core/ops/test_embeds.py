@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import fdecode as fd
 from tests.support.families import LLAMA, VOCAB, WIDTH, assert_close, build, causal, family, sensitive
@@ -138,3 +139,13 @@ def test_a_users_model_mixes_them_with_tokens_if_it_has_an_embed():
     assert_close(fd.forward(fast, state).logits[0], expected)
     with pytest.raises(fd.DecodeError, match="its `embed`"):
         fd.forward(fd.Model(module, vocab_size=8), state)
+
+
+def test_a_state_holds_vectors_only_for_the_tokens_that_have_one():
+    model = family("llama").model
+
+    def size(**embeds):
+        state = fd.append(fd.append(start(model, max_new_tokens=101), [7], **embeds), [[8] * 100])
+        return sum(leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor))
+
+    assert size(embeds=torch.ones(1, WIDTH).double()) - size() < 3 * WIDTH * 8

@@ -62,11 +62,11 @@ def test_a_record_is_switched_on_and_off():
     tiny = family("gpt2")
     state = fd.append(fd.init(tiny.model, [[3, 4], [5, 6]], max_new_tokens=3), [7, 8], mask=[True, False])
     state = fd.greedy_step(tiny.model, fd.extend.with_record(tiny.model, state, ["logprobs", "hidden_states"]))
-    assert state.record.raw_logprobs.isnan().tolist() == [[True, False], [False, False]]
+    assert state.generated_mask.tolist() == (state.record.raw_logprobs < 0).tolist() == [[False, True], [True, False]]
     assert len(state.record.hidden_states) == 3
     record = fd.extend.with_record(tiny.model, state, "logprobs").record
     assert (record.kinds, record.hidden_states, record.positions) == ({"logprobs"}, None, None)
-    assert record.raw_logprobs is state.record.raw_logprobs
+    assert torch.equal(record.raw_logprobs, state.record.raw_logprobs)
     with pytest.raises(fd.DecodeError, match="takes no `output_hidden_states`"):
         fd.extend.with_record(counter(), state, "hidden_states")
 

@@ -20,10 +20,15 @@ def test_it_reopens_an_eos_and_a_stop_and_leaves_the_others():
     options = {"max_new_tokens": [3, 3, 3, 1, 3, 3], "eos_token_id": 1, "stop": fd.stop_sequences([[2]])}
     state = fd.append(fd.init(counter(), [[0]] * 6, **options), [1, 2, -1, 1, 3, 1])
     after = fd.insert(state, [[1, 2], [2], [5], [5], [1], []])
-    assert reasons(after) == ["NONE", "NONE", "FAILED", "EOS", "NONE", "EOS"]
-    assert after.new_length.tolist() == [3, 2, 0, 1, 2, 1]
-    assert after.max_new_tokens.tolist() == [5, 4, 3, 1, 4, 3]
+    assert reasons(after) == ["NONE", "NONE", "FAILED", "LENGTH", "NONE", "EOS"]
+    assert after.new_length.tolist() == [3, 2, 0, 2, 2, 1]
+    assert after.max_new_tokens.tolist() == [5, 4, 3, 2, 4, 3]
     assert after.generated_mask.tolist() == [[row != 2, False, False] for row in range(6)]
+
+
+def test_a_reply_to_a_row_with_no_budget_left_is_kept_for_the_next_turn():
+    state = fd.insert(greedy(counter(), fd.init(counter(), [[0]], max_new_tokens=1, eos_token_id=1)), [[5, 6]])
+    assert greedy(counter(), fd.next_turn(state, [[]], max_new_tokens=1)).ids.tolist() == [[0, 1, 5, 6, 7]]
 
 
 def test_a_mask_picks_the_tokens_and_no_tokens_change_nothing():

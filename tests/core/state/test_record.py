@@ -24,7 +24,9 @@ def test_raw_and_processed_logprobs_follow_their_tokens():
 
 def test_a_token_appended_without_logits_has_no_logprob_but_forward_each_gives_it_one():
     state = fd.init(counter(), [[1]], max_new_tokens=5, record=["logprobs"])
-    assert fd.append(state, [[2, 3]]).record.raw_logprobs.isnan().all()
+    forced = fd.greedy_step(counter(), fd.append(state, [[2, 3]]))
+    assert forced.generated_mask.tolist() == [[False, False, True]]
+    assert forced.record.raw_logprobs[0, :2].tolist() == forced.record.processed_logprobs[0, :2].tolist() == [0, 0]
     expected = (5 * torch.eye(10)[0]).log_softmax(0)[:2]
     assert_close(fd.forward_each(counter(), state, [[2, 7]])[-1].record.raw_logprobs[0], expected)
 
