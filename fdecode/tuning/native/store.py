@@ -17,7 +17,7 @@ T = TypeVar("T")
 _KEPT = 16  # files, of which the least recently used goes first
 _UNUSED = 30 * 24 * 3600  # seconds after which a file goes anyway
 _ABANDONED = 24 * 3600  # and after which a build counts as killed
-_OURS = re.compile(r"[0-9a-f]{32}-([0-9a-f]{32}-)?(kernels\.so|step\.pt2)")  # earlier releases wrote the latter too
+_OURS = re.compile(r"[0-9a-f]{32}-([0-9a-f]{32}-)?kernels\.so")
 _BUILDING = "fdecode-building-"
 
 

@@ -67,16 +67,16 @@ def test_builders_at_once_each_get_a_whole_file(folder):
 
 def test_the_least_recently_used_files_go_and_other_peoples_stay(folder):
     (theirs := folder / f"{'b' * 32}-notes.txt").write_text("mine")
-    (released := folder / f"{'a' * 32}-step.pt2").write_text("unused")
+    (stale := folder / f"{'a' * 32}-kernels.so").write_text("unused")
     (killed := folder / "fdecode-building-x").mkdir()
-    for path in (theirs, released, killed):
+    for path in (theirs, stale, killed):
         age(path, 40)
     builds = []
     for fact in range(20):
         get(fact, builds), get(0, builds)
         for path in set(folder.iterdir()) - {theirs}:
             age(path, (time.time() - path.stat().st_mtime) / 24 / 3600 + 1)
-    assert theirs.exists() and not released.exists() and not killed.exists()
+    assert theirs.exists() and not stale.exists() and not killed.exists()
     assert (len(list(folder.iterdir())), len(builds)) == (16 + 1, 20)
     get(0, builds), get(19, builds), get(1, builds)
     assert len(builds) == 21
