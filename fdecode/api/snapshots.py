@@ -85,8 +85,8 @@ def build_snapshot(model: Model, method: Method, *, consume: bool = False) -> Mo
     parts = dataclasses.replace(tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=origin)
     if method.bits is not None:  # each kind of kernel rounds in its own way
         kind = f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
-        whole, *others = parts.fingerprint or (None, {}, {})
-        parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), *others))
+        whole, by_name, settings = parts.fingerprint or (None, {}, {})
+        parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), by_name, settings))
         version, size = version._replace(identity=f"{version.identity} at {kind}"), _bytes_of(tuned)
     version = version._replace(hooks=frozenset(), captured=NO_READINGS, random=None)  # the copy is in eval mode
     weights = FixedWeights(version, size, placement, _hooks_of(tuned))

@@ -81,6 +81,7 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
 def _trial(module: nn.Module) -> str | None:
     if not needs_a_trial(module) or (inner := inner_model(copy := unwatched(module))) is None:
         return None
+    copy.register_forward_pre_hook(lambda *_: None)  # so that its calls are padded, as those in question will be
     return with_grad(False, lambda: broken_law(wrap_pretrained(copy, inner), type(inner).__name__))
 
 

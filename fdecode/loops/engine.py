@@ -80,7 +80,7 @@ class Engine:
 
     async def iterate(self, step: Callable[[S], S], state: S) -> AsyncGenerator[S, None]:
         """As `fd.iterate`, but it may be a few steps ahead of its reader. Leaving the loop frees its rows."""
-        feed = _Feed(self._opened(), request := request_for(_checked(step), state))
+        feed = _Feed(self._opened(), request := _request(_checked(step), state))
         future = self._send(request, state, feed.put)
         del state  # lets go of its cache
         try:
@@ -103,7 +103,7 @@ class Engine:
 
     def submit(self, step: Callable[[S], S], state: S) -> Future[S]:
         """`run` for threads. The future can be cancelled until it is done."""
-        return cast(Future[S], self._send(request_for(_checked(step), state), state))
+        return cast(Future[S], self._send(_request(_checked(step), state), state))
 
     @property
     def stats(self) -> Stats:
@@ -147,14 +147,13 @@ class Engine:
         return self._thread
 
     def _send(self, request: Request, state: Decoding, watch: Watch | None = None) -> Future[Decoding]:
-        is_finished(state)  # raises for what is no state
         self._worker.queue.check_size(state)
         return self._opened().send(request, state, watch)
 
     def _ask(self, step: Step | None, state: Decoding) -> asyncio.Future[Decoding]:
         thread, loop = self._opened(), asyncio.get_running_loop()
         thread.wait_for(loop)  # other tasks may be about to ask too
-        future = self._send(request_for(step, state), state)
+        future = self._send(_request(step, state), state)
         future.add_done_callback(lambda _: thread.wait_for(loop))
         return asyncio.wrap_future(future)
 
@@ -183,6 +182,11 @@ class _Feed:
         if not kept_up:
             self.thread.resume(self.request)
         return state
+
+
+def _request(step: Step | None, state: Decoding) -> Request:
+    is_finished(state)  # raises for what is no state
+    return request_for(step, state)
 
 
 def _checked(step: Callable[[S], S]) -> Step:

@@ -5,11 +5,14 @@ import json
 import torch
 import transformers as hf
 
+import fdecode as fd
 from fdecode.cli.main import main
+from fdecode.cli.terminal import printable
 from tests.support.tokenizers import tokenizer_of
 
 TOKENIZER = tokenizer_of("byte fallback")
 LETTERS = range(TOKENIZER.convert_tokens_to_ids("▁"), len(TOKENIZER))
+IDS = TOKENIZER.apply_chat_template([[{"role": "user", "content": "hi"}]], add_generation_prompt=True)["input_ids"]
 
 
 def tiny_llama():
@@ -45,3 +48,8 @@ def status_of(*arguments):
 
 def read(path):
     return sorted(map(json.loads, path.read_text().splitlines()), key=lambda result: result["index"])
+
+
+def by_the_library(model, **options):
+    output = fd.generate(model, IDS, return_dict_in_generate=True, **{"max_new_tokens": 6} | options)
+    return printable(fd.texts(output.state, TOKENIZER)[0])

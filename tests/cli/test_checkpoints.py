@@ -8,8 +8,7 @@ import safetensors.torch as safetensors
 import torch
 import transformers as hf
 
-import fdecode as fd
-from tests.cli.support import TOKENIZER, save_model, status_of, tiny_llama
+from tests.cli.support import TOKENIZER, by_the_library, save_model, status_of, tiny_llama
 from tests.support.families import sensitive
 
 
@@ -94,9 +93,8 @@ def test_an_adapter_that_was_trained_beside_an_image_tower_applies(generate, tmp
     base.float().save_pretrained(tmp_path / "base")
     TOKENIZER.save_pretrained(tmp_path / "base")
     adapted = save_adapter(base, tmp_path / "base", tmp_path / "adapter")
-    state = fd.generate(adapted, [TOKENIZER.encode("hi")], max_new_tokens=6, return_dict_in_generate=True).state
-    ours, plain = (generate("hi", "--raw", "--model", tmp_path / name) for name in ("adapter", "base"))
-    assert [ours] == fd.texts(state, TOKENIZER) != [plain]
+    ours, plain = (generate("hi", "--model", tmp_path / name) for name in ("adapter", "base"))
+    assert ours == by_the_library(adapted) != plain
 
 
 def test_results_are_not_continued_under_another_config(batch, output, tmp_path):

@@ -15,16 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import fdecode as fd
 from fdecode.api.snapshots import Method, into_snapshot
-from fdecode.cli.terminal import printable, write
-from tests.cli.support import TOKENIZER, save_model, status_of, tiny_llama
+from fdecode.cli.terminal import write
+from tests.cli.support import IDS, TOKENIZER, by_the_library, save_model, status_of, tiny_llama
 from tests.support import real
-
-IDS = TOKENIZER.apply_chat_template([[{"role": "user", "content": "hi"}]], add_generation_prompt=True)["input_ids"]
-
-
-def by_the_library(model, **options):
-    output = fd.generate(model, IDS, return_dict_in_generate=True, **{"max_new_tokens": 6} | options)
-    return printable(fd.texts(output.state, TOKENIZER)[0])
 
 
 @pytest.mark.real

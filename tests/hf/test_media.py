@@ -9,7 +9,7 @@ import fdecode as fd
 from tests.census import tiny
 from tests.support.families import IMAGE, assert_close
 from tests.support.media import MEDIA, VIDEO, Row
-from tests.support.spies import calls_to, query_lengths
+from tests.support.spies import calls_to, token_counts
 
 WORDS_ONLY = fd.suppress_tokens([IMAGE, VIDEO])
 # The sizes of each row's items. In the second, as many items as rows must not pass for one each.
@@ -93,7 +93,7 @@ def test_a_cache_is_lent_only_with_the_same_media(name):
     check(family, rows, fd.with_cache(fd.select_rows(state, [1]), donor))
     with calls_to(family.module) as calls:
         check(family, rows, fd.with_cache(fd.select_rows(state, [0]), donor))
-    assert query_lengths(calls)[0] == 2
+    assert token_counts(calls)[0] == 2
 
 
 def test_rows_whose_media_cannot_be_told_apart_stay_together(tmp_path):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fdecode as fd
-from tests.support.families import LLAMA, VOCAB, WIDTH, Row, assert_close, build, causal, sensitive
+from tests.support.families import LLAMA, VOCAB, WIDTH, build, causal, sensitive
 from tests.support.loops import greedy
 from tests.support.spies import hooked_on
 
@@ -49,7 +49,6 @@ class Echo(nn.Module):
     ("layer", "cause"),
     [
         (KeepsOutliers(WIDTH, WIDTH), "KeepsOutliers.*mixes the tokens"),
-        (Centred(0), "mixes the rows"),
         (Centred(1), "attend to later ones"),
         (Echo(), "earlier tokens that its cache does not keep"),
     ],
@@ -62,6 +61,14 @@ def test_a_layer_that_mixes_tokens_is_refused_with_the_cause(layer, cause, is_ho
         hooked_on(module)
     with pytest.raises(fd.DecodeError, match=cause):
         fd.generate(module, PROMPTS, max_new_tokens=2)
+
+
+def test_a_layer_that_mixes_rows_is_refused_where_a_call_has_several():
+    module = build("llama").module
+    module.model.layers[0].mlp = Centred(0)
+    assert_greedy_tokens_are_right(module, model := fd.wrap(module))  # a packed call has one row
+    with hooked_on(module), pytest.raises(fd.DecodeError, match="mixes the rows"):
+        fd.generate(model, PROMPTS, max_new_tokens=2)
 
 
 def test_lily_is_refused():
@@ -108,9 +115,11 @@ def test_a_hook_does_not_keep_the_trial_of_embeddings_from_running():
         "activation_sparsity_pattern": [0.0] * 2,
         "layer_types": ["full_attention"] * 2,
     }
-    tiny = build("llama", builder=causal("gemma3n_text", **LLAMA, **sizes, **layers))
-    with hooked_on(tiny.module):
-        state = fd.forward(tiny.model, fd.init(tiny.model, PROMPTS[:1], max_new_tokens=2))
-        assert_close(state.logits[0], tiny.oracle(Row(PROMPTS[0])))
+    module = sensitive(causal("gemma3n_text", **LLAMA, **sizes, **layers)())
+    for layer in module.model.layers:
+        layer.altup.correct_output_scale.data.fill_(1)  # at 0, the inputs that it looks up by id do nothing
+    with hooked_on(module):
+        assert_greedy_tokens_are_right(module, model := fd.wrap(module))
+        state = fd.append(fd.init(model, PROMPTS[:1], max_new_tokens=2), [7], embeds=torch.ones(1, WIDTH).double())
         with pytest.raises(fd.DecodeError, match="needs the ids of tokens"):
-            fd.forward(tiny.model, fd.append(state, [7], embeds=torch.ones(1, WIDTH).double()))
+            fd.forward(model, state)

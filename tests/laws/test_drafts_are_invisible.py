@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import fdecode as fd
 from tests.support.families import ALL, CORE, SUBJECTS, VOCAB, assert_close, build, family, sensitive
-from tests.support.spies import calls_to, query_lengths
+from tests.support.spies import calls_to, token_counts
 from tests.support.toys import oracle_drafter
 
 PROCESS = fd.chain(fd.repetition_penalty(1.3), fd.temperature("heat"), fd.mirostat(4.0))
@@ -88,7 +88,7 @@ def test_rejections_cost_linearly_many_tokens(name):
     schedule = {"adaptive": True} if name == "own_cache_no_axis" else {}  # it recomputes, so drafts must become rare
     with calls_to(tiny.module) as calls:
         assist(tiny.model, state, drafter, False, plain, **schedule)
-    assert sum(query_lengths(calls)) < (4 if schedule else 2) * 48
+    assert sum(token_counts(calls)) < (4 if schedule else 2) * 2 * 48
 
 
 @pytest.mark.parametrize("name", ["mamba", "jamba", "mistral"])
@@ -96,7 +96,7 @@ def test_a_draft_model_that_cannot_rewind_far_costs_linearly_too(name):
     tiny, state, draft = family(name), begin(family(name), [3, 5], 0, max_new_tokens=24), family(name, 1)
     with calls_to(draft.module) as calls:
         assist(tiny.model, state, fd.draft_model(draft.model), False, plainly(tiny.model, state, False))
-    assert max(query_lengths(calls)[1:]) <= 4
+    assert max(token_counts(calls)[1:]) <= 2 * 4
 
 
 @pytest.mark.parametrize("extra", [8, -4])

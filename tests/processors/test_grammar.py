@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from functools import partial
 
 import jsonschema
@@ -141,3 +142,14 @@ def test_a_bad_grammar_is_refused_when_built(tokenizer, build, source, cause):
 def test_a_state_with_no_eos_is_refused(tokenizer):
     with pytest.raises(fd.DecodeError, match="eos_token_id"):
         fd.sample_step(*monkey(tokenizer, eos_token_id=[]), process=fd.regex("a", tokenizer))
+
+
+@pytest.mark.parametrize(("text", "is_valid"), [('{"a": 1, "b": "x"}', True), ('{"a": 1, "\\u0061": "x"}', False)])
+def test_a_finished_answer_is_checked_against_the_whole_schema(tokenizer, text, is_valid):
+    """The grammar takes a key that is spelled with an escape for another key."""
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    model, state = monkey(tokenizer, rows=1)
+    state = fd.append(state, [tokenizer.encode(text, add_special_tokens=False)])
+    with warnings.catch_warnings(action="ignore"):
+        state = fd.greedy_step(model, state, process=fd.json_schema(schema, tokenizer))
+    assert int(state.finish_reason) == (fd.Finish.EOS if is_valid else fd.Finish.FAILED)

@@ -67,10 +67,10 @@ def layers_called():
         yield called
 
 
-def query_lengths(calls):
-    """How many positions each call ran."""
+def token_counts(calls):
+    """How many tokens each call ran, in all its rows and with its padding."""
     names = ("decoder_input_ids", "input_ids", "inputs_embeds", 0)
-    return [next(call[name] for name in names if call.get(name) is not None).shape[1] for call in calls]
+    return [next(call[name] for name in names if call.get(name) is not None).shape[:2].numel() for call in calls]
 
 
 class Memory(TorchDispatchMode):

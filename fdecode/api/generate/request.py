@@ -1,8 +1,9 @@
 """Translate the inputs of `generate` into a first state."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -17,7 +18,7 @@ from fdecode.core.state.record import record_kinds
 
 _DEFAULT_BUDGET = 20
 _SPEECH_PROMPT = ("language", "task", "prompt_ids", "forced_decoder_ids")
-_BY_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
+_BY_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 
 
 def first_state(
@@ -74,19 +75,25 @@ def starts_by_row(model: Model, options: Options) -> Int[Tensor, "rows"] | None:
 
 def _for_all_rows(model: Model, inputs: ModelInputs) -> ModelInputs:
     """The inputs, with each that has one row repeated for the batch, as the model itself would broadcast it."""
-    arrays = {}
-    for name, value in inputs.items():
-        is_ids = name.endswith((*_BY_TOKEN, "input_ids"))
-        if isinstance(value, list | tuple) and is_ids and value:
-            arrays[name] = torch.empty(len(value), 0) if hasattr(value[0], "__len__") else torch.empty(1, 0)
-        elif hasattr(value, "ndim") and value.ndim and name not in model.signature.media:
-            arrays[name] = value[None] if is_ids and value.ndim == 1 else value
+    rows = {name: _rows_in(name, value) for name, value in inputs.items() if name not in model.signature.media}
     main = "input_ids" if model.parts.encoder is None else model.parts.encoder.main_input
-    batch = next((len(arrays[name]) for name in (main, "inputs_embeds", "decoder_input_ids") if name in arrays), 1)
-    single = [name for name, each in arrays.items() if len(each) == 1 < batch and name != main]
-    tensors = {name: as_tensor(inputs[name], name, model.device) for name in single}
-    tensors = {name: torch.atleast_2d(each) if arrays[name].ndim > 1 else each for name, each in tensors.items()}
-    return inputs | {name: each.expand(batch, *each.shape[1:]) for name, each in tensors.items()}
+    batch = rows.get(main) or rows.get("inputs_embeds") or rows.get("decoder_input_ids") or 1
+    repeated = {}
+    for name in (name for name, count in rows.items() if count == 1 < batch):
+        row = as_tensor(inputs[name], name, model.device)
+        row = torch.atleast_2d(row) if name.endswith(_BY_TOKEN) else row
+        repeated[name] = row.expand(batch, *row.shape[1:])
+    return inputs | repeated
+
+
+def _rows_in(name: str, value: object) -> int | None:
+    """How many rows an input has, if it is an array. A flat sequence with an entry for each token is one row."""
+    is_by_token = name.endswith(_BY_TOKEN)
+    if isinstance(value, Tensor | np.ndarray) and value.ndim:
+        return 1 if is_by_token and value.ndim == 1 else len(value)
+    if isinstance(value, list | tuple) and is_by_token and value:
+        return len(value) if isinstance(value[0], Sized) else 1
+    return None
 
 
 def _eos(options: Options) -> Int[Tensor, "_"] | None:

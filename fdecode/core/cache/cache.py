@@ -242,8 +242,8 @@ def join_caches(caches: Sequence[Cache]) -> Cache | None:
     adapted = torch.cat([cache.switched_on() for cache in caches]) if is_adapted else None
     is_rescaled = any(cache.rope_scale is not None for cache in caches)
     scales = torch.cat([cache.scales() for cache in caches]) if is_rescaled else None
-    whole = evolve(caches[0], kv=kv, mask=last_columns(lengths, width), cached_length=lengths, pending=None, rows=None)
-    return evolve(whole, adapted_from=adapted, rope_scale=scales)
+    by_row = {"cached_length": lengths, "pending": None, "rows": None, "adapted_from": adapted, "rope_scale": scales}
+    return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), **by_row)
 
 
 def join_or_blank(caches: Sequence[Cache | None], rows: Sequence[int]) -> Cache | None:

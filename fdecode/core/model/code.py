@@ -49,14 +49,23 @@ def _calls_helpers(function: FunctionType) -> bool:
 def _only_collects(code: CodeType, calls_helpers: bool) -> bool:
     if calls_helpers or any(re.fullmatch(r"[a-z]\w*[a-z]_", name) for name in code.co_names):  # such as `add_`
         return False
+    if any(
+        isinstance(names, tuple) and {"out", "inplace"} & {*names} for names in code.co_consts
+    ):  # keywords of a call
+        return False
     appends = code.co_name == "<lambda>" and not {"append", "extend", "update", "print"}.isdisjoint(code.co_names)
     steps = list(dis.get_instructions(code))
+    augmented = steps[0]  # what loads `counts` in `counts[name] += 1`
     for earlier, before, step in zip([steps[0], *steps], steps, steps[1:], strict=False):
         gives_none = (before.opname, before.argval) == ("LOAD_CONST", None) or (appends and "CALL" in before.opname)
-        if step.opname == "RETURN_VALUE" and not gives_none:
+        if step.opname == "RETURN_VALUE" and (step.is_jump_target or not gives_none):  # a jump may bring another value
+            return False
+        if (step.opname, step.argval) == ("STORE_ATTR", "data"):
             return False
         # `kept[name] = output` and `count += 1` are harmless, unlike `output[0] = 0` and `output += 1`.
-        if step.opname in ("STORE_SUBSCR", "STORE_SLICE") and earlier.opname not in _OUTER_VARIABLES:
+        augmented = earlier if step.opname == "COPY" and before.opname != "COPY" else augmented
+        container = augmented if before.opname == "SWAP" else earlier
+        if step.opname in ("STORE_SUBSCR", "STORE_SLICE") and container.opname not in _OUTER_VARIABLES:
             return False
         if step.opname.startswith("STORE_FAST") and before.opname == "BINARY_OP" and before.argrepr.endswith("="):
             return False

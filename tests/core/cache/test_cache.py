@@ -11,7 +11,7 @@ import fdecode as fd
 from tests.support import real
 from tests.support.families import ALL, assert_close, family
 from tests.support.loops import greedy
-from tests.support.spies import Memory, cache_bytes, calls_to, query_lengths
+from tests.support.spies import Memory, cache_bytes, calls_to, hooked_on, token_counts
 
 PER_TOKEN = 2 * 8 * 8  # the bytes that a layer of the tiny Llama caches: a key and a value of 8 doubles
 
@@ -30,7 +30,7 @@ def test_each_token_runs_once_and_set_logits_call_nothing(name):
         state = fd.greedy_step(tiny.model, fd.greedy_step(tiny.model, state))
         state = fd.forward(tiny.model, fd.next_turn(state, [[3, 4], [5, 6]], max_new_tokens=9))
         fd.forward_each(tiny.model, state, [[7, 8, 9, 10]] * 2)
-    assert query_lengths(calls) == [1, 3, 4]
+    assert token_counts(calls) == [2, 6, 8]
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if name not in ("plain", "own_cache_no_axis", "bart")])
@@ -39,7 +39,7 @@ def test_a_ragged_rewind_after_forward_each_recomputes_nothing(name):
     state = fd.forward_each(tiny.model, state, [[7, 8, 9, 10]] * 2)[-1]
     with calls_to(tiny.module) as calls:
         state = fd.forward(tiny.model, fd.append(fd.rewind(state, [1, 4]), [5, 6]))
-    assert query_lengths(calls) == [1]
+    assert token_counts(calls) == [2]
     for logits, row, new in zip(state.logits, tiny.rows([12, 12]), fd.completions(state), strict=True):
         assert_close(logits, tiny.oracle(row, new))
 
@@ -99,14 +99,14 @@ def test_a_cached_prompt_whose_last_token_merges_with_the_next_turn():
     state = fd.forward(model, fd.init(model, old, max_new_tokens=1))
     with calls_to(module) as calls:
         state = greedy(model, fd.next_turn(state, new, max_new_tokens=4, whole=True))
-    assert query_lengths(calls)[0] == len(new) - len(old) + 1
+    assert token_counts(calls)[0] == len(new) - len(old) + 1
     assert fd.completions(state) == fd.completions(greedy(model, fd.init(model, new, max_new_tokens=4)))
 
 
 def test_uneven_turns_ask_for_few_logits():
     tiny, state = prefilled("llama")
     rows = tiny.rows([12, 12])
-    with calls_to(tiny.module) as calls:
+    with hooked_on(tiny.module), calls_to(tiny.module) as calls:
         state = fd.forward(tiny.model, fd.next_turn(state, [[3] * 30, [4]], max_new_tokens=1))
     assert torch.equal(calls[0]["logits_to_keep"], torch.tensor([0, 29]))
     assert_close(state.logits, torch.stack([tiny.oracle(rows[0], [3] * 30), tiny.oracle(rows[1], [4])]))

@@ -6,7 +6,7 @@ import torch
 import fdecode as fd
 from tests.support.families import IMAGE, TEXT_DECODERS, WIDTH, assert_close, family
 from tests.support.loops import greedy
-from tests.support.spies import calls_to, query_lengths
+from tests.support.spies import calls_to, hooked_on, token_counts
 
 
 @pytest.mark.parametrize("name", [*TEXT_DECODERS, "t5", "bart"])
@@ -30,7 +30,7 @@ def test_a_long_soft_prompt_runs_once_and_is_not_history():
     soft = torch.randn(2, 144, WIDTH)
     with calls_to(tiny.module) as calls:
         state = greedy(tiny.model, fd.init(tiny.model, inputs_embeds=soft, max_new_tokens=3, eos_token_id=[]))
-    assert query_lengths(calls) == [144, 1, 1]
+    assert token_counts(calls) == [288, 2, 2]
     assert ["inputs_embeds" in call for call in calls] == [True, False, False]
     assert torch.equal(state.new_ids[:, 0], tiny.module(inputs_embeds=soft.double()).logits[:, -1].argmax(-1))
     assert fd.last_tokens(state, 4).tolist() == [[-1, *new] for new in fd.completions(state)]
@@ -42,7 +42,7 @@ def test_tokens_follow_embeddings_in_one_call():
     embeds = tiny.module.get_input_embeddings()(torch.tensor([row.prompt]))
     with calls_to(tiny.module) as calls:
         states = fd.forward_each(tiny.model, fd.init(tiny.model, inputs_embeds=embeds, max_new_tokens=5), [[5, 6]])
-    assert query_lengths(calls) == [5]
+    assert token_counts(calls) == [5]
     assert_close(states[2].logits[0], tiny.oracle(row, [5, 6]))
 
 
@@ -84,9 +84,9 @@ def test_given_positions_are_used_and_counted_on_from():
 @pytest.mark.parametrize(("name", "has_positions"), [("llama", True), ("bloom", False), ("mamba", False)])
 def test_a_model_gets_only_what_it_takes_and_is_asked_for_the_last_logits(name, has_positions):
     tiny = family(name)
-    with calls_to(tiny.module) as calls:
+    with hooked_on(tiny.module), calls_to(tiny.module) as calls:
         greedy(tiny.model, fd.init(tiny.model, **tiny.batch(tiny.rows([2, 5])), max_new_tokens=3, eos_token_id=[]))
-    assert query_lengths(calls) == [5, 1, 1]
+    assert token_counts(calls) == [10, 2, 2]
     assert all(("position_ids" in call) == has_positions and call["logits_to_keep"] == 1 for call in calls)
     assert not any(name.startswith("output_") for call in calls for name in call)
 

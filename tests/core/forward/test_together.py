@@ -5,7 +5,7 @@ import torch
 
 import fdecode as fd
 from tests.support.families import ALL, LLAMA, WIDTH, Row, assert_close, build, causal, family
-from tests.support.spies import Memory, calls_to, hooked_on, query_lengths, tokens_run
+from tests.support.spies import Memory, calls_to, hooked_on, token_counts, tokens_run
 
 CACHED_TEXT = ["llama", "gemma3", "gpt2", "bloom", "jamba", "mamba"]
 
@@ -59,12 +59,11 @@ def test_no_call_of_a_watched_model_passes_the_chunk(name):
     tiny = family(name)
     rows = tiny.rows([11, 3, 2])
     state = start(tiny, rows)
-    with calls_to(tiny.module) as calls:
+    with hooked_on(tiny.module), calls_to(tiny.module) as calls:
         state = fd.forward(tiny.model, state, chunk=5)
     assert_logits(tiny, state, rows)
-    shapes = [call.get("decoder_input_ids", call.get("input_ids", call.get(0))).shape for call in calls]
     blocks = [len(row.prompt) for row in rows] if name == "paligemma" else []  # its whole prompt is two-way
-    assert all(shape.numel() <= 5 or shape.numel() in blocks for shape in shapes)
+    assert all(count <= 5 or count in blocks for count in token_counts(calls))
 
 
 def test_a_packed_chunk_counts_the_tokens_of_all_rows():
@@ -112,9 +111,9 @@ def test_one_long_prompt_among_short_ones_is_no_dearer_than_one_by_one(name):
 def test_watched_states_get_one_call_each():
     tiny = family("llama")
     rows = tiny.rows([5, 2, 3])
-    with calls_to(tiny.module) as calls:
+    with hooked_on(tiny.module), calls_to(tiny.module) as calls:
         fd.forward_all(tiny.model, [start(tiny, rows[:2]), start(tiny, rows[2:])])
-    assert (query_lengths(calls), len(calls[0]["input_ids"])) == ([5, 3], 2)
+    assert [call["input_ids"].shape for call in calls] == [(2, 5), (1, 3)]
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,22 @@ def test_a_hook_may_collect_and_count():
     assert_close(state.logits[0], tiny.oracle(Row(PROMPT), [6, 7, 8]))
 
 
-def test_a_new_hook_that_steers_only_a_prompt_is_found():
+def steer_by_slice(layer, inputs, output):
+    output[:, 1:] += 1
+
+
+def steer_by_keyword(layer, inputs, output):
+    torch.neg(output[:, 1:], out=output[:, 1:])
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [lambda layer, inputs, output: output + 1 if output.shape[1] > 1 else None, steer_by_slice, steer_by_keyword],
+)
+def test_a_new_hook_that_steers_only_a_prompt_is_found(hook):
     tiny = build("llama")
     state = fd.append(prefilled(tiny.model), [6])
-    mlp_of(tiny.module).register_forward_hook(lambda layer, inputs, output: output + 1 if output.shape[1] > 1 else None)
+    mlp_of(tiny.module).register_forward_hook(hook)
     with pytest.raises(fd.DecodeError, match="a hook that changes activations"):
         fd.forward(tiny.model, state)
 

@@ -5,7 +5,7 @@ import torch
 
 import fdecode as fd
 from tests.support.families import assert_close, family
-from tests.support.spies import calls_to, query_lengths
+from tests.support.spies import calls_to, token_counts
 from tests.support.toys import counter
 
 
@@ -21,7 +21,7 @@ def test_a_completion_keeps_the_cache_of_the_tokens_that_agree():
     with calls_to(tiny.module) as calls:
         state = fd.forward(tiny.model, state)
     assert_close(state.logits[0], tiny.oracle(rows[0], [3, 4, 7, 8, 9]))
-    assert query_lengths(calls) == [3]
+    assert token_counts(calls) == [3]
 
 
 @pytest.mark.parametrize("other", [{"input_ids": [[1], [2]]}, {"input_ids": [[1]], "record": "logprobs"}])

@@ -8,7 +8,7 @@ import torch
 
 import fdecode as fd
 from tests.support.families import WIDTH, Row, assert_close, build, family
-from tests.support.spies import calls_to, query_lengths, tokens_run
+from tests.support.spies import calls_to, token_counts, tokens_run
 
 
 def start(tiny, rows):
@@ -18,7 +18,7 @@ def start(tiny, rows):
 def ran(tiny, state):
     with calls_to(tiny.module) as calls:
         state = fd.forward(tiny.model, state)
-    return sum(query_lengths(calls)), state.logits
+    return sum(token_counts(calls)), state.logits
 
 
 def test_each_row_takes_its_longest_match_unless_it_has_more():

@@ -27,8 +27,9 @@ def test_it_reopens_an_eos_and_a_stop_and_leaves_the_others():
 
 
 def test_a_reply_to_a_row_with_no_budget_left_is_kept_for_the_next_turn():
-    state = fd.insert(greedy(counter(), fd.init(counter(), [[0]], max_new_tokens=1, eos_token_id=1)), [[5, 6]])
-    assert greedy(counter(), fd.next_turn(state, [[]], max_new_tokens=1)).ids.tolist() == [[0, 1, 5, 6, 7]]
+    model = counter()
+    state = fd.insert(greedy(model, fd.init(model, [[0]], max_new_tokens=1, eos_token_id=1)), [[5, 6]])
+    assert greedy(model, fd.next_turn(state, [[]], max_new_tokens=1)).ids.tolist() == [[0, 1, 5, 6, 7]]
 
 
 def test_a_mask_picks_the_tokens_and_no_tokens_change_nothing():

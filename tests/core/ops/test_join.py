@@ -6,7 +6,7 @@ import torch
 import fdecode as fd
 from tests.support.families import ALL, Row, build, family
 from tests.support.loops import greedy, sampled
-from tests.support.spies import calls_to, query_lengths
+from tests.support.spies import calls_to, token_counts
 from tests.support.toys import counter
 
 
@@ -20,7 +20,7 @@ def test_joined_rows_keep_their_caches_and_keys(name):
     parts[0] = fd.forward(tiny.model, parts[0])
     with calls_to(tiny.module) as calls:
         joined = sampled(tiny.model, fd.concat_rows(parts))
-    assert query_lengths(calls) == [1] * 4
+    assert len(calls) == 4 and max(token_counts(calls)) == 2
     assert fd.completions(joined) == [fd.completions(sampled(tiny.model, part))[0] for part in parts]
 
 

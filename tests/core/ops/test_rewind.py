@@ -4,7 +4,7 @@ import pytest
 
 import fdecode as fd
 from tests.support.families import family
-from tests.support.spies import calls_to, query_lengths
+from tests.support.spies import calls_to, token_counts
 from tests.support.toys import counter
 
 
@@ -22,4 +22,4 @@ def test_a_rewind_recomputes_only_past_its_limit(name):
     with calls_to(tiny.module) as calls:
         for count in (limit, limit + 1):
             fd.forward(tiny.model, fd.append(fd.rewind(state, count), [7]))
-    assert query_lengths(calls) == [1, 32 - limit]
+    assert token_counts(calls) == [1, 32 - limit]

@@ -12,7 +12,7 @@ from scipy import stats
 import fdecode as fd
 from tests.support.families import ALL, assert_close, family
 from tests.support.loops import serves
-from tests.support.spies import Memory, calls_to
+from tests.support.spies import Memory, calls_to, hooked_on
 from tests.support.toys import counter, markov
 
 TABLE = torch.randn(4, 4, generator=torch.Generator().manual_seed(1)).double().log_softmax(-1)
@@ -143,7 +143,7 @@ def test_scores_are_the_oracles_with_or_without_low_memory(name):
         "contrastive", tiny
     )
     for step, start in searches:
-        with calls_to(tiny.module) as calls:
+        with hooked_on(tiny.module), calls_to(tiny.module) as calls:
             frugal = fd.run(partial(step, tiny.model, low_memory=True), start)
         assert {len(call.get("decoder_input_ids", call.get("input_ids", call.get(0)))) for call in calls} == {2}
         assert fd.completions(frugal.state) == fd.completions(fd.run(partial(step, tiny.model), start).state)
