@@ -93,7 +93,7 @@ def test_an_adapter_that_was_trained_beside_an_image_tower_applies(generate, tmp
     base.float().save_pretrained(tmp_path / "base")
     TOKENIZER.save_pretrained(tmp_path / "base")
     adapted = save_adapter(base, tmp_path / "base", tmp_path / "adapter")
-    ours, plain = (generate("hi", "--model", tmp_path / name) for name in ("adapter", "base"))
+    ours, plain = (generate("hi", "--model", tmp_path / name).replace("▁", " ") for name in ("adapter", "base"))
     assert ours == by_the_library(adapted) != plain
 
 

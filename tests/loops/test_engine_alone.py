@@ -6,6 +6,7 @@ import signal
 import threading
 from functools import partial, wraps
 
+import numpy as np
 import pytest
 import torch
 
@@ -91,19 +92,19 @@ def test_the_mark_does_not_pass_to_a_wrapper_or_past_an_unmarked_argument():
         fd.rowwise(3)
 
 
-@pytest.mark.parametrize("kind", ["a hook's strength", "one value, through .data"])
-def test_a_fresh_request_takes_no_stale_prefix(kind):
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_fresh_request_takes_no_prefix_that_an_unnoticed_edit_has_made_stale(is_hooked):
     tiny = build("llama")
-    layer, step, steering = tiny.module.model.layers[0].mlp, partial(fd.greedy_step, tiny.model), torch.zeros(1)
-    if "hook" in kind:
-        layer.register_forward_hook(lambda layer, inputs, output: output + steering.numpy()[0])
+    layer, step = tiny.module.model.layers[0].mlp, partial(fd.greedy_step, tiny.model)
+    edited = np.zeros(1) if is_hooked else layer.down_proj.weight.data[2, 5:6]
+    if is_hooked:
+        layer.register_forward_hook(lambda layer, inputs, output: output + edited[0])
+    state = starts(tiny.model, record="logprobs")[0]
     with fd.Engine(tiny.model) as engine:
         for strength in (0.0, 3.0, -3.0):
-            steering[0] = layer.down_proj.weight.data[1, 2 if "hook" not in kind else slice(0)] = strength
-            state = starts(tiny.model, record="logprobs")[0]
-            torch.testing.assert_close(
-                *(each.record.raw_logprobs for each in (engine.submit(step, state).result(), fd.run(step, state)))
-            )
+            edited[0] = strength
+            served = engine.submit(step, state).result()
+            torch.testing.assert_close(served.record.raw_logprobs, fd.run(step, state).record.raw_logprobs)
 
 
 def test_a_step_that_waits_for_its_own_engine_is_refused():

@@ -145,7 +145,8 @@ def test_the_remedy_runs_an_encoder_again_after_an_edit_that_nothing_notices():
     tiny = build("t5")
     (row,) = tiny.rows([3])
     state = fd.forward(tiny.model, fd.init(tiny.model, **tiny.batch([row]), max_new_tokens=2))
-    tiny.module.encoder.block[0].layer[0].SelfAttention.v.weight.data[1, 2] += 5
+    tiny.module.encoder.block[0].layer[0].SelfAttention.v.weight.data[2, 5] += 5
+    assert fd.forward(tiny.model, state) is state
     again = fd.forward(tiny.model, fd.with_logits(fd.without_cache(state), None))
     assert_close(again.logits[0], tiny.oracle(row))
     assert (again.logits - state.logits).abs().max() > 1e-2
