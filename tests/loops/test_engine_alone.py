@@ -12,7 +12,7 @@ import torch
 
 import fdecode as fd
 from tests.support import toys
-from tests.support.families import build, family
+from tests.support.families import LLAMA, build, causal, family
 from tests.support.loops import run_together
 
 PROMPTS = [[3, 4, 5, 6, 7, 8], [3, 4, 5, 6, 9], [10, 11]]
@@ -94,7 +94,7 @@ def test_the_mark_does_not_pass_to_a_wrapper_or_past_an_unmarked_argument():
 
 @pytest.mark.parametrize("is_hooked", [False, True])
 def test_a_fresh_request_takes_no_prefix_that_an_unnoticed_edit_has_made_stale(is_hooked):
-    tiny = build("llama")
+    tiny = build("llama", builder=causal("llama", **LLAMA | {"intermediate_size": 512}))  # a spot check reads little
     layer, step = tiny.module.model.layers[0].mlp, partial(fd.greedy_step, tiny.model)
     edited = np.zeros(1) if is_hooked else layer.down_proj.weight.data[2, 5:6]
     if is_hooked:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 import fdecode as fd
@@ -142,10 +143,11 @@ def test_logits_that_the_user_gave_are_kept_whatever_changes():
 
 
 def test_the_remedy_runs_an_encoder_again_after_an_edit_that_nothing_notices():
-    tiny = build("t5")
+    config = hf.T5Config(**family("t5").module.config.to_dict() | {"d_ff": 512})  # of which a spot check reads little
+    tiny = build("t5", builder=partial(hf.T5ForConditionalGeneration, config))
     (row,) = tiny.rows([3])
     state = fd.forward(tiny.model, fd.init(tiny.model, **tiny.batch([row]), max_new_tokens=2))
-    tiny.module.encoder.block[0].layer[0].SelfAttention.v.weight.data[2, 5] += 5
+    tiny.module.encoder.block[0].layer[1].DenseReluDense.wi.weight.data[5, 2] += 50
     assert fd.forward(tiny.model, state) is state
     again = fd.forward(tiny.model, fd.with_logits(fd.without_cache(state), None))
     assert_close(again.logits[0], tiny.oracle(row))
