@@ -124,12 +124,13 @@ def _subjects(name):
         except Exception as error:
             reasons.append(_described(error))
             continue
+        if missing := tiny.missing_layers(module):
+            reasons.append(f"it lacks {sorted(missing)}")
+            continue
         text = _first(_if_telling, (Subject(module, sources) for sources in _sources(module)), reasons)
         families = () if module.config.is_encoder_decoder else layouts.families(module)
         media = _first(_if_seen, ((family, sizes) for family in families for sizes in _ITEMS), reasons)
-        if (text or media) and (missing := tiny.missing_layers(module)):
-            reasons.insert(0, f"it lacks {sorted(each.__name__ for each in missing)}")
-        elif text or media:
+        if text or media:
             return module, text, media, ""
     return module, None, None, reasons[0]
 

@@ -18,6 +18,8 @@ SAMPLE = {
     "ReformerModelWithLMHead": RIGHT,  # it does arithmetic on its mask
     "ZambaForCausalLM": RIGHT,  # its scan starts from zero
     "DoryForCausalLM": RIGHT,  # it adds layers to its cache
+    "Inkling2LoopForCausalLM": RIGHT,  # and so does this, by copying some
+    "AriaForConditionalGeneration": SHARED,  # its projector has `in_features`, and mixes an image's patches
     "MossTranscribeDiarizeForConditionalGeneration": RIGHT,  # it has a RoPE, and takes no positions
     "GitForCausalLM": RIGHT,  # it counts on an image in its cache
     "LlavaOnevision15ForConditionalGeneration": SHARED,  # its token types reach its attention

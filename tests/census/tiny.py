@@ -176,7 +176,8 @@ def missing_layers(module):
             whole = kind(kind.config_class())
     except Exception:  # some defaults are incomplete
         return set()
-    return {*map(type, whole.modules())} - {*map(type, module.modules()), torch.nn.Identity}
+    wanted, found = ({type(layer).__name__ for layer in each.modules()} for each in (whole, module))
+    return wanted - found - {"Identity"}
 
 
 def media_shapes():

@@ -27,7 +27,10 @@ _REASONS = {
     "its `set_attn_implementation` does not reach T5's decoder": [
         r"test_(every_search_runs_from_embeddings|the_outputs_are_transformers|hidden_states_and_attentions).*t5\]"
     ],
-    "it lacks the class or the method": [r"\[(Dory|LlavaOnevision15)For", "test_lora_with_gradient_checkpointing"],
+    "it lacks the class or the method": [
+        r"\[(Dory|Inkling2Loop|LlavaOnevision15)For",
+        "test_lora_with_gradient_checkpointing",
+    ],
     "it cannot keep control tokens as text": ["test_chats_reach_the_template", "test_server.py"],
 }
 

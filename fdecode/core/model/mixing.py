@@ -19,7 +19,8 @@ def mixing_layer(layers: Layers) -> str | None:
     """The path and class of a layer that mixes tokens, if any does. One layer of each make is tried."""
     tried: set[object] = set()
     for path, layer in zip(layers.paths, layers.layers, strict=True):
-        if not isinstance(vars(layer).get("in_features"), int) or library_of(type(layer)) == "fdecode":
+        is_linear = all(isinstance(vars(layer).get(size), int) for size in ("in_features", "out_features"))
+        if not is_linear or library_of(type(layer)) == "fdecode":
             continue
         make = type(layer), *map(type, layer.parameters(recurse=False))
         if make not in tried and not (type(layer) is nn.Linear and set(make[1:]) == {nn.Parameter}):

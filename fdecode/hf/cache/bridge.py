@@ -18,6 +18,7 @@ from fdecode.hf.cache.recurrent import KEEPS_HISTORY, LONGEST_HISTORY, collect
 from fdecode.hf.structure import cannot_be_cached, names_in_layers, names_in_source
 
 _WINDOWED_MASK = re.compile("create_(sliding_window_causal_mask|chunked_causal_mask|masks_for_generate)")
+_LOOP_SETTINGS = ("n_recurrent_layers", "loop_num_passes")  # with one, a model adds layers to its cache as it runs
 _EmptyLayer = getattr(cache_utils, "DummyLayer", DynamicLayer)  # older versions have no layer that caches nothing
 _KNOWN = (
     cache_utils.DynamicLayer,
@@ -42,12 +43,12 @@ def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
     """What each layer caches, by transformers' own reading of the config. None if it needs a cache of its own."""
     if cannot_be_cached(module) or not module._supports_default_dynamic_cache():
         return None
-    layers = DynamicCache(config=module.config).layers
-    loops = hasattr(module.config, "n_recurrent_layers")  # then it adds layers to its cache as it runs
+    layers, text_config = DynamicCache(config=module.config).layers, module.config.get_text_config(decoder=True)
+    loops = any(hasattr(text_config, name) for name in _LOOP_SETTINGS)
     if not layers or loops or any(type(layer) not in _KNOWN for layer in layers):
         return None
     names = names_in_layers(module)
-    across = getattr(module.config.get_text_config(decoder=True), "cross_attention_layers", None) or ()
+    across = getattr(text_config, "cross_attention_layers", None) or ()
     # A config may name a window that the model's own masks do not have.
     has_windows = any(_WINDOWED_MASK.match(name) for name in names_in_source(module))
     kinds = tuple(
