@@ -7,7 +7,7 @@ from fdecode.core.base.locks import fork_safe_lock
 from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
 from fdecode.core.base.rowwise import is_rowwise
 from fdecode.core.base.tracing import host_array, on_host, require_values
-from fdecode.core.forward.ahead import forwarded, weights_checksum
+from fdecode.core.forward.checksum import weights_checksum
 from fdecode.core.inputs.init_like import init_like
 from fdecode.core.model.model import check_model
 from fdecode.core.ops.choose import add_gumbel_noise
@@ -23,7 +23,7 @@ from fdecode.core.state.state import check_state
 
 __all__ = [  # noqa: RUF022
     # A search's own state
-    "state_dataclass", "static", "mark_dynamic", "fork_safe_lock",
+    "state_dataclass", "static", "mark_dynamic",
     # Arguments and settings
     "TensorLike", "Setting", "Range", "RowSetting", "as_integers", "check_count", "check_model", "check_state",
     "check_result", "is_rowwise",
@@ -35,6 +35,6 @@ __all__ = [  # noqa: RUF022
     "select_among", "with_last_hidden_states",
     # Whether values can be read, and what has run
     "on_host", "host_array", "require_values", "to_host", "to_device", "count_calls",
-    # Running calls for others
-    "forwarded", "weights_checksum",
+    # Keeping caches for others
+    "weights_checksum", "fork_safe_lock",
 ]  # fmt: skip

@@ -23,7 +23,7 @@ from fdecode.cli.ranks import Ranks
 from fdecode.cli.results import Results, result_of
 from fdecode.cli.terminal import error_line
 from fdecode.core.model.model import fingerprint
-from fdecode.core.model.watcher import IDLE_SETTING
+from fdecode.core.model.places import IDLE_SETTING
 
 # The flags that decide the results, besides those that have defaults.
 _HASHED = (
@@ -61,7 +61,7 @@ def _batch(arguments: argparse.Namespace) -> int:
         answerer = Answerer(load_model(arguments.model, arguments), arguments)
         flags = _hash_of_flags(arguments, answerer.model)
         current = _hash_with_stored(flags, answerer)
-        config = short_hash(json.dumps(_deciding(answerer.loaded.config), sort_keys=True))
+        config = _hashes_of_config(answerer)
         job = short_hash(current + config + "".join(digests))
 
         def work(done: set[int], settings: str, keep: Callable[[Json], None]) -> None:
@@ -116,6 +116,13 @@ def _hash_with_stored(flags: str, answerer: Answerer) -> str:
         stored = {name: value for name, value in stored.items() if name not in ("max_new_tokens", "max_length")}
     parts = [flags, stored, loaded.eos, loaded.tokenizer.chat_template, vocabulary, loaded.adapter_scales]
     return short_hash(json.dumps(parts, sort_keys=True))
+
+
+def _hashes_of_config(answerer: Answerer) -> str:
+    """As it is stored, which a newer transformers leaves alone; and as it is loaded, which saving it again does."""
+    known = fingerprint(answerer.model)
+    forms = _deciding(answerer.loaded.config), known.settings if known else answerer.loaded.config
+    return ".".join(short_hash(json.dumps(form, sort_keys=True)) for form in forms)
 
 
 def _deciding(config: Mapping[str, object]) -> dict[str, object]:

@@ -44,7 +44,7 @@ class Results:
     """An open, locked results file. Nothing in it changes until all of it is known to belong to this run.
 
     `digests` are those of the prompts, by index. A line's `settings_hash` is one of the `accepted` hashes, the same
-    throughout, and then, unless the line is older than that, a dot and the hash of the model's `config`. Prompts whose
+    throughout. Any further hashes, after dots, are of the model's `config`, and one of them must match. Prompts whose
     errors gave the `advice_taken` are tried again.
     """
 
@@ -137,8 +137,8 @@ class Results:
         return result
 
     def _is_current(self, result: Json) -> bool:
-        settings, _, config = str(result.get("settings_hash")).partition(".")
-        if settings not in self.accepted or config not in ("", self.config):
+        settings, *config = str(result.get("settings_hash")).split(".")
+        if settings not in self.accepted or (config and {*config}.isdisjoint(self.config.split("."))):
             raise DecodeError(
                 f"{self.path} holds results of another model or config, another chat template or other settings. "
                 f"{_ADVICE}"

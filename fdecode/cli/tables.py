@@ -37,10 +37,12 @@ class Header(NamedTuple):
     def may_swallow_rows(self, cells: list[str]) -> bool:
         """Whether a cell of several lines could as well be rows, in a format that many programs write without quotes.
 
-        A cell that holds a quote had it doubled, which only a program that quotes would do.
+        A quote beside a word was doubled in the file, which only a program that quotes would do. A lone one may have
+        been an empty string.
         """
         is_full_row = len(cells) == len(self.names) > 1
-        return any("\n" in cell and '"' not in cell and (self.delimiter in cell or not is_full_row) for cell in cells)
+        doubtful = [cell for cell in cells if "\n" in cell and not re.search(r'\w"|"\w', cell)]
+        return any(self.delimiter in cell or not is_full_row for cell in doubtful)
 
 
 def read_table(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Header, list[str] | csv.Error]]:

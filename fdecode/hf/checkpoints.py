@@ -8,6 +8,12 @@ from transformers import PreTrainedModel
 
 from fdecode.core.public import DecodeError
 
+# Masks and tables that older code stored and today's computes, and the scales of a quantized KV cache.
+_RECOMPUTED = re.compile(
+    r"(attn|attention)\.(masked_)?bias$|mask$|inv_freq|(cos|sin)_cached|embed_positions|position_ids|_extra_state"
+    r"|\.(q|k|v|kv|prob)_scale$"
+)
+
 
 class LoadReport(TypedDict):
     missing_keys: Collection[str]
@@ -33,7 +39,7 @@ def some_of(keys: Collection[str]) -> str:
 
 
 def _needed(module: PreTrainedModel, unexpected: Collection[str]) -> list[str]:
-    """Biases and whole layers. The rest is what text does not need, such as an image tower or a value head."""
+    """Further layers, and further parts of its own. Text does not need the rest: an image tower, a value head."""
     own = module.state_dict().keys()
     layers = {layer for key in own if (layer := _layer_of(key))}
     # Layers that predict further tokens follow the last one in some checkpoints, and serve only to draft.
@@ -42,8 +48,9 @@ def _needed(module: PreTrainedModel, unexpected: Collection[str]) -> list[str]:
 
     def is_needed(key: str) -> bool:
         layer = _layer_of(key)
-        is_bias = key.endswith(".bias") and key.removesuffix("bias") + "weight" in own
-        return is_bias or (layer is not None and layer not in layers and layer[0] in stacks)
+        is_beside_a_weight = key.rpartition(".")[0] + ".weight" in own
+        is_in_a_layer = layer is not None and (layer in layers or layer[0] in stacks)
+        return (is_beside_a_weight or is_in_a_layer) and not _RECOMPUTED.search(key)
 
     return [*filter(is_needed, unexpected)]
 

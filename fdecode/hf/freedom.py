@@ -29,7 +29,7 @@ _LENGTH = 4  # of each row in the trial
 
 # By config, which the copies that `wrap(params=...)` makes have in common, and then by the layers' classes.
 _verdicts: dict[object, dict[tuple[type, ...], bool]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
-_faults: dict[object, dict[tuple[type, ...], str | None]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
+_lawful: dict[object, set[tuple[type, ...]]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +43,12 @@ class FreedomOf:
     def __call__(self, caches_graph: bool) -> Freedom:
         freedom = Freedom.NONE if global_hooks() else self.of_module(caches_graph)
         if freedom is not Freedom.PACK:  # which has passed a harder trial
-            faults, kind = _faults.setdefault(self.inner.config, {}), self.call.surveyor.latest.kinds
-            if kind not in faults:
-                faults[kind] = None  # for the trial's own calls
-                faults[kind] = self.trial()
-            if (fault := faults[kind]) is not None:
-                raise DecodeError(fault)
+            lawful, kind = _lawful.setdefault(self.inner.config, set()), self.call.surveyor.latest.kinds
+            if kind not in lawful:
+                lawful.add(kind)  # for the trial's own calls
+                if (fault := self.trial()) is not None:
+                    lawful.discard(kind)
+                    raise DecodeError(fault)
         return freedom
 
     def of_module(self, caches_graph: bool) -> Freedom:

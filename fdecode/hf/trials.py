@@ -60,8 +60,9 @@ def broken_law(model: Model, name: str) -> str | None:
     # Calls of other shapes round differently, which layers that quantize their inputs magnify.
     if _differ(cached, expected[-1], max(0.02, rounding)):
         return (
-            f"A layer of {name} reads earlier tokens that its cache does not keep, so decode steps would be wrong. To "
-            "run whole rows with no cache, use `fd.wrap(lambda ids: module(ids).logits)`."
+            f"A layer of {name} goes by a token's place in the call, or reads earlier tokens that its cache does not "
+            "keep, so decode steps would be wrong. To run whole rows with no cache, use "
+            "`fd.wrap(lambda ids: module(ids).logits)`."
         )
     return None
 

@@ -25,8 +25,7 @@ class Request:
     refusals: int = 0  # how often a join that looked possible was refused
     eos: tuple[int, ...] | None = None  # its state's, once they have been looked up
     runs_whole: bool = False  # its prefills cannot be cut
-    runs_ahead: bool = True  # whether its `forward` is run before its step is called
-    begins_with_forward: bool = False  # whether its step is known to, so that it can be given the result
+    runs_ahead: bool = False  # its `forward` is run for it, before its step is called
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +36,6 @@ class Batch:
     state: Decoding
     alone: bool = False  # its next `forward` shares no call
     was_cut: bool = False  # its last `forward` did not get to the logits
-    before: State | None = None  # its state as its last step left it, if it has had a loan or a model call since
 
     @cached_property
     def rows(self) -> int:
@@ -82,10 +80,6 @@ class Batch:
         return isinstance(self.state, State) and self.state.logits is None
 
     @property
-    def untouched(self) -> Decoding:
-        return self.state if self.before is None else self.before
-
-    @property
     def runs_whole(self) -> bool:
         """Whether it is a prefill that must not be cut. A record would have only the last part."""
         return not self.is_decode and (self.requests[0].runs_whole or records_activations(self.state))
@@ -97,8 +91,8 @@ class Batch:
         shares = isinstance(self.state, State) and self.requests[0].shares_calls
         return Need(self.rows, tokens, alone=self.alone or self.runs_whole or not shares)
 
-    def stepped(self, state: Decoding) -> Batch:
-        state = cast(Step, self.requests[0].step)(state)
+    def stepped(self) -> Batch:
+        state = cast(Step, self.requests[0].step)(self.state)
         if len(self.requests) > 1:
             check_rows(state, len(self.requests))
         return Batch(self.requests, state)
@@ -112,12 +106,8 @@ class Batch:
         """The requests at these places, of which there must be some."""
         if len(places) == len(self.requests):
             return self
-
-        def rows_of(state: Decoding) -> State:
-            return trim(select_rows(cast(State, state), places, keep_keys=True))
-
-        requests = tuple(self.requests[place] for place in places)
-        return Batch(requests, rows_of(self.state), before=self.before and rows_of(self.before))
+        state = trim(select_rows(cast(State, self.state), places, keep_keys=True))
+        return Batch(tuple(self.requests[place] for place in places), state)
 
     def apart(self) -> list[Batch]:
         return [self.only([place]) for place in range(len(self.requests))]
@@ -140,8 +130,7 @@ def check_rows(stepped: object, rows: int) -> None:
 
 def merge(batches: list[Batch], max_rows: int, max_tokens: int) -> list[Batch]:
     """The batches, with those that can be stepped together joined, each in the place of its first part."""
-    # Without a cache, a batch needs more tokens at each step, and may outgrow a call.
-    batches = [part for batch in batches for part in (batch.apart() if batch.need.tokens > max_tokens else [batch])]
+    batches = [part for batch in batches for part in (batch.apart() if _must_part(batch, max_tokens) else [batch])]
     if len(batches) < 2:
         return batches
     groups: list[list[Batch]] = []
@@ -155,19 +144,24 @@ def merge(batches: list[Batch], max_rows: int, max_tokens: int) -> list[Batch]:
     return [batch for group in groups for batch in _joined(group, max_tokens)]
 
 
+def _must_part(batch: Batch, max_tokens: int) -> bool:
+    """Without a cache, a batch needs more tokens at each step. And a step may give it a stop that is not rowwise."""
+    return batch.need.tokens > max_tokens or (len(batch.requests) > 1 and not is_rowwise(cast(State, batch.state).stop))
+
+
 def _kind(batch: Batch) -> Hashable:
     """Only batches that agree in this are tried together. `concat_rows` has the last word."""
     request, state = batch.requests[0], batch.state
     if request.step is None or not request.joins or batch.need.alone or batch.rows != len(batch.requests):
         return batch
     assert isinstance(state, State)
+    if not is_rowwise(state.stop):
+        return batch
     # A mixed join would drop logits or caches, or pad decode steps to the length of a prompt.
-    phase = batch.lacks_logits, batch.is_prefill, any(batch.cached), request.runs_ahead, batch.before is None
+    phase = batch.lacks_logits, batch.is_prefill, any(batch.cached)
     extras = frozenset((name, tensor.dtype) for name, tensor in state.extras.items())
     if request.eos is None:
         request.eos = tuple(eos_mask(state).nonzero().flatten().tolist())
-    if not is_rowwise(state.stop):  # a step may have given it another
-        return batch
     functions = map(_identity, (request.step, state.stop, *state.record.trackers))
     return phase, extras, request.eos, state.record.kinds, request.refusals, *functions
 
@@ -210,7 +204,6 @@ def _concat(batches: list[Batch], max_tokens: int) -> Batch | None:
     """None if the states are unlike, or if the join costs them more of their caches than one call can make up for."""
     with contextlib.suppress(Exception):  # comparing users' stops and inputs may raise anything
         state = concat_rows([cast(State, batch.state) for batch in batches])
-        before = batches[0].before and concat_rows([cast(State, batch.before) for batch in batches])
-        joined = Batch(tuple(request for batch in batches for request in batch.requests), state, before=before)
+        joined = Batch(tuple(request for batch in batches for request in batch.requests), state)
         return joined if joined.need.tokens <= max_tokens else None
     return None

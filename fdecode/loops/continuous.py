@@ -49,7 +49,7 @@ def _results(step: Callable[[State], State], prompts: Iterator[State], batch_siz
         queue.admit()
         picked = queue.take()
         while picked:
-            for request, row in _advance(queue, picked.pop(0)):
+            for request, row in _advance(queue, picked.pop(0).stepped()):
                 yield indices.pop(request), row
 
 
@@ -61,8 +61,7 @@ def _one_by_one(prompts: Iterable[State]) -> Iterator[State]:
 
 
 def _advance(queue: Queue, batch: Batch) -> list[tuple[Request, State]]:
-    """Step a batch, put its live rows back in the queue, and return the others."""
-    batch = batch.stepped(batch.state)
+    """Put the live rows of a batch that has been stepped back in the queue, and return the others."""
     check_rows(batch.state, len(batch.requests))
     finished, state = batch.finished(), without_cache(cast(State, batch.state))
     queue.put_back(batch, without=finished)

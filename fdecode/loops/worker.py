@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar, cast
 import torch
 
 from fdecode.core.public import DecodeError, Model, State, forward, forward_all
-from fdecode.extend import cached_length, count_calls, forwarded, trim
+from fdecode.extend import cached_length, count_calls, trim
 from fdecode.loops.batches import Batch, Request, Step, records_activations
 from fdecode.loops.donors import Donors
 from fdecode.loops.queue import Queue
@@ -33,7 +33,8 @@ class Client:
     borrows: bool = True  # whether it takes prefixes from others
     lends: bool = True  # whether all of its cache comes from the engine's own calls, so that others may take it
     is_new: bool = True
-    checksum: Hashable | None = None  # of the weights when it began
+    checksum: Hashable | None = None  # of the weights when its prefill began
+    before_loan: Batch | None = None  # kept until its prefill is done
 
 
 class Worker:
@@ -49,13 +50,13 @@ class Worker:
 
     def add(self, request: Request, state: Decoding, client: Client) -> None:
         self.clients[request] = client
-        request.begins_with_forward = _begins_with_forward(request.step, self.model)
-        if records_activations(state):  # a loan would leave some out
+        request.runs_ahead = isinstance(state, State) and _begins_with_forward(request.step, self.model)
+        if not request.runs_ahead or records_activations(state):  # a loan would leave some activations out
             client.borrows = client.lends = False
+        elif cached_length(cast(State, state)).any():  # nobody knows for certain which weights made that
+            client.lends = False
         if self.model.differentiable and torch.is_grad_enabled():  # each must have a graph of its own
             request.shares_calls = client.borrows = client.lends = False
-        if isinstance(state, State) and cached_length(state).any():  # nobody knows which weights made that
-            client.lends = False
         if request.step is not None and is_finished(state):
             self._finish(request, state)
         else:
@@ -78,21 +79,21 @@ class Worker:
 
     def turn(self) -> None:
         self.queue.admit()
-        self._begin([batch for batch in self.queue.running if self.clients[batch.requests[0]].is_new])
-        self.queue.running = list(map(self._with_loan, self.queue.running))
-        batches = self._forward(self.queue.take())
+        if any(batch.is_prefill for batch in self.queue.running):
+            self._note_weights([self.clients[batch.requests[0]] for batch in self.queue.running if batch.is_prefill])
+            self.queue.running = list(map(self._with_loan, self.queue.running))
+        batches = self.queue.take()
+        own_calls = [batch for batch in batches if not batch.requests[0].runs_ahead]
+        batches = self._forward([batch for batch in batches if batch not in own_calls]) + own_calls
         while batches:
             self._go_on(batches.pop(0))
 
-    def _begin(self, batches: list[Batch]) -> None:
-        """Read the weights once for all the requests that have just been admitted, if any depends on that."""
-        depends = [batch.is_prefill or not batch.requests[0].begins_with_forward for batch in batches]
-        if any(depends):
+    def _note_weights(self, clients: list[Client]) -> None:
+        """Read the weights once for all the requests that are about to begin."""
+        if new := [client for client in clients if client.is_new and client.borrows]:
             self.donors.drop_stale()
-        for batch, does_depend in zip(batches, depends, strict=True):
-            request, client = batch.requests[0], self.clients[batch.requests[0]]
-            client.is_new, client.checksum = False, self.donors.checksum if does_depend else None
-            request.runs_ahead = request.begins_with_forward or (client.checksum is not None and request.shares_calls)
+        for client in new:
+            client.is_new, client.checksum = False, self.donors.checksum
 
     def _is_current(self, client: Client) -> bool:
         """Whether it began under the weights that the donors have."""
@@ -100,44 +101,37 @@ class Worker:
 
     def _with_loan(self, batch: Batch) -> Batch:
         client = self.clients[batch.requests[0]]
-        if len(batch.requests) > 1 or batch.is_ready or not batch.is_prefill:
+        if not batch.is_prefill or len(batch.requests) > 1 or not client.borrows or not self._is_current(client):
             return batch
-        if not client.borrows or not self._is_current(client):
-            return batch
-        lent = replace(batch, state=self.donors.lend(cast(State, batch.state)), before=cast(State, batch.untouched))
+        lent = replace(batch, state=self.donors.lend(cast(State, batch.state)))
         if lent.state is batch.state or (gain := sum(batch.missing) - sum(lent.missing)) <= 0:
             return batch
+        client.before_loan = client.before_loan or batch
         self.tokens_reused += gain
         return lent
 
     def _forward(self, batches: list[Batch]) -> list[Batch]:
         """The batches after one model call. If that fails, they run apart, and those that fail again are ended."""
-        ready = [each for each in batches if each.is_ready and not each.requests[0].begins_with_forward]
-        batches = [each for each in batches if each not in ready]
         if not batches:
-            return ready
+            return batches
         if not isinstance(result := _attempt(partial(self._call, batches)), BaseException):
-            return ready + result
+            return result
         if len(batches) > 1:
-            return ready + [each for batch in batches for each in self._forward([batch])]
-        return ready + self._after_failure(batches[0], result)
-
-    def _after_failure(self, batch: Batch, error: BaseException) -> list[Batch]:
+            return [each for batch in batches for each in self._forward([batch])]
+        batch, request = batches[0], batches[0].requests[0]
         if len(batch.requests) > 1:
             results = [each for part in batch.apart() for each in self._forward([part])]
             self._keep_apart_unless_one_failed(batch)
             return results
-        client = self.clients[request := next(iter(batch.requests))]
-        if batch.before is not None and client.borrows:  # the weights may have changed since a loan
-            client.borrows = client.lends = False
-        elif isinstance(error, DecodeError) and not batch.is_decode and not request.runs_whole:
+        client = self.clients[request]
+        if (own := client.before_loan) is not None:  # the weights may have changed since the loan
+            client.before_loan, client.borrows, client.lends = None, False, False
+            return [own]
+        if isinstance(result, DecodeError) and not batch.is_decode and not request.runs_whole:
             request.runs_whole = True  # as it must if the model keeps no cache
-        elif not request.begins_with_forward:  # its step may be meant for another model
-            request.runs_ahead = False
-        else:
-            self._end(request, error)
-            return []
-        return [Batch(batch.requests, batch.untouched)]
+            return [Batch(batch.requests, batch.state)]
+        self._end(request, result)
+        return []
 
     def _call(self, batches: list[Batch]) -> list[Batch]:
         states = [cast(State, batch.state) for batch in batches]
@@ -149,9 +143,7 @@ class Worker:
                 states = forward_all(self.model, states, max_tokens=limit)
         results, gained = [], 0
         for before, state in zip(batches, states, strict=True):
-            is_given_on = state.logits is not None and before.requests[0].begins_with_forward
-            untouched = None if is_given_on else cast(State, before.untouched)
-            after = Batch(before.requests, state, was_cut=state.logits is None, before=untouched)
+            after = Batch(before.requests, state, was_cut=state.logits is None)
             gained += (gain := sum(before.missing) - sum(after.missing))
             if gain < 0:  # the model could not go on from its cache, so another loan would only undo its progress
                 self.clients[before.requests[0]].borrows = False
@@ -166,6 +158,8 @@ class Worker:
         clients = [self.clients[request] for request in batch.requests]
         if not batch.is_ready or all(client.future.cancelled() for client in clients):
             return self.queue.put_back(batch)
+        for client in clients:
+            client.before_loan = None
         if batch.requests[0].step is None:
             return self._end(batch.requests[0], batch.state)
         self._step(batch)
@@ -187,28 +181,11 @@ class Worker:
     def _stepped(self, batch: Batch) -> tuple[Batch, list[bool]]:
         self.is_stepping = True
         try:
-            is_given_on = batch.requests[0].begins_with_forward
-            batch = batch.stepped(batch.state) if is_given_on else self._stepped_as_alone(batch)
+            batch = batch.stepped()
         finally:
             self.is_stepping = False
         self.queue.check_size(batch.state)
         return batch, batch.finished()
-
-    def _stepped_as_alone(self, batch: Batch) -> Batch:
-        """The step gets the state that it would get alone, and what has run ahead only if it asks for just that."""
-        clients = [self.clients[request] for request in batch.requests]
-        for client in clients:
-            client.lends = False
-        if batch.before is None:
-            return batch.stepped(batch.state)
-        # A step that edits weights in a way that only a checksum shows is found out by its first call.
-        new = (self.clients[request] for request in batch.requests if not request.steps)
-        checksum = next((client.checksum for client in new), None)
-        with forwarded(self.model, batch.before, cast(State, batch.state), checksum=checksum) as ahead:
-            stepped = batch.stepped(batch.before)
-        for request in batch.requests:
-            request.runs_ahead = ahead.was_used
-        return stepped
 
     def _deliver(self, batch: Batch, ended: list[bool]) -> None:
         def own_state(place: int) -> Decoding:
@@ -255,7 +232,7 @@ class Worker:
 
 
 def _begins_with_forward(step: Step | None, model: Model) -> bool:
-    """Whether the first thing that it does is certain to be `forward` on this model."""
+    """Whether the first thing that it does is certain to be `forward` on this model. Any other step may first steer."""
     if not isinstance(step, partial):
         return step is None
     return type(step) is partial and step.func in (greedy_step, sample_step) and step.args == (model,)

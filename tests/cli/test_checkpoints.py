@@ -42,6 +42,8 @@ def refusal(options, capsys):
         ("model.safetensors", lambda weights: dict(list(weights.items())[1:]), "lacks `lm_head.weight`"),
         ("model.safetensors", lambda own: own | {"model.layers.0.mlp.up_proj.bias": torch.ones(32)}, "no place for"),
         ("model.safetensors", lambda own: own | {"model.layers.1.mlp.up_proj.weight": torch.ones(1)}, "no place for"),
+        ("model.safetensors", lambda own: own | {"model.layers.0.self_attn.q_norm.weight": torch.ones(1)}, "q_norm"),
+        ("model.safetensors", lambda own: own | {"lm_head.weight_scale": torch.ones(1)}, "weight_scale"),
         ("config.json", {"intermediate_size": 16}, "another shape"),
     ],
 )
@@ -50,8 +52,9 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(refusal, tmp_path,
     assert cause in refusal(tmp_path)
 
 
-def test_a_value_head_in_a_checkpoint_is_no_fault(generate, tmp_path):
-    rewrite(save_model(tmp_path) / "model.safetensors", lambda own: own | {"v_head.summary.weight": torch.ones(1, 32)})
+def test_a_value_head_or_a_stored_mask_in_a_checkpoint_is_no_fault(generate, tmp_path):
+    unused = {name: torch.ones(1) for name in ("v_head.summary.weight", "model.layers.0.self_attn.masked_bias")}
+    rewrite(save_model(tmp_path) / "model.safetensors", lambda own: own | unused)
     assert generate("hi", "--model", tmp_path) == generate("hi")
 
 
@@ -104,5 +107,6 @@ def test_results_are_not_continued_under_another_config(batch, output, tmp_path)
     rewrite(model / "config.json", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}})
     status, said = batch(prompts, "--model", model)
     assert (status, output.read_bytes()) == (1, begun) and "another model or config" in said
-    rewrite(save_model(model) / "config.json", {"transformers_version": "9.0", "use_cache": False})
+    stored = json.loads((path := save_model(model) / "config.json").read_text())
+    path.write_text(json.dumps({name: value for name, value in stored.items() if name != "mlp_bias"}))  # the default
     assert batch(prompts, "--model", model)[0] == 0

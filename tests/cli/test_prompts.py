@@ -125,7 +125,11 @@ def test_a_missing_or_empty_file_gets_one_line(tmp_path, output, capsys, name, c
 
 
 @pytest.mark.parametrize(
-    "table", ['id\tprompt\n1\t"Hi, she said\n2\tplain\n3\t6 inches is 6"\n4\tend\n', 'prompt\n"Hi\nplain\nis 6"\nend\n']
+    "table",
+    [
+        'id\tprompt\n1\t"Hi, she said\n2\tplain\n3\t6 inches is 6"\n4\tend\n',
+        'prompt\n"Hi\nx = "" is empty\nis 6"\nend\n',
+    ],
 )
 def test_a_quote_in_a_tsv_swallows_no_rows(requests, table):
     with pytest.raises(fd.DecodeError, match=r"Lines 2 to 4 .* may be one row"):

@@ -75,6 +75,14 @@ def test_whispers_prompt_follows_a_config_that_is_stored_or_passed(stored, passe
     assert processor.decode(ids[0, :4]) == "<|startoftranscript|><|de|><|translate|><|notimestamps|>"
 
 
+def test_stored_forced_ids_can_be_cleared_and_settings_for_long_audio_are_passed_over(monkeypatch):
+    module, features = real.load(real.WHISPER)[0], torch.zeros(1, 80, 3000)
+    expected = fd.generate(module, features, max_new_tokens=1)
+    for name, value in {"forced_decoder_ids": GERMAN, "condition_on_prev_tokens": True}.items():
+        monkeypatch.setattr(module.generation_config, name, value, raising=False)
+    assert torch.equal(fd.generate(module, features, forced_decoder_ids=None, max_new_tokens=1), expected)
+
+
 def test_stored_timestamps_are_refused(monkeypatch):
     module = real.load(real.WHISPER)[0]
     monkeypatch.setattr(module.generation_config, "return_timestamps", True, raising=False)

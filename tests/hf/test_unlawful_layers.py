@@ -41,8 +41,14 @@ class Centred(nn.Module):
 
 
 class Echo(nn.Module):
+    """It does nothing until it is trained."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(WIDTH))
+
     def forward(self, hidden):
-        return hidden.cumsum(1)
+        return self.gate * hidden.cumsum(1)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +75,13 @@ def test_a_layer_that_mixes_rows_is_refused_where_a_call_has_several():
     assert_greedy_tokens_are_right(module, model := fd.wrap(module))  # a packed call has one row
     with hooked_on(module), pytest.raises(fd.DecodeError, match="mixes the rows"):
         fd.generate(model, PROMPTS, max_new_tokens=2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scale_that_is_taken_over_each_call_is_refused():
+    module = torch.ao.quantization.quantize_dynamic(build("llama").module.float(), {nn.Linear})
+    with pytest.raises(fd.DecodeError, match="mixes the tokens"):
+        fd.generate(module, PROMPTS, max_new_tokens=2)
 
 
 def test_lily_is_refused():

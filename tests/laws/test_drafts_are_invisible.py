@@ -123,12 +123,18 @@ def guides(logits, state):
     return (logits[0] - logits[1] / 2).expand_as(logits)
 
 
+def swapped(process):
+    return lambda ids, scores: process(scores, None)
+
+
 def counting():
     calls = itertools.count()
     return lambda logits, state: logits.roll(next(calls), dims=1)
 
 
-@pytest.mark.parametrize("make", [lambda: reads_hidden_states, lambda: guides, counting])
+@pytest.mark.parametrize(
+    "make", [lambda: reads_hidden_states, lambda: guides, counting, lambda: fd.hf.processor(swapped(counting()))]
+)
 @pytest.mark.parametrize("drafts", ["right in one row", "a model's"])
 def test_a_processor_that_reads_hidden_states_another_row_or_its_own_memory(make, drafts):
     tiny = family("llama")

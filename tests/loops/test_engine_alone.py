@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from functools import partial, wraps
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -51,9 +52,39 @@ def test_a_step_that_is_bound_to_another_model(name):
     assert_as_alone(model, partial(fd.greedy_step, family(name, 1).model), starts(model))
 
 
-def test_a_step_that_edits_its_state_before_it_calls_the_model():
+@pytest.mark.parametrize("mark", [lambda step: step, fd.rowwise])
+def test_a_step_that_changes_what_nothing_could_notice(mark):
     model = family("llama").model
-    assert_as_alone(model, lambda state: fd.greedy_step(model, fd.append(state, [7])), starts(model))
+
+    def step(state):
+        with mock.patch.object(torch.nn.functional, "silu", lambda hidden, inplace=False: -hidden):
+            return fd.greedy_step(model, state)
+
+    assert_as_alone(model, mark(step), starts(model))
+
+
+def test_a_stop_that_a_step_gives_its_rows_later_sees_no_other_request():
+    model = family("llama").model
+
+    def long_enough(state):
+        return (state.length[0] > 7).expand(state.batch_size)
+
+    @fd.rowwise
+    def step(state):
+        return fd.with_stop(fd.greedy_step(model, state), long_enough)
+
+    assert_as_alone(model, step, starts(model))
+
+
+def test_a_cache_that_a_request_brings_is_not_lent():
+    tiny = build("llama", builder=causal("llama", **LLAMA | {"intermediate_size": 512}))
+    step, fresh = partial(fd.greedy_step, tiny.model), starts(tiny.model, record="logprobs")[0]
+    stale = fd.append(fd.forward(tiny.model, fresh), [[7, 8]])
+    tiny.module.model.layers[0].mlp.down_proj.weight.data[2, 5] = 3  # which no spot check reads
+    with fd.Engine(tiny.model) as engine:
+        engine.submit(step, stale).result()
+        served = engine.submit(step, fresh).result()
+    torch.testing.assert_close(served.record.raw_logprobs, fd.run(step, fresh).record.raw_logprobs)
 
 
 def test_a_processor_a_stop_and_a_track_that_were_written_for_one_row():
@@ -76,7 +107,7 @@ def test_a_processor_a_stop_and_a_track_that_were_written_for_one_row():
 
 
 @pytest.mark.parametrize(("mark", "largest"), [(lambda process: process, 1), (fd.rowwise, 3)])
-def test_unmarked_steps_run_singly_and_still_share_the_models_calls(mark, largest):
+def test_an_unmarked_processor_sees_one_request_which_still_shares_the_models_calls(mark, largest):
     model, sizes = family("llama").model, []
     process = mark(lambda logits, state: sizes.append(state.batch_size) or logits)
     _, stats = run_together(model, starts(model), [partial(fd.greedy_step, model, process=process)] * 3)

@@ -144,10 +144,19 @@ def test_a_state_with_no_eos_is_refused(tokenizer):
         fd.sample_step(*monkey(tokenizer, eos_token_id=[]), process=fd.regex("a", tokenizer))
 
 
-@pytest.mark.parametrize(("text", "is_valid"), [('{"a": 1, "b": "x"}', True), ('{"a": 1, "\\u0061": "x"}', False)])
-def test_a_finished_answer_is_checked_against_the_whole_schema(tokenizer, text, is_valid):
-    """The grammar takes a key that is spelled with an escape for another key."""
-    schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+HAS_A = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "is_valid"),
+    [
+        (HAS_A, '{"a": 1, "b": "x"}', True),
+        (HAS_A, '{"a": 1, "\\u0061": "x"}', False),  # the grammar takes that for another key
+        ({"type": "string", "pattern": "^[a-z&&[^b]]+$"}, '"ac"', True),
+        ({"x-guidance": {"coerce_one_of": True}, "oneOf": [{"type": "integer"}, {"type": "number"}]}, "3", True),
+    ],
+)
+def test_a_finished_answer_is_checked_against_the_whole_schema(tokenizer, schema, text, is_valid):
     model, state = monkey(tokenizer, rows=1)
     state = fd.append(state, [tokenizer.encode(text, add_special_tokens=False)])
     with warnings.catch_warnings(action="ignore"):

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.api.generate.options import BY_POSITION, KNOWN, REFUSED_FOR_SPEECH, GenerationConfig, Options, resolve
+from fdecode.api.generate.options import BY_POSITION, CHANGE_SHORT_SPEECH, KNOWN, GenerationConfig, Options, resolve
 from fdecode.api.generate.outputs import OutputCollector, sequences_of
 from fdecode.api.generate.processing import build_processor, build_stop
 from fdecode.api.generate.request import first_state, speech_settings, starts_by_row
@@ -69,7 +69,8 @@ def _generate(
     configured = _configured(stored, config)
     if (speech := speech_settings(model, stored, config)) is not None:
         given |= _speech_sampling(given.get("temperature"))
-        configured |= {name: speech[name] for name in speech.keys() & REFUSED_FOR_SPEECH.keys()}
+        configured |= {name: speech[name] for name in speech.keys() & CHANGE_SHORT_SPEECH.keys()}
+        speech |= {name: given[name] for name in given.keys() & {"forced_decoder_ids"}}  # a None clears it
     options = resolve(configured, given)
     model = amend(model, special_tokens=_special_tokens(model, options, drops_pad=given.get("pad_token_id", 0) is None))
     if not _must_sync(model, options):

@@ -43,14 +43,15 @@ WITHOUT_EFFECT = frozenset(
 )
 
 # Each is refused unless it is None or has one of these values, with which it changes nothing.
-REFUSED_FOR_SPEECH: dict[str, tuple[object, ...]] = {
+CHANGE_SHORT_SPEECH: dict[str, tuple[object, ...]] = {  # these are refused even if they are only stored
     **dict.fromkeys(("return_timestamps", "return_token_timestamps", "return_segments"), (False,)),
-    **dict.fromkeys(("logprob_threshold", "no_speech_threshold", "compression_ratio_threshold"), ()),
-    "condition_on_prev_tokens": (False,),
-    "prompt_condition_type": ("first-segment",),
+    "no_speech_threshold": (),
 }
 REFUSED: dict[str, tuple[object, ...]] = {
-    **REFUSED_FOR_SPEECH,
+    **CHANGE_SHORT_SPEECH,
+    **dict.fromkeys(("logprob_threshold", "compression_ratio_threshold"), ()),
+    "condition_on_prev_tokens": (False,),
+    "prompt_condition_type": ("first-segment",),
     "guidance_scale": (1,),
     **dict.fromkeys(("token_healing", "use_mtp", "is_assistant", "trust_remote_code"), (False,)),
     **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints"), ()),

@@ -12,6 +12,7 @@ from fdecode.api.generate.options import GenerationConfig, Options, by_option
 from fdecode.core.base.convert import as_counts, as_integers, as_mask, as_tensor, as_token_rows
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import align_right, last_columns
+from fdecode.core.base.torch_internals import tree_leaves
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.public import DecodeError, Model, State, init, next_turn
 from fdecode.core.state.record import record_kinds
@@ -77,12 +78,15 @@ def _for_all_rows(model: Model, inputs: ModelInputs) -> ModelInputs:
     """The inputs, with each that has one row repeated for the batch, as the model itself would broadcast it."""
     rows = {name: _rows_in(name, value) for name, value in inputs.items() if name not in model.signature.media}
     main = "input_ids" if model.parts.encoder is None else model.parts.encoder.main_input
-    batch = rows.get(main) or rows.get("inputs_embeds") or rows.get("decoder_input_ids") or 1
+    batch = max(rows.get(name) or 1 for name in (main, "inputs_embeds", "decoder_input_ids"))
     repeated = {}
     for name in (name for name, count in rows.items() if count == 1 < batch):
         row = as_tensor(inputs[name], name, model.device)
         row = torch.atleast_2d(row) if name.endswith(_BY_TOKEN) else row
         repeated[name] = row.expand(batch, *row.shape[1:])
+    last = next(iter(tree_leaves(inputs.get("encoder_outputs"))), None)  # the encoder's last hidden state
+    if isinstance(last, Tensor) and last.ndim == 3 and len(last) == 1 < batch:
+        repeated["encoder_outputs"] = last.expand(batch, -1, -1)
     return inputs | repeated
 
 
@@ -112,6 +116,9 @@ def _with_decoder_start(model: Model, inputs: ModelInputs, starts: Int[Tensor, "
     start = model.special_tokens.decoder_start if starts is None else starts[:, None]
     mask = inputs.get("decoder_attention_mask")
     if inputs.get("decoder_input_ids") is None or start is None:
+        rows = _rows_in("input_ids", inputs.get("input_ids"))
+        if starts is not None and rows not in (None, len(starts)):
+            raise DecodeError(f"`decoder_start_token_id` has {len(starts)} ids, but there are {rows} rows.")
         return inputs if starts is None else inputs | {"decoder_input_ids": start}
     ids, present = as_token_rows(inputs["decoder_input_ids"], "decoder_input_ids", model.device)
     if starts is not None:  # before it calls `custom_generate`, transformers has repeated the rows for their samples

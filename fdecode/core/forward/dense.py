@@ -71,12 +71,12 @@ def _run_planned(
     length = state.length
     if wanted is None and not plan.aligned:
         wanted = host_copy(state).length[:, None] - 1
+    used = None if plan.kv is None else state.cache
+    if used is not None and used.version.lacks_hooks_of(version):  # it may act only on a prompt or a vision tower
+        run_dense(model, ensure_encoded(model, evolve(state, cache=None), version), version)
     logits, cache, recorded = call_model(model, state, plan, wanted)
-    if plan.kv is not None and state.cache is not None and version.hooks:  # a new one may just have steered
-        state.cache.check_weights(version)
-        if state.cache.version.lacks_hooks_of(version):  # it may act only on a prompt, an encoder or a vision tower
-            run_dense(model, ensure_encoded(model, evolve(state, cache=None), version), version)
-            state.cache.check_weights(version)
+    if used is not None and version.hooks:  # a new one may just have steered
+        used.check_weights(version)
     if (kv := as_kv_cache(cache, plan.mask, model.cache_length_axis)) is not None:
         if plan.kv is None:  # a model may finish setting up its weights in its first call, as RWKV does
             version = model.weights.version()

@@ -13,7 +13,6 @@ from fdecode.core.base.errors import DecodeError, check_count
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import below_autograd, in_forward_ad
 from fdecode.core.base.tracing import is_traced, require_values, transforms, with_grad
-from fdecode.core.forward.ahead import result_ahead
 from fdecode.core.forward.apart import Run
 from fdecode.core.forward.dense import run_dense
 from fdecode.core.forward.encoder import ensure_encoded
@@ -46,8 +45,6 @@ def forward(model: Model, state: State, *, chunk: int | None = None) -> State:
         require_values(state.new_length, "`chunk`", "Leave it out.")
     if (state := without_stale_logits(state, version)).logits is not None:
         return state
-    if chunk is None and (result := result_ahead(model, state, version)) is not None:
-        return result
     if not state.batch_size:
         return evolve(state, logits=torch.zeros(0, model.vocab_size, device=model.device))
     logits, state = in_grad_mode(model, lambda: run_with_cache(model, state, version, chunk=chunk))

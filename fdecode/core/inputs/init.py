@@ -62,6 +62,7 @@ def init(
         record: Any of "logprobs", "hidden_states" and "attentions".
         track: Functions by name, such as `entropy`. For each chosen token, `fn(logits, state)` gets the raw logits and
             the state before it, and returns a batch-first tensor or a named tuple of them, which `state.tracks` keeps.
+            With any, "logprobs" are recorded too.
             Each is called once here, on logits of zero, for its shapes.
         **inputs: Whatever else the model takes: `inputs_embeds`, `token_type_ids`, `decoder_input_ids`,
             `decoder_attention_mask`, `input_features`, `pixel_values`, `encoder_outputs` and so on.
@@ -69,7 +70,8 @@ def init(
     check_model(model)
     check_stop(stop)
     check_tracks(track)
-    kinds = record_kinds(model, record)
+    # The log-probabilities show which tokens had no logits, and so have no tracks.
+    kinds = record_kinds(model, record) | ({"logprobs"} if track else set())
     tokens = model.special_tokens.override(model.device, eos=eos_token_id, pad=pad_token_id)
     if eos_token_id is not None:
         check_vocabulary(tokens.eos, "eos_token_id", model.vocab_size)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+SWITCHES = ("_disable_adapters", "_adapters_disabled", "_active_adapter", "merged_adapters", "scaling")
+
 
 class AdaptedLayer(NamedTuple):
     attributes: Mapping[str, Any]  # its `vars`, which are quicker to read than its properties

@@ -15,13 +15,13 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import persistent_buffers, uncompiled
-from fdecode.core.model.code import library_of
 from fdecode.core.model.layers import Layers
 from fdecode.core.model.updates import is_plain
 from fdecode.core.model.watcher import Watcher
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_ONLY_FOR_TRAINING = re.compile("drop|jitter")
+_SETTING = re.compile(r"(^|\.)config\.|attention_scaling$")  # a RoPE derives the latter from keys that may be absent
+_OF_THE_RUN = re.compile("drop|jitter|device|path|dir$|dtype")
 
 
 class Fingerprint(NamedTuple):
@@ -55,14 +55,12 @@ def fingerprint_of(module: nn.Module | None) -> Fingerprint | None:
 
 
 def _settings(module: nn.Module) -> dict[str, object]:
-    """The config, the plain attributes of the user's own layers, adapters' scales, and the buffers of a checkpoint."""
-    layers = Layers(module := cast(nn.Module, uncompiled(module)))
-    own = {path for path, layer in zip(layers.paths, layers.layers, strict=True) if library_of(type(layer)) is None}
+    """The config as far as the model reads it, adapters' scales, and the buffers of a checkpoint."""
+    layers = Layers(cast(nn.Module, uncompiled(module)))
     found: dict[str, object] = {}
     for (_, name), value in Watcher(layers, {}, layers.layers).readings.values.items():
-        is_config = ".config." in f".{name}" and not _ONLY_FOR_TRAINING.search(name)
-        is_scalar = isinstance(value, bool | int | float | str) and value == value  # a NaN would never match
-        if is_scalar and (is_config or name.rpartition(".")[0] in own):
+        is_scalar = isinstance(value, bool | int | float | str | None) and value == value  # a NaN would never match
+        if is_scalar and _SETTING.search(name) and not _OF_THE_RUN.search(name.rpartition(".")[2]):
             found[name] = value
     for path, layer in zip(layers.paths, layers.layers, strict=True):
         for name, scale in scales.items() if isinstance(scales := vars(layer).get("scaling"), dict) else ():

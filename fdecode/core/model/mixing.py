@@ -4,6 +4,8 @@ Some quantized layers and adapters take a statistic over the whole call. A row's
 and with how much of it was cached.
 """
 
+from contextlib import suppress
+
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -44,7 +46,9 @@ def _mixes(layer: nn.Module) -> bool:
     try:
         with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
             copy = unwatched(layer)
-            plain, again, *beside = map(middle_token, (1, 1, 64, torch.nan))
+            plain, again, *beside = map(middle_token, (1, 1, 64))
+            with suppress(RuntimeError):  # a layer that takes the range of its input may refuse NaN
+                beside.append(middle_token(torch.nan))
     except Exception:  # it may take other arguments, and then it cannot be tried
         return False
     slack = 4 * (again - plain).abs().mean() + max(1e-4, torch.finfo(dtype).eps / 2) * plain.abs().mean()

@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError, check_names
 from fdecode.core.base.torch_internals import COMPILED, hooks_in, is_sharded, registries, uncompiled
+from fdecode.core.model.updates import is_plain
 
 
 def with_params(module: object, params: Mapping[str, object]) -> nn.Module:
@@ -37,16 +39,29 @@ def with_params(module: object, params: Mapping[str, object]) -> nn.Module:
 
 
 def unwatched(module: nn.Module) -> nn.Module:
-    """A shallow copy for a trial: in eval mode, with no hooks, and not compiled."""
+    """A shallow copy for a trial: in eval mode, with no hooks, and not compiled.
+
+    Weights that are all 0, as a new adapter's are, get small values: once they are trained, their layer will act.
+    """
     copy = with_params(uncompiled(module), {})
     for layer in copy.modules():  # which goes on into the children as they are by then
-        children = registries(layer)[2]
+        parameters, _, children = registries(layer)
+        parameters.update({name: _not_zero(each) for name, each in parameters.items()})
         children.update({name: uncompiled(child) for name, child in children.items()})
         vars(layer).pop(COMPILED, None)
         for hooks in hooks_in(vars(layer)):
             hooks.clear()
         layer.training = False
     return copy
+
+
+def _not_zero(weight: Shaped[Tensor, "..."] | None) -> Shaped[Tensor, "..."] | None:
+    if weight is None or not is_plain(weight) or not weight.is_floating_point() or weight.element_size() < 2:
+        return weight
+    if not weight.numel() or weight.flatten()[:64].any() or weight.any():  # the first few usually tell
+        return weight
+    values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return nn.Parameter((values / torch.atleast_2d(values).shape[-1] ** 0.5).to(weight), requires_grad=False)
 
 
 def can_run_apart(module: nn.Module) -> bool:

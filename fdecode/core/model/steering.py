@@ -11,7 +11,7 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree, global_forward_hooks, own_forward_hooks, tree_leaves, update_count
-from fdecode.core.model.code import only_collects
+from fdecode.core.model.collecting import only_collects
 from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.serials import serial
 from fdecode.core.model.updates import is_plain

@@ -59,7 +59,7 @@ class WeightsVersion(NamedTuple):
             if steering.any_steers({hook}):
                 return f"`{name}` has changed, which a hook that changes activations reads"
         if changed := self.settings.changed(other.settings):
-            return f"`{changed[0][1]}` has changed"
+            return f"`{changed[0][1].removesuffix('.keys()')}` has changed"
         is_updated = self.updates != other.updates or len({self.contents, other.contents} - {None}) > 1
         return "they have been updated" if is_updated else None
 
@@ -74,14 +74,17 @@ class WeightsVersion(NamedTuple):
         return same_members and not self.random and not self.lacks_hooks_of(now) and self.matches(now)
 
     def lacks_hooks_of(self, now: WeightsVersion) -> bool:
-        return bool(now.hooks) and steering.any_may_steer(now.hooks - self.hooks)
+        """Whether a hook that could steer is new, or holds other values than it did."""
+        changed = {hook for hook, _ in self.captured.changed(now.captured)}
+        return steering.any_may_steer({key for key in now.hooks if key in changed or key not in self.hooks})
 
     def check_lawful(self, *, may_drop_out: bool = False) -> None:
         """Raise if the logits of a row would not follow from its own tokens."""
         if self.mixing is not None:
+            remedy = "Set `llm_int8_threshold=0`" if "bitsandbytes" in self.mixing else "Use a layer of another kind"
             raise DecodeError(
                 f"The layer {self.mixing} mixes the tokens of a call, so a row's logits would move with its batch and "
-                "its cache. Use layers that treat each token alone. For bitsandbytes, set `llm_int8_threshold=0`."
+                f"its cache. {remedy}."
             )
         if self.random is not None and not may_drop_out:
             raise DecodeError(
@@ -149,8 +152,9 @@ class FunctionWeights:
     def version(self) -> WeightsVersion:
         if torch.compiler.is_compiling():
             return WeightsVersion(self.identity, None)
-        if (settings := self.watcher.read()) is not self.latest.settings:
-            self.latest = WeightsVersion(self.identity, settings=settings)
+        settings, random = self.watcher.read(), self.watcher.random_layer()
+        if settings is not self.latest.settings or random != self.latest.random:
+            self.latest = WeightsVersion(self.identity, settings=settings, random=random)
         return self.latest
 
     def placement(self) -> Hashable:
@@ -185,14 +189,8 @@ class _Survey:
         updates, switches = self.updates.read(), hash(acting)
         if (switches, settings) not in self.mixing and not is_traced():
             self.mixing = dict(list(self.mixing.items())[-7:]) | {(switches, settings): mixing_layer(self.layers)}
-        mixing = self.mixing.get((switches, settings))
-        return WeightsVersion(self.identity, updates, held, on, switches, *hooks, settings, self.random(), mixing)
-
-    def random(self) -> str | None:
-        for path, layer in self.settings.random_layers.items():
-            if layer.training:
-                return path
-        return None
+        random, mixing = self.settings.random_layer(), self.mixing.get((switches, settings))
+        return WeightsVersion(self.identity, updates, held, on, switches, *hooks, settings, random, mixing)
 
     def _reading_of(self, adapter: str) -> Hashable:
         identity, updates = self.adapters[adapter]
@@ -216,7 +214,7 @@ class LiveWeights:
     def version(self) -> WeightsVersion:
         survey = self.survey
         if torch.compiler.is_compiling():
-            return WeightsVersion(survey.identity, None, random=survey.random())
+            return WeightsVersion(survey.identity, None, random=survey.settings.random_layer())
         layers = survey.layers
         if not layers.is_current() or not (self.is_sharded or are_same(layers.parameters(), survey.parameters)):
             self.survey = survey = _Survey(self.module, spot_checks=not self.is_sharded)

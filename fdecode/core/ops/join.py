@@ -81,10 +81,10 @@ def _check_alike(states: Sequence[State]) -> None:
         "model": lambda state: (state.limits, state.vocab_size, state.prompt.encoder is None, state.pad.device),
         "eos or pad ids": lambda state: (state.endings.nonzero().tolist(), int(state.pad)),
         "`stop`": lambda state: state.stop,
-        "`record`": lambda state: state.record.kinds,
         "`track`": lambda state: {
             entry: state.record.per_token[entry].shape[2:] for each in state.record.trackers for entry in each.entries
         },
+        "`record`": lambda state: state.record.kinds,
         "`extras`": lambda state: {name: tensor.shape[1:] for name, tensor in state.extras.items()},
         "use of `tokens_only`": lambda state: state.prompt.stripped,
         "token types": lambda state: state.prompt.types.keys(),

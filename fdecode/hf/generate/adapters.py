@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.public import DecodeError, State, Stop, rowwise
+from fdecode.core.public import DecodeError, State, Stop
 from fdecode.extend import require_values
 from fdecode.processors.compose import Processor
 from fdecode.processors.matching import history
@@ -23,8 +23,8 @@ StoppingCriterion: TypeAlias = Callable[[Int[Tensor, "_ _"], PyTree], Bool[Tenso
 def processor(process: LogitsProcessor | Sequence[LogitsProcessor]) -> Processor:
     """Adapt a transformers `LogitsProcessor`, or a list of them.
 
-    It is called for each live row alone, without padding, so it must not depend on the batch or keep a state. For one
-    that does, use `generate(logits_processor=...)`, which passes the whole batch as transformers does.
+    It is called for each live row alone, without padding. For one that needs the whole batch, use
+    `generate(logits_processor=...)`. If it remembers nothing, mark it with `fd.rowwise` before you adapt it.
 
     >>> from transformers import TopKLogitsWarper
     >>> state = fd.init(counter, [[0]], max_new_tokens=1)
@@ -57,20 +57,26 @@ def _rows(state: State) -> list[Int[Tensor, "1 _"]]:
     return [tokens[tokens >= 0][None] for tokens in history(state)]
 
 
-@rowwise
 @dataclass(frozen=True)
 class RowProcessor:
     processors: tuple[LogitsProcessor, ...]
+
+    @property
+    def rowwise_if(self) -> tuple[object, ...]:
+        return self.processors  # some of transformers' remember their calls
 
     def __call__(self, logits: Logits, state: State) -> Logits:
         rows = zip(_rows(state), logits.clone().split(1), state.finished.tolist(), strict=True)
         return torch.cat([scores if done else _applied(self.processors, ids, scores) for ids, scores, done in rows])
 
 
-@rowwise
 @dataclass(frozen=True)
 class RowStop:
     criteria: tuple[StoppingCriterion, ...]
+
+    @property
+    def rowwise_if(self) -> tuple[object, ...]:
+        return self.criteria
 
     def __call__(self, state: State) -> Bool[Tensor, "batch"]:
         return torch.cat([_met(self.criteria, ids, None) for ids in _rows(state)])

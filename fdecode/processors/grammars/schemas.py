@@ -114,8 +114,11 @@ def _validator(schema: Mapping[str, object], lenient: bool) -> Validator | None:
         raise DecodeError("`json_schema` needs jsonschema. Install fdecode with its `grammar` extra.") from None
 
     def pattern(validator: object, wanted: str, value: object, schema: object) -> Iterator[Exception]:
-        """Python's own patterns have no time limit, and no Unicode classes."""
-        if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATIENCE):
+        """Python's own patterns have no time limit, and no Unicode classes. V1 reads sets as llguidance does."""
+        dialects = (regex.V0, regex.V1)
+        if isinstance(value, str) and not any(
+            regex.search(wanted, value, each, timeout=_PATIENCE) for each in dialects
+        ):
             yield ValidationError(f"{value!r} does not match {wanted!r}")
 
     if not isinstance(schema.get("$schema", ""), str):
@@ -124,7 +127,10 @@ def _validator(schema: Mapping[str, object], lenient: bool) -> Validator | None:
     # With a registry of its own, it fetches nothing that a schema names.
     if not lenient and not kind(kind.META_SCHEMA, registry=Registry()).is_valid(schema):  # pyright: ignore
         return None
-    return validators.extend(kind, {"pattern": pattern})(schema, registry=Registry())
+    keywords = {"pattern": pattern}
+    if isinstance(own := schema.get("x-guidance"), dict) and own.get("coerce_one_of") is True:
+        keywords["oneOf"] = kind.VALIDATORS["anyOf"]
+    return validators.extend(kind, keywords)(schema, registry=Registry())
 
 
 @runtime_checkable

@@ -138,3 +138,10 @@ def test_inputs_for_each_row_or_for_all_rows_are_taken_as_transformers_takes_the
     ours = fd.generate(module, ids, **inputs, max_new_tokens=4)
     assert torch.equal(ours, module.generate(ids, **inputs, max_new_tokens=4))
     assert not torch.equal(ours, fd.generate(module, ids, max_new_tokens=4))
+
+
+def test_one_source_serves_several_decoder_prompts():
+    module, source, prompts = family("t5").module, torch.tensor([[3, 4, 5]]), torch.tensor([[0, 6], [0, 7], [0, 8]])
+    expected = fd.generate(module, source.expand(3, -1), decoder_input_ids=prompts, max_new_tokens=3)
+    for given in ({"input_ids": source}, {"encoder_outputs": module.encoder(source)}):
+        assert torch.equal(fd.generate(module, **given, decoder_input_ids=prompts, max_new_tokens=3), expected)

@@ -1,18 +1,21 @@
 """Nothing that was computed before a change to the model is used after it."""
 
 import copy
+import multiprocessing
+import os
 import pickle
-import subprocess
-import sys
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 import fdecode as fd
+from tests.support.adapters import adapted
 from tests.support.families import LLAMA, WIDTH, Row, assert_close, build, causal, family
 
 PROMPT = [3, 4, 5]
@@ -43,6 +46,9 @@ CHANGES = {
     "num_hidden_layers": lambda module, _: setattr(module.config, "num_hidden_layers", 1),
     "mlp.forward": replace_forward,
     "forward": patch_class,
+    "apply_rotary_pos_emb": lambda _, patch: patch.setattr(
+        modeling_llama, "apply_rotary_pos_emb", lambda *own: own[:2]
+    ),
 }
 
 
@@ -78,20 +84,118 @@ def test_what_a_steering_hook_holds_is_part_of_the_model(optimized):
         fd.greedy_step(model, fd.append(state, [6]))
 
 
-def test_a_hook_may_collect_and_count():
-    tiny, seen, counts = build("llama"), [], {"calls": 0}
+@dataclass(slots=True)
+class Slotted:
+    strength: float = 1.0
+
+
+def steering():
+    class Steering:
+        in_class = 1.0
+
+        def __init__(self):
+            self.slotted, self.array, self.neurons, self.long = Slotted(), np.ones(2), {1}, [0] * 300
+            self.vector, self.calls = torch.ones(WIDTH), 0
+
+        def __call__(self, layer, inputs, output):
+            self.vector, self.calls = self.vector.to(output), self.calls + 1
+            return output + self.vector * self.strength()
+
+        def strength(self):
+            return self.in_class * self.slotted.strength * self.array[0] * len(self.neurons) + self.long[7]
+
+    return Steering()
+
+
+EDITS = {
+    "in_class": lambda hook: setattr(type(hook), "in_class", 2.0),
+    "slotted.strength": lambda hook: setattr(hook.slotted, "strength", 2.0),
+    "array": lambda hook: hook.array.fill(2),
+    "neurons": lambda hook: hook.neurons.add(2),
+    "long": lambda hook: hook.long.__setitem__(7, 1),
+    "vector": lambda hook: setattr(hook, "vector", 2 * hook.vector),  # which its first call has replaced too
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_value_is_found_wherever_a_hook_keeps_it(name):
+    tiny = build("llama")
+    mlp_of(tiny.module).register_forward_hook(hook := steering())
     state = prefilled(tiny.model)
+    hook.calls = 0
+    fd.forward(tiny.model, state)
+    EDITS[name](hook)
+    with pytest.raises(fd.DecodeError, match=f"{name}` has changed"):
+        fd.forward(tiny.model, state)
 
-    def collect(layer, inputs, output):
+
+class Bookkeeping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.step, self.device, self.noise_scale = nn.Embedding(10, 10), 0, "cpu", 2.0
+
+    @torch.no_grad()
+    def forward(self, ids, positions, mask, cache):
+        return self.table(ids) * self.noise_scale + (self.shift if hasattr(self, "shift") else 0), ids[:, -1:]
+
+
+def test_of_a_users_module_only_what_its_forward_reads_counts(tmp_path):
+    model = fd.Model(module := Bookkeeping(), vocab_size=10)
+    fd.save_state(model, state := prefilled(model), tmp_path / "state")
+    module.step, module.device, module.history = 1, "cuda", []
+    assert fd.forward(model, state) is state and fd.load_state(model, tmp_path / "state").ids.tolist() == [PROMPT]
+    for name in ("noise_scale", "shift"):
+        state = prefilled(model)
+        setattr(module, name, 3.0)
+        with pytest.raises(fd.DecodeError, match="has changed"):
+            fd.forward(model, state)
+
+
+def test_a_function_around_a_module_follows_its_adapters_and_its_mode():
+    module = adapted(lora_dropout=0.5)
+    state = prefilled(model := fd.wrap(lambda ids: module(ids).logits))
+    with module.disable_adapter():
+        assert_close(fd.forward(model, state).logits, module(torch.tensor([PROMPT])).logits[:, -1])
+    module.train()
+    with pytest.raises(fd.DecodeError, match="train mode"):
+        fd.forward(model, state)
+
+
+def collectors(seen):
+    counts = {"calls": 0}
+
+    def keep(output):
         seen.append(output)
-        counts["calls"] += 1
 
-    mlp_of(tiny.module).register_forward_hook(collect)
+    def counting(layer, inputs, output):
+        counts["calls"] += 1
+        keep(output)
+        return output
+
+    return counting, lambda layer, inputs, output: seen.append(output)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_hook_that_collects_is_shown_only_the_steps(which):
+    tiny, seen = build("llama"), []
+    state = prefilled(tiny.model)
     for token in (6, 7, 8):
-        state = fd.forward(tiny.model, fd.append(state, [token]))
-        seen.clear()
-    assert counts["calls"] == 3
+        with mlp_of(tiny.module).register_forward_hook(collectors(seen)[which]):
+            state = fd.forward(tiny.model, fd.append(state, [token]))
+    assert [output.shape[1] for output in seen] == [1, 1, 1]
     assert_close(state.logits[0], tiny.oracle(Row(PROMPT), [6, 7, 8]))
+
+
+def test_a_hook_that_is_switched_on_for_prompts_is_found():
+    tiny, is_on = build("llama"), False
+    mlp_of(tiny.module).register_forward_hook(lambda *call: call[2] + 1 if is_on and call[2].shape[1] > 1 else None)
+    state, is_on = fd.append(prefilled(tiny.model), [6]), True
+    with pytest.raises(fd.DecodeError, match="is_on` has changed"):
+        fd.forward(tiny.model, state)
+
+
+def steer_by_helper(layer, inputs, output):
+    steer_by_slice(layer, inputs, output)
 
 
 def steer_by_slice(layer, inputs, output):
@@ -104,7 +208,12 @@ def steer_by_keyword(layer, inputs, output):
 
 @pytest.mark.parametrize(
     "hook",
-    [lambda layer, inputs, output: output + 1 if output.shape[1] > 1 else None, steer_by_slice, steer_by_keyword],
+    [
+        lambda layer, inputs, output: output + 1 if output.shape[1] > 1 else None,
+        steer_by_slice,
+        steer_by_keyword,
+        steer_by_helper,
+    ],
 )
 def test_a_new_hook_that_steers_only_a_prompt_is_found(hook):
     tiny = build("llama")
@@ -154,21 +263,21 @@ def test_the_remedy_runs_an_encoder_again_after_an_edit_that_nothing_notices():
     assert (again.logits - state.logits).abs().max() > 1e-2
 
 
-def test_a_pickled_cache_is_not_taken_by_other_weights_in_another_process():
-    program = """
-import pickle, sys, torch, fdecode as fd
-from tests.support.toys import Transformer
-torch.manual_seed(int(sys.argv[1]))
-model = fd.Model(Transformer(10), vocab_size=10, cache_length_axis=1)
-fresh = fd.append(start := fd.init(model, [[3, 4]], max_new_tokens=3), [5])
-if given := sys.stdin.buffer.read():
-    torch.testing.assert_close(fd.forward(model, pickle.loads(given)).logits, fd.forward(model, fresh).logits)
-else:
-    pickle.dump(fd.append(fd.forward(model, start), [5]), sys.stdout.buffer)
-"""
-    run = partial(subprocess.check_output, cwd=Path(__file__).parents[3])
-    pickled = run([sys.executable, "-c", program, "0"], input=b"")
-    assert run([sys.executable, "-c", program, "1"], input=pickled) == b""
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_pickled_cache_is_not_taken_by_other_weights_in_another_process(tmp_path):
+    def in_a_child(seed):
+        torch.set_num_threads(1)  # OpenMP's threads are not copied
+        tiny = build("own_cache", seed)
+        if seed == 0:
+            (tmp_path / "state").write_bytes(pickle.dumps(fd.append(prefilled(tiny.model), [6])))
+        state = pickle.loads((tmp_path / "state").read_bytes())
+        assert_close(fd.forward(tiny.model, state).logits[0], tiny.oracle(Row(PROMPT), [6]))
+
+    for seed in (0, 1):
+        (child := multiprocessing.get_context("fork").Process(target=in_a_child, args=(seed,))).start()
+        child.join()
+        assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("name", ["t5", "jamba", "own_cache"])
@@ -187,16 +296,21 @@ def test_a_copy_of_one_row_takes_nothing_of_the_others(name, duplicate):
     assert_close(state.logits[0], tiny.oracle(rows[5], [6]))
 
 
-def test_a_saved_state_is_refused_under_another_config(tmp_path):
-    def llama(theta):
-        return build(
-            "llama", builder=causal("llama", **LLAMA, rope_parameters={"rope_type": "default", "rope_theta": theta})
-        ).model
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}, "rope_theta` was 10000.0, and is now 50.0"),
+        ({"sliding_window": 2}, "sliding_window` was None, and is now 2"),
+    ],
+)
+def test_a_saved_state_is_refused_under_another_config(change, cause, tmp_path):
+    def mistral(**changes):
+        return build("mistral", builder=causal("mistral", **LLAMA, **{"sliding_window": None} | changes)).model
 
-    fd.save_state(model := llama(1e4), prefilled(model), tmp_path / "state")
-    assert fd.load_state(llama(1e4), tmp_path / "state").ids.tolist() == [PROMPT]
-    with pytest.raises(fd.DecodeError, match=r"rope_theta` was 10000.0, and is now 50.0"):
-        fd.load_state(llama(50.0), tmp_path / "state")
+    fd.save_state(model := mistral(), prefilled(model), tmp_path / "state")
+    assert fd.load_state(mistral(attention_dropout=0.5), tmp_path / "state").ids.tolist() == [PROMPT]
+    with pytest.raises(fd.DecodeError, match=cause):
+        fd.load_state(mistral(**change), tmp_path / "state")
 
 
 def test_train_mode_with_dropout_is_refused_for_decoding_and_not_for_training():

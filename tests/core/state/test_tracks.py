@@ -132,3 +132,9 @@ def test_states_with_other_tracks_cannot_be_joined(track):
     start = partial(fd.init, counter(), [[0]], max_new_tokens=1)
     with pytest.raises(fd.DecodeError, match="`track`"):
         fd.concat_rows([start(track={"a": fd.top_logprobs(2)}), start(track=track)])
+
+
+def test_a_token_that_has_no_tracks_is_out_of_the_loss_mask():
+    state = fd.forward(model := counter(), fd.init(model, [[1]], max_new_tokens=3, track={"entropy": fd.entropy}))
+    state = fd.append(state, [[2, 3]])
+    assert state.generated_mask.tolist() == (state.tracks["entropy"] > 0).tolist() == [[True, False]]
