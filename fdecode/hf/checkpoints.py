@@ -52,7 +52,8 @@ def _needed(module: PreTrainedModel, unexpected: Collection[str]) -> list[str]:
         is_in_a_layer = layer is not None and (layer in layers or layer[0] in stacks)
         return (is_beside_a_weight or is_in_a_layer) and not _RECOMPUTED.search(key)
 
-    return [*filter(is_needed, unexpected)]
+    # A checkpoint of the model without its head has no prefix.
+    return [key for key in unexpected if is_needed(key) or is_needed(f"{module.base_model_prefix}.{key}")]
 
 
 def _layer_of(key: str) -> tuple[str, int] | None:

@@ -44,6 +44,7 @@ def refusal(options, capsys):
         ("model.safetensors", lambda own: own | {"model.layers.1.mlp.up_proj.weight": torch.ones(1)}, "no place for"),
         ("model.safetensors", lambda own: own | {"model.layers.0.self_attn.q_norm.weight": torch.ones(1)}, "q_norm"),
         ("model.safetensors", lambda own: own | {"lm_head.weight_scale": torch.ones(1)}, "weight_scale"),
+        ("model.safetensors", lambda own: own | {"layers.1.mlp.up_proj.weight": torch.ones(1)}, "no place for"),
         ("config.json", {"intermediate_size": 16}, "another shape"),
     ],
 )

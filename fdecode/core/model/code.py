@@ -1,5 +1,6 @@
 """Read a layer's code: whose it is, and what it names."""
 
+import dis
 import functools
 import inspect
 import sys
@@ -37,6 +38,20 @@ def forwards_of(kind: type) -> list[FunctionType]:
 def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in names_in(inner))
+
+
+@functools.lru_cache(4096)
+def names_read(code: CodeType) -> frozenset[str]:
+    """The attributes and globals that it loads, and the strings that it may give to `getattr`."""
+    loaded = (step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD_"))
+    inner = (names_read(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(name for name in loaded if isinstance(name, str)).union(*inner)
+
+
+def installed_package_of(code: object) -> str | None:
+    """The package that defines a class or a function, if it is an installed one, and so not the user's own."""
+    package = str(getattr(code, "__module__", None)).partition(".")[0]
+    return package if "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "") else None
 
 
 def contents_of(cell: CellType) -> object:

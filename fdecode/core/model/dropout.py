@@ -12,8 +12,9 @@ _DRAW = re.compile(r"\w*dropout\w*|rand\w*|bernoulli_?|normal_?|uniform_?")
 
 def is_random_in_training(layer: nn.Module) -> bool:
     kind = type(layer)
-    names, config = names_in_forward(kind), getattr(vars(layer).get("config"), "__dict__", {})
-    settings = {name: config[name] for name in names & config.keys()} | vars(layer)
+    names = names_in_forward(kind)
+    configs = [getattr(vars(layer)[name], "__dict__", {}) for name in sorted(names & vars(layer).keys())]
+    settings = {name: config[name] for config in configs for name in names & config.keys()} | vars(layer)
     rates = [value for name, value in settings.items() if type(value) in (int, float) and _RATE.search(name)]
     rates += [getattr(layer, "p", 0)] * ("Dropout" in kind.__name__)
     if "BatchNorm" in kind.__name__:

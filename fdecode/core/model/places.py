@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import inspect
+import marshal
 import re
 import zlib
 from argparse import Namespace
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from itertools import chain
@@ -20,10 +22,19 @@ import numpy as np
 import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fdecode.core.base.torch_internals import registries
 from fdecode.core.model.adapted import SWITCHES
-from fdecode.core.model.code import contents_of, extends_library, forwards_of, library_of, names_in, names_in_forward
+from fdecode.core.model.code import (
+    contents_of,
+    extends_library,
+    forwards_of,
+    installed_package_of,
+    library_of,
+    names_in,
+    names_read,
+)
 from fdecode.core.model.dropout import is_random_in_training
 from fdecode.core.model.layers import Layers
 from fdecode.core.model.serials import serial
@@ -37,7 +48,7 @@ _Holder: TypeAlias = dict[Any, Any]  # a `__dict__`, or any dict that was found 
 
 _DEEPEST, _MOST_ITEMS = 5, 256  # how far a walk goes into a value
 _SMALL, _LARGEST_ARRAY = 4096, 2**17  # a tensor and a NumPy array of so many values are known by all of them
-_SCALAR = bool | int | float | str | None
+_SCALAR, _SEQUENCE = bool | int | float | str | None, list | tuple | deque
 
 # Attributes that bear on no logit, or that echo the shape of a weight.
 IDLE_SETTING = re.compile(
@@ -69,6 +80,11 @@ class Holdings:
         self.entries.append(holder.get(key))
         return self.entries[-1]
 
+    def whole(self, holder: _Holder) -> None:
+        self.result(holder.__len__)
+        for key in holder:
+            self.entry(holder, key)
+
     def class_of(self, instance: object) -> None:
         self.instances.append(instance)
         self.classes.append(type(instance))
@@ -80,7 +96,10 @@ class Holdings:
 
     def are_unchanged(self) -> bool:
         now = chain(map(dict.get, self.dicts, self.keys), map(type, self.instances), map(call, self.getters))
-        return all(map(is_, now, chain(self.entries, self.classes, self.results)))
+        try:
+            return all(map(is_, now, chain(self.entries, self.classes, self.results)))
+        except Exception:  # a user's container now holds what cannot be compared
+            return False
 
 
 class Walk:
@@ -95,9 +114,10 @@ class Walk:
         self.held = Holdings()
         self.tensors: list[Shaped[Tensor, "..."]] = []
         self.random_layers: dict[str, nn.Module] = {}
-        self.seen: set[int] = set()
+        self.seen: dict[tuple[Hashable, int], object] = {}  # it holds the values, so that no id is used twice
+        self.packages: set[str | None] = {None}  # those whose code has been visited
         self.forwards: dict[type, object] = {}
-        self.named = {"__call__", "__getitem__"}
+        self.named = {"__call__", "__getitem__", "__getattr__"}
         self.unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)  # the visits that wait for each name
         self.objects: dict[Place, _Holder] = {}  # the attributes of the user's own objects
 
@@ -113,8 +133,11 @@ class Walk:
             self._layer(None, path, layer, 0)
 
     def visit(self, place: Place, value: object, depth: int = 0) -> None:
-        if place in self.scratch:
-            return
+        if place not in self.scratch:
+            with suppress(Exception):  # a user's object may do anything when it is looked at, and then goes unwatched
+                self._value(place, value, depth)
+
+    def _value(self, place: Place, value: object, depth: int) -> None:
         if isinstance(value, _SCALAR):
             self.values[place] = value
         elif isinstance(value, Tensor):
@@ -126,13 +149,19 @@ class Walk:
             self.held.result(lambda: value.tobytes() == contents)
         else:
             self.values[place] = (_identity(value),)
-            if depth < _DEEPEST and id(value) not in self.own:
+            if depth < _DEEPEST:
                 self._inside(place, value, depth + 1)
 
     def _inside(self, place: Place, value: object, depth: int) -> None:
-        if isinstance(value, set | frozenset) or (isinstance(value, list | tuple | dict) and len(value) > _MOST_ITEMS):
+        is_flat = isinstance(value, _SEQUENCE | set | frozenset) and _are_scalars(value)
+        if (place[0], id(value)) in self.seen and not is_flat:
+            if isinstance(value, _SEQUENCE | dict):
+                del self.values[place]  # it counts where it was first found
+            return
+        self.seen[place[0], id(value)] = value
+        if isinstance(value, set | frozenset) or (isinstance(value, _SEQUENCE | dict) and len(value) > _MOST_ITEMS):
             self._as_a_whole(place, value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCE):
             self._items(place, value, depth)
         elif isinstance(value, dict):
             self._entries(place, value, list(value), depth)
@@ -140,23 +169,35 @@ class Walk:
             self._items(place, (value.func, value.args, value.keywords), depth)
         elif isinstance(value, MethodType):
             self._items(place, (value.__func__, value.__self__), depth)
-        elif id(value) not in self.seen:
-            self.seen.add(id(value))
+        else:
             self._object(place, value, depth)
 
     def _object(self, place: Place, value: object, depth: int) -> None:
         owner, name = place
         if isinstance(value, FunctionType):
             self._captured(place, value, depth)
+        elif id(value) in self.own:
+            if owner is not None and not library_of(type(value)):  # a hook may read what the layer's code does not
+                self._named_attributes(owner, f"{name}.", value, depth)
         elif isinstance(value, nn.Module):
-            self.values[place] = self._reading_of(list(value.parameters()))
-            for path, layer in value.named_modules(prefix=name):
-                if id(layer) not in self.own:
-                    self._layer(owner, path, layer, depth)
+            self._outside_module(place, value, depth)
         elif hasattr(type(value), "sub_configs"):
             self._entries(place, vars(value), _settings_of(value), depth)
-        elif isinstance(value, SimpleNamespace | Namespace) or not library_of(_class_of(value)):
+        elif isinstance(value, SimpleNamespace | Namespace) or self._is_users(_class_of(value)):
             self._named_attributes(owner, f"{name}.", value, depth)
+
+    def _is_users(self, kind: type) -> bool:
+        """Or comes with their hook or layer, unlike a progress bar or a tokenizer."""
+        return not library_of(kind) and installed_package_of(kind) in self.packages
+
+    def _outside_module(self, place: Place, module: nn.Module, depth: int) -> None:
+        self.values[place] = self._reading_of(list(module.parameters()))
+        for path, layer in module.named_modules(prefix=place[1]):
+            if id(layer) not in self.own and not isinstance(layer, torch.jit.ScriptModule):
+                parameters, _, children = registries(layer)
+                for holder in (parameters, children):
+                    self.held.whole(holder)
+                self._layer(place[0], path, layer, depth)
 
     def _layer(self, owner: Hashable, path: str, layer: nn.Module, depth: int) -> None:
         prefix, kind, attributes = f"{path}." if path else "", type(layer), vars(layer)
@@ -180,7 +221,7 @@ class Walk:
                 if not (rescales and _RESCALED.fullmatch(name)):
                     self._follow_entry((owner, prefix + name), holder, name, depth)
         if not library_of(kind) and not rescales:
-            self._note_names(names_in_forward(kind))
+            self._note_names(chain.from_iterable(names_read(each.__code__) for each in forwards_of(kind)))
             self._named_attributes(owner, prefix, layer, depth)
 
     def _code_of(self, kind: type) -> None:
@@ -204,19 +245,21 @@ class Walk:
 
     def _note_names(self, names: Iterable[str]) -> None:
         self.named.update(names)
-        for name in list(self.unnamed):
-            if name in self.named or ("getattr" in self.named and not name.startswith("__")):
-                for visit in self.unnamed.pop(name, ()):
-                    visit()
+        for name in sorted(self.unnamed.keys() & self.named):
+            for visit in self.unnamed.pop(name, ()):
+                visit()
 
     def _attribute(self, place: Place, holder: object, name: str, depth: int) -> None:
         found = inspect.getattr_static(holder, name, None)
-        code = found.fget if isinstance(found, property) else getattr(found, "__func__", found)
         is_code = hasattr(type(found), "__get__") and not isinstance(found, MemberDescriptorType)
-        if is_code and name not in _own_names(holder):  # a method or a property gives a new object each time
-            self.visit(place, code, depth)
-        else:
-            self._follow(place, partial(getattr, holder, name, None), depth)
+        if not is_code or name in _own_names(holder):
+            return self._follow(place, partial(getattr, holder, name, None), depth)
+        # A method or a property gives a new object each time, so its classes are read, each for the sake of `super`.
+        definitions = [vars(base) for base in _class_of(holder).__mro__ if name in vars(base) and not library_of(base)]
+        for level, definition in enumerate(definitions):
+            found = self.held.result(partial(definition.get, name))
+            code = found.fget if isinstance(found, property) else getattr(found, "__func__", found)
+            self.visit((place[0], place[1] + ".super()" * level), code, depth)
 
     def _as_a_whole(self, place: Place, items: Collection[object]) -> None:
         """A set, or a long list or dict, if it holds only plain values."""
@@ -232,12 +275,12 @@ class Walk:
         for name in names:
             self._follow_entry((place[0], f"{place[1]}.{name}"), holder, name, depth)
 
-    def _items(self, place: Place, items: list[object] | tuple[object, ...], depth: int) -> None:
-        if isinstance(items, list):
+    def _items(self, place: Place, items: Sequence[object], depth: int) -> None:
+        if not isinstance(items, tuple):
             self.held.result(items.__len__)  # first, so that no item is asked for once it has gone
         self.values[place] = len(items)
         for index, item in enumerate(items):
-            if isinstance(items, list):
+            if not isinstance(items, tuple):
                 self._follow((place[0], f"{place[1]}.{index}"), partial(items.__getitem__, index), depth)
             else:
                 self.visit((place[0], f"{place[1]}.{index}"), item, depth)
@@ -248,7 +291,8 @@ class Walk:
         if library_of(function) or not inspect.isfunction(function):
             return
         code, scope = function.__code__, function.__globals__
-        self._note_names(names_in(code))
+        self.packages.add(installed_package_of(function))
+        self._note_names(names_read(code))
         getters = {name: partial(scope.get, name) for name in names_in(code) if name in scope}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         getters |= {name: partial(contents_of, cell) for name, cell in cells}
@@ -265,9 +309,10 @@ class Walk:
             self.visit(place, self.held.entry(holder, key), depth)
 
     def _reading_of(self, tensors: list[Shaped[Tensor, "..."]]) -> Hashable:
-        self.tensors += (tensors := tensors_among(tensors))
+        tensors = tensors_among(each for each in tensors if not is_lazy(each) and not each.is_quantized)
+        self.tensors += tensors
         if len(tensors) == 1 and is_plain(small := tensors[0]) and small.is_cpu and small.numel() <= _SMALL:
-            return small.dtype, small.shape, zlib.crc32(repr(small.tolist()).encode())
+            return small.dtype, small.shape, zlib.crc32(marshal.dumps(small.tolist(), 2))
         return identity_of(tensors), Updates(tensors, spot_checks=True).read()
 
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from fdecode.core.base.torch_internals import PyTree, global_forward_hooks, own_forward_hooks, tree_leaves, update_count
 from fdecode.core.model.collecting import only_collects
 from fdecode.core.model.layers import Layers, are_same
+from fdecode.core.model.places import Place
 from fdecode.core.model.serials import serial
 from fdecode.core.model.updates import is_plain
-from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher
+from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher, place_of
 
 Hook: TypeAlias = Callable[..., PyTree]
 HookKey: TypeAlias = tuple[Hashable, ...]
@@ -56,8 +57,16 @@ class Hooks:
         if not (hooks := {key: hook for key, _, _, hook, _ in _hooks(self.layers)}) and not self.keys:
             return self.keys, NO_READINGS
         if hooks.keys() != self.keys:
-            self.watcher, self.keys = Watcher(None, hooks, self.layers.layers if self.layers else ()), frozenset(hooks)
+            self.watcher, self.keys = self._watcher_of(hooks), frozenset(hooks)
         return self.keys, self.watcher.read()
+
+    def _watcher_of(self, hooks: dict[HookKey, Hook]) -> Watcher:
+        """It reads the hooks that could steer, and the layers that they are on."""
+        layers = dict(zip(self.layers.paths, self.layers.layers, strict=True)) if self.layers else {}
+        values: dict[Place, object] = {}
+        for key in (key for key in hooks if any_may_steer({key})):
+            values |= {place_of(hooks[key], key): hooks[key], (key, str(key[0])): layers.get(str(key[0]))}
+        return Watcher(None, values, layers.values())
 
     def watching(self) -> AbstractContextManager[object]:
         """In this context each hook is called as ever, and noted if it changes anything."""

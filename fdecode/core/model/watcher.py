@@ -7,7 +7,6 @@ that each place holds the same object as before, which needs no Python loop.
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any
 
 from torch import nn
 
@@ -38,20 +37,20 @@ NO_READINGS = Readings({})
 
 
 class Watcher:
-    """Reads a module's `layers`, or some `functions` by their owners, again and again.
+    """Reads a module's `layers` and some other `values`, such as hooks, again and again.
 
     What a model call changes is no change to the model. If it does so twice, or adds to a counter or a list, that
     place is its scratch space, and is left out from then on.
     """
 
-    def __init__(self, layers: Layers | None, functions: Mapping[Any, object], own: Collection[nn.Module] = ()) -> None:
-        self.layers, self.functions, self.own = layers, functions, own
+    def __init__(self, layers: Layers | None, values: Mapping[Place, object], own: Collection[nn.Module] = ()) -> None:
+        self.layers, self.values, self.own = layers, values, own
         self.written: set[Place] = set()
         self.scratch: set[Place] = set()
         self.readings = Readings(self._walk())
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Watcher, (self.layers, self.functions, self.own)
+        return Watcher, (self.layers, self.values, self.own)
 
     def read(self) -> Readings:
         if not self._is_current():
@@ -81,15 +80,20 @@ class Watcher:
         walk = Walk(self.own, self.scratch)
         if self.layers is not None:
             walk.layers(self.layers)
-        for owner, function in self.functions.items():
-            walk.visit((owner, getattr(function, "__name__", type(function).__name__)), function)
+        for place, value in self.values.items():
+            walk.visit(place, value)
         walk.finish()
         updates = Updates(walk.tensors, spot_checks=True) if walk.tensors else None
         self.latest = walk.held, updates, updates and updates.read()
-        self.random_layers, self.tensors = walk.random_layers, walk.tensors
+        sets_mode = self.layers is None and "eval" in walk.named  # a function that calls `module.eval()` itself
+        self.random_layers, self.tensors = {} if sets_mode else walk.random_layers, walk.tensors
         return walk.values
 
 
 def _is_tally(before: Hashable, after: Hashable) -> bool:
     """Whether the readings are those of a number, a list's length or a dict's keys, which a call has added to."""
     return type(before) is type(after) and type(after) in (int, float, frozenset)
+
+
+def place_of(function: object, owner: Hashable = None) -> Place:
+    return owner, getattr(function, "__name__", type(function).__name__)

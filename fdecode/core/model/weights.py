@@ -20,7 +20,7 @@ from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.mixing import mixing_layer
 from fdecode.core.model.skeleton import identity_of, outside_vmap, skeleton_of, tensors_among
 from fdecode.core.model.updates import Updates, checksum_of
-from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher
+from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher, place_of
 
 
 class WeightsVersion(NamedTuple):
@@ -142,8 +142,8 @@ class FunctionWeights:
     size = 0
 
     def __init__(self, function: object) -> None:
-        self.function, self.watcher = function, Watcher(None, {None: function})
-        self.identity = identity_of([function])
+        self.function, self.watcher = function, Watcher(None, {place_of(function): function})
+        self.identity = identity_of([getattr(function, "__self__", function)])
         self.latest = WeightsVersion(self.identity, settings=self.watcher.readings)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -170,12 +170,13 @@ class FunctionWeights:
 class _Survey:
     """All that needs a walk over the module. It is made anew when a layer or a parameter has been replaced."""
 
-    def __init__(self, module: nn.Module, *, spot_checks: bool) -> None:
+    def __init__(self, module: nn.Module, method: object, *, spot_checks: bool) -> None:
         self.layers, skeleton = Layers(module), list(skeleton_of(module))
         self.parameters, self.adapted = self.layers.parameters(), list(adapted_layers(self.layers.layers))
         self.identity = identity_of(skeleton if self.parameters else [module, *skeleton])
         self.updates = Updates(tensors_among(skeleton), spot_checks=spot_checks)
-        self.hooks, self.settings = steering.Hooks(self.layers), Watcher(self.layers, {}, self.layers.layers)
+        self.hooks = steering.Hooks(self.layers)
+        self.settings = Watcher(self.layers, {place_of(method): method} if method else {}, self.layers.layers)
         self.mixing: dict[Hashable, str | None] = {}  # the latest verdicts, since adapters are switched to and fro
         self.adapters: dict[str, tuple[str, Updates]] = {}
         for name in sorted({name for layer in self.adapted for name in layer.held}):
@@ -199,17 +200,17 @@ class _Survey:
 
 
 class LiveWeights:
-    """Those of a module, which may be trained or rebuilt at any time."""
+    """Those of a module, which may be trained or rebuilt at any time. `method` is called in place of its `forward`."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, method: object = None) -> None:
+        self.module, self.method = module, method
         self.size = sum(each.numel() * each.element_size() for each in map(outside_vmap, module.parameters()))
         # Sharding puts other tensors in the parameters' places around every call.
         self.is_sharded = is_sharded(module) or any(hasattr(each, "device_mesh") for each in module.parameters())
-        self.survey = _Survey(module, spot_checks=not self.is_sharded)
+        self.survey = _Survey(module, method, spot_checks=not self.is_sharded)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return LiveWeights, (self.module,)
+        return LiveWeights, (self.module, self.method)
 
     def version(self) -> WeightsVersion:
         survey = self.survey
@@ -217,7 +218,7 @@ class LiveWeights:
             return WeightsVersion(survey.identity, None, random=survey.settings.random_layer())
         layers = survey.layers
         if not layers.is_current() or not (self.is_sharded or are_same(layers.parameters(), survey.parameters)):
-            self.survey = survey = _Survey(self.module, spot_checks=not self.is_sharded)
+            self.survey = survey = _Survey(self.module, self.method, spot_checks=not self.is_sharded)
         return survey.version()
 
     def placement(self) -> Hashable:
@@ -246,5 +247,5 @@ def _both(outer: AbstractContextManager[object], inner: AbstractContextManager[o
 
 def weights_of(owner: object) -> Weights:
     """The weights of a module, of a module's method, or of any other callable."""
-    owner = uncompiled(getattr(owner, "__self__", owner))
-    return LiveWeights(owner) if isinstance(owner, nn.Module) else FunctionWeights(owner)
+    module, method = uncompiled(getattr(owner, "__self__", owner)), getattr(owner, "__func__", None)
+    return LiveWeights(module, method) if isinstance(module, nn.Module) else FunctionWeights(owner)

@@ -1,6 +1,7 @@
 """Nothing that was computed before a change to the model is used after it."""
 
 import copy
+import io
 import multiprocessing
 import os
 import pickle
@@ -12,6 +13,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from tqdm import tqdm
 from transformers.models.llama import modeling_llama
 
 import fdecode as fd
@@ -158,6 +160,47 @@ def test_a_function_around_a_module_follows_its_adapters_and_its_mode():
         assert_close(fd.forward(model, state).logits, module(torch.tensor([PROMPT])).logits[:, -1])
     module.train()
     with pytest.raises(fd.DecodeError, match="train mode"):
+        fd.forward(model, state)
+
+
+class Stepper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.scale, self.shift, self.served = nn.Embedding(10, 10), 1.0, 0.0, 0
+
+    def forward(self, ids):
+        return self.table(ids)
+
+    def step(self, ids, positions, mask, cache):
+        self.last = self(ids)
+        return self.last * getattr(self, "scale", 1), ids[:, -1:]
+
+
+@pytest.mark.parametrize("name", ["scale", "shift"])
+def test_what_only_a_method_or_a_hook_reads_of_a_layer_counts(name):
+    (module := Stepper()).register_forward_hook(lambda layer, inputs, output: output + layer.shift)
+    state = prefilled(model := fd.Model(module.step, vocab_size=10))
+    module.served, module.last = 1, None
+    assert fd.forward(model, state) is state
+    setattr(module, name, 2.0)
+    with pytest.raises(fd.DecodeError, match=f"{name}` has changed"):
+        fd.forward(model, state)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_function_may_hold_what_cannot_be_watched_and_its_modules_layers_count():
+    module, bar = nn.Sequential(nn.Embedding(10, 10)), tqdm(file=io.StringIO())
+    others = torch.jit.script(nn.Linear(2, 2)), nn.LazyLinear(2)
+
+    def fn(ids, positions, mask, cache):
+        bar.set_postfix(others=len(others))
+        return module(ids), ids[:, -1:]
+
+    state = prefilled(model := fd.Model(fn, vocab_size=10))
+    bar.update(5)
+    assert fd.forward(model, state) is state
+    module[0] = nn.Embedding(10, 10)
+    with pytest.raises(fd.DecodeError, match="module` has changed"):
         fd.forward(model, state)
 
 
