@@ -47,7 +47,8 @@ def _returns_something(code: CodeType) -> bool:
     harmless |= {("LOAD_FAST", name) for name in code.co_varnames[: code.co_argcount][-1:] if name not in assigned}
     only_keeps = code.co_name == "<lambda>" and not _KEEPING.isdisjoint(code.co_names)
     for before, step in pairwise(steps):
-        is_harmless = (before.opname, before.argval) in harmless or (only_keeps and "CALL" in before.opname)
+        returned = before.opname.removesuffix("_BORROW"), before.argval
+        is_harmless = returned in harmless or (only_keeps and "CALL" in before.opname)
         if step.opname == "RETURN_VALUE" and (step.is_jump_target or not is_harmless):  # a jump brings another value
             return True
     return False
@@ -63,12 +64,17 @@ def _writes_in_place(code: CodeType) -> bool:
     for before, step in pairwise(steps):
         if step.opname.startswith("STORE_FAST") and before.opname == "BINARY_OP" and before.argrepr.endswith("="):
             return True
-        if step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"):
-            # The variable that is written into is loaded where the assignment's target begins in the source.
-            variable = next(each for each in steps if _start_of(each) == _start_of(step))
-            if variable.opname not in ("LOAD_DEREF", "LOAD_GLOBAL") and variable.argval != "self":
-                return True
+        if step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR") and not _stores_outside(step, steps):
+            return True
     return False
+
+
+def _stores_outside(store: dis.Instruction, steps: list[dis.Instruction]) -> bool:
+    """Whether it writes into `self` or an outer variable. That is loaded where the target begins in the source."""
+    at = next(at for at, step in enumerate(steps) if _start_of(step) == _start_of(store))
+    if steps[at].opname in ("LOAD_ATTR", "STORE_ATTR") and isinstance(pair := steps[at - 1].argval, tuple):
+        return pair[-1] == "self"  # from Python 3.13 on, one instruction may load both the value and the variable
+    return steps[at].opname in ("LOAD_DEREF", "LOAD_GLOBAL") or steps[at].argval == "self"
 
 
 def _start_of(step: dis.Instruction) -> tuple[int | None, int | None] | None:

@@ -14,9 +14,9 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial
 from itertools import chain
-from operator import call, eq, is_
+from operator import eq
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ from fdecode.core.model.code import (
     names_read,
 )
 from fdecode.core.model.dropout import is_random_in_training
+from fdecode.core.model.holdings import Holder, Holdings
 from fdecode.core.model.layers import Layers
 from fdecode.core.model.serials import serial
 from fdecode.core.model.skeleton import identity_of, tensors_among
@@ -44,62 +45,22 @@ from fdecode.core.model.updates import Updates, is_plain
 Place: TypeAlias = tuple[Hashable, str]
 """The hook that holds a value, or None if the model itself does; and the way to it, such as `config.rope_theta`."""
 
-_Holder: TypeAlias = dict[Any, Any]  # a `__dict__`, or any dict that was found in one
+_Scalar: TypeAlias = bool | int | float | str | None
+_Sequence: TypeAlias = list | tuple | deque
 
 _DEEPEST, _MOST_ITEMS = 5, 256  # how far a walk goes into a value
 _SMALL, _LARGEST_ARRAY = 4096, 2**17  # a tensor and a NumPy array of so many values are known by all of them
-_SCALAR, _SEQUENCE = bool | int | float | str | None, list | tuple | deque
 
 # Attributes that bear on no logit, or that echo the shape of a weight.
 IDLE_SETTING = re.compile(
     r"training|use_cache|return_dict|output_(attentions|hidden_states|router_logits)|generate|generation_config"
     r"|(bos|eos|pad|decoder_start)_token_id|architectures|(torch_)?dtype|transformers_version|name_or_path|model_tags"
     r"|id2label|label2id|task_specific_params|tie_word_embeddings|(all_)?tied_weights_keys|initializer_range"
-    r"|(\w+_)?loss(_\w+)?|\w*gradient_checkpointing\w*|peft_config|warnings_issued|(in|out)_features|num_embeddings|embedding_dim"
-    r"|_hf_\w+|_old_forward|rope_deltas|\w*max_seq_len_cached"
+    r"|(\w+_)?loss(_\w+)?|\w*gradient_checkpointing\w*|peft_config|warnings_issued|(in|out)_features"
+    r"|num_embeddings|embedding_dim|_hf_\w+|_old_forward|rope_deltas|\w*max_seq_len_cached"
 )
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"forward"}
 _RESCALED = re.compile(r"(?!.*original_)\w*(inv_freq|attention_scaling)")  # a dynamic or long RoPE sets these
-
-
-class Holdings:
-    """Which object each of many places held. They are kept in flat lists, since a step finds the CPU's caches cold."""
-
-    def __init__(self) -> None:
-        self.dicts: list[_Holder] = []
-        self.keys: list[object] = []
-        self.entries: list[object] = []
-        self.instances: list[object] = []
-        self.classes: list[type] = []
-        self.getters: list[Callable[[], object]] = []
-        self.results: list[object] = []
-
-    def entry(self, holder: _Holder, key: object) -> object:
-        self.dicts.append(holder)
-        self.keys.append(key)
-        self.entries.append(holder.get(key))
-        return self.entries[-1]
-
-    def whole(self, holder: _Holder) -> None:
-        self.result(holder.__len__)
-        for key in holder:
-            self.entry(holder, key)
-
-    def class_of(self, instance: object) -> None:
-        self.instances.append(instance)
-        self.classes.append(type(instance))
-
-    def result(self, getter: Callable[[], object]) -> object:
-        self.getters.append(getter)
-        self.results.append(getter())
-        return self.results[-1]
-
-    def are_unchanged(self) -> bool:
-        now = chain(map(dict.get, self.dicts, self.keys), map(type, self.instances), map(call, self.getters))
-        try:
-            return all(map(is_, now, chain(self.entries, self.classes, self.results)))
-        except Exception:  # a user's container now holds what cannot be compared
-            return False
 
 
 class Walk:
@@ -119,7 +80,7 @@ class Walk:
         self.forwards: dict[type, object] = {}
         self.named = {"__call__", "__getitem__", "__getattr__"}
         self.unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)  # the visits that wait for each name
-        self.objects: dict[Place, _Holder] = {}  # the attributes of the user's own objects
+        self.objects: dict[Place, Holder] = {}  # the attributes of the user's own objects
 
     def finish(self) -> None:
         """Note which of the named attributes each object has, since code may ask `hasattr`."""
@@ -138,7 +99,7 @@ class Walk:
                 self._value(place, value, depth)
 
     def _value(self, place: Place, value: object, depth: int) -> None:
-        if isinstance(value, _SCALAR):
+        if isinstance(value, _Scalar):
             self.values[place] = value
         elif isinstance(value, Tensor):
             self.values[place] = self._reading_of([value])
@@ -153,15 +114,15 @@ class Walk:
                 self._inside(place, value, depth + 1)
 
     def _inside(self, place: Place, value: object, depth: int) -> None:
-        is_flat = isinstance(value, _SEQUENCE | set | frozenset) and _are_scalars(value)
+        is_flat = isinstance(value, _Sequence | set | frozenset) and _are_scalars(value)
         if (place[0], id(value)) in self.seen and not is_flat:
-            if isinstance(value, _SEQUENCE | dict):
+            if isinstance(value, _Sequence | dict):
                 del self.values[place]  # it counts where it was first found
             return
         self.seen[place[0], id(value)] = value
-        if isinstance(value, set | frozenset) or (isinstance(value, _SEQUENCE | dict) and len(value) > _MOST_ITEMS):
+        if isinstance(value, set | frozenset) or (isinstance(value, _Sequence | dict) and len(value) > _MOST_ITEMS):
             self._as_a_whole(place, value)
-        elif isinstance(value, _SEQUENCE):
+        elif isinstance(value, _Sequence):
             self._items(place, value, depth)
         elif isinstance(value, dict):
             self._entries(place, value, list(value), depth)
@@ -187,7 +148,7 @@ class Walk:
             self._named_attributes(owner, f"{name}.", value, depth)
 
     def _is_users(self, kind: type) -> bool:
-        """Or comes with their hook or layer, unlike a progress bar or a tokenizer."""
+        """Whether a class is the user's, or comes with their hook or layer, unlike a progress bar or a tokenizer."""
         return not library_of(kind) and installed_package_of(kind) in self.packages
 
     def _outside_module(self, place: Place, module: nn.Module, depth: int) -> None:
@@ -264,11 +225,11 @@ class Walk:
     def _as_a_whole(self, place: Place, items: Collection[object]) -> None:
         """A set, or a long list or dict, if it holds only plain values."""
         values = [*items, *items.values()] if isinstance(items, dict) else items
-        if all(isinstance(each, _SCALAR) or (type(each) is tuple and _are_scalars(each)) for each in values):
+        if all(isinstance(each, _Scalar) or (type(each) is tuple and _are_scalars(each)) for each in values):
             self.values[place] = frozenset(values if isinstance(items, set | frozenset) else enumerate(values))
             self.held.result(partial(eq, items, copy.copy(items)))
 
-    def _entries(self, place: Place, holder: _Holder, names: Collection[object], depth: int) -> None:
+    def _entries(self, place: Place, holder: Holder, names: Collection[object], depth: int) -> None:
         if (keys := (place[0], f"{place[1]}.keys()")) not in self.scratch:
             self.held.result(holder.__len__)
             self.values[keys] = frozenset(map(str, names))
@@ -304,7 +265,7 @@ class Walk:
         if place not in self.scratch:
             self.visit(place, self.held.result(getter), depth)
 
-    def _follow_entry(self, place: Place, holder: _Holder, key: object, depth: int) -> None:
+    def _follow_entry(self, place: Place, holder: Holder, key: object, depth: int) -> None:
         if place not in self.scratch:
             self.visit(place, self.held.entry(holder, key), depth)
 
@@ -330,7 +291,7 @@ def _own_names(value: object) -> Collection[str]:
 
 
 def _are_scalars(values: Iterable[object]) -> bool:
-    return all(isinstance(each, _SCALAR) for each in values)
+    return all(isinstance(each, _Scalar) for each in values)
 
 
 def _settings_of(owner: object) -> list[str]:
