@@ -172,8 +172,8 @@ class Stepper(nn.Module):
         return self.table(ids)
 
     def step(self, ids, positions, mask, cache):
-        self.last = self(ids)
-        return self.last * getattr(self, "scale", 1), ids[:, -1:]
+        self.last = logits = self(ids)
+        return logits * getattr(self, "scale", 1), ids[:, -1:]
 
 
 @pytest.mark.parametrize("name", ["scale", "shift"])
