@@ -12,6 +12,7 @@ _REASONS = {
     "it records no recurrent states, so a rewind or a chunk costs more": [
         rf"test_(a_draft_model_that_cannot_rewind_far|rejections_cost){_RECURRENT}",
         rf"test_(a_ragged_rewind_after|each_token_runs_once){_RECURRENT}",
+        r"test_steps_forks_and_turns.*jamba\]",
         rf"test_(max_tokens_serves_the_nearest|any_kind_of_cache_is_lent|copies_of_a_long_prompt){_RECURRENT}",
     ],
     "its GPT-J and its soft cap cannot be packed": [

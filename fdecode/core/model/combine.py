@@ -18,7 +18,7 @@ from fdecode.core.model.model import (
 )
 from fdecode.core.model.signature import Signature
 from fdecode.core.model.skeleton import identity_of
-from fdecode.core.model.weights import Weights, WeightsVersion
+from fdecode.core.model.weights import Weights, WeightsVersion, without_readings
 
 _RECORDING = frozenset({"output_hidden_states", "output_attentions"})
 _UNSHARED = frozenset({"adapter_names"})  # each model numbers its adapters in its own way
@@ -150,7 +150,7 @@ class _AllWeights:
         random = next((each.random for each in members if each.random), None)
         mixing = next((each.mixing for each in members if each.mixing), None)
         identity = f"{len(members)} combined"
-        return WeightsVersion(identity, adapters=adapters, random=random, mixing=mixing, members=members, rules=rules)
+        return without_readings(identity, adapters=adapters, random=random, mixing=mixing, members=members, rules=rules)
 
     def placement(self) -> Hashable:
         return tuple(each.placement() for each in self.members)

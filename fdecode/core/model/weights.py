@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -93,6 +93,11 @@ class WeightsVersion(NamedTuple):
             )
 
 
+def without_readings(identity: str, **fields: Any) -> WeightsVersion:
+    """A version that can be made in a compiled step, where torch 2.11 cannot trace these two as defaults."""
+    return WeightsVersion(identity, captured=NO_READINGS, settings=NO_READINGS, **fields)
+
+
 @runtime_checkable
 class Weights(Protocol):
     @property
@@ -151,7 +156,7 @@ class FunctionWeights:
 
     def version(self) -> WeightsVersion:
         if torch.compiler.is_compiling():
-            return WeightsVersion(self.identity, None)
+            return without_readings(self.identity, updates=None)
         settings, random = self.watcher.read(), self.watcher.random_layer()
         if settings is not self.latest.settings or random != self.latest.random:
             self.latest = WeightsVersion(self.identity, settings=settings, random=random)
@@ -215,7 +220,7 @@ class LiveWeights:
     def version(self) -> WeightsVersion:
         survey = self.survey
         if torch.compiler.is_compiling():
-            return WeightsVersion(survey.identity, None, random=survey.settings.random_layer())
+            return without_readings(survey.identity, updates=None, random=survey.settings.random_layer())
         layers = survey.layers
         if not layers.is_current() or not (self.is_sharded or are_same(layers.parameters(), survey.parameters)):
             self.survey = survey = _Survey(self.module, self.method, spot_checks=not self.is_sharded)
