@@ -16,7 +16,7 @@ from fdecode.core.cache.members import MemberCaches
 from fdecode.core.forward.activated import adapted_from
 from fdecode.core.forward.dense import as_logits
 from fdecode.core.model.model import Model
-from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.model.weights import WeightsVersion, without_readings
 from fdecode.core.state.record import only_inputs
 from fdecode.core.state.state import State
 
@@ -64,7 +64,7 @@ def with_members(model: Model, state: State, version: WeightsVersion, ran: Seque
         own = tuple(caches[index].version if index in caches else each for index, each in enumerate(version.members))
         kv, mask = MemberCaches(caches, length), last_columns(length, width)
         # torch 2.11 cannot compile `_replace`.
-        version = WeightsVersion(version.identity, adapters=version.adapters, members=own, rules=version.rules)
+        version = without_readings(version.identity, adapters=version.adapters, members=own, rules=version.rules)
         cache = Cache(kv, mask, length, pending, version, True, model.differentiable)
     return evolve(state, cache=cache, record=ran[0].record)
 
