@@ -34,6 +34,9 @@ def test_no_token_runs_twice_and_no_finished_row_runs():
         assert len(list(fd.run_continuous(partial(fd.greedy_step, family.model), [state], batch_size=2))) == 5
     assert sum(call["input_ids"].numel() for call in calls) == 5 * 2 + 20
     assert len(calls) < 20
+    with spies.hooked_on(family.module), spies.calls_to(family.module) as padded:  # whose rows can be counted
+        list(fd.run_continuous(partial(fd.greedy_step, family.model), [state], batch_size=2))
+    assert max(len(call["input_ids"]) for call in padded) == 2
 
 
 def test_memory_is_bounded_and_prompts_are_read_as_needed():

@@ -8,7 +8,7 @@ import transformers as hf
 
 import fdecode as fd
 from tests.support.families import EOS, TRANSFORMERS, WIDTH, assert_close, build, family
-from tests.support.spies import calls_to, token_counts, tokens_run
+from tests.support.spies import calls_to, hooked_on, token_counts, tokens_run
 from tests.support.toys import counter
 
 
@@ -61,6 +61,9 @@ def test_several_samples_come_from_one_run_of_the_prompt():
     assert ids[:, :2].tolist() == [[3, 4]] * 3 + [[5, 6]] * 3
     assert len(ids.unique(dim=0)) == 6
     assert torch.equal(ids, fd.generate(tiny.module, [[3, 4], [5, 6]], **arguments))
+    with hooked_on(tiny.module), calls_to(tiny.module) as padded:
+        fd.generate(tiny.module, [[3, 4], [5, 6]], **arguments)
+    assert [call["input_ids"].shape for call in padded[:2]] == [(2, 2), (6, 1)]
 
 
 def test_sampling_has_transformers_default_top_k():
