@@ -22,6 +22,7 @@ from fdecode.cli.prompts import Request, read_prompts, short_hash
 from fdecode.cli.ranks import Ranks
 from fdecode.cli.results import Results, result_of
 from fdecode.cli.terminal import error_line
+from fdecode.core.model.fingerprint import Fingerprint
 from fdecode.core.model.model import fingerprint
 from fdecode.core.model.places import IDLE_SETTING
 
@@ -59,9 +60,10 @@ def _batch(arguments: argparse.Namespace) -> int:
         raise fd.DecodeError(f"{arguments.prompts} holds no prompts.")
     with Ranks() as ranks:
         answerer = Answerer(load_model(arguments.model, arguments), arguments)
-        flags = _hash_of_flags(arguments, answerer.model)
+        weights = fingerprint(answerer.model)
+        flags = _hash_of_flags(arguments, weights)
         current = _hash_with_stored(flags, answerer)
-        config = _hashes_of_config(answerer)
+        config = _hashes_of_config(arguments.model, weights)
         job = short_hash(current + config + "".join(digests))
 
         def work(done: set[int], settings: str, keep: Callable[[Json], None]) -> None:
@@ -99,10 +101,9 @@ def _write_results(results: Results, total: int, work: Callable[..., None]) -> i
     return 1 if results.errors else 0
 
 
-def _hash_of_flags(arguments: argparse.Namespace, model: fd.Model) -> str:
+def _hash_of_flags(arguments: argparse.Namespace, weights: Fingerprint | None) -> str:
     """Of the flags and the weights, as the first results files have it. Unset flags are left out, so more can come."""
     flags = {name: value for name in _HASHED if (value := getattr(arguments, name)) is not None and value is not False}
-    weights = fingerprint(model)
     flags |= {"seed": arguments.seed or 0, "model": weights.whole if weights else arguments.model}
     flags |= {"max_new_tokens": arguments.max_new_tokens or DEFAULT_BUDGET, "num_beams": arguments.num_beams or 1}
     return short_hash(json.dumps(dict(sorted(flags.items()))))
@@ -118,10 +119,12 @@ def _hash_with_stored(flags: str, answerer: Answerer) -> str:
     return short_hash(json.dumps(parts, sort_keys=True))
 
 
-def _hashes_of_config(answerer: Answerer) -> str:
+def _hashes_of_config(name: str, weights: Fingerprint | None) -> str:
     """As it is stored, which a newer transformers leaves alone; and as it is loaded, which saving it again does."""
-    known = fingerprint(answerer.model)
-    forms = _deciding(answerer.loaded.config), known.settings if known else answerer.loaded.config
+    from fdecode.hf.load import stored_config
+
+    stored = stored_config(name)
+    forms = _deciding(stored), weights.settings if weights else stored
     return ".".join(short_hash(json.dumps(form, sort_keys=True)) for form in forms)
 
 

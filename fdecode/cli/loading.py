@@ -29,7 +29,6 @@ class Loaded:
     tokenizer: FastTokenizer
     stored: Mapping[str, object]  # options of `generate`
     eos: list[int]
-    config: Mapping[str, object]  # as the checkpoint has it
     adapter_scales: list[float]  # these bear on the results, but are not among the weights
     trained_positions: int | None  # a model with RoPE takes more, but not well
 
@@ -38,7 +37,7 @@ def load_model(name: str, arguments: argparse.Namespace) -> Loaded:
     if importlib.util.find_spec("transformers") is None:
         raise fd.DecodeError("The command line needs transformers. Install fdecode with its `hf` extra.")
     from fdecode.hf.generate.config import set_fields
-    from fdecode.hf.load import load, stored_config, trained_positions
+    from fdecode.hf.load import load, trained_positions
     from fdecode.hf.wrappers import generation_config_of
 
     device = arguments.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -51,7 +50,7 @@ def load_model(name: str, arguments: argparse.Namespace) -> Loaded:
     model = _tuned(module, device, arguments)
     own_eos = [tokenizer.eos_token_id] if tokenizer.eos_token_id in range(model.vocab_size) else []
     eos = list(dict.fromkeys(model.special_tokens.eos.tolist() + own_eos))
-    return Loaded(model, tokenizer, stored, eos, stored_config(name), scales, trained_positions(module))
+    return Loaded(model, tokenizer, stored, eos, scales, trained_positions(module))
 
 
 def _tuned(module: nn.Module, device: torch.device, arguments: argparse.Namespace) -> fd.Model:

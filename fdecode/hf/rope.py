@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from fdecode.core.base.locks import fork_safe_lock
+from fdecode.core.model.layers import is_rescaling
 from fdecode.core.model.model import Rescaling
 
 _lock = fork_safe_lock()
@@ -24,8 +25,7 @@ def rescaling_of(config: PreTrainedConfig, virtual_tokens: int) -> Rescaling | N
 
 
 def rescaling_layers(module: nn.Module) -> tuple[nn.Module, ...]:
-    kinds = ((layer, str(vars(layer).get("rope_type"))) for layer in module.modules())
-    return tuple(layer for layer, kind in kinds if "dynamic" in kind or "longrope" in kind)
+    return tuple(filter(is_rescaling, module.modules()))
 
 
 @contextmanager

@@ -84,7 +84,7 @@ class Worker:
             self.queue.running = list(map(self._with_loan, self.queue.running))
         batches = self.queue.take()
         own_calls = [batch for batch in batches if not batch.requests[0].runs_ahead]
-        batches = self._forward([batch for batch in batches if batch not in own_calls]) + own_calls
+        batches = self._forward([batch for batch in batches if batch.requests[0].runs_ahead]) + own_calls
         while batches:
             self._go_on(batches.pop(0))
 

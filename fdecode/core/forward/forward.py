@@ -65,7 +65,7 @@ def stamp(state: State, version: WeightsVersion) -> WeightsVersion | None:
 def without_stale_logits(state: State, version: WeightsVersion) -> State:
     """The state, without its logits unless the model would give the same now."""
     old = state.logits_version
-    if state.logits is None or old is None or (old.rules == version.rules and old.still_holds(version)):
+    if state.logits is None or old is None or old.gives_same_logits(version):
         return state
     return evolve(state, logits=None, logits_version=None, cache=state.cache and evolve(state.cache, pending=None))
 

@@ -62,8 +62,7 @@ def init(
         record: Any of "logprobs", "hidden_states" and "attentions".
         track: Functions by name, such as `entropy`. For each chosen token, `fn(logits, state)` gets the raw logits and
             the state before it, and returns a batch-first tensor or a named tuple of them, which `state.tracks` keeps.
-            With any, "logprobs" are recorded too.
-            Each is called once here, on logits of zero, for its shapes.
+            Each is called once here, on logits of zero, for its shapes. With any, "logprobs" are recorded too.
         **inputs: Whatever else the model takes: `inputs_embeds`, `token_type_ids`, `decoder_input_ids`,
             `decoder_attention_mask`, `input_features`, `pixel_values`, `encoder_outputs` and so on.
     """

@@ -36,5 +36,11 @@ class Layers:
         return self.has_compiled or any(map(contains, self.attributes, repeat(COMPILED)))
 
 
+def is_rescaling(layer: nn.Module) -> bool:
+    """Whether it is a dynamic or long RoPE, which sets its own frequencies in each call."""
+    kind = str(vars(layer).get("rope_type"))
+    return "dynamic" in kind or "longrope" in kind
+
+
 def are_same(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))

@@ -64,11 +64,14 @@ def _not_zero(weight: Shaped[Tensor, "..."] | None) -> Shaped[Tensor, "..."] | N
     return nn.Parameter((values / torch.atleast_2d(values).shape[-1] ** 0.5).to(weight), requires_grad=False)
 
 
+def is_on_several_ranks(module: nn.Module) -> bool:
+    """Whether its weights are sharded, or split for tensor parallelism."""
+    return is_sharded(module) or any(hasattr(each, "device_mesh") for each in module.parameters())
+
+
 def can_run_apart(module: nn.Module) -> bool:
     """Whether this process has all its weights at hand, so that a copy can run with no other rank and no hook."""
-    return not is_sharded(module) and not any(
-        each.is_meta or hasattr(each, "device_mesh") for each in module.parameters()
-    )
+    return not is_on_several_ranks(module) and not any(each.is_meta for each in module.parameters())
 
 
 def _check_bindable(module: nn.Module, own: Mapping[str, Shaped[Tensor, "..."]], params: Mapping[str, object]) -> None:

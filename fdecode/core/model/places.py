@@ -37,7 +37,7 @@ from fdecode.core.model.code import (
 )
 from fdecode.core.model.dropout import is_random_in_training
 from fdecode.core.model.holdings import Holder, Holdings
-from fdecode.core.model.layers import Layers
+from fdecode.core.model.layers import Layers, is_rescaling
 from fdecode.core.model.serials import serial
 from fdecode.core.model.skeleton import identity_of, tensors_among
 from fdecode.core.model.updates import Updates, is_plain
@@ -175,7 +175,7 @@ class Walk:
         is_usual = forward is None or (isinstance(forward, MethodType) and forward == kind.forward.__get__(layer))
         self.visit((owner, f"{prefix}forward"), self.forwards.get(kind) if is_usual else forward, depth)
 
-        rescales, buffers = re.search("dynamic|longrope", str(attributes.get("rope_type"))), registries(layer)[1]
+        rescales, buffers = is_rescaling(layer), registries(layer)[1]
         settings = _settings_of(layer) if extends_library(kind) else ()  # that code may read any of them
         for holder, names in ((attributes, settings), (buffers, list(buffers))):
             for name in names:

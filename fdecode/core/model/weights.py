@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.torch_internals import is_sharded, uncompiled
+from fdecode.core.base.torch_internals import uncompiled
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.model import steering
 from fdecode.core.model.adapted import adapted_layers
 from fdecode.core.model.code import library_of
 from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.mixing import mixing_layer
+from fdecode.core.model.params import is_on_several_ranks
 from fdecode.core.model.skeleton import identity_of, outside_vmap, skeleton_of, tensors_among
 from fdecode.core.model.updates import Updates, checksum_of
 from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher, place_of
@@ -72,6 +73,9 @@ class WeightsVersion(NamedTuple):
             return True
         same_members = all(map(WeightsVersion.still_holds, self.members, now.members))
         return same_members and not self.random and not self.lacks_hooks_of(now) and self.matches(now)
+
+    def gives_same_logits(self, now: WeightsVersion) -> bool:
+        return self.rules == now.rules and self.still_holds(now)
 
     def lacks_hooks_of(self, now: WeightsVersion) -> bool:
         """Whether a hook that could steer is new, or holds other values than it did."""
@@ -211,7 +215,7 @@ class LiveWeights:
         self.module, self.method = module, method
         self.size = sum(each.numel() * each.element_size() for each in map(outside_vmap, module.parameters()))
         # Sharding puts other tensors in the parameters' places around every call.
-        self.is_sharded = is_sharded(module) or any(hasattr(each, "device_mesh") for each in module.parameters())
+        self.is_sharded = is_on_several_ranks(module)
         self.survey = _Survey(module, method, spot_checks=not self.is_sharded)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -58,7 +58,7 @@ def concat_rows(states: Iterable[State]) -> State:
 
 def _agree(first: WeightsVersion | None, second: WeightsVersion | None) -> bool:
     """Whether one version can stand for what was computed under both."""
-    return first is None or second is None or (first.rules == second.rules and second.still_holds(first))
+    return first is None or second is None or second.gives_same_logits(first)
 
 
 def _ready_for_media(states: list[State]) -> list[State]:
