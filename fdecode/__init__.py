@@ -4,6 +4,7 @@ from fdecode.core.base import shape_checks as _shape_checks  # noqa: F401 (first
 
 # isort: split
 from fdecode import extend, testing
+from fdecode.api.explain import Explanation, explain
 from fdecode.api.generate.generate import generate
 from fdecode.api.generate.hook import custom_generate
 from fdecode.api.optimize import optimize, quantize, refresh
@@ -53,6 +54,7 @@ __version__ = "0.2.0"
 __all__ = [  # noqa: RUF022
     # Models
     "Model", "Signature", "SpecialTokens", "wrap", "optimize", "quantize", "refresh", "combine", "synced",
+    "explain", "Explanation",
     # States, and the functions over them
     "State", "Finish", "init", "forward", "forward_each", "forward_all", "append", "insert", "rewind",
     "select_rows", "concat_rows", "next_turn", "with_extras", "with_stop", "with_logits", "with_cache", "without_cache",

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import transformers
 
+import fdecode as fd
 from bench.gpu import laws, shapes, speed, stand_in, waits
 from bench.harness import Row, machine, table
-from fdecode.core.cache.varlen_trial import kernel_fault
 
 _TIMED = "Llama 3.2 1B"
 
@@ -32,14 +32,6 @@ def passes(name: str, check: Callable[[Any], object], module: Callable[[], Any])
 
 def show(rows: Iterable[Row]) -> None:
     print(f"\n{table(list(rows))}\n")
-
-
-def show_reader(module: Any) -> None:
-    config = module.config
-    fault = kernel_fault(
-        module.device, module.dtype, config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    )
-    print(f"\nThe cache is read by {'varlen_attn' if fault is None else f'SDPA, since varlen_attn failed: {fault}'}.")
 
 
 def main() -> None:
@@ -66,7 +58,7 @@ def main() -> None:
             for law, check in laws.checks(shape, steps=shape == _TIMED and dtype is torch.float32):
                 results.append(passes(f"{shape}, {str(dtype).removeprefix('torch.')}: {law}", check, module))
     module = cache(partial(build, _TIMED, dtype=torch.bfloat16, shallow=stands_in))
-    results.append(passes("the kernel's trial", show_reader, module))
+    results.append(passes("explaining", lambda each: print(f"\n{fd.explain(fd.wrap(each))}\n"), module))
     if device.type in ("cuda", stand_in.NAME):
         results.append(
             passes("counting waits", lambda each: show(waits.rows(each, shapes.prompts(2, 8, device))), module)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import dataclasses
 import hashlib
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import torch
 from torch import nn
 
 from fdecode.api.wrap import bound_to_copy, pretrained_in, wrap
+from fdecode.core.base.memory import return_to_system
 from fdecode.core.base.torch_internals import inference_mode
 from fdecode.core.base.tracing import with_grad
 from fdecode.core.model.fingerprint import Fingerprint
@@ -66,8 +65,7 @@ def into_snapshot(module: nn.Module, method: Method) -> Model:
     # Live weights would keep the memory of every parameter alive, to watch it.
     model = amend(model, weights=FixedWeights(model.weights.version(), model.weights.size, model.weights.placement()))
     tuned = build_snapshot(model, method, consume=True)
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it, and keeps what was freed
-        ctypes.CDLL(None).malloc_trim(0)
+    return_to_system(model.weight_bytes)
     return tuned
 
 
@@ -124,7 +122,7 @@ def _tuned(model: Model, module: nn.Module, method: Method, consume: bool) -> tu
     else:
         from fdecode.hf.tuning.snapshot import snapshot_pretrained
 
-        result = snapshot_pretrained(module, layout, kernels, method.findings, consume)
+        result = snapshot_pretrained(model.parts, layout, kernels, method.findings, consume)
     if isinstance(layout, Quantizing) and not layout.count:
         raise DecodeError("`quantize` found no plain `nn.Linear` or `Conv1D` layers without hooks in this model.")
     return result

@@ -21,7 +21,11 @@ LogitsFn: TypeAlias = Callable[..., PyTree]
 
 
 def wrap(
-    module: LogitsFn | Model, *, params: Mapping[str, Shaped[Tensor, "..."]] | None = None, differentiable: bool = False
+    module: LogitsFn | Model,
+    *,
+    params: Mapping[str, Shaped[Tensor, "..."]] | None = None,
+    differentiable: bool = False,
+    tokenwise_hooks: bool = False,
 ) -> Model:
     """A `Model` of a transformers model, or of any module or callable that maps ids to `[batch, length, vocab]` logits.
 
@@ -35,11 +39,17 @@ def wrap(
         module: The model. Its live weights are used.
         params: Tensors to use in place of some or all of them, keyed as in `named_parameters` or `named_buffers`.
         differentiable: Whether `init` and `forward` build an autograd graph. `token_logprobs` always does.
+        tokenwise_hooks: A promise that the module's hooks and replaced `forward`s treat each token alone, as adding a
+            steering vector does. Calls are then [packed](models.md#hooks), and they see all rows' tokens as one row.
     """
     if isinstance(module, Model):
-        if params is not None or differentiable:
-            raise DecodeError("`params` and `differentiable` apply to a module, and this is a `Model` already.")
+        if params is not None or differentiable or tokenwise_hooks:
+            raise DecodeError(
+                "`params`, `differentiable` and `tokenwise_hooks` apply to a module, and this is a `Model` already."
+            )
         return module
+    if not isinstance(tokenwise_hooks, bool):
+        raise DecodeError(f"`tokenwise_hooks` must be True or False, got {tokenwise_hooks!r:.60}.")
     if params is not None:
         module = with_params(module, params)
     if (inner := pretrained_in(module)) is None:
@@ -47,7 +57,7 @@ def wrap(
     from fdecode.hf.wrap import wrap_pretrained
 
     assert isinstance(module, nn.Module)
-    return amend(wrap_pretrained(module, inner), differentiable=differentiable)
+    return amend(wrap_pretrained(module, inner, tokenwise_hooks), differentiable=differentiable)
 
 
 def pretrained_in(module: object) -> Any:

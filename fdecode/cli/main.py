@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fdecode.cli import batch, chat, generate
+from fdecode.cli import batch, chat, explain, generate
 from fdecode.cli.options import check_values
 from fdecode.cli.terminal import OutputError, error_line
 from fdecode.core.base.errors import DecodeError
@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     generate.add_command(commands)
     chat.add_command(commands)
     batch.add_command(commands)
+    explain.add_command(commands)
     arguments = parser.parse_args(argv)
     usual, warnings.formatwarning = warnings.formatwarning, lambda message, *_: error_line(str(message), "warning")
     try:

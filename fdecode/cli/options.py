@@ -1,4 +1,4 @@
-"""The options that every command has: what to decode with, and how."""
+"""The options that the commands have in common: what to decode with, and how."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ SAMPLING: dict[str, tuple[Callable[[float], fd.Processor], type, str]] = {
 }
 
 
-def add_decoding_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("--model", default=DEFAULT_MODEL, help="a model or LoRA adapter: a hub name or a folder (default: %(default)s)")
     add("--device", type=_device, help="such as cpu, cuda:1 or mps (default: cuda if there is one)")
@@ -30,9 +30,10 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     add("--quantize", type=int, choices=(8, 4), metavar="BITS", help="round the weights to 8 or 4 bits")
     about = "say why, if the model cannot take the fast step; with --no-compile, never call a compiler"
     add("--compile", action=argparse.BooleanOptionalAction, help=about)
-    add("--ignore-stored", action="append", metavar="NAME", help="leave out this stored setting; may be repeated")
-    add("--ignore-stored-settings", action="store_true", help="take nothing but the eos from its generation config")
 
+
+def add_decoding_options(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
     add = (text := parser.add_argument_group("the text")).add_argument
     add("--system", metavar="TEXT", help="the system message, for chats that have none")
     about = "a variable for the chat template, such as enable_thinking=false; may be repeated"
@@ -53,6 +54,8 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=about)
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--repetition-penalty", type=float, metavar="X", help="above 1, tokens that have appeared are less likely")
+    add("--ignore-stored", action="append", metavar="NAME", help="leave out this stored setting; may be repeated")
+    add("--ignore-stored-settings", action="store_true", help="take nothing but the eos from its generation config")
     search = choosing.add_mutually_exclusive_group()
     search.add_argument("--draft", metavar="MODEL", help="go faster with a smaller model's guesses; same output")
     search.add_argument("--lookup", action="store_true", help="go faster by guessing from the prompt; same output")
@@ -63,7 +66,7 @@ def check_values(arguments: argparse.Namespace) -> None:
     """Refuse a number that is out of range before the model loads."""
     builders = {name: build for name, (build, _, _) in SAMPLING.items()} | {"repetition_penalty": fd.repetition_penalty}
     for name, build in builders.items():
-        if (value := getattr(arguments, name)) is not None:
+        if (value := getattr(arguments, name, None)) is not None:
             build(value)
 
 

@@ -5,10 +5,9 @@ from fdecode.core.base.rowwise import rowwise
 from fdecode.core.base.shapes import resize_mask, resize_token_type_ids
 from fdecode.core.forward.choices import score
 from fdecode.core.forward.each import forward_each
-from fdecode.core.forward.forward import forward
+from fdecode.core.forward.forward import forward, forward_all
 from fdecode.core.forward.scoring import prompt_logprobs, token_logprobs
 from fdecode.core.forward.synced import synced
-from fdecode.core.forward.together import forward_all
 from fdecode.core.inputs.init import init
 from fdecode.core.model.combine import combine
 from fdecode.core.model.model import Model

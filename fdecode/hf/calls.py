@@ -16,7 +16,7 @@ from transformers.utils.generic import ModelOutput
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import transforms
 from fdecode.core.base.transfers import fetch
-from fdecode.core.cache.attention import PackedAttention
+from fdecode.core.forward.packed.attention import PackedCache
 from fdecode.core.model.code import library_of
 from fdecode.core.model.model import Head, ModelInputs, NeedsMedia, Recorded
 from fdecode.core.public import DecodeError, Signature
@@ -69,7 +69,7 @@ class DecoderCall:
         module, opened, keyword, mask = self.module, None, self.signature.cache_keyword, attention_mask
         if would_misread(self.config, tokens, inputs):
             module = self._without_flash(inputs)
-        if isinstance(cache, PackedAttention):
+        if isinstance(packed := cache, PackedCache):
             if inputs.get("output_hidden_states"):
                 prepare_to_record(self.surveyor.latest)
             # Without a mask, transformers would look for packed rows itself.
@@ -83,11 +83,11 @@ class DecoderCall:
             if cache is not None and not any(kind.attends for kind in self.kinds):
                 mask = None  # a purely recurrent model takes the mask of the new tokens, where nothing is masked
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask} | inputs
-        if defer_head and self.decoder_path is not None and not inputs.keys() & {"adapter_names", "adapted_tokens"}:
-            head = deferred_head(module, self.decoder_path, self._logits, inputs, self.signature.media)
-            if head is not None:
-                return head, None, {}
+        if defer_head and (head := self._deferred_head(module, inputs)) is not None:
+            self._check_all_attended(packed)
+            return head, None, {}
         outputs = self.run(module, inputs, cache if opened is None else opened.cache, use_cache)
+        self._check_all_attended(packed)
         if opened is not None:
             # A wrapper that returns a cache of its own keeps more than ours holds, so whole rows must run.
             returned = outputs.get(keyword or "")
@@ -96,6 +96,26 @@ class DecoderCall:
             # The code behind a bare list of tensors may serve only one row, as RWKV's does.
             cache = None if isinstance(own, list) and len(tokens) > 1 else OpaqueCache(own)
         return outputs.logits, cache, self._recorded(outputs, inputs)
+
+    def _deferred_head(self, module: nn.Module, inputs: ModelInputs) -> Head | None:
+        """The layers around the decoder would run several times, which no hook on them may see."""
+        if self.decoder_path is None or inputs.keys() & {"adapter_names", "adapted_tokens"}:
+            return None
+        outside = (
+            each for each in self.surveyor.latest.additions() if not each.path.startswith(f"{self.decoder_path}.")
+        )
+        if not all(each.is_trainers() for each in outside):
+            return None
+        return deferred_head(module, self.decoder_path, self._logits, inputs, self.signature.media)
+
+    def _check_all_attended(self, cache: object) -> None:
+        """A layer that ran its own attention has let the rows of a packed call see each other."""
+        missed = len(self.kinds or ()) - len(cache.served) if isinstance(cache, PackedCache) else 0
+        if missed > 0 and any(each.forward is not None for each in self.surveyor.latest.additions()):
+            raise DecodeError(
+                f"{missed} of the model's layers did not attend through the packed cache. If a replaced `forward` "
+                "skips them or calls the original module, make it a hook, or wrap the module without `tokenwise_hooks`."
+            )
 
     def _without_flash(self, inputs: ModelInputs) -> nn.Module:
         if inputs.keys() & {"adapter_names", "adapted_tokens"} or (self.ddp is not None and torch.is_grad_enabled()):

@@ -17,6 +17,8 @@ from fdecode.core.model.model import Head, ModelInputs
 from fdecode.core.model.params import with_params
 from fdecode.hf.twin import Survey
 
+_PLAIN = (Tensor, nn.Parameter)
+
 
 def deferred_head(
     module: nn.Module,
@@ -40,7 +42,7 @@ def deferred_head(
     def logits_of(hidden: Float[Tensor, "n width"]) -> Shaped[Tensor, "n vocab"]:
         return run(replaying(lambda *_, **__: result_with(hidden[None])), without_media)[0]
 
-    replaying = _replacer(_as_it_is_now(module) if torch.is_grad_enabled() else module, decoder_path)
+    replaying = _replacer(_as_it_is_now(module, decoder_path) if torch.is_grad_enabled() else module, decoder_path)
     is_apart = run(_replacer(module, decoder_path)(decode), inputs).shape[:2] == (1, 1) and len(results) == 1
     hidden = getattr(results[0], "last_hidden_state", None) if is_apart else None
     return Head(hidden, logits_of) if hidden is not None and hidden.ndim == 3 else None
@@ -52,7 +54,8 @@ def _replacer(module: nn.Module, path: str) -> Callable[[Callable[..., ModelOutp
     return lambda forward: survey.twin(chosen, lambda _: {"forward": forward})
 
 
-def _as_it_is_now(module: nn.Module) -> nn.Module:
+def _as_it_is_now(module: nn.Module, decoder_path: str) -> nn.Module:
     """A copy for the backward pass, by when the module may have other parameters, or another adapter switched on."""
-    plain = {name: each for name, each in module.named_parameters() if type(each) in (Tensor, nn.Parameter)}
-    return with_params(module, {name: each.view_as(each) for name, each in plain.items()})
+    own = module.named_parameters(remove_duplicate=False)
+    outside = {each: name for name, each in own if not name.startswith(f"{decoder_path}.")}
+    return with_params(module, {name: each.view_as(each) for each, name in outside.items() if type(each) in _PLAIN})

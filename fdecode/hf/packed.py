@@ -10,8 +10,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
-from fdecode.core.cache.attention import PackedAttention, Scoring
-from fdecode.core.cache.pool import Rows
+from fdecode.core.cache.slots import Rows
+from fdecode.core.forward.packed.attention import PackedCache
+from fdecode.core.forward.packed.batch import Scoring
 from fdecode.core.model.code import names_in_forward
 from fdecode.hf.twin import Survey, shallow
 
@@ -24,15 +25,15 @@ class CausalMask(NamedTuple):
     window: int | None
 
 
-def packed_twin(survey: Survey, attention: PackedAttention) -> nn.Module:
-    """The module, with `attention` in place of its own."""
+def packed_twin(survey: Survey, cache: PackedCache) -> nn.Module:
+    """The module, with the attention of `cache` in place of its own."""
     by_config: dict[int, dict[str, object]] = {}
 
     def changes(layer: Any) -> dict[str, object]:
         if id(config := layer.config) not in by_config:
             by_config[id(config)] = {
                 "config": shallow(config, {"_attn_implementation_internal": _NAME}),
-                _NAME: (attention, config._attn_implementation == "eager"),
+                _NAME: (cache, config._attn_implementation == "eager"),
             }
         return by_config[id(config)]
 
@@ -96,9 +97,9 @@ def scoring_of(
 def _attention(
     layer: Any, query: Rows, key: Rows, value: Rows, attention_mask: object, **options: Any
 ) -> tuple[Float[Tensor, "1 tokens heads dim"], None]:
-    (attention, is_eager), scoring = vars(layer)[_NAME], scoring_of(query, attention_mask, **options)
+    (cache, is_eager), scoring = vars(layer)[_NAME], scoring_of(query, attention_mask, **options)
     scoring = scoring._replace(fused=False) if is_eager and torch.is_grad_enabled() else scoring
-    return attention.attend(layer.layer_idx, query.transpose(1, 2), key, value, scoring), None
+    return cache.attend(layer.layer_idx, query.transpose(1, 2), key, value, scoring), None
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -6,15 +6,17 @@ A twin is a shallow copy of some layers and of those that hold them. It is made 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, compress, repeat
+from itertools import chain, repeat
 from operator import contains
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
-from fdecode.core.base.torch_internals import hooks_in, registries
+from fdecode.core.base.torch_internals import HOOKS, PyTree, hooks_in, registries, uncompiled
 from fdecode.core.model.layers import Layers
-from fdecode.core.model.steering import is_idle
+from fdecode.core.model.params import with_params
+from fdecode.core.model.rebinding import is_trainers, rebind, rebound
+from fdecode.core.model.steering import Hook, is_idle
 
 T = TypeVar("T")
 
@@ -25,6 +27,21 @@ def shallow(original: T, changes: Mapping[str, object]) -> T:
     return copy
 
 
+class Addition(NamedTuple):
+    """A hook or a replaced `forward`, which can see how its layer is called."""
+
+    path: str
+    layer: nn.Module
+    forward: object  # None for a hook
+
+    def is_trainers(self) -> bool:
+        return self.forward is not None and is_trainers(self.forward, self.layer)
+
+    def __str__(self) -> str:
+        what = "a hook" if self.forward is None else "a replaced `forward`"
+        return f"{what} on {f'`{self.path}`' if self.path else 'the module itself'}"
+
+
 class Survey(Layers):
     """A module's layers as they were, and the ways to those that twins change."""
 
@@ -33,27 +50,47 @@ class Survey(Layers):
         self.kinds = tuple(map(type, self.layers))
         self.ways: dict[object, list[tuple[nn.Module, bool, dict[str, nn.Module]]]] = {}
 
-    def is_watched(self) -> bool:
-        """Whether a layer has a hook, a replaced `forward` or `torch.compile`."""
-        replaced = compress(self.attributes, map(contains, self.attributes, repeat("forward")))
-        if self.is_compiled() or not all(_is_tensor_parallel(each["forward"]) for each in replaced):
-            return True
-        kinds = list(chain.from_iterable(map(hooks_in, self.attributes)))
-        return not all(is_idle(hook) for hooks in compress(kinds, kinds) for hook in hooks.values())
+    def additions(self) -> list[Addition]:
+        """Those that its layers have now. Mostly there are none, which is quick to see."""
+        hooks = chain.from_iterable(map(hooks_in, self.attributes))
+        if not any(map(contains, self.attributes, repeat("forward"))) and not any(hooks):
+            return []
+        found = []
+        for path, layer, own in zip(self.paths, self.layers, self.attributes, strict=True):
+            if "forward" in own and not _is_tensor_parallel(own["forward"]):
+                found.append(Addition(path, layer, own["forward"]))
+            if any(kinds := hooks_in(own)) and not all(is_idle(hook) for kind in kinds for hook in kind.values()):
+                found.append(Addition(path, layer, None))
+        return found
 
     def twin(
         self, chosen: Callable[[nn.Module], bool], changes: Callable[[nn.Module], Mapping[str, object]]
     ) -> nn.Module:
         """The module, with `changes` to the attributes of the `chosen` layers. The choice is made once."""
+        twins: dict[int, nn.Module] = {}
+        replaced = []
+        for layer, is_chosen, children in self._ways_to(chosen):
+            old, own = vars(layer), dict(changes(layer)) if is_chosen else {}
+            if children:
+                own["_modules"] = registries(layer)[2] | {name: twins[id(child)] for name, child in children.items()}
+            if any(hooks_in(old)):
+                own |= {kind: {key: _given(layer, hook) for key, hook in old[kind].items()} for kind in HOOKS}
+            twins[id(layer)] = shallow(layer, own)
+            if "forward" in old and "forward" not in own:
+                replaced.append(twins[id(layer)])
+        rebind(replaced, twins)
+        return twins.get(id(self.layers[0]), self.layers[0])
+
+    def bypasses_twin(self, addition: Addition, chosen: Callable[[nn.Module], bool]) -> bool:
+        """Whether it is a `forward` that would call the original layer, in a way that cannot be redirected."""
+        _, layer, forward = addition
+        is_twinned = forward is not None and any(each is layer for each, *_ in self._ways_to(chosen))
+        return is_twinned and rebound(forward, {id(layer): nn.Module()}) is forward
+
+    def _ways_to(self, chosen: Callable[[nn.Module], bool]) -> list[tuple[nn.Module, bool, dict[str, nn.Module]]]:
         if chosen not in self.ways:
             self.ways[chosen] = list(_ways_to(self.layers[0], chosen))
-        twins: dict[nn.Module, nn.Module] = {}
-        for layer, is_chosen, children in self.ways[chosen]:
-            own = dict(changes(layer)) if is_chosen else {}
-            if children:
-                own["_modules"] = registries(layer)[2] | {name: twins[child] for name, child in children.items()}
-            twins[layer] = shallow(layer, own)
-        return twins.get(self.layers[0], self.layers[0])
+        return self.ways[chosen]
 
 
 class Surveyor:
@@ -62,14 +99,35 @@ class Surveyor:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.latest = module, Survey(module)
 
-    def is_watched(self) -> bool:
-        """Whether anyone could see how the module is called. This is asked before each call, and renews `latest`."""
+    def renewed(self) -> Survey:
+        """This is asked before each call."""
         if not self.latest.is_current():
             self.latest = Survey(self.module)
-        return self.latest.is_watched()
+        return self.latest
 
     def __reduce__(self) -> tuple[object, ...]:
         return Surveyor, (self.module,)
+
+
+def without_additions(module: nn.Module, *, keeps_trainers: bool = False) -> nn.Module:
+    """A copy in eval mode for a trial, which no hook or replaced `forward` of the user's may see."""
+    copy = with_params(uncompiled(module), {}).eval()
+    for addition in Survey(copy).additions():
+        own = vars(addition.layer)
+        if addition.forward is None:
+            own.update({kind: {key: hook for key, hook in own[kind].items() if is_idle(hook)} for kind in HOOKS})
+        elif "_hf_hook" not in own and not (keeps_trainers and addition.is_trainers()):  # that one fetches weights
+            del own["forward"]
+    return copy
+
+
+def _given(layer: nn.Module, hook: Hook) -> Hook:
+    """The hook for a twin. It is given the layer that it was put on, by which it may look things up."""
+
+    def on_twin(_: nn.Module, *arguments: PyTree) -> PyTree:
+        return hook(layer, *arguments)
+
+    return hook if is_idle(hook) else on_twin
 
 
 def _is_tensor_parallel(forward: object) -> bool:

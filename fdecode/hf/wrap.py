@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from fdecode.core.base.torch_internals import PyTree, uncompiled
 from fdecode.core.base.tracing import is_traced, with_grad
-from fdecode.core.model.model import Encoder, Freedom, ModelParts, amend, device_of
+from fdecode.core.model.model import Batching, Encoder, ModelParts, amend, device_of
 from fdecode.core.model.params import unwatched
 from fdecode.core.model.weights import weights_of
 from fdecode.core.public import DecodeError, Model, Signature, SpecialTokens
@@ -21,51 +21,37 @@ from fdecode.hf import structure
 from fdecode.hf.adapters import PeftAdapters, adapters_of, virtual_tokens
 from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
-from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
+from fdecode.hf.capability import FixedCapability, LiveCapability
 from fdecode.hf.rope import rescaling_layers, rescaling_of
 from fdecode.hf.trials import EmbedsTrial, broken_law, needs_a_trial
 from fdecode.hf.twin import Surveyor
 from fdecode.hf.wrappers import generation_config_of, inner_model, without_data_parallel
 
 
-def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFreedom | None = None) -> Model:
+def wrap_pretrained(
+    module: nn.Module, inner: PreTrainedModel, tokenwise_hooks: bool = False, known: FixedCapability | None = None
+) -> Model:
     """A `Model` that calls `module`, with the signature of `inner`: the transformers model that it is or wraps."""
-    structure.check_predicts_next_token(inner)
-    module, ddp = without_data_parallel(module)
-    adapters = adapters_of(cast(nn.Module, uncompiled(module)))
+    call = decoder_call(module, inner)
+    module, adapters, signature, kinds = call.module, call.adapters, call.signature, call.kinds
     config, decoder = inner.config.get_text_config(decoder=True), structure.decoder_of(inner)
-    kinds, positions = layer_kinds(inner), structure.positions_of(decoder, config)
-    signature = structure.signature_of(inner, positions, known_cache=kinds is not None)
-    if adapters is not None:
-        signature = dataclasses.replace(signature, inputs=signature.inputs | {"adapter_names"})
-    limit = positions.limit
-    if (virtual := virtual_tokens(module)) and inner.config.is_encoder_decoder:
-        raise DecodeError("PEFT's prompt learning is served only for decoder-only models. Use PEFT's own `generate`.")
-    if virtual or structure.cannot_be_cached(inner):
-        signature, limit = _without_cache(signature), limit and limit - virtual
+    limit, virtual = structure.positions_of(decoder, config).limit, virtual_tokens(module)
     embeddings = _embeddings(decoder) or inner.get_input_embeddings()
-    path = next((path for path, layer in module.named_modules() if layer is decoder and layer is not inner), None)
-    surveyor, has_encoder = Surveyor(module), inner.config.is_encoder_decoder
-    habits = structure.habits_of(inner)
-    live = getattr(decoder, "config", inner.config)  # `config` may be a copy, which would miss a change of attention
-    call = DecoderCall(
-        module, signature, kinds, has_encoder, habits, surveyor, live, path, adapters, ddp, rescaling_layers(inner)
-    )
-    freedom = known or FreedomOf(call, inner, partial(_trial, module))
+    capability = known or LiveCapability(call, inner, tokenwise_hooks, partial(_trial, module))
     # Trials belong here, and not in the first step.
-    is_packed = not is_traced() and with_grad(False, partial(freedom, False)) is Freedom.PACK
+    is_packed = not is_traced() and with_grad(False, partial(capability, False)).batching is Batching.PACKED
     model = Model(
         call,
         vocab_size=_vocab_size(inner, config),
         special_tokens=_special_tokens(generation_config_of(module)),
-        max_positions=limit,
+        max_positions=limit and limit - virtual,
         device=device_of(inner),
         signature=signature,
     )
     parts = ModelParts(
         module=module,
         embed=embeddings,
-        encoder=_encoder(inner, habits, adapters) if has_encoder else None,
+        encoder=_encoder(inner, call.habits, adapters) if call.is_encoder_decoder else None,
         locate=_locator(inner),
         placeholders=structure.placeholders_of(inner),
         adapters=adapters,
@@ -73,9 +59,29 @@ def wrap_pretrained(module: nn.Module, inner: PreTrainedModel, known: SnapshotFr
         rescaling=rescaling_of(config, virtual) or structure.hashing_of(inner),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
         check_embeds=EmbedsTrial.of(call, is_packed=is_packed),
-        freedom=freedom,
+        capability=capability,
+        tokenwise_hooks=tokenwise_hooks,
     )
     return amend(model, parts=parts, weights=weights_of(module))
+
+
+def decoder_call(module: nn.Module, inner: PreTrainedModel) -> DecoderCall:
+    structure.check_predicts_next_token(inner)
+    module, ddp = without_data_parallel(module)
+    adapters = adapters_of(cast(nn.Module, uncompiled(module)))
+    decoder, kinds, has_encoder = structure.decoder_of(inner), layer_kinds(inner), inner.config.is_encoder_decoder
+    positions = structure.positions_of(decoder, inner.config.get_text_config(decoder=True))
+    signature = structure.signature_of(inner, positions, known_cache=kinds is not None)
+    if adapters is not None:
+        signature = dataclasses.replace(signature, inputs=signature.inputs | {"adapter_names"})
+    if (virtual := virtual_tokens(module)) and has_encoder:
+        raise DecodeError("PEFT's prompt learning is served only for decoder-only models. Use PEFT's own `generate`.")
+    if virtual or structure.cannot_be_cached(inner):
+        signature = _without_cache(signature)
+    path = next((path for path, layer in module.named_modules() if layer is decoder and layer is not inner), None)
+    habits, surveyor, rescaling = structure.habits_of(inner), Surveyor(module), rescaling_layers(inner)
+    live = getattr(decoder, "config", inner.config)  # the text config may be a copy, which would miss a change
+    return DecoderCall(module, signature, kinds, has_encoder, habits, surveyor, live, path, adapters, ddp, rescaling)
 
 
 def _trial(module: nn.Module) -> str | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from fdecode import extend
 from fdecode.core import public as fd
 from fdecode.core.base.torch_internals import tree_map
-from fdecode.core.forward.splitting import CannotSplit
+from fdecode.core.forward.padded.chunks import CannotSplit
 from fdecode.core.state.state import logits_of
 from fdecode.steps.simple import sample_step
 from fdecode.testing.case import Case

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fdecode.core.base.torch_internals import own_forward_hooks
+from fdecode.core.model.rebinding import rebind
 from fdecode.tuning.layers.adapters import deep_copy, merged_lora, only_calls_its_base
 from fdecode.tuning.layers.linear import Layout, lay_out_linear
 from fdecode.tuning.layers.merged import merge
@@ -50,7 +51,10 @@ def snapshot(
                     replace(layer, part)
         for layer, replacement in _replacements(module, [partial(lay_out_linear, layout), *rules], replacements):
             replace(layer, replacement)
-    return deep_copy(module, replacements).eval().requires_grad_(False)
+    copy = deep_copy(module, replacements).eval().requires_grad_(False)
+    copies = dict(copy.named_modules())
+    rebind(copies.values(), {id(layer): copies[path] for path, layer in module.named_modules() if path in copies})
+    return copy
 
 
 def _replacements(

@@ -228,7 +228,6 @@ def test_positions_to_keep_are_on_no_device():
     torch.testing.assert_close(logits.cpu(), fd.forward(model, fd.without_cache(state)).logits.cpu())
 
 
-has_block_tables = pytest.mark.skipif(torch.__version__ < "2.12", reason="its `varlen_attn` takes no block table")
 SINKS = {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager", "sliding_window": 400}
 ATTENTIONS = {
     "plain": causal("llama", **WIDE),
@@ -237,31 +236,26 @@ ATTENTIONS = {
 }
 
 
-@has_block_tables
 @pytest.mark.parametrize("kind", ATTENTIONS)
 @pytest.mark.rotates(2)
-def test_half_precision_reads_the_pool_in_place_through_the_kernel(kind, monkeypatch):
-    module, calls, kernel = on(DEVICE, "llama", torch.float16, ATTENTIONS[kind])[0], [], varlen.varlen_attn
+def test_half_precision_reads_the_pool_through_the_kernel(kind, monkeypatch):
+    module, windows, kernel = on(DEVICE, "llama", torch.float16, ATTENTIONS[kind])[0], set(), varlen.varlen_attn
 
-    def spy(queries, keys, *arguments, **options):
-        calls.append((len(keys) - int(options["seqused_k"].sum()), options["window_size"]))
-        return kernel(queries, keys, *arguments, **options)
+    def spy(*arguments, **options):
+        windows.add(options["window_size"])
+        return kernel(*arguments, **options)
 
-    laws.check_long_forks(module, 300)
+    assert fd.explain(fd.wrap(module)).attention == "varlen_attn"
     monkeypatch.setattr(varlen, "varlen_attn", spy)
     laws.check_long_forks(module, 300)
-    assert {window for _, window in calls} == ({(99, 0)} if kind == "windowed" else {(-1, 0), (-1, -1)})
-    model, calls[:] = fd.wrap(module), []
-    other = fd.forward(model, fd.init(model, [[5] * 50], max_new_tokens=1))
-    rows = fd.init(model, [[3] * 40, [4] * 90, [6] * 10], max_new_tokens=24, eos_token_id=[])
-    fd.run(partial(fd.greedy_step, model), fd.with_cache(rows, other))
-    assert sum(other_slots > 0 for other_slots, _ in calls) >= 0.8 * len(calls)  # a gather has only the rows' own
+    assert windows == ({(99, 0)} if kind == "windowed" else {(-1, 0), (-1, -1)})
 
 
-@has_block_tables
 def test_a_kernel_that_is_wrong_is_not_used(monkeypatch):
     kernel = varlen.varlen_attn
     monkeypatch.setattr(
         varlen, "varlen_attn", lambda *given, **more: kernel(*given, **more | {"window_size": (-1, -1)})
     )
-    laws.check_long_forks(on(DEVICE, "llama", torch.float16, causal("llama", **WIDE | {"head_dim": 16}))[0], 100)
+    module, model, _ = on(DEVICE, "llama", torch.float16, causal("llama", **WIDE | {"head_dim": 16}))
+    laws.check_long_forks(module, 100)
+    assert fd.explain(model).attention.startswith("torch; not varlen_attn, since its trial failed")

@@ -71,7 +71,7 @@ def test_a_module_is_called_as_it_is_for_as_long_as_it_is_watched(way):
     layer = tiny.module.model.layers[1]
     assert is_packed(tiny)
     if way == "forward":
-        layer.mlp.forward = layer.mlp.forward
+        layer.mlp.forward = lambda hidden, old=layer.mlp.forward: old(hidden)
     elif way == "new layer":
         layer.mlp = nn.Sequential(layer.mlp)
     register = {

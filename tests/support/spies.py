@@ -42,9 +42,9 @@ def tokens_run(module):
             counts.append(ids.numel())
             return super().forward(ids, *others)
 
-    def run_on(program, pool, tokens, *others, run=Program._run_on):
-        counts.append(len(tokens.ids))
-        return run(program, pool, tokens, *others)
+    def run_on(program, batch, *others, run=Program._run_on):
+        counts.append(len(batch.ids))
+        return run(program, batch, *others)
 
     embedding.__class__ = Counting
     try:
@@ -90,15 +90,20 @@ class Memory(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        made = {leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
+        given, made = _dense_in((args, kwargs)), {leaf.untyped_storage() for leaf in _dense_in(result)}
         if made := made - {tensor.untyped_storage() for tensor in given}:
             self.storages |= made
             self.made_bytes += sum(storage.nbytes() for storage in made)
             self.peak_bytes = max(self.peak_bytes, self.live_bytes) if self.peaks else 0
         if any(name in func.name() for name in ("bmm", "matmul", "attention")):
             self.attention_reads += sum(tensor.numel() for tensor in given)
+        if "sampled_addmm" in func.name():  # it reads a key, and later a value, for each entry
+            self.attention_reads += 2 * args[0]._nnz() * args[1].shape[1]
         return result
+
+
+def _dense_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
 
 
 def cache_bytes(make_states):

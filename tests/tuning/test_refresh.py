@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fdecode as fd
-from fdecode.hf import freedom
+from fdecode.hf import capability
 from fdecode.tuning.step.recorder import Recorder
 from tests.support.families import LLAMA, assert_close, build, causal
 from tests.tuning.support import in_float32, with_fast_step
@@ -38,7 +38,7 @@ def has_lora(model):
 @pytest.fixture
 def forbid_slow_work(monkeypatch):
     def forbid():
-        for owner, name in ((subprocess, "run"), (Recorder, "__init__"), (freedom, "_passes_trial")):
+        for owner, name in ((subprocess, "run"), (Recorder, "__init__"), (capability, "_trial_refusal")):
             monkeypatch.setattr(owner, name, lambda *_, name=name, **__: pytest.fail(f"{name} was called"))
 
     return forbid

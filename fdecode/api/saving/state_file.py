@@ -15,8 +15,8 @@ from torch import Tensor
 from fdecode.api.saving.files import write_atomically
 from fdecode.api.saving.state_format import VERSIONS, Header, from_format, to_format, version_of, with_saved_tracks
 from fdecode.core.base.pytrees import Tensors
+from fdecode.core.forward.dispatch import in_grad_mode
 from fdecode.core.forward.encoder import encode
-from fdecode.core.forward.forward import in_grad_mode
 from fdecode.core.model.fingerprint import Fingerprint
 from fdecode.core.model.model import fingerprint
 from fdecode.core.public import DecodeError, Model, State, Stop, forward, init

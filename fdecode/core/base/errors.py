@@ -27,6 +27,10 @@ class DecodeError(ValueError):
         self.state: Any = state  # a `State`, which this layer cannot name
 
 
+class OutOfMemory(DecodeError, torch.OutOfMemoryError):
+    """The KV cache cannot grow. Code that catches torch's own error for that catches this too."""
+
+
 def check_count(name: str, value: object, least: int = 1) -> None:
     """Raise a `DecodeError` unless the argument `name` is an integer of at least `least`.
 

@@ -3,7 +3,9 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any, cast
 
 _locks = weakref.WeakSet()
 
@@ -16,6 +18,16 @@ def fork_safe_lock() -> AbstractContextManager[object]:
     """
     _locks.add(lock := threading.RLock())
     return lock
+
+
+def run_if_free(lock: AbstractContextManager[object], run: Callable[[], None]) -> None:
+    """Call `run` under the lock, unless any thread holds it. A finalizer may have interrupted its own thread's work."""
+    held = cast(Any, lock)
+    if not held._is_owned() and held.acquire(blocking=False):
+        try:
+            run()
+        finally:
+            held.release()
 
 
 def _free_all() -> None:

@@ -32,7 +32,8 @@ unwrap = _functorch.get_unwrapped
 update_count = operator.attrgetter("_version")  # of a tensor's in-place updates
 registries = operator.attrgetter("_parameters", "_buffers", "_modules")  # a module's own three dicts
 COMPILED = "_compiled_call_impl"  # the attribute that `module.compile()` sets
-hooks_in = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+hooks_in = operator.itemgetter(*HOOKS)
 own_forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")  # these two take a module's `vars`
 
 # Contexts with no Python in them, which an interrupt cannot leave half entered. There is no fallback. The second spares
@@ -77,6 +78,7 @@ class OperatorWatcher(_python_dispatch.TorchDispatchMode):
         torch._C._pop_torch_dispatch_stack(None)
 
 
+dispatch_modes = torch._C._len_torch_dispatch_stack  # how many watch this thread. There is no fallback
 to_copy, to_scalar = torch.ops.aten._to_copy, torch.ops.aten._local_scalar_dense  # what `.to` and `.item` run
 
 

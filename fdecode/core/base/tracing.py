@@ -37,6 +37,11 @@ def with_grad(allowed: bool, run: Callable[[], T]) -> T:
         raise
 
 
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 def is_readable(tensor: Shaped[Tensor, "..."]) -> bool:
     """Whether its values can be brought to the host, perhaps by waiting for the device."""
     if torch.compiler.is_compiling():

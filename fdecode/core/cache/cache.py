@@ -21,6 +21,8 @@ from fdecode.core.base.shapes import last_columns
 from fdecode.core.base.torch_internals import PyTree, tree_flatten, tree_map, tree_map_only, tree_unflatten
 from fdecode.core.base.tracing import on_host, with_grad
 from fdecode.core.base.transfers import fetch, is_known, mirrored, send
+from fdecode.core.cache.pool import Pool
+from fdecode.core.cache.tape import Tape
 from fdecode.core.model.weights import WeightsVersion
 
 UNLIMITED = sys.maxsize
@@ -65,9 +67,9 @@ class KVCache(ABC):
         """Rows of nothing but padding, which can join it."""
         return None
 
-    def is_pooled(self) -> bool:
-        """Whether any of it is a table, which `torch.compile` cannot read."""
-        return False
+    def stores(self) -> list[Pool | Tape]:
+        """Those that its tables point into. `torch.compile` can read none."""
+        return []
 
     def open(self) -> PyTree:
         """What the model's `fn` takes as its cache."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -14,8 +15,8 @@ from fdecode.core.base.torch_internals import AttributeKey, PyTree, register_pyt
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.base.transfers import fetch, send
 from fdecode.core.cache.cache import UNLIMITED, KVCache, crop_rows
-from fdecode.core.cache.layout import Table
-from fdecode.core.cache.pool import Block, Entries, Pool, Rows, pool_for
+from fdecode.core.cache.pool import Pool
+from fdecode.core.cache.slots import Block, Buffer, Rows, Table, Writes, right_aligned
 from fdecode.core.cache.tape import Tape
 
 Store: TypeAlias = Pool | Tape
@@ -33,10 +34,11 @@ class KeyValues(KVCache):
 
     _tensors: dict[int, Rows]  # in the plain form
 
-    def __init__(self, store: Store, table: Table) -> None:
+    def __init__(self, store: Store, table: Table, extends: KeyValues | None = None) -> None:
         self.store: Store | None = store
-        self.table = table
-        store.hold(self)
+        self.table = table  # a pool that shrinks replaces it
+        self.owns_room = extends is not None  # whether the array that it is a view of has spare columns for it
+        store.hold(self, extends)
 
     @staticmethod
     def plain(tensors: PyTree) -> KeyValues:
@@ -49,14 +51,32 @@ class KeyValues(KVCache):
         """Its plain form, which no later write will touch."""
         if self.store is None:
             return self._tensors
-        copies = {index: self.store.copy_of(index, self.table.ravel()) for index in self.store.indices()}
-        return {index: entries.unflatten(1, self.table.shape).transpose(0, 1) for index, entries in copies.items()}
+        with self.store.lock:
+            block = Block(self.table)
+            return {index: block.gather(buffer) for index, buffer in sorted(self.store.buffers.items())}
+
+    def _with_table(self, change: Callable[[Table], Table]) -> KeyValues:
+        assert self.store is not None
+        with self.store.lock:
+            return KeyValues(self.store, change(self.table))
+
+    def extended(self, columns: Table) -> KeyValues:
+        """With further columns. The first to extend a table takes its spare room, so a decode step copies no table."""
+        assert self.store is not None
+        with self.store.lock:
+            (rows, width), end = self.table.shape, self.table.shape[1] + columns.shape[1]
+            room, self.owns_room = self.table.base if self.owns_room else None, False
+            if room is None or room.shape[1] < end:
+                room = np.empty((rows, end + end // 8 + 16), np.int64)
+                room[:, :width] = self.table
+            room[:, width:end] = columns
+            return KeyValues(self.store, room[:, :end], extends=self)
 
     def is_table(self) -> bool:
         return self.store is not None
 
-    def is_pooled(self) -> bool:
-        return self.store is not None
+    def stores(self) -> list[Store]:
+        return [] if self.store is None else [self.store]
 
     def max_rewind(self, width: int) -> int:
         return UNLIMITED
@@ -64,20 +84,18 @@ class KeyValues(KVCache):
     def select(self, rows: Int[Tensor, "rows"]) -> KeyValues:
         if self.store is None or is_traced():
             return KeyValues.plain({index: each[send(rows, each.device)] for index, each in self.tensors().items()})
-        return KeyValues(self.store, self.table[fetch(rows).numpy()])
+        return self._with_table(lambda table: table[fetch(rows).numpy()])
 
     def only(self, kept: Bool[Tensor, "batch width"]) -> KeyValues:
-        assert self.store is not None
-        return KeyValues(self.store, self.table[:, self.table.shape[1] - kept.shape[1] :] * kept.cpu().numpy())
+        return self._with_table(lambda table: table[:, table.shape[1] - kept.shape[1] :] * kept.cpu().numpy())
 
     def crop(self, back: list[int], width: int, new_width: int) -> KeyValues:
         if self.store is None:
             return KeyValues.plain(
                 {index: crop_rows(each, back, new_width, 2) for index, each in self._tensors.items()}
             )
-        ends = [width - dropped for dropped in back]
-        rows = [row[max(0, end - new_width) : end] for row, end in zip(self.table, ends, strict=True)]
-        return KeyValues(self.store, right_aligned(rows, new_width))
+        spans = [slice(max(0, width - dropped - new_width), width - dropped) for dropped in back]
+        return self._with_table(lambda table: right_aligned(list(map(operator.getitem, table, spans)), new_width))
 
     def blank(self, rows: int, width: int) -> KeyValues:
         if self.store is not None:
@@ -94,44 +112,34 @@ class KeyValues(KVCache):
                 tensors = [part.tensors() for part in parts]
                 return KeyValues.plain({index: torch.cat([each[index] for each in tensors]) for index in tensors[0]})
             parts = in_one_store(parts)[1]
-        assert parts[0].store is not None
-        return KeyValues(parts[0].store, np.concatenate([part.table for part in parts]))
+        return parts[0]._with_table(lambda _: np.concatenate([part.table for part in parts]))
 
     def __reduce__(self) -> tuple[object, ...]:
         if self.store is None:
             return KeyValues.plain, ({index: each.clone() for index, each in self._tensors.items()},)
-        entries, (table,) = _compact([self])
-        return _restored, (entries, table)
+        buffers, (table,) = _compact([self])
+        return _restored, (buffers, table)
 
 
-def right_aligned(rows: Sequence[Int[np.ndarray, "_"]], width: int) -> Table:
-    table = np.zeros((len(rows), width), np.int64)
-    for into, row in zip(table, rows, strict=True):
-        into[width - len(row) :] = row
-    return table
-
-
-def in_one_store(parts: Sequence[KeyValues], weights: Hashable = None) -> tuple[Store, list[KeyValues]]:
+def in_one_store(parts: Sequence[KeyValues], default: Callable[[], Pool] = Pool) -> tuple[Store, list[KeyValues]]:
     """A store that the next call may add to, and the parts with their tokens in it.
 
-    That is the largest of their pools, or else that of the `weights`. Under autograd it is a new tape.
+    That is the largest of their pools, or else the `default`. Under autograd it is a new tape.
     """
-    by_store: dict[int, list[KeyValues]] = {}
+    pools = [part.store for part in parts if isinstance(part.store, Pool)]
+    largest = max(pools, key=lambda pool: pool.allocator.capacity, default=None)
+    store = Tape() if torch.is_grad_enabled() else largest or default()
+    strangers: dict[object, list[KeyValues]] = {}
     for part in parts:
-        by_store.setdefault(id(part.store or part), []).append(part)
-    store: Store = Tape({})
-    if not torch.is_grad_enabled():
-        pools = [part.store for part in parts if isinstance(part.store, Pool)]
-        largest = max(pools, key=lambda pool: len(pool.layout.token_in), default=None)
-        store = largest or (Pool() if weights is None else pool_for(weights))
-    moved: dict[int, KeyValues] = {}
-    for group in by_store.values():
-        if group[0].store is not store:
-            moved |= zip(map(id, group), _copied_to(store, *_compact(group)), strict=True)
-    return store, [moved.get(id(part), part) for part in parts]
+        if part.store is not store:
+            strangers.setdefault(part.store or part, []).append(part)
+    moved: dict[KeyValues, KeyValues] = {}
+    for group in strangers.values():
+        moved |= zip(group, _copied_to(store, *_compact(group)), strict=True)
+    return store, [moved.get(part, part) for part in parts]
 
 
-def _compact(parts: Sequence[KeyValues]) -> tuple[dict[int, Entries], list[Table]]:
+def _compact(parts: Sequence[KeyValues]) -> tuple[dict[int, Buffer], list[Table]]:
     """The tokens of parts with one store, each once, and their tables, numbered from 1 in that order."""
     store = parts[0].store
     if store is None:
@@ -139,26 +147,25 @@ def _compact(parts: Sequence[KeyValues]) -> tuple[dict[int, Entries], list[Table
         rows, _, width, _ = next(iter(tensors.values())).shape
         table = 1 + np.arange(rows * width).reshape(rows, width)
         return {index: each.transpose(0, 1).flatten(1, 2) for index, each in tensors.items()}, [table] * len(parts)
-    tokens = np.unique(np.concatenate([[0], *(part.table.ravel() for part in parts)]))
-    entries = {index: store.copy_of(index, tokens[1:]) for index in store.indices()}
-    return entries, [np.searchsorted(tokens, part.table) for part in parts]
-
-
-def _copied_to(store: Store, entries: dict[int, Entries], tables: Sequence[Table]) -> list[KeyValues]:
     with store.lock:
-        tokens = store.new_numbers(max(int(table.max(initial=0)) for table in tables))
-        parts = [KeyValues(store, np.append(0, tokens)[table]) for table in tables]
-        store.place(tokens, [tokens[None]] if len(tokens) else [], 0)
-    block = Block(tokens[None])
-    for index, each in entries.items():
-        store.write(index, block, each[None])
-    store.vouch_for(block, [each[None] for each in entries.values()])
-    return parts
+        slots = np.unique(np.concatenate([[0], *(part.table.ravel() for part in parts)]))
+        block = Block(slots[None, 1:])
+        buffers = {index: block.gather(buffer)[0] for index, buffer in store.buffers.items()}
+        return buffers, [np.searchsorted(slots, part.table) for part in parts]
 
 
-def _restored(entries: dict[int, Entries], table: Table) -> KeyValues:
+def _copied_to(store: Store, buffers: dict[int, Buffer], tables: Sequence[Table]) -> list[KeyValues]:
+    lease = store.lease()
+    slots = lease.claim(max(int(table.max(initial=0)) for table in tables), lambda: 0)
+    writes = Writes(slots)
+    for index, buffer in buffers.items():
+        store.write(index, writes, buffer)
+    return [KeyValues(store, np.append(0, slots)[table]) for table in tables]
+
+
+def _restored(buffers: dict[int, Buffer], table: Table) -> KeyValues:
     with torch.no_grad():
-        return _copied_to(Pool(), entries, [table])[0]
+        return _copied_to(Pool(), buffers, [table])[0]
 
 
 def _children(node: KeyValues) -> list[PyTree]:

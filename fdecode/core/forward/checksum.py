@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from fdecode.core.forward.packed import autocast_type
+from fdecode.core.base.tracing import autocast_type
 from fdecode.core.model.model import Model, check_model
 
 
@@ -20,4 +20,4 @@ def weights_checksum(model: Model) -> Hashable | None:
     """
     check_model(model)
     version, values = model.weights.version(), model.weights.checksum()
-    return None if values is None else (version, values, autocast_type(model))
+    return None if values is None else (version, values, autocast_type(model.device))

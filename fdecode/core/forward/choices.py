@@ -12,9 +12,10 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.forward.capability import capability_of
 from fdecode.core.forward.each import forward_each
-from fdecode.core.forward.forward import check_pair, forward, freedom_of, without_stale_logits
-from fdecode.core.model.model import Freedom, Model, leaves_of
+from fdecode.core.forward.forward import check_pair, forward, without_stale_logits
+from fdecode.core.model.model import Batching, Model, leaves_of
 from fdecode.core.ops.append import append
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.state.record import only_inputs
@@ -118,7 +119,7 @@ def _sums(model: Model, state: State, choices: _Choices) -> Float[Tensor, "choic
     """Many or long choices run in parts, where that costs nothing. Sorted, those that begin alike stay together."""
     rows, _, tokens, mask = choices
     sums = logits_of(state).log_softmax(-1)[rows, tokens[:, 0]].where(mask[:, 0], 0)
-    held = _HELD if all(freedom_of(each) >= Freedom.CHUNKS for each in leaves_of(model)) else UNLIMITED
+    held = _HELD if all(capability_of(each).batching >= Batching.CHUNKS for each in leaves_of(model)) else UNLIMITED
     keys = torch.cat([rows[:, None], tokens], dim=1).tolist()
     longer = sorted((mask.sum(1) > 1).nonzero()[:, 0].tolist(), key=keys.__getitem__)
     for first in range(0, len(longer), held):

@@ -9,7 +9,8 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced, on_host
 from fdecode.core.base.transfers import fetch, mirrored
 from fdecode.core.forward.activated import adapted_from
-from fdecode.core.forward.forward import check_pair, forward, in_grad_mode, run_with_cache, stamp, without_stale_logits
+from fdecode.core.forward.dispatch import run_model
+from fdecode.core.forward.forward import check_pair, forward, stamp, without_stale_logits
 from fdecode.core.forward.rescaled import scales_at
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
@@ -98,7 +99,8 @@ def _logits_after(
     first, known = states[0], lengths if is_traced() else fetch(lengths)
     last = evolve(states[-1], finish_reason=first.finish_reason)  # a row that ends on the way needs logits until then
     wanted = known - 1 if first.logits is None or reruns_first else (known - 1).maximum(known[:, :1])
-    logits, ran = in_grad_mode(model, lambda: run_with_cache(model, last, version, mirrored(wanted, first.device)))
+    ((logits, ran),) = run_model(model, [last], version, mirrored(wanted, first.device))
+    assert logits is not None
     if first.logits is not None:
         logits = logits.where((lengths > lengths[:, :1])[..., None], first.logits[:, None])
     return logits, ran

@@ -14,7 +14,7 @@ from fdecode.core.base.tracing import on_host
 from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.members import MemberCaches
 from fdecode.core.forward.activated import adapted_from
-from fdecode.core.forward.dense import as_logits
+from fdecode.core.forward.model_inputs import as_logits
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion, without_readings
 from fdecode.core.state.record import only_inputs

@@ -1,5 +1,6 @@
-"""Build any model's inputs for one call, from its `Signature`."""
+"""The inputs that any model takes for each token, by its `Signature`, and its logits as a state holds them."""
 
+import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
@@ -7,33 +8,9 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.shapes import resize_token_type_ids, take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_readable
-from fdecode.core.forward.activated import adapted_from
-from fdecode.core.forward.plan import CallPlan
 from fdecode.core.model.model import Model, ModelInputs
-from fdecode.core.state.embeds import embeds_at, has_appended_embeds
-from fdecode.core.state.media import joined_inputs, masks_at
-from fdecode.core.state.record import output_flags
+from fdecode.core.state.embeds import embeds_at
 from fdecode.core.state.state import State
-
-
-def build_inputs(model: Model, state: State, plan: CallPlan) -> tuple[tuple[PyTree, ...], ModelInputs]:
-    """The four positional arguments of `model.fn`, and its other inputs."""
-    prompt, is_prefill = state.prompt, plan.kv is None
-    context = dict(prompt.options, **prompt.inputs)
-    if prompt.encoder is not None:
-        context["encoder_outputs"] = prompt.encoder.outputs
-        context["encoder_attention_mask"] = prompt.encoder.inputs.get("attention_mask")
-    inputs = context | token_inputs(model, state, plan.index, plan.ids, is_prefill)
-    if "inputs_embeds" in inputs and model.parts.check_embeds is not None and has_appended_embeds(state):
-        model.parts.check_embeds(model, context)
-    if state.record.kinds:
-        inputs |= output_flags(state.record.kinds)
-    if prompt.media:
-        inputs |= masks_at(prompt.media, plan.index) | (joined_inputs(prompt.media) if is_prefill else {})
-    if (starts := adapted_from(model, state)) is not None:
-        inputs["adapted_tokens"] = (plan.index[:, -1] + 1 - starts).clamp(0, plan.index.shape[1])
-    sequence, cache = sequence_arguments(inputs), None if plan.kv is None else plan.kv.open()
-    return (*sequence, plan.mask if "attention_mask" in model.signature.inputs else None, cache), inputs
 
 
 def token_inputs(
@@ -64,6 +41,13 @@ def sequence_arguments(inputs: ModelInputs) -> tuple[PyTree, PyTree]:
     if positions is not None and positions.ndim > 2:
         positions = positions.movedim(2, 0)
     return inputs.pop("input_ids", None), positions
+
+
+def as_logits(model: Model, scores: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """On the model's device, and at least float32."""
+    if scores.dtype is torch.float32 and scores.device == model.device:
+        return scores
+    return scores.to(model.device, torch.promote_types(scores.dtype, torch.float32))
 
 
 def _input_ids(model: Model, state: State, index: Int[Tensor, "batch query"]) -> Int[Tensor, "batch query"]:

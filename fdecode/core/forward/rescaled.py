@@ -7,15 +7,15 @@ its frequencies. Only rows of one scale share a call, and a cache that was compu
 from collections.abc import Callable, Iterator
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_readable, require_values
-from fdecode.core.forward.apart import Run, run_apart
+from fdecode.core.forward.rows import run_apart
 from fdecode.core.model.model import Model, leaves_of
 from fdecode.core.state.host import host_copy
-from fdecode.core.state.state import State
+from fdecode.core.state.state import Result, State
 
 
 def scales_at(model: Model, state: State, length: Int[Tensor, "batch n"]) -> Int[Tensor, "batch n"] | None:
@@ -41,9 +41,14 @@ def is_rescaled(model: Model, state: State) -> bool:
 
 
 def run_by_scale(
-    runner: Callable[[int], Run], model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | None
-) -> tuple[Float[Tensor, "batch _ vocab"], State]:
-    """Run the rows of each scale together, by `runner(scale)`."""
+    run: Callable[[State, Int[Tensor, "_ _"] | None, bool], Result],
+    model: Model,
+    state: State,
+    wanted: Int[Tensor, "batch wanted"] | None,
+) -> Result:
+    """Run the rows of each scale together. `run` is also told whether their scale is above 0."""
+    if not is_rescaled(model, state):
+        return run(state, wanted, False)
     require_values(state.new_length, "A RoPE that is rescaled for long rows")
     found = scales_at(model, state, state.length[:, None])
     scales = torch.zeros_like(state.length) if found is None else found[:, 0]
@@ -51,12 +56,14 @@ def run_by_scale(
     for row, scale in enumerate(scales.tolist()):
         groups.setdefault(scale, []).append(row)
     if len(groups) > 1:
-        return run_apart(lambda *rows: run_by_scale(runner, model, *rows), state, list(groups.values()), wanted)
+        return run_apart(lambda *rows: run_by_scale(run, model, *rows), state, list(groups.values()), wanted)
     (scale,) = groups
     if (cache := state.cache) is not None and not (is_good := cache.scales() == scale).all():
         state = evolve(state, cache=cache.forget_after(state.length * is_good) if is_good.any() else None)
-    logits, state = runner(scale)(state, wanted)
-    return logits, evolve(state, cache=state.cache and evolve(state.cache, rope_scale=scales if scale else None))
+    logits, state = run(state, wanted, scale > 0)
+    return Result(
+        logits, evolve(state, cache=state.cache and evolve(state.cache, rope_scale=scales if scale else None))
+    )
 
 
 def tokens_by_scale(

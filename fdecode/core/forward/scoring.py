@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -11,31 +10,21 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fdecode.core.base.convert import check_vocabulary
-from fdecode.core.base.counts import note_call
 from fdecode.core.base.pytrees import evolve, take_rows, tensors_in
 from fdecode.core.base.tracing import is_traced
-from fdecode.core.cache.pool import Pool
-from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.activated import scoring_passes
-from fdecode.core.forward.apart import needs_several_calls
-from fdecode.core.forward.dense import as_logits, call_model, run_dense
+from fdecode.core.forward.capability import capability_of, check_traceable, is_packed
 from fdecode.core.forward.encoder import encode, ensure_encoded
-from fdecode.core.forward.fast_step import fast_step_for
-from fdecode.core.forward.forward import check_traceable, freedom_of
 from fdecode.core.forward.members import combined_logits, members_of
-from fdecode.core.forward.model_inputs import build_inputs
-from fdecode.core.forward.packed import is_packable
-from fdecode.core.forward.packed_calls import Chunk, PackedCalls
-from fdecode.core.forward.packing import job_for, pack
-from fdecode.core.forward.plan import plan_prefill
+from fdecode.core.forward.model_inputs import as_logits
+from fdecode.core.forward.packed import call as packed
+from fdecode.core.forward.padded import call as padded
 from fdecode.core.forward.rescaled import scales_at, tokens_by_scale
-from fdecode.core.model.model import Freedom, Head, Model, check_model
-from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.model.model import Batching, Model, check_model
 from fdecode.core.ops.read import last_tokens
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.ops.turns import first_tokens
-from fdecode.core.state.host import host_copy
 from fdecode.core.state.record import only_inputs
 from fdecode.core.state.state import State, check_runnable, limits_of
 
@@ -163,52 +152,9 @@ def _uncached_logits(
         return lambda places: combined_logits(model, [logits_at(places) for logits_at in members])
     encoder = state.prompt.encoder
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
-    freedom = freedom_of(model, keeps_cache=False)
-    if freedom is Freedom.PACK and is_packable(state):
-        head, rows = _packed_pass(model, state, wanted, ends)
+    if is_packed(capability := capability_of(model, keeps_cache=False), state):
+        head, rows = packed.run_to_head(model, state, wanted, ends.tolist())
     else:
-        head, rows = _dense_pass(model, state, wanted, version, defers_head=freedom > Freedom.NONE)
+        head, rows = padded.run_to_head(model, state, version, wanted, defers_head=capability.batching > Batching.WHOLE)
     hidden, rows = head.hidden.flatten(0, 1), rows.flatten()
     return lambda places: as_logits(model, head.logits_of(hidden[rows[places].to(hidden.device)]))
-
-
-def _dense_pass(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], version: WeightsVersion, *, defers_head: bool
-) -> tuple[Head, Int[Tensor, "batch wanted"]]:
-    """The pass, and where in its flattened result each wanted token is."""
-    if needs_several_calls(model, state):
-        logits = run_dense(model, state, version, wanted)[0]
-    else:
-        # With padding on the right no query is fully masked, which could put NaN into a gradient.
-        plan = plan_prefill(model, state, left_padding=False)
-        flags = {"use_cache": False} if "use_cache" in model.signature else {}
-        if defers_head:
-            arguments, inputs = build_inputs(model, state, plan)
-            note_call(plan.index.numel())
-            with model.weights.watching():
-                head = _as_head(model.fn(*arguments, **inputs, **flags, defer_head=True)[0])
-            ends = head.hidden.shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
-            starts = ends - plan.mask.shape[1]  # counted from the end, since an adapter may put tokens first
-            return head, starts + wanted
-        logits = call_model(model, state, plan, wanted, **flags)[0]
-    return _as_head(logits), torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
-
-
-def _packed_pass(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: Int[Tensor, "batch"]
-) -> tuple[Head, Int[Tensor, "batch wanted"]]:
-    job = replace(job_for(state, host_copy(state), None, wanted), end=ends.tolist())
-    rows = pack([job])
-    if (step := fast_step_for(model, [state])) is not None:
-        packed = PackedCalls(model, Pool(), rows)
-        (call,) = packed.calls(Chunk())
-        if (given := call.for_step()) and (hidden := step.body(*given)) is not None:
-            return Head(hidden[None], step.tail), torch.from_numpy(packed.places_of(job, job.wanted))
-    packed = PackedCalls(model, Tape({}, keeps=False), rows)
-    (call,) = packed.calls(Chunk())
-    head = _as_head(call.run(model, defer_head=True)[0])
-    return head, torch.from_numpy(packed.places_of(job, job.wanted)).to(wanted.device)
-
-
-def _as_head(result: Head | Float[Tensor, "batch n vocab"]) -> Head:
-    return result if isinstance(result, Head) else Head(result, lambda logits: logits)

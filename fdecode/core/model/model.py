@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.tracing import autocast_type, with_grad
 from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of, joint_fingerprint
 from fdecode.core.model.signature import Signature, signature_of
 from fdecode.core.model.special_tokens import SpecialTokens
@@ -50,6 +52,11 @@ class Head(NamedTuple):
     logits_of: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]]
 
 
+def as_head(result: Head | Float[Tensor, "batch n vocab"]) -> Head:
+    """A model that cannot leave out its output layer gives logits instead."""
+    return result if isinstance(result, Head) else Head(result, lambda logits: logits)
+
+
 class Rescaling(NamedTuple):
     """Once a row is longer than `after`, all its tokens are computed anew: a RoPE is rescaled, or keys are hashed."""
 
@@ -70,13 +77,31 @@ class Adapters(Protocol):
         ...
 
 
-class Freedom(IntEnum):
-    """How freely a model's calls may be arranged."""
+class Batching(IntEnum):
+    """How freely a model's calls may be arranged. All but the last are padded."""
 
-    NONE = 0  # someone could see them, so each is `[batch, n]`, for one whole state
+    WHOLE = 0  # someone could see them, so each is for one whole state
     ROWS = 1  # a call may take only some of the rows
     CHUNKS = 2  # and only some of a row's tokens, at no cost
-    PACK = 3  # `fn` also takes the tokens of many rows as one row, with a `PackedAttention` in place of its cache
+    PACKED = 3  # `fn` also takes the tokens of many rows as one row, with a `PackedCache` as its cache
+
+
+class Capability(NamedTuple):
+    """How a model can be called at the moment."""
+
+    batching: Batching
+    reason: str | None  # why its calls are not packed, in a plain sentence with any remedy
+    hooks: str | None  # the first hook or replaced `forward` that a call runs, if any
+
+
+@runtime_checkable
+class SnapshotMethod(Protocol):
+    @property
+    def bits(self) -> int | None:
+        """Of its weights, if they are quantized."""
+
+    def shortfall(self) -> str | None:
+        """Why the snapshot lacks our kernels or the fast step, if it does."""
 
 
 LogitsRule: TypeAlias = Callable[..., Float[Tensor, "n vocab"]]
@@ -103,10 +128,12 @@ class ModelParts:
     rescaling: Rescaling | None = None
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
     check_embeds: "Callable[[Model, ModelInputs], None] | None" = None  # raises unless embeddings can stand for ids
-    freedom: Callable[[bool], Freedom] | None = None  # given whether the call is to leave a cache with a graph
-    method: object = None  # for a snapshot, how it was made
+    capability: Callable[[bool], Capability] | None = None  # given whether the call is to leave a cache with a graph
+    tokenwise_hooks: bool = False  # the user's promise to `wrap`
+    method: SnapshotMethod | None = None  # for a snapshot, how it was made
     fingerprint: Fingerprint | None = None  # and that of the weights that it stands for
-    fast_step: object = None  # and its `FastStep` for packed calls, if it has one
+    runners: tuple[object, ...] = ()  # and each `Runner` that it has beside its own code
+    attentions: tuple[object, ...] = ()  # and each `AttentionKind` beside torch's
     combination: Combination | None = None  # for a combined model, which has no module
 
     @property
@@ -199,9 +226,46 @@ class Model:
         return self.weights.size
 
     def __repr__(self) -> str:
-        name = type(self.parts.module).__name__ if self.parts.module else getattr(self.fn, "__name__", "fn")
-        name = f"{len(self.parts.combination.models)} combined" if self.parts.combination else name
-        return f"Model({name}, vocab_size={self.vocab_size}, max_positions={self.max_positions}, device={self.device})"
+        leaves = leaves_of(self)
+        try:
+            asked = [
+                each.parts.capability and with_grad(False, partial(each.parts.capability, False)) for each in leaves
+            ]
+        except DecodeError:  # no call of it would be right
+            asked = [None]
+        calls = "packed" if all(each and each.batching is Batching.PACKED for each in asked) else "not packed"
+        is_fast = all(each.parts.method and not each.parts.method.shortfall() for each in leaves)
+        facts = (
+            title_of(self),
+            calls,
+            "fast step" if is_fast else "no fast step",
+            *dict.fromkeys(map(precision_of, leaves)),
+        )
+        sizes = f"vocab_size={self.vocab_size}, max_positions={self.max_positions}, device={self.device}"
+        return f"Model({', '.join(facts)}, {sizes})"
+
+
+def title_of(model: Model) -> str:
+    """Its class, and how it was made."""
+    module, method = model.parts.module, model.parts.method
+    if model.parts.combination is not None:
+        return f"{len(model.parts.combination.models)} combined"
+    name = getattr(model.fn, "__name__", "fn") if module is None else type(module).__name__
+    return f"{name}, {'wrapped' if method is None else 'quantized' if method.bits else 'optimized'}"
+
+
+def precision_of(model: Model) -> str:
+    module, method = model.parts.module, model.parts.method
+    if method is not None and method.bits:
+        return f"{method.bits}-bit weights"
+    parameters = () if module is None else module.parameters()
+    own = next((str(each.dtype).removeprefix("torch.") for each in parameters if each.is_floating_point()), "any type")
+    if (cast := autocast_type(model.device)) is not None:
+        return f"{own} under {str(cast).removeprefix('torch.')} autocast"
+    if method is not None and not method.shortfall():
+        return own if own == "float32" else f"{own} weights in float32 arithmetic"
+    is_prepared = module is not None and vars(module).keys() >= {"forward", "_original_forward"}
+    return f"{own} under accelerate's mixed precision" if is_prepared else own
 
 
 def amend(model: Model, **fields: object) -> Model:

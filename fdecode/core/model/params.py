@@ -5,9 +5,7 @@ them into a shallow copy of the module tree instead.
 """
 
 import copy
-import types
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError, check_names
 from fdecode.core.base.torch_internals import COMPILED, hooks_in, is_sharded, registries, uncompiled
+from fdecode.core.model.rebinding import rebind, rebound
 from fdecode.core.model.updates import is_plain
 
 
@@ -35,7 +34,9 @@ def with_params(module: object, params: Mapping[str, object]) -> nn.Module:
             raise DecodeError(f"`params[{name!r}]` is tied to another entry, but is given a different tensor.")
     if params:
         _check_bindable(module, own, params)
-    return _shallow_copy(module, replacements)
+    clone = _shallow_copy(module, replacements)
+    rebind(clone.modules(), replacements)
+    return clone
 
 
 def unwatched(module: nn.Module) -> nn.Module:
@@ -82,20 +83,11 @@ def _check_bindable(module: nn.Module, own: Mapping[str, Shaped[Tensor, "..."]],
         if "_hf_hook" in vars(layer) and (offloaded := [name for name in inside if own[name].is_meta]):
             raise DecodeError(f"`params[{offloaded[0]!r}]` cannot be used: accelerate loads that weight in each call.")
         forwards = [vars(layer)[name] for name in ("forward", "_old_forward") if name in vars(layer)]
-        if inside and any(_rebound(forward, layer, layer) is forward for forward in forwards):
+        if inside and any(rebound(forward, {id(layer): nn.Module()}) is forward for forward in forwards):
             raise DecodeError(
                 f"`params[{inside[0]!r}]` cannot be used: the `forward` of {path or 'the module'} has been replaced, "
                 "and would still read the module's own weights. Make it a method, or use a hook."
             )
-
-
-def _rebound(value: object, layer: nn.Module, clone: nn.Module) -> object:
-    """A new function that is bound to the clone, if `value` is one that is bound to the layer."""
-    if isinstance(value, types.MethodType) and value.__self__ is layer:
-        return types.MethodType(value.__func__, clone)
-    if isinstance(value, partial) and value.args and value.args[0] is layer:
-        return partial(value.func, clone, *value.args[1:], **value.keywords)
-    return value
 
 
 def _shallow_copy(layer: nn.Module, replacements: dict[int, Any]) -> nn.Module:
@@ -103,7 +95,7 @@ def _shallow_copy(layer: nn.Module, replacements: dict[int, Any]) -> nn.Module:
         return replacements[id(layer)]
     replacements[id(layer)] = clone = object.__new__(type(layer))
     for name, value in vars(layer).items():
-        vars(clone)[name] = copy.copy(value) if isinstance(value, dict | set | list) else _rebound(value, layer, clone)
+        vars(clone)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
     parameters, buffers, children = registries(clone)
     for tensors in (parameters, buffers):
         tensors.update({name: replacements.get(id(tensor), tensor) for name, tensor in tensors.items()})

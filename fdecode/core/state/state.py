@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -195,6 +195,13 @@ class State:
             f"record={sorted(self.record.kinds)}, extras={sorted(self.extras)}"
             f"{f', tracks={list(self.tracks)}' if self.record.trackers else ''})"
         )
+
+
+class Result(NamedTuple):
+    """Of running a model: the logits of the wanted tokens, and the state with its new cache and record."""
+
+    logits: Float[Tensor, "_batch _wanted _vocab"] | None  # None if a limit on the tokens came first
+    state: State
 
 
 def _brief(values: Sequence[object]) -> str:

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache, LinearAttentionLayer
 
-from fdecode.core.cache.extension import PlainExtension, extend
 from fdecode.core.cache.keyvalues import KeyValues
+from fdecode.core.forward.padded.extension import PlainExtension, extend
 from fdecode.hf.cache.layer_cache import Cross, LayerCache
 from fdecode.hf.cache.layers import AttentionLayer, HybridLayer, filled_layer
 from fdecode.hf.cache.recurrent import KEEPS_HISTORY, LONGEST_HISTORY, collect

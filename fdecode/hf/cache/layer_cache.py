@@ -13,9 +13,9 @@ from torch import Tensor
 from fdecode.core.base.pytrees import evolve, take_rows
 from fdecode.core.base.shapes import only_swaps_copies, stack_padded
 from fdecode.core.cache.cache import UNLIMITED, KVCache, join_rows
-from fdecode.core.cache.keyvalues import KeyValues, may_write_in_place
-from fdecode.core.cache.pool import Rows
-from fdecode.core.cache.split import SplitRows, find_sharing
+from fdecode.core.cache.keyvalues import KeyValues, Store, may_write_in_place
+from fdecode.core.cache.slots import Rows
+from fdecode.core.forward.padded.split import SplitRows, find_sharing
 from fdecode.extend import state_dataclass, static
 from fdecode.hf.cache.recurrent import Recurrent
 
@@ -68,8 +68,8 @@ class LayerCache(KVCache):
     def max_rewind(self, width: int) -> int:
         return UNLIMITED if self.recurrent is None else self.recurrent.history
 
-    def is_pooled(self) -> bool:
-        return self.attention.is_pooled()
+    def stores(self) -> list[Store]:
+        return self.attention.stores()
 
     def max_query_length(self) -> int:
         return UNLIMITED if self.recurrent is None else self.recurrent.longest_query

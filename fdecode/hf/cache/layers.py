@@ -1,10 +1,10 @@
-"""The cache layers that a transformers model sees during a `[batch, n]` call. They write through to an `Extension`."""
+"""The cache layers that a transformers model sees during a padded call. They write through to an `Extension`."""
 
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.cache.extension import Extension
-from fdecode.core.cache.pool import Rows
+from fdecode.core.cache.slots import Rows
+from fdecode.core.forward.padded.extension import Extension
 from fdecode.core.public import DecodeError
 
 

@@ -1,4 +1,4 @@
-"""The fast step of an encoder-decoder, whose calls are `[batch, n]`."""
+"""The fast step of an encoder-decoder, whose calls are padded."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import PyTree, global_hooks
-from fdecode.core.cache.keyvalues import KeyValues, may_write_in_place
-from fdecode.core.cache.pool import Pool
-from fdecode.core.forward.fast_step import Attended, FastStep, StepTokens
+from fdecode.core.cache.keyvalues import may_write_in_place
+from fdecode.core.forward.packed.batch import Batch, Segment
+from fdecode.core.forward.padded.extension import PooledExtension
 from fdecode.hf.cache.layer_cache import Cross, LayerCache
 from fdecode.hf.calls import DecoderCall
+from fdecode.tuning.step.program import Crossing, Program
 
 _PLAIN = frozenset({"encoder_outputs", "encoder_attention_mask", "rewindable"})
-_ROOM = 64  # tokens that each row may grow by before the pool does again
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class CrossedCall:
     """A snapshot's `fn`. The model's own code runs the first call, which also caches the encoder's keys and values."""
 
     eager: DecoderCall
-    step: FastStep
+    step: Program
     masks_encoder: bool
 
     def __call__(
@@ -52,35 +52,29 @@ class CrossedCall:
         cache: object,
         source_mask: Shaped[Tensor, "batch source"] | None,
     ) -> tuple[Float[Tensor, "batch query vocab"], LayerCache] | None:
+        (rows, query), real = ids.shape, mask.numpy()
+        if not isinstance(cache, LayerCache) or cache.cross is None or not real[:, -query:].all():
+            return None
+        extension, paddings = PooledExtension(cache.attention, mask, query, splits=False), real.argmax(1)
+        tables = zip(extension.result.table, paddings.tolist(), strict=True)
+        segments = [Segment(slots[padding:], query, row * query) for row, (slots, padding) in enumerate(tables)]
+        own = (
+            np.add.outer(mask.shape[1] - query - paddings, np.arange(query)) if positions is None else positions.numpy()
+        )
+        tokens = ids.numpy().ravel(), own.ravel(), extension.slots.ravel()
+        batch = Batch(*tokens, segments, np.arange(rows * query), extension.store)
         if (
-            not isinstance(cache, LayerCache)
-            or cache.cross is None
-            or not isinstance(pool := cache.attention.store, Pool)
-        ):
+            output := self.step.run(batch, _crossing(cache.cross, source_mask if self.masks_encoder else None, query))
+        ) is None:
             return None
-        (batch, query), width, real = ids.shape, mask.shape[1], mask.numpy()
-        if not real[:, -query:].all():
-            return None
-        with pool.lock:
-            written = pool.new_numbers(batch * query)
-            kv = KeyValues(
-                pool, table := np.concatenate([cache.attention.table, written.reshape(batch, query)], axis=1)
-            )
-            pool.place_anywhere(written, lambda: batch * max(_ROOM, width // 8))
-        padding = real.argmax(1)
-        lengths = np.add.outer(width - query + 1 - padding, np.arange(query)).ravel()
-        own = Attended(table, (np.arange(batch) * width + padding).repeat(query), lengths)
-        across = _across(cache.cross, source_mask if self.masks_encoder else None, query)
-        given = ids.numpy().ravel(), lengths - 1 if positions is None else positions.numpy().ravel()
-        logits = self.step(StepTokens(*given, written, own, across, list(cache.cross.slots.values())), pool)
-        return None if logits is None else (logits.view(batch, query, -1), evolve(cache, attention=kv))
+        return output.logits.view(rows, query, -1), evolve(cache, attention=extension.finish())
 
 
-def _across(cross: Cross, mask: Shaped[Tensor, "batch source"] | None, query: int) -> Attended:
+def _crossing(cross: Cross, mask: Shaped[Tensor, "batch source"] | None, query: int) -> Crossing:
     """The copies of one row read the first copy's keys, and so read them once."""
     firsts: dict[int, int] = {}
     rows = np.array([firsts.setdefault(origin, row) for row, origin in enumerate(cross.origin.tolist())]).repeat(query)
     batch, _, source, _ = cross.slots[0].shape
     real = np.ones((batch, source), bool) if mask is None else mask.bool().numpy()
     lengths = np.count_nonzero(real, axis=1)
-    return Attended(np.flatnonzero(real), (lengths.cumsum() - lengths)[rows], lengths[rows])
+    return Crossing(np.flatnonzero(real), (lengths.cumsum() - lengths)[rows], lengths[rows], list(cross.slots.values()))

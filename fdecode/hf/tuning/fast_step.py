@@ -5,22 +5,19 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree
-from fdecode.core.cache.attention import PackedAttention
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.pool import Pool
-from fdecode.core.cache.reads import Segment
-from fdecode.core.forward.packed_calls import step_tokens
-from fdecode.core.model.model import Freedom, Model, ModelInputs, amend
+from fdecode.core.forward.packed.attention import PackedCache
+from fdecode.core.model.model import Batching, Capability, Model, ModelInputs, amend
 from fdecode.core.model.signature import is_placeholder
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.freedom import is_close
+from fdecode.hf.capability import is_close, trial_batch
 from fdecode.hf.tuning.crossed import CrossedCall
 from fdecode.hf.tuning.record import Encoded, record_step
 from fdecode.tuning.native.kernels import Kernels
@@ -37,16 +34,14 @@ class Step(NamedTuple):
     masks_encoder: bool
 
 
-def find_step(model: Model, freedom: Freedom, parts: Parts, kernels: Kernels) -> Step | str:
+def find_step(model: Model, capability: Capability, parts: Parts, kernels: Kernels) -> Step | str:
     """The snapshot's step, or why it has none."""
     call = model.fn
     assert isinstance(call, DecoderCall)
-    if freedom is Freedom.NONE:
-        return "it has hooks, a replaced `forward` or an adapter that reads whole rows"
-    if freedom is Freedom.ROWS:
-        return "it keeps a recurrent state, or a cache of its own"
-    if freedom is not Freedom.PACK and not call.is_encoder_decoder:
-        return "its tokens meet outside transformers' attention interface, or it has a mask of its own"
+    if capability.hooks is not None:
+        return f"it has {capability.hooks}, and hooks and replaced `forward`s need its own code"
+    if capability.batching < (Batching.CHUNKS if call.is_encoder_decoder else Batching.PACKED):
+        return f"its calls are not packed. {str(capability.reason).rstrip('.')}"
     reasons = []
     for counts_positions in (False, True)[: 1 + call.is_encoder_decoder]:
         try:
@@ -65,24 +60,18 @@ def with_step(model: Model, step: Step, parts: Parts, kernels: Kernels) -> Model
     assert isinstance(call, DecoderCall)
     if call.is_encoder_decoder:
         return amend(model, fn=CrossedCall(call, program, step.masks_encoder))
-    return amend(model, parts=dataclasses.replace(model.parts, fast_step=program))
+    return amend(model, parts=dataclasses.replace(model.parts, runners=(program,)))
 
 
 def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int) -> Step:
     """Run two rows in one call, both ways."""
     step = Step(*record_step(call))
-    ids, rows = _some_ids(sum(_LENGTHS), vocab_size, call), np.cumsum(_LENGTHS)[:-1]
-    positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None] + call.signature.position_offset
-
-    def empty_cache() -> tuple[Pool, KeyValues, PackedAttention]:
-        kv = KeyValues(pool := Pool(), (numbers := pool.new_numbers(sum(_LENGTHS)))[None])
-        pool.place_anywhere(numbers, lambda: 0)
-        segments = [Segment(row, len(row), int(row[0] - numbers[0]), len(row)) for row in np.split(numbers, rows)]
-        return pool, kv, PackedAttention(pool, segments, numbers)
-
-    (pool, our_kv, attention), (_, own_kv, own_attention) = empty_cache(), empty_cache()
-    logits = Program(step.recording, parts, kernels)(step_tokens(ids, positions, attention), pool)
-    _compare(None if logits is None else (logits[None], our_kv), (call(ids, positions, None, own_attention)[0], own_kv))
+    ids = _some_ids(sum(_LENGTHS), vocab_size, call)
+    ours, own = (trial_batch(Pool(), _LENGTHS, ids, call.signature.position_offset) for _ in range(2))
+    our_kv, own_kv = (KeyValues(each.store, each.slots[None]) for each in (ours, own))
+    output = Program(step.recording, parts, kernels).run(ours)
+    expected = call(ids, torch.from_numpy(own.positions)[None], None, PackedCache(own))[0]
+    _compare(output and (output.logits[None], our_kv), (expected, own_kv))
     return step
 
 

@@ -13,8 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.masking_utils import bidirectional_mask_function
 
-from fdecode.core.cache.attention import Tokens
-from fdecode.core.cache.pool import Rows
+from fdecode.core.cache.slots import Rows
+from fdecode.core.forward.packed.batch import Tokens
 from fdecode.core.model.params import with_params
 from fdecode.hf.cache.layers import filled_layer
 from fdecode.hf.calls import DecoderCall

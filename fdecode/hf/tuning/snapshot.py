@@ -1,18 +1,19 @@
 """Make a snapshot of a transformers model, with a fast step if it can have one."""
 
 import dataclasses
+from functools import partial
 from typing import NamedTuple
 
-from torch import nn
-
-from fdecode.core.model.model import Model, amend
-from fdecode.hf.freedom import FreedomOf, SnapshotFreedom
+from fdecode.core.model.model import Model, ModelParts, amend
+from fdecode.hf.capability import FixedCapability, LiveCapability
 from fdecode.hf.tuning.fast_step import Step, find_step, with_step
 from fdecode.hf.tuning.rules import tuned_copy
+from fdecode.hf.twin import Survey
 from fdecode.hf.wrap import wrap_pretrained
 from fdecode.hf.wrappers import inner_model
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.linear import Layout
+from fdecode.tuning.native.attention import NativeAttention
 from fdecode.tuning.native.kernels import Kernels
 from fdecode.tuning.step.constants import outline, parts_of
 
@@ -21,25 +22,30 @@ class Findings(NamedTuple):
     """What the trial and the recording found. It holds for any weights of a model with the same `outline`."""
 
     outline: object
-    freedom: SnapshotFreedom
+    capability: FixedCapability
     step: Step | str  # or why there is none
 
 
 def snapshot_pretrained(
-    module: nn.Module, layout: Layout, kernels: Kernels | None, findings: Findings | None, consume: bool
+    original: ModelParts, layout: Layout, kernels: Kernels | None, findings: Findings | None, consume: bool
 ) -> tuple[Model, Findings]:
-    parts = parts_of(copy := tuned_copy(module, layout, consume))
-    inner = inner_model(copy)
+    assert original.module is not None
+    copy = tuned_copy(original.module, layout, consume)
+    for addition in Survey(copy).additions() if kernels is not None else ():
+        if addition.is_trainers():  # our kernels choose their own precision
+            del vars(addition.layer)["forward"]
+    parts, inner = parts_of(copy), inner_model(copy)
     assert inner is not None
-    shape = outline(parts)
+    shape = outline(parts), original.tokenwise_hooks
     findings = findings if findings is not None and findings.outline == shape else None
-    model = wrap_pretrained(copy, inner, findings and findings.freedom)
+    model = wrap_pretrained(copy, inner, original.tokenwise_hooks, findings and findings.capability)
     if findings is None:
-        assert isinstance(model.parts.freedom, FreedomOf)
-        freedom = SnapshotFreedom(model.parts.freedom.of_module(False))
-        model = amend(model, parts=dataclasses.replace(model.parts, freedom=freedom))
-        step = "it needs our kernels" if kernels is None else find_step(model, freedom.freedom, parts, kernels)
-        findings = Findings(shape, freedom, step)
+        assert isinstance(model.parts.capability, LiveCapability)
+        capability = model.parts.capability.of_module(False)
+        step = "it needs our kernels" if kernels is None else find_step(model, capability, parts, kernels)
+        findings = Findings(shape, FixedCapability(capability), step)
+    attentions = () if kernels is None else (partial(NativeAttention, kernels),)
+    model = amend(model, parts=dataclasses.replace(model.parts, capability=findings.capability, attentions=attentions))
     if kernels is None or isinstance(findings.step, str):
         return model, findings
     # Rounded inputs magnify the least difference, so they are for models whose usual calls all take the fast step.

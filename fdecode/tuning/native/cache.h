@@ -3,7 +3,8 @@
 
 #include "vectors.h"
 
-// One layer's keys, or its values: `[pages][heads][page][dim]`.
+// One layer's keys, or its values: `[pages][heads][page][dim]`. A pool is one page, and an encoder's has one for each
+// row.
 struct Buffer {
   char* data;
   Format format;
@@ -22,14 +23,11 @@ struct Buffer {
   }
 };
 
-// A token attends to `lengths[token]` keys, whose numbers lie in `numbers` from `starts[token]` on.
-// Rows that hold the same number hold the same ones before it.
+// A token attends to `lengths[token]` keys, whose slots lie in `slots` from `starts[token]` on.
+// Rows that hold the same slot hold the same ones before it.
 struct Tables {
   const Buffer* buffers;
-  const int64_t *slot_of, *numbers, *starts, *lengths;
+  const int64_t *slots, *starts, *lengths;
 
-  INLINE int64_t slot(int64_t token, int64_t position) const {
-    const int64_t number = numbers[starts[token] + position];
-    return slot_of ? slot_of[number] : number;
-  }
+  INLINE int64_t slot(int64_t token, int64_t position) const { return slots[starts[token] + position]; }
 };

@@ -14,7 +14,7 @@ struct Call {
   int64_t tokens;
   float* spaces[SPACES];
   Tables tables[2];        // of self-attention, and of cross-attention
-  const int64_t* written;  // the number of each token, or 0 if it is stored already
+  const int64_t* written;  // the slot of each token, or 0 if it is stored already
 
   int64_t stride(Operand operand) const { return operand.space < BODY ? 0 : program.floats[operand.space]; }
   float* first(Operand operand) const { return spaces[operand.space] + operand.offset; }
@@ -68,7 +68,7 @@ struct Call {
       case EMBED: return embed(program.matrices[in.index], *all.a.data, all.result.data);
       case EXPECT: return *all.a.data == *all.b.data;
       case WRITE:
-        if (written[token]) tables[0].buffers[in.index].write(tables[0].slot_of[written[token]], all.a.data);
+        if (written[token]) tables[0].buffers[in.index].write(written[token], all.a.data);
         break;
       case DOT: dot_products(all); break;
       case COPY: map(all, [](Floats a, Floats) { return a; }); break;
@@ -116,12 +116,22 @@ extern "C" Status fdecode_linear(const Matrix* matrix, const float* x, float* y,
   return run_team(matmul_scratch_bytes(matrix->inputs), [&](Worker& worker) { matmul(worker, job); });
 }
 
-// Runs instructions `first` to `end`. `columns` has a row of `tokens` entries for each of: ids, positions, the numbers
+// One layer's attention. `queries` and `results` are contiguous, and `buffers` are its keys and its values.
+extern "C" Status fdecode_attend(const Scoring* scoring, const Buffer* buffers, const int64_t* slots,
+                                 const int64_t* starts, const int64_t* lengths, const float* queries, float* results,
+                                 int64_t tokens) {
+  const Tables tables{buffers, slots, starts, lengths};
+  const int64_t heads = scoring->heads;
+  const Attention job{*scoring, tables, queries, results, tokens, heads * buffers[0].dim, heads * buffers[1].dim};
+  return run_team(HeadAttention::scratch_bytes(job), [&](Worker& worker) { attention(worker, job); });
+}
+
+// Runs instructions `first` to `end`. `columns` has a row of `tokens` entries for each of: ids, positions, the slots
 // to write, and the starts and lengths of self-attention and then, if `cross_buffers` is given, of cross-attention. A
 // token's first two floats in `body` are its id and its position. If `body` is null, it is not kept.
 extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end, int64_t tokens, float* body,
-                              float* logits, const int64_t* columns, const int64_t* numbers, const int64_t* slot_of,
-                              const Buffer* buffers, const int64_t* cross_slots, const Buffer* cross_buffers) {
+                              float* logits, const int64_t* columns, const int64_t* slots, const Buffer* buffers,
+                              const int64_t* cross_slots, const Buffer* cross_buffers) {
   const int64_t* floats = program->floats;
   const Memory own(tokens * ((body ? 0 : floats[BODY]) + (logits ? floats[TAIL] : 0)) * sizeof(float));
   if (!own.data) return OUT_OF_MEMORY;
@@ -130,8 +140,7 @@ extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end
   auto column = [&](int index) { return columns + index * tokens; };
   for (int64_t token = 0; token < tokens && first == 0; token++)
     for (int input = 0; input < 2; input++) body[token * floats[BODY] + input] = column(input)[token];
-  const Tables self{buffers, slot_of, numbers, column(3), column(4)},
-      cross{cross_buffers, nullptr, cross_slots, column(5), column(6)};
+  const Tables self{buffers, slots, column(3), column(4)}, cross{cross_buffers, cross_slots, column(5), column(6)};
   const Call call{*program, tokens, {program->constants, nullptr, body, tail, logits}, {self, cross}, column(2)};
   const Instruction *begin = program->instructions + first, *limit = program->instructions + end;
   return run_team(call.scratch_bytes(begin, limit), [&](Worker& worker) { call.run(worker, begin, limit); });

@@ -63,9 +63,10 @@ class Kernels:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.block: int = library.fdecode_block()
-        self.linear, self.run = library.fdecode_linear, library.fdecode_run
+        self.linear, self.attend, self.run = library.fdecode_linear, library.fdecode_attend, library.fdecode_run
+        self.attend.argtypes = [*[c_void_p] * 7, c_int64]
         self.linear.argtypes = [*[c_void_p] * 3, c_int64]
-        self.run.argtypes = [c_void_p, *[c_int64] * 3, *[c_void_p] * 8]
+        self.run.argtypes = [c_void_p, *[c_int64] * 3, *[c_void_p] * 7]
 
     def __deepcopy__(self, memo: dict[int, object]) -> Kernels:
         return self

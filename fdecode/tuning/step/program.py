@@ -5,18 +5,24 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from ctypes import addressof
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
-from fdecode.core.cache.layout import Numbers
-from fdecode.core.cache.pool import OpenPool, Pool
-from fdecode.core.forward.fast_step import StepTokens
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.cache.pool import Buffers, Pool
+from fdecode.core.cache.slots import Numbers, Rows
+from fdecode.core.forward.packed.batch import Batch
+from fdecode.core.forward.packed.planner import Plan
+from fdecode.core.forward.packed.runner import Output
+from fdecode.core.model.model import Head
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.native import kernels as native
-from fdecode.tuning.native.kernels import FORMATS, Buffer, Kernels, Space, Status
+from fdecode.tuning.native.attention import data_of, describe, flat_tables, is_readable
+from fdecode.tuning.native.kernels import FORMATS, Kernels, Space, Status
 from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight, follow
 from fdecode.tuning.step.recorder import AttentionCall, Recording
 from fdecode.tuning.step.tracer import Unsupported
@@ -24,8 +30,19 @@ from fdecode.tuning.step.tracer import Unsupported
 _MOST_IDS = 2**24  # past this, a float32 no longer tells integers apart
 
 
+class Crossing(NamedTuple):
+    """Each token attends to `lengths` of the `slots`, from `starts` on. They number the columns of `encoded`'s rows."""
+
+    slots: Numbers
+    starts: Numbers
+    lengths: Numbers
+    encoded: Sequence[Rows]  # the keys and values of an encoder's output
+
+
 class Program:
-    """The `FastStep` of a snapshot. It keeps alive all that the C++ has the address of."""
+    """The fast step of a snapshot, as a `Runner`. It keeps alive all that the C++ has the address of."""
+
+    differentiable = False
 
     def __init__(self, recording: Recording, parts: Parts, kernels: Kernels) -> None:
         self.recording, self.kernels, self.code, self.held = recording, kernels, recording.code, list[object]()
@@ -41,7 +58,7 @@ class Program:
         arrays = self.code.instructions, matrices, scorings
         self.program = native.Program(*map(addressof, arrays), self._address(constants), tuple(self.code.floats))
         self.held.append(arrays)
-        self.address = addressof(self.program)
+        self.address, self.name = addressof(self.program), object()  # a pool may outlive it, so it is known by this
 
     def __deepcopy__(self, memo: dict[int, object]) -> Program:
         return self  # it never changes
@@ -72,63 +89,78 @@ class Program:
         settings = call.is_cross, 2 * call.layer, call.heads, window or 0, scale, softcap or 0
         return native.Scoring(*settings, address(call.sinks), address(call.bias), length)
 
-    def __call__(
-        self, tokens: StepTokens, pool: Pool, kept: Numbers | None = None
-    ) -> Float[Tensor, "kept vocab"] | None:
-        if kept is not None and len(kept) < len(tokens.ids):
-            hidden = self.body(tokens, pool)
-            return None if hidden is None else self.tail(hidden[torch.from_numpy(kept)])
-        logits = self._floats(len(tokens.ids), Space.LOGITS)
-        return logits if self._run_on(pool, tokens, len(self.code.instructions), None, logits.data_ptr()) else None
+    def refusal(self, plan: Plan) -> str | None:
+        if plan.records:
+            return "The state records hidden states, which the fast step does not keep. Leave them out of `record`."
+        if plan.inputs:
+            return f"The call has `{min(plan.inputs)}`, and the fast step takes only ids at their own positions."
+        rescaling = plan.model.parts.rescaling
+        if rescaling is not None and max(max(job.lengths) for job in plan.jobs) > rescaling.after:
+            return f"A row is longer than {rescaling.after} tokens, past which the model's RoPE is rescaled."
+        return autocast_refusal()
 
-    def body(self, tokens: StepTokens, pool: Pool) -> Float[Tensor, "tokens width"] | None:
-        hidden = self._floats(len(tokens.ids), Space.BODY)
-        return hidden if self._run_on(pool, tokens, self.code.body, hidden.data_ptr(), None) else None
+    def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
+        if len(batch.kept) < len(batch.ids):
+            head = self.run_to_head(batch)
+            return None if head is None else Output(self._tail(head.hidden[0, torch.from_numpy(batch.kept)]))
+        logits = self._floats(len(batch.ids), Space.LOGITS)
+        is_done = self._run_on(batch, crossing, len(self.code.instructions), None, logits.data_ptr())
+        return Output(logits) if is_done else None
 
-    def tail(self, hidden: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocab"]:
+    def run_to_head(self, batch: Batch) -> Head | None:
+        """Its head is all that follows the last attention."""
+        hidden = self._floats(len(batch.ids), Space.BODY)
+        is_done = self._run_on(batch, None, self.code.body, hidden.data_ptr(), None)
+        return Head(hidden[None], self._tail) if is_done else None
+
+    def _tail(self, hidden: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocab"]:
+        """The logits, from a copy of some tokens' hidden values, which this overwrites."""
         logits, (first, end) = self._floats(len(hidden), Space.LOGITS), (self.code.body, len(self.code.instructions))
-        rest = hidden.data_ptr(), logits.data_ptr(), *[None] * 6
+        rest = hidden.data_ptr(), logits.data_ptr(), *[None] * 5
         native.check_memory(self.kernels.run(self.address, first, end, len(hidden), *rest))
         return logits
 
     def _floats(self, tokens: int, space: Space) -> Float[Tensor, "tokens width"]:
         return torch.empty(tokens, self.code.floats[space], dtype=torch.float32, device="cpu")
 
-    def _run_on(self, pool: Pool, tokens: StepTokens, end: int, hidden: int | None, logits: int | None) -> bool:
-        ids, positions, written, own, across, encoded = tokens
-        if len(ids) > self.most_tokens:
+    def _run_on(
+        self, batch: Batch, crossing: Crossing | None, end: int, hidden: int | None, logits: int | None
+    ) -> bool:
+        if len(batch.ids) > self.most_tokens or not isinstance(batch.store, Pool):
             return False
-        columns = np.array([ids, positions, written, *own[1:], *(across or ())[1:]], np.int64)
-        crossing = (None, None)
-        if across is not None:
-            crossing = _data(across.table), _buffers([(each, each.shape[1:]) for each in encoded])
-            if not crossing[1] or max(own.lengths) > self.longest:
+        (slots, starts, lengths), across = flat_tables(batch.segments), (None, None)
+        columns = [batch.ids, batch.positions, batch.slots, starts, lengths]
+        if crossing is not None:
+            if not all(map(is_readable, crossing.encoded)) or max(lengths) > self.longest:
                 return False
+            columns += crossing.starts, crossing.lengths
+            across = data_of(crossing.slots), describe(crossing.encoded)
+        arguments = self.address, 0, end, len(batch.ids), hidden, logits, data_of(np.array(columns)), data_of(slots)
 
-        def run(opened: OpenPool) -> bool:
-            buffers = opened.described = opened.described or _buffers(opened.buffers)
-            tables = _data(columns), _data(own.table), _data(opened.layout.slot_of), buffers, *crossing
-            return bool(buffers) and _is_done(self.kernels.run(self.address, 0, end, len(ids), hidden, logits, *tables))
+        def kernel(buffers: Buffers) -> bool:
+            addresses = self._addresses_of(buffers)
+            return bool(addresses) and _is_done(self.kernels.run(*arguments, addresses, *across))
 
-        return pool.lend(self.recording.forms, run)
+        return batch.store.run_kernel(self.recording.forms, kernel)
+
+    def _addresses_of(self, buffers: Buffers) -> object:
+        """They are empty if the kernels cannot read one of the buffers."""
+        if (addresses := buffers.addresses.get(self.name)) is None:
+            forms, own = self.recording.forms, [buffers[index] for index in sorted(buffers)]
+            if [each.shape[::2] for each in own] != [forms[index][:2] for index in sorted(forms)]:
+                raise DecodeError("The module's layers have other shapes than when its cache was made. Wrap it again.")
+            addresses = buffers.addresses[self.name] = describe(own if all(map(is_readable, own)) else [])
+        return addresses
+
+
+def autocast_refusal() -> str | None:
+    if not torch.is_autocast_enabled("cpu"):
+        return None
+    return "Autocast is on, and the fast step computes in float32. Call the model outside `torch.autocast`."
 
 
 def _array(kind: type[ctypes.Structure], items: Sequence[ctypes.Structure]) -> ctypes.Array[ctypes.Structure]:
     return (kind * len(items))(*items)
-
-
-def _buffers(tensors: Sequence[tuple[Shaped[Tensor, "..."], Sequence[int]]]) -> ctypes.Array[ctypes.Structure]:
-    """Each comes with its heads, page and dim. The result is empty if the kernels cannot read one."""
-    readable = all(each.dtype in FORMATS and each.is_cpu and each.is_contiguous() for each, _ in tensors)
-    return _array(Buffer, [Buffer(each.data_ptr(), FORMATS[each.dtype], *sizes) for each, sizes in tensors if readable])
-
-
-def _data(array: Int[np.ndarray, "..."]) -> ctypes.Array[ctypes.c_char]:
-    """A pointer that keeps the array alive. NumPy's own `ctypes` attribute takes far longer."""
-    return _NO_BYTES.from_buffer(np.ascontiguousarray(array, np.int64).data)
-
-
-_NO_BYTES = ctypes.c_char * 0
 
 
 def _is_done(status: int) -> bool:

@@ -10,8 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.core.cache.attention import Scoring, Tokens
-from fdecode.core.cache.pool import EntryForm, Rows
+from fdecode.core.cache.pool import EntryForm
+from fdecode.core.cache.slots import Rows
+from fdecode.core.forward.packed.batch import Scoring, Tokens
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.native.kernels import Operator
 from fdecode.tuning.step.addresses import Code, assemble

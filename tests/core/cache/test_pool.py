@@ -12,7 +12,7 @@ import torch
 
 import fdecode as fd
 from fdecode.core.base import shape_checks
-from fdecode.core.forward import together
+from fdecode.core.forward.packed import call
 from tests.support.families import WIDTH, Row, assert_close, build
 from tests.support.loops import sampled
 from tests.support.spies import Memory
@@ -81,7 +81,7 @@ def test_a_plain_loop_copies_its_cache_a_bounded_number_of_times():
     with Memory() as rest:
         fd.run(partial(fd.greedy_step, tiny.model), state)
     cache = 4 * 120 * 256
-    assert first.made_bytes < cache / 2
+    assert first.made_bytes < cache  # of which the weights of its attention and their indices are the most
     assert rest.made_bytes < 59 * first.made_bytes + 12 * cache
 
 
@@ -148,13 +148,14 @@ def test_an_interrupt_anywhere_leaves_states_good_and_grad_mode_on(name, monkeyp
 def test_tokens_copied_in_for_a_call_survive_a_sweep_while_it_is_planned(monkeypatch):
     tiny = build("llama")
     state = fd.append(fd.forward(tiny.model, start(tiny, [9])), [3])
-    pack = together.pack
+    plan, others = call.Plan, [start(tiny, [400], seed=1)]
 
-    def interrupted_by_another_thread(*arguments):
-        fd.forward(tiny.model, start(tiny, [40], seed=1))
-        return pack(*arguments)
+    def interrupted_by_another_thread(*arguments, **options):
+        while others:
+            fd.forward(tiny.model, others.pop())
+        return plan(*arguments, **options)
 
-    monkeypatch.setattr(together, "pack", interrupted_by_another_thread)
+    monkeypatch.setattr(call, "Plan", interrupted_by_another_thread)
     original, copied = fd.forward_all(tiny.model, [state, copy.deepcopy(state)])
     assert_close(copied.logits, original.logits)
 

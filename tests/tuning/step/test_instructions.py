@@ -6,10 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fdecode.core.cache.attention import Scoring
-from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.pool import Pool
-from fdecode.core.forward.fast_step import Attended, StepTokens
+from fdecode.core.forward.packed.batch import Batch, Scoring, Segment
 from fdecode.tuning.step.constants import parts_of
 from fdecode.tuning.step.program import Program
 from fdecode.tuning.step.recorder import Recorder
@@ -37,16 +35,13 @@ OPERATORS = {
 
 def run(program, ids, rows, first=0):
     """Each row lists its tokens by their index in `ids`. Those before `first` run in a call of their own."""
-    pool, results = Pool(), []
-    held = KeyValues(pool, (numbers := pool.new_numbers(len(ids)))[None])
-    pool.place_anywhere(np.random.default_rng(0).permutation(numbers), int)
-    places = {
-        token: (sum(map(len, rows[:index])), at + 1) for index, row in enumerate(rows) for at, token in enumerate(row)
-    }
+    lease, outputs = Pool().lease(), []
+    slots = np.random.default_rng(0).permutation(lease.claim(len(ids), int))
+    seen = {token: slots[row[: at + 1]] for row in map(list, rows) for at, token in enumerate(row)}
     for part in filter(None, (range(first), range(first, len(ids)))):
-        own = Attended(held.table[0][np.concatenate(rows)], *zip(*map(places.get, part), strict=True))
-        results.append(program(StepTokens(ids[part], [0] * len(part), numbers[part], own), pool))
-    return None if results[-1] is None else torch.cat(results)
+        segments, every = [Segment(seen[token], 1, at) for at, token in enumerate(part)], np.arange(len(part))
+        outputs.append(program.run(Batch(np.asarray(ids)[part], 0 * every, slots[part], segments, every, lease.store)))
+    return None if outputs[-1] is None else torch.cat([each.logits for each in outputs])
 
 
 def program_of(operator, embedding, kernels):

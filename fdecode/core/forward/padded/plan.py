@@ -1,4 +1,4 @@
-"""Plan one model call: which cached positions it reuses, and which tokens it runs (the query).
+"""Plan one padded call: which cached positions it reuses, and which tokens it runs (the query).
 
 Cached rows end at the same position and the query follows directly, so no row has a hole. Sliding windows, relative
 positions and recurrent layers all need that. A row with fewer tokens to run is padded on the right:
@@ -40,7 +40,7 @@ def plan_call(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | 
     device, cache = state.device, state.cache
     if device.type == "cpu" or is_traced():
         return _plan(model, state, wanted)
-    if cache is not None and cache.pending and wanted is None and cache.rows is None and not cache.kv.is_pooled():
+    if cache is not None and cache.pending and wanted is None and cache.rows is None and not cache.kv.stores():
         return _plan(model, state, None)  # it reads nothing
     (state,) = host_copies([state], wanted)
     plan = _plan(model, state, None if wanted is None else fetch(wanted))
@@ -50,7 +50,7 @@ def plan_call(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | 
 
 def _plan(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | None) -> CallPlan:
     cache, plan = state.cache, None
-    if cache is not None and not (torch.compiler.is_compiling() and cache.kv.is_pooled()):
+    if cache is not None and not (torch.compiler.is_compiling() and cache.kv.stores()):
         # After `select_rows`, the slower path can drop padding that no row needs any more.
         if cache.pending and wanted is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any()):
             plan = _plan_decode(cache, cache.pending)

@@ -1,7 +1,7 @@
-"""One `[batch, n]` call: plan it, build its inputs, call `fn`, and keep the cache that comes back."""
+"""One padded call: plan it, build its inputs, call `fn`, and keep the cache that comes back."""
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from fdecode.core.base.counts import note_call
@@ -13,28 +13,24 @@ from fdecode.core.base.tracing import is_traced, require_values
 from fdecode.core.base.transfers import fetch_all, mirrored, send
 from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
-from fdecode.core.forward.apart import (
-    media_groups,
-    needs_several_calls,
-    run_apart,
-    run_with_stand_ins,
-    runs_media_first,
-)
-from fdecode.core.forward.encoder import ensure_encoded
-from fdecode.core.forward.model_inputs import build_inputs
-from fdecode.core.forward.plan import CallPlan, plan_call
-from fdecode.core.model.model import Model, NeedsMedia, Recorded
+from fdecode.core.forward.model_inputs import as_logits, sequence_arguments, token_inputs
+from fdecode.core.forward.padded.media import media_groups, needs_several_calls, run_with_stand_ins, runs_media_first
+from fdecode.core.forward.padded.plan import CallPlan, plan_call, plan_prefill
+from fdecode.core.forward.rows import run_apart
+from fdecode.core.model.model import Head, Model, ModelInputs, NeedsMedia, Recorded, as_head
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import first_tokens
+from fdecode.core.state.embeds import has_appended_embeds
 from fdecode.core.state.host import host_copy
-from fdecode.core.state.media import fit_one_call
-from fdecode.core.state.state import State
+from fdecode.core.state.media import fit_one_call, joined_inputs, masks_at
+from fdecode.core.state.record import output_flags
+from fdecode.core.state.state import Result, State
 
 
-def run_dense(
+def run_padded(
     model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None = None
-) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
-    """The logits at each row's `wanted` indices (its last, if None), and the state with its new cache and record."""
+) -> Result:
+    """For the logits at each row's `wanted` indices, or at its last."""
     state = _pad_for_compile(state) if state.cache is None else without_stale_tokens(state, adapted_from(model, state))
     plan = plan_call(model, state, wanted)
     if plan.kv is None and needs_several_calls(model, state):
@@ -44,14 +40,14 @@ def run_dense(
     except NeedsMedia:
         if plan.kv is None or not state.prompt.media or any(runs_media_first(model, state)):
             raise
-    return run_dense(model, evolve(state, cache=None), version, wanted)
+    return run_padded(model, evolve(state, cache=None), version, wanted)
 
 
 def _prefill_media(
     model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None
-) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
-    def run(rows: State, wanted: Int[Tensor, "_ _"] | None) -> tuple[Float[Tensor, "_ _ _"], State]:
-        return run_dense(model, rows, version, wanted)
+) -> Result:
+    def run(rows: State, wanted: Int[Tensor, "_ _"] | None) -> Result:
+        return run_padded(model, rows, version, wanted)
 
     require_values(state.new_length, "A prefill of rows with unlike media", "Call `fd.forward` before the transform.")
     if len(groups := media_groups(model, state)) > 1:
@@ -60,23 +56,18 @@ def _prefill_media(
         return run_with_stand_ins(run, state, wanted)
     # The media and what precedes them run first, so that the later placeholder ids stay tokens.
     assert state.prompt.block_length is not None
-    cache = run(first_tokens(state, state.prompt.block_length.clamp(min=1)), None)[1].cache
+    cache = run(first_tokens(state, state.prompt.block_length.clamp(min=1)), None).state.cache
     state = evolve(state, cache=cache and evolve(cache, pending=None))
     return _run_planned(model, state, version, wanted, plan_call(model, state, wanted))
 
 
 def _run_planned(
     model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None, plan: CallPlan
-) -> tuple[Float[Tensor, "batch wanted vocab"], State]:
+) -> Result:
     length = state.length
     if wanted is None and not plan.aligned:
         wanted = host_copy(state).length[:, None] - 1
-    used = None if plan.kv is None else state.cache
-    if used is not None and used.version.lacks_hooks_of(version):  # it may act only on a prompt or a vision tower
-        run_dense(model, ensure_encoded(model, evolve(state, cache=None), version), version)
-    logits, cache, recorded = call_model(model, state, plan, wanted)
-    if used is not None and version.hooks:  # a new one may just have steered
-        used.check_weights(version)
+    logits, cache, recorded = _call(model, state, plan, wanted)
     if (kv := as_kv_cache(cache, plan.mask, model.cache_length_axis)) is not None:
         if plan.kv is None:  # a model may finish setting up its weights in its first call, as RWKV does
             version = model.weights.version()
@@ -87,14 +78,40 @@ def _run_planned(
     if recorded:
         positions = plan.index.where((plan.index >= 0) & (plan.index < length[:, None]), -1)
         state = evolve(state, record=evolve(state.record, **recorded, positions=positions))
-    return logits, evolve(state, cache=cache)
+    return Result(logits, evolve(state, cache=cache))
 
 
-def call_model(
+def run_to_head(
+    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"], *, defers_head: bool
+) -> tuple[Head, Int[Tensor, "batch wanted"]]:
+    """One pass of a state with no cache. Also returns where in its flattened result each wanted token is."""
+    if needs_several_calls(model, state):
+        logits = run_padded(model, state, version, wanted).logits
+        assert logits is not None
+    else:
+        # With padding on the right no query is fully masked, which could put NaN into a gradient.
+        plan = plan_prefill(model, state, left_padding=False)
+        flags = {"use_cache": False} if "use_cache" in model.signature else {}
+        if defers_head:
+            arguments, inputs = _inputs(model, state, plan)
+            head = as_head(_call_fn(model, plan, arguments, inputs | flags | {"defer_head": True})[0])
+            ends = head.hidden.shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
+            return head, ends - plan.mask.shape[1] + wanted  # from the end, since an adapter may put tokens first
+        logits = _call(model, state, plan, wanted, **flags)[0]
+    return as_head(logits), torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
+
+
+def _call_fn(model: Model, plan: CallPlan, arguments: tuple[PyTree, ...], inputs: ModelInputs) -> tuple[PyTree, ...]:
+    note_call(plan.index.numel())
+    with model.weights.watching():
+        return model.fn(*arguments, **inputs)
+
+
+def _call(
     model: Model, state: State, plan: CallPlan, wanted: Int[Tensor, "batch wanted"] | None, **flags: bool
 ) -> tuple[Float[Tensor, "batch wanted vocab"], PyTree, Recorded]:
     """Call `model.fn` once. Returns the wanted logits, and the cache and record that it gave."""
-    arguments, inputs = build_inputs(model, state, plan)
+    arguments, inputs = _inputs(model, state, plan)
     query = plan.index.shape[1]
     # Logits are counted back from the last, since a model may return only the last few.
     back = None
@@ -109,9 +126,7 @@ def call_model(
         if back is not None and not is_traced() and needed - 1 > back.numel():  # a few positions, far apart
             kept, order = (query - 1 - back).unique(return_inverse=True)
             inputs["logits_to_keep"], needed, back = mirrored(kept, state.device), len(kept), len(kept) - 1 - order
-    note_call(plan.index.numel())
-    with model.weights.watching():
-        outputs = model.fn(*arguments, **inputs, **flags)
+    outputs = _call_fn(model, plan, arguments, inputs | flags)
     _check_outputs(outputs, plan.mask.shape[0], needed, model.vocab_size)
     logits = outputs[0]
     if back is not None:
@@ -121,11 +136,24 @@ def call_model(
     return as_logits(model, logits), outputs[1], outputs[2] if len(outputs) == 3 else {}
 
 
-def as_logits(model: Model, scores: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """On the model's device, and at least float32."""
-    if scores.dtype is torch.float32 and scores.device == model.device:
-        return scores
-    return scores.to(model.device, torch.promote_types(scores.dtype, torch.float32))
+def _inputs(model: Model, state: State, plan: CallPlan) -> tuple[tuple[PyTree, ...], ModelInputs]:
+    """The four positional arguments of `model.fn`, and its other inputs."""
+    prompt, is_prefill = state.prompt, plan.kv is None
+    context = dict(prompt.options, **prompt.inputs)
+    if prompt.encoder is not None:
+        context["encoder_outputs"] = prompt.encoder.outputs
+        context["encoder_attention_mask"] = prompt.encoder.inputs.get("attention_mask")
+    inputs = context | token_inputs(model, state, plan.index, plan.ids, is_prefill)
+    if "inputs_embeds" in inputs and model.parts.check_embeds is not None and has_appended_embeds(state):
+        model.parts.check_embeds(model, context)
+    if state.record.kinds:
+        inputs |= output_flags(state.record.kinds)
+    if prompt.media:
+        inputs |= masks_at(prompt.media, plan.index) | (joined_inputs(prompt.media) if is_prefill else {})
+    if (starts := adapted_from(model, state)) is not None:
+        inputs["adapted_tokens"] = (plan.index[:, -1] + 1 - starts).clamp(0, plan.index.shape[1])
+    sequence, cache = sequence_arguments(inputs), None if plan.kv is None else plan.kv.open()
+    return (*sequence, plan.mask if "attention_mask" in model.signature.inputs else None, cache), inputs
 
 
 def _check_outputs(outputs: object, batch: int, needed: int, vocab_size: int) -> None:

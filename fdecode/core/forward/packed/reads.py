@@ -11,14 +11,17 @@ The plan follows from the tables alone, never from where the tokens lie, so the 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from fdecode.core.cache.layout import Numbers, Table
-from fdecode.core.cache.pool import Block
+from fdecode.core.base.transfers import send
+from fdecode.core.cache.slots import Block, Index, Numbers, Table
+from fdecode.core.forward.packed.batch import Segment
 
 FEW_QUERIES = 32  # with more, a row's attention is bound by arithmetic, and gains nothing from a shared read
 _MOST_QUERIES = 512  # of one row in one read
@@ -26,15 +29,6 @@ _MOST_SCORES = 2**22  # of one head in one read, which bounds its mask and its g
 _LEAST_SAVED = 64  # tokens not read, under which another read costs more
 _READ_COST = 8  # reading a key from memory, in queries that attend to it
 _CALL_COST = 4096  # another read, in the same unit
-
-
-class Segment(NamedTuple):
-    """A row up to its last query. Its last `count` tokens are queries, and lie in the call from `offset` on."""
-
-    tokens: Numbers
-    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
-    offset: int
-    prompt_length: int
 
 
 class Span(NamedTuple):
@@ -47,37 +41,51 @@ class Span(NamedTuple):
 
 
 class Read:
+    """Some queries, by their index in the call, and the slots that they attend to."""
+
+    def __init__(self, queries: Numbers, table: Table) -> None:
+        self.queries, self.block = Index(queries), Block(table)
+
+
+class PaddedRead(Read):
     """Spans as one padded batch. A span with fewer queries repeats its last one."""
 
     def __init__(self, spans: Sequence[Span], window: int | None) -> None:
         count, self.window = max(len(span.queries) for span in spans), window
-        self.queries, self.positions = (
+        queries, positions = (
             np.array([[*each, *[each[-1]] * (count - len(each))] for each in field])
             for field in ([span.queries for span in spans], [span.positions for span in spans])
         )
-        self.positions -= np.array([[span.first] for span in spans])  # now they count the block's columns
+        positions -= np.array([[span.first] for span in spans])  # now they count the block's columns
         table = np.zeros((len(spans), max(len(span.keys) for span in spans)), np.int64)
         for row, span in zip(table, spans, strict=True):
             row[: len(span.keys)] = span.keys
-        passed = 0 if window is None else max(0, int(self.positions.min()) - window + 1)
-        self.block, self.positions = Block(table[:, passed:]), self.positions - passed
+        passed = 0 if window is None else max(0, int(positions.min()) - window + 1)
+        super().__init__(queries.ravel(), table[:, passed:])
+        self.positions, width = positions - passed, table.shape[1] - passed
+        self.sees_all_columns = self.positions.min() >= width
+        # If each row's queries are its keys, attention kernels know the mask.
+        fits = FEW_QUERIES < count == width and (window is None or window >= width)
+        self.is_causal = fits and not self.positions[:, 0].any()
+        self.kept: dict[Hashable, Tensor | None] = {}  # masks and the like, which all layers share
 
-    def is_causal(self) -> bool:
-        """Whether each row's queries are its keys, which is a mask that attention kernels know."""
-        fits = self.window is None or self.window > self.positions.max()
-        return bool(
-            fits and self.positions.shape[1] == self.block.table.shape[1] > 1 and not self.positions[:, 0].any()
-        )
-
-    def visible(self) -> Bool[np.ndarray, "rows _ width"] | None:
-        """Which keys each query sees, or None if all."""
-        table, positions = self.block.table, self.positions[:, :, None]
+    def bias(self, like: Float[Tensor, "..."], folded: int) -> Float[Tensor, "rows 1 _ width"] | None:
+        """What to add to the scores, if each query is there `folded` times. None if it sees all, or is causal."""
+        if (key := (like.device, like.dtype, folded)) in self.kept or self.is_causal:
+            return self.kept.get(key)
+        table, positions, bias = self.block.table, self.positions[:, :, None], None
         visible, columns = table[:, None] > 0, np.arange(table.shape[1])
         if (self.positions.min(1) < visible.sum((1, 2)) - 1).any():
             visible = visible & (columns <= positions)
         if self.window is not None and positions.max() >= self.window:
             visible = visible & (columns > positions - self.window)
-        return None if visible.all() else visible
+        if not visible.all():
+            visible = visible if visible.shape[1] == 1 or folded == 1 else visible.repeat(folded, axis=1)
+            # It is finite, since a query may see nothing of a shared prefix that its window has passed.
+            bias = torch.where(send(visible[:, None], like.device), 0, like.new_full((), torch.finfo(like.dtype).min))
+        if positions.shape[1] <= FEW_QUERIES:  # the masks of a long prompt would add up to its square
+            self.kept[key] = bias
+        return bias
 
 
 def plan_reads(segments: Sequence[Segment], window: int | None, *, share: bool) -> tuple[list[Read], list[Read]]:
@@ -89,22 +97,17 @@ def plan_reads(segments: Sequence[Segment], window: int | None, *, share: bool) 
 
 def plan_spans(segments: Sequence[Segment], *, share: bool) -> tuple[list[Span], list[list[Span]]]:
     """The tails, and the shared prefixes at each depth of the rows' tree."""
-    levels, starts = _shared_prefixes([segment for segment in segments if share and segment.count <= FEW_QUERIES])
+    levels, starts = _shared_prefixes([segment for segment in segments if share and segment.queries <= FEW_QUERIES])
     return [span for segment in segments for span in _tails(segment, starts.get(segment.offset, 0))], levels
 
 
-def blocks_of(reads: tuple[list[Read], list[Read]]) -> list[Table]:
-    """Their blocks, with the tails last, since those grow."""
-    return [read.block.table for read in (*reads[1], *reads[0])]
-
-
 def _tails(segment: Segment, first: int) -> Iterator[Span]:
-    length = len(segment.tokens)
-    for done in range(0, segment.count, _MOST_QUERIES):
-        start = length - segment.count + done
+    length = len(segment.slots)
+    for done in range(0, segment.queries, _MOST_QUERIES):
+        start = length - segment.queries + done
         end = min(length, start + _MOST_QUERIES)
         queries = range(segment.offset + done, segment.offset + done + end - start)
-        yield Span(queries, range(start, end), segment.tokens[first:end], first)
+        yield Span(queries, range(start, end), segment.slots[first:end], first)
 
 
 def _shared_prefixes(segments: Sequence[Segment]) -> tuple[list[list[Span]], dict[int, int]]:
@@ -116,27 +119,25 @@ def _shared_prefixes(segments: Sequence[Segment]) -> tuple[list[list[Span]], dic
         by_token: dict[int, list[Segment]] = {}
         for row in rows:
             starts[row.offset] = start
-            if at < len(row.tokens) - row.count:
-                by_token.setdefault(row.tokens.item(at), []).append(row)
+            if at < len(row.slots) - row.queries:
+                by_token.setdefault(row.slots.item(at), []).append(row)
         for group in (group for group in by_token.values() if len(group) > 1):
             end = _end_of_agreement(group, at)
             if (len(group) - 1) * (end - start) < _LEAST_SAVED:
                 branches.append((group, end, start, depth))
                 continue
-            queries = [query for row in group for query in range(row.offset, row.offset + row.count)]
-            positions = [place for row in group for place in range(len(row.tokens) - row.count, len(row.tokens))]
+            queries = [query for row in group for query in range(row.offset, row.offset + row.queries)]
+            positions = [place for row in group for place in range(len(row.slots) - row.queries, len(row.slots))]
             levels += [[]] if depth == len(levels) else []
-            levels[depth].append(Span(queries, positions, group[0].tokens[start:end], start))
+            levels[depth].append(Span(queries, positions, group[0].slots[start:end], start))
             branches.append((group, end, end, depth + 1))
     return levels, starts
 
 
 def _end_of_agreement(rows: Sequence[Segment], at: int) -> int:
-    """It also ends with the prompt, which lies in one run, while the tokens that beams agree on later do not."""
-    limit, prompt = min(len(row.tokens) - row.count for row in rows), rows[0].prompt_length
-    places = range(at, prompt if at < prompt < limit else limit)
-    # Rows that hold the same token hold the same ones before it.
-    return at + bisect_left(places, True, key=lambda place: len({row.tokens.item(place) for row in rows}) > 1)
+    """Rows that hold the same slot hold the same ones before it."""
+    places = range(at, min(len(row.slots) - row.queries for row in rows))
+    return at + bisect_left(places, True, key=lambda place: len({row.slots.item(place) for row in rows}) > 1)
 
 
 def _batched(spans: Sequence[Span], window: int | None) -> Iterator[Read]:
@@ -149,9 +150,9 @@ def _batched(spans: Sequence[Span], window: int | None) -> Iterator[Read]:
         queries, keys, own = max(queries, count), max(keys, width), (count + _READ_COST) * width
         padded = (len(batch) + 1) * (queries + _READ_COST) * keys
         if batch and (padded > 1.5 * (needed + own) + _CALL_COST or padded > _MOST_SCORES):
-            yield Read([spans[each] for each in sorted(batch)], window)
+            yield PaddedRead([spans[each] for each in sorted(batch)], window)
             batch, queries, keys, needed = [], count, width, 0
         batch.append(index)
         needed += own
     if batch:
-        yield Read([spans[each] for each in sorted(batch)], window)
+        yield PaddedRead([spans[each] for each in sorted(batch)], window)

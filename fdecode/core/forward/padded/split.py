@@ -1,4 +1,4 @@
-"""Let a `[batch, n]` call read a prompt once for all its beams or samples, although the model does its own attention.
+"""Let a padded call read a prompt once for all its beams or samples, although the model does its own attention.
 
 The model is handed keys and values that are only put together if it does anything but SDPA with them.
 """
@@ -14,8 +14,7 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree, make_wrapper_subclass, tree_map_only, without_torch_function
-from fdecode.core.cache.layout import Table
-from fdecode.core.cache.pool import Rows
+from fdecode.core.cache.slots import Rows, Table
 
 _LEAST_SAVED = 256  # positions not read, under which the extra operations cost more
 

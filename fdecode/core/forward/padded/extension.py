@@ -1,4 +1,4 @@
-"""The self-attention cache during a `[batch, n]` call, in which the model does its own attention."""
+"""The self-attention cache during a padded call, in which the model does its own attention."""
 
 import numpy as np
 import torch
@@ -6,10 +6,11 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.base.transfers import fetch
-from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.keyvalues import KeyValues, in_one_store, may_write_in_place
-from fdecode.core.cache.pool import Block, Rows
-from fdecode.core.cache.split import SplitRows, find_sharing
+from fdecode.core.cache.slots import Block, Rows, Writes
+from fdecode.core.forward.padded.split import SplitRows, find_sharing
+
+_LIKELY_TOKENS = 16  # for each row, that a pool which must grow gets room for. A padded call knows no budgets
 
 
 class PooledExtension:
@@ -17,45 +18,40 @@ class PooledExtension:
 
     def __init__(self, past: KeyValues | None, mask: Bool[Tensor, "batch width"], query: int, *, splits: bool) -> None:
         self.store, parts = in_one_store([] if past is None else [past])
-        self.past, self.query, self.splits = parts[0] if parts else None, query, splits
+        self.lease, self.query, self.splits = self.store.lease(), query, splits
+        self.past = parts[0] if parts else KeyValues(self.store, np.zeros((len(mask), 0), np.int64))
         real = fetch(mask)[:, -query:].numpy()
-        new = np.zeros(real.shape, np.int64)
-        with self.store.lock:
-            new[real] = self.store.new_numbers(int(real.sum()))
-            table = np.concatenate([*(part.table for part in parts), new], axis=1)
-            self.result, blocks = KeyValues(self.store, table), [table]
-            if splits and (sharing := find_sharing(table)):
-                blocks = [table[:: sharing.copies, : sharing.length], table[:, sharing.length :]]
-            self.store.place(new[real], blocks, UNLIMITED, paged=True)
-        self.written = Block(new.reshape(1, -1))
-        self.blocks: dict[int | None, list[Block]] = {None: list(map(Block, blocks))}
+        self.slots = np.zeros(real.shape, np.int64)
+        self.slots[real] = self.lease.claim(int(real.sum()), lambda: len(real) * _LIKELY_TOKENS)
+        self.result, self.writes = self.past.extended(self.slots), Writes(self.slots.ravel())
+        self.blocks: dict[int | None, list[Block]] = {}  # by window
         self.added: set[int] = set()
-        self.last_layer: list[Rows] = []
 
     def add(self, index: int, new: Rows, window: int | None) -> Rows:
         """Append one layer's keys or values, and return the positions that its attention reads."""
-        self.store.write(index, self.written, row := new if len(new) == 1 else new.transpose(0, 1).flatten(1, 2)[None])
-        self.last_layer = [*self.last_layer[-1:], row]
+        self.store.write(index, self.writes, new.transpose(0, 1).flatten(1, 2))
         self.added.add(index)
         if window not in self.blocks:
-            self.blocks[window] = [Block(self.result.table[:, -((window or 0) - 1 + self.query) :])]
-        parts = [self.store.read(index, block, whole=True)[0] for block in self.blocks[window]]
+            self.blocks[window] = self._blocks(window)
+        parts = [block.read(self.store.buffers[index]) for block in self.blocks[window]]
         if parts[0].dtype is not new.dtype:  # as under autocast
             parts = [part.to(new.dtype) for part in parts]
-        if len(parts) > 1:
-            return SplitRows(*parts)
-        # Code that does without SDPA may take a `view` with the batch and the heads as one axis.
-        return parts[0] if self.splits else parts[0].flatten(0, 1).view_as(parts[0])
+        return parts[0] if len(parts) == 1 else SplitRows(*parts)
+
+    def _blocks(self, window: int | None) -> list[Block]:
+        table = self.result.table
+        if window is not None:
+            return [Block(table[:, -(window - 1 + self.query) :])]
+        if self.splits and (sharing := find_sharing(table)):
+            return [Block(table[:: sharing.copies, : sharing.length]), Block(table[:, sharing.length :])]
+        return [Block(table)]
 
     def held(self, index: int) -> Rows | None:
         """All that a layer has at this point of the call."""
-        held = self.result if index in self.added else self.past
-        if held is None or index not in self.store.indices():
-            return None
-        return self.store.read(index, Block(held.table), whole=True)[0]
+        table = (self.result if index in self.added else self.past).table
+        return Block(table).read(self.store.buffers[index]) if table.size and index in self.store.buffers else None
 
     def finish(self) -> KeyValues:
-        self.store.vouch_for(self.written, self.last_layer)
         return self.result
 
 

@@ -1,15 +1,15 @@
-"""Run a state's rows in several calls, and put the results together again."""
+"""Find which rows' media can share a prefill."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
+from collections.abc import Hashable
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced
+from fdecode.core.forward.rows import Run
 from fdecode.core.model.model import Model
 from fdecode.core.model.signature import is_placeholder
 from fdecode.core.ops.join import concat_rows
@@ -17,20 +17,7 @@ from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.embeds import embedded_parts, has_appended_embeds
 from fdecode.core.state.media import Media, fit_one_call
-from fdecode.core.state.state import State
-
-Run: TypeAlias = Callable[[State, Int[Tensor, "_ _"] | None], tuple[Float[Tensor, "_ _ _"], State]]
-"""From a state and its wanted indices to their logits, and the state with its new cache and record."""
-
-
-def run_apart(
-    run: Run, state: State, groups: Sequence[list[int]], wanted: Int[Tensor, "batch wanted"] | None = None
-) -> tuple[Float[Tensor, "batch _ vocab"], State]:
-    results = [run(select_rows(state, rows), None if wanted is None else wanted[rows]) for rows in groups]
-    order = torch.tensor([row for rows in groups for row in rows], device=state.device).argsort()
-    joined = select_rows(concat_rows(ran for _, ran in results), order)
-    logits = torch.cat([logits for logits, _ in results])[order]
-    return logits, evolve(state, cache=joined.cache, record=joined.record)
+from fdecode.core.state.state import Result, State
 
 
 def needs_several_calls(model: Model, state: State) -> bool:
@@ -68,9 +55,7 @@ def media_groups(model: Model, state: State) -> list[list[int]]:
     return list(groups.values())
 
 
-def run_with_stand_ins(
-    run: Run, state: State, wanted: Int[Tensor, "batch wanted"] | None
-) -> tuple[Float[Tensor, "batch _ vocab"], State]:
+def run_with_stand_ins(run: Run, state: State, wanted: Int[Tensor, "batch wanted"] | None) -> Result:
     """Run some of the rows that are `Together`, in their places, with the first prompts standing in for the others."""
     some, places = state.prompt.media[0], [each.together.place for each in state.prompt.media if each.together]
     assert some.together is not None
@@ -83,4 +68,4 @@ def run_with_stand_ins(
         wanted = torch.cat([(prompts.length[:, None] - 1).expand(-1, wanted.shape[1]), wanted])[order]
     logits, ran = run(select_rows(filled, order), wanted)
     ran = select_rows(ran, places)
-    return logits[places], evolve(state, cache=ran.cache, record=ran.record)
+    return Result(None if logits is None else logits[places], evolve(state, cache=ran.cache, record=ran.record))

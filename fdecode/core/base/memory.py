@@ -1,0 +1,31 @@
+"""Running out of memory, and giving it back."""
+
+import contextlib
+import ctypes
+import sys
+
+import torch
+
+from fdecode.core.base.torch_internals import dispatch_modes
+from fdecode.core.base.tracing import is_traced
+
+_WORTH_RETURNING = 2**25  # bytes
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA's allocator has an error class of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error) or "out of memory" in str(error)
+
+
+def return_to_system(freed: int) -> None:
+    """After so many bytes were freed, have glibc give them back. It would keep most of them."""
+    if freed >= _WORTH_RETURNING:
+        with contextlib.suppress(AttributeError, OSError, TypeError):  # there is no glibc
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def may_run_operators() -> bool:
+    """Whether a finalizer may use tensors now. The code that it has interrupted may be tracing or capturing them."""
+    if sys.is_finalizing() or is_traced() or dispatch_modes():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

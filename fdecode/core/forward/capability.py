@@ -1,0 +1,59 @@
+"""How a model and a state can be called, and if they cannot be packed, why."""
+
+import torch
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.torch_internals import in_forward_ad
+from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.transfers import fetch
+from fdecode.core.cache.keyvalues import KeyValues
+from fdecode.core.model.model import Batching, Capability, Model, leaves_of
+from fdecode.core.state.host import host_copy
+from fdecode.core.state.state import State
+
+_FOREIGN = Capability(Batching.WHOLE, "It is not a transformers model, so its attention cannot be replaced.", None)
+_TRANSFORMED = Capability(
+    Batching.WHOLE, "`torch.compile`, `torch.func` and forward gradients need plain tensors.", None
+)
+
+
+def capability_of(model: Model, *, keeps_cache: bool = True) -> Capability:
+    if (ask := model.parts.capability) is None:
+        return _FOREIGN
+    return _TRANSFORMED if is_traced() or in_forward_ad() else ask(keeps_cache and torch.is_grad_enabled())
+
+
+def is_packed(capability: Capability, state: State) -> bool:
+    return capability.batching is Batching.PACKED and packing_refusal(state) is None
+
+
+def packing_refusal(state: State) -> str | None:
+    """Why the state's next call cannot be packed: something that it gives the model is not about single tokens."""
+    prompt, cache = state.prompt, state.cache
+    if prompt.inputs or prompt.options or prompt.encoder:
+        name = next(iter(prompt.inputs or dict(prompt.options)), "encoder_outputs")
+        return f"The state gives the model `{name}`, which belongs to whole rows and not to single tokens."
+    if "attentions" in state.record.kinds:
+        return (
+            "The state records attentions, which only the model's own attention computes. Leave them out of `record`."
+        )
+    if prompt.media and (name := next((name for media in prompt.media for name in media.masks), None)):
+        return f"The state's media come with `{name}`, which every call needs."
+    if prompt.block_length is not None:
+        known = host_copy(state)
+        reused = 0 if known.cache is None else known.cache.cached_length.minimum(known.length - 1)
+        if (fetch(prompt.block_length) > reused).any():
+            return (
+                "The state's media, or other tokens that must run together, are not cached yet. Later calls are packed."
+            )
+    if cache is not None and not isinstance(cache.kv, KeyValues):
+        return "The state's cache holds more than the keys and values of its tokens."
+    return None
+
+
+def check_traceable(model: Model) -> None:
+    if any(each.parts.optimized for each in leaves_of(model)):
+        raise DecodeError(
+            "An optimized model's packed weights cannot be differentiated, vmapped or traced by `torch.compile`. "
+            "Use `fd.wrap(module)` here."
+        )

@@ -1,0 +1,179 @@
+"""Choose the kind of call for each state, and make the calls."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TypeVar
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.torch_internals import below_autograd
+from fdecode.core.base.tracing import autocast_type, is_traced, transforms, with_grad
+from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.cache.pool import note_owner
+from fdecode.core.forward.capability import capability_of, check_traceable, is_packed
+from fdecode.core.forward.encoder import ensure_encoded
+from fdecode.core.forward.members import combined_logits, members_of, with_members
+from fdecode.core.forward.packed.call import run_packed
+from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
+from fdecode.core.forward.padded.call import run_padded
+from fdecode.core.forward.padded.chunks import padded_tokens, run_in_chunks, run_part
+from fdecode.core.forward.rescaled import is_rescaled, run_by_scale
+from fdecode.core.model.model import Batching, Capability, Model
+from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.host import host_copy
+from fdecode.core.state.identity import kinds_of_input
+from fdecode.core.state.state import Result, State
+
+T = TypeVar("T")
+
+_DEFAULT_CHUNK = Chunk(512, by_row=True)
+
+
+def run_model(
+    model: Model,
+    states: Sequence[State],
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"] | None = None,
+    chunk: int | None = None,
+    limit: int = UNLIMITED,
+) -> list[Result]:
+    """Run the states up to their `wanted` tokens (their last, if None), in order, until `limit` tokens have run."""
+    return in_grad_mode(model, lambda: _run(model, states, version, wanted, chunk, limit))
+
+
+def in_grad_mode(model: Model, run: Callable[[], T]) -> T:
+    """Make model calls, which build a graph only if the model is differentiable."""
+    if is_traced():
+        check_traceable(model)
+        if not model.differentiable and "Grad" in transforms() and torch.is_grad_enabled():
+            raise DecodeError(
+                "`forward` builds no graph for this model, so its gradient would be zero. Wrap it with "
+                "`differentiable=True`, or decode under `torch.no_grad()` and score with `fd.token_logprobs`."
+            )
+    return with_grad(model.differentiable, run)
+
+
+def _run(
+    model: Model,
+    states: Sequence[State],
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"] | None,
+    chunk: int | None,
+    limit: int,
+) -> list[Result]:
+    states = [ensure_encoded(model, state, version) if state.cache is None else state for state in states]
+    if model.parts.combination is not None:
+        return _run_members(model, states, version, wanted, chunk, limit)
+    capability, results, left = capability_of(model), [Result(None, state) for state in states], limit
+    groups: dict[Hashable, list[int]] = {}
+    for index, state in enumerate(states):
+        packs = is_packed(capability, state) and not is_rescaled(model, state)
+        groups.setdefault(kinds_of_input(state) if packs else index, []).append(index)
+        _check_room(state, limit, packs=packs)
+    for key, group in groups.items():
+        own, ran = [states[index] for index in group], 0
+        _try_new_hooks(model, own, version)
+        with _quick_operators(model, capability):
+            if not isinstance(key, int):
+                done, ran = run_packed(model, own, version, wanted, _chunk_for(own, chunk, limit), left)
+            elif limit < UNLIMITED and not is_rescaled(model, own[0]):
+                done, ran = run_part(model, own[0], version, left, must_advance=left == limit)
+            elif limit < UNLIMITED and (ran := padded_tokens(own[0])) > left < limit:  # a rescaled row cannot be cut
+                continue
+            else:
+                done = [run_by_scale(partial(_run_alone, model, version, capability, chunk), model, own[0], wanted)]
+        for index, state, result in zip(group, own, done, strict=True):
+            if state.cache is not None and version.hooks:  # a new one may just have steered
+                state.cache.check_weights(version)
+            if state.cache is None and result.state.cache is not None and not is_traced():
+                note_owner(result.state.cache.kv.stores(), version.identity)
+            results[index] = result
+        if limit < UNLIMITED and (left := left - ran) <= 0:
+            break
+    return results
+
+
+def _run_alone(
+    model: Model,
+    version: WeightsVersion,
+    capability: Capability,
+    size: int | None,
+    state: State,
+    wanted: Int[Tensor, "batch wanted"] | None,
+    is_scaled: bool,
+) -> Result:
+    """Rows of a RoPE that `is_scaled` are never cut into chunks, since the first would look short to the model."""
+    chunk = WHOLE if is_scaled else _chunk_for([state], size, UNLIMITED)
+    if is_packed(capability, state):
+        return run_packed(model, [state], version, wanted, chunk, UNLIMITED)[0][0]
+    if not chunk.by_row:
+        return run_in_chunks(model, state, version, chunk)
+    # Inputs that are not tensors may have an entry for each row, and media may have to run together.
+    is_plain = not state.prompt.options and not state.prompt.media and not state.record.keeps_activations
+    if wanted is None and is_plain and capability.batching >= Batching.ROWS:
+        return run_in_chunks(model, state, version, chunk if capability.batching >= Batching.CHUNKS else WHOLE)
+    return run_padded(model, state, version, wanted)
+
+
+def _run_members(
+    model: Model,
+    states: Sequence[State],
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"] | None,
+    chunk: int | None,
+    limit: int,
+) -> list[Result]:
+    """Each member has the whole limit. All take the states in one order, so the first always gets nearer to done."""
+    views = zip(*[members_of(model, state, version) for state in states], strict=True)
+    ran = [run_model(own[0].model, [each.state for each in own], own[0].version, wanted, chunk, limit) for own in views]
+    results = []
+    for state, *members in zip(states, *ran, strict=True):
+        logits = [each.logits for each in members if each.logits is not None]
+        combined = combined_logits(model, logits) if len(logits) == len(members) else None
+        results.append(Result(combined, with_members(model, state, version, [each.state for each in members])))
+    return results
+
+
+def missing_tokens(model: Model, state: State, version: WeightsVersion) -> int:
+    """How many tokens must run before the state has its logits, padding included."""
+    if model.parts.combination is not None:
+        return sum(missing_tokens(*member) for member in members_of(model, state, version))
+    packs = is_packed(capability_of(model), state)
+    return Plan(model, [state]).size if packs else padded_tokens(state)
+
+
+def _chunk_for(states: Sequence[State], size: int | None, limit: int) -> Chunk:
+    """By default there are no chunks if they would change the record."""
+    if size is not None:
+        return Chunk(size, by_row=False)
+    return WHOLE if limit < UNLIMITED or any(state.record.keeps_activations for state in states) else _DEFAULT_CHUNK
+
+
+def _check_room(state: State, limit: int, *, packs: bool) -> None:
+    if state.batch_size <= limit:
+        return
+    skips_finished = packs and "hidden_states" not in state.record.kinds
+    if (rows := int((~host_copy(state).finished).sum()) if skips_finished else state.batch_size) > limit:
+        raise DecodeError(
+            f"`max_tokens` is {limit}, but a state has {rows} rows, which get their logits in one call. Raise it, or "
+            "split the state with `fd.select_rows`."
+        )
+
+
+def _try_new_hooks(model: Model, states: Sequence[State], version: WeightsVersion) -> None:
+    """A hook that is newer than a cache may act only on a prompt or a vision tower, so it is shown the whole rows."""
+    for state in states if version.hooks else ():
+        if state.cache is not None and state.cache.version.lacks_hooks_of(version):
+            _run(model, [evolve(state, cache=None)], version, None, None, UNLIMITED)
+
+
+def _quick_operators(model: Model, capability: Capability) -> AbstractContextManager[object]:
+    """Where no hook looks on and no graph is built, operators can skip autograd."""
+    is_free = capability.batching >= Batching.CHUNKS and not capability.hooks and not torch.is_grad_enabled()
+    # Autocast keeps its casts of the weights for later calls, which may need their graph.
+    return below_autograd() if is_free and autocast_type(model.device) is None else nullcontext()

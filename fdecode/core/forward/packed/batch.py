@@ -1,0 +1,53 @@
+"""The tokens of one packed call, as the planner hands them to a runner, and a layer to its attention."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from fdecode.core.cache.keyvalues import Store
+from fdecode.core.cache.slots import Numbers
+
+Tokens: TypeAlias = Float[Tensor, "1 _tokens _heads _dim"]
+"""Queries, or what attention gives for them. The log of a softmax's denominator has the same axes, the last of 1."""
+
+
+class Segment(NamedTuple):
+    """A row's part in a batch: the last `queries` of its `slots` are tokens of the batch, from `offset` on."""
+
+    slots: Numbers
+    queries: int
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Its arrays are on the host, with an entry for each token. Here `a b` are cached, and two rows share `c`:
+
+    ids        c  d  e
+    positions  2  3  3
+    slots      7  8  9
+    segments   [1 2 7 8] with 2 queries from 0, and [1 2 7 9] with 1 from 2
+    kept          1  2
+    """
+
+    ids: Numbers
+    positions: Numbers
+    slots: Numbers  # where each token is to be stored, or 0 if it is stored already
+    segments: list[Segment]
+    kept: Numbers  # the tokens whose logits count, in order
+    store: Store
+    inputs: dict[str, Shaped[Tensor, "tokens ..."]] = field(default_factory=dict)  # beside or in place of the above
+    records: bool = False  # whether hidden states are wanted
+
+
+class Scoring(NamedTuple):
+    """How one layer turns the products of queries and keys into weights."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Float[Tensor, "_heads"] | None = None  # a further score for each head, with no value
+    dropout: float = 0.0
+    fused: bool = True  # whether a fused kernel may be used, which has no second derivative

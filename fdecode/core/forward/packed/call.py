@@ -1,0 +1,122 @@
+"""Make packed calls: plan them, run each batch, and give each state its logits, its record and its new table."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from fdecode.core.base.counts import note_call
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.tracing import autocast_type
+from fdecode.core.base.transfers import mirrored, send
+from fdecode.core.cache.cache import Cache
+from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
+from fdecode.core.cache.pool import Pool, pool_for
+from fdecode.core.cache.slots import Index
+from fdecode.core.cache.tape import Tape
+from fdecode.core.forward.packed.jobs import Job
+from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
+from fdecode.core.forward.packed.runner import runners_of
+from fdecode.core.model.model import Head, Model
+from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.host import host_copies
+from fdecode.core.state.state import Result, State
+
+
+def run_packed(
+    model: Model,
+    states: Sequence[State],
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"] | None,
+    chunk: Chunk,
+    limit: int,
+) -> tuple[list[Result], int]:
+    """Each state's result, and how many tokens ran. A state that the `limit` cut short has no logits."""
+    store, states = _in_one_store(model, states, version)
+    lease = store.lease()
+    plan = Plan(model, states, wanted, limit=limit)
+    runners = [runner for runner in runners_of(model) if runner.refusal(plan) is None]
+    logits, hidden, row_of, ran = [], [], dict[int, int](), list[int]()
+    for places, batch in plan.batches(lease, chunk):
+        note_call(len(places))
+        output = next(output for runner in runners if (output := runner.run(batch)) is not None)
+        row_of.update((places[token], row) for row, token in enumerate(batch.kept.tolist(), len(row_of)))
+        logits.append(output.logits)
+        hidden.append(output.hidden_states)
+        ran += places
+    scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
+    results = []
+    for index, job in enumerate(plan.jobs):
+        state = evolve(job.state, cache=_cache(model, job, version))
+        if job.records and any(row.places for row in job.rows):
+            state = _with_hidden_states(state, job, ran, hidden)
+        rows = [[row_of.get(place, 0) for place in row.places_of(row.wanted)] for row in job.rows]
+        results.append(Result(_take(scores, np.array(rows)) if index < plan.complete else None, state))
+    return results, plan.size
+
+
+def run_to_head(
+    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: list[int]
+) -> tuple[Head, Int[Tensor, "batch wanted"]]:
+    """One pass of a state with no cache, which keeps none. Also returns where in its result each wanted token is."""
+    for runner in runners_of(model):
+        if runner.refusal(plan := Plan(model, [state], wanted, ends=ends)) is None:
+            store = Tape(keeps=False) if runner.differentiable else Pool()
+            ((_, batch),) = plan.batches(store.lease(), WHOLE)
+            note_call(plan.size)
+            if (head := runner.run_to_head(batch)) is not None:
+                places = np.array([row.places_of(row.wanted) for row in plan.jobs[0].rows])
+                return head, send(places, wanted.device)
+    raise AssertionError("the module's own code runs every batch")
+
+
+def pool_key(model: Model, version: WeightsVersion) -> Hashable:
+    weights = version.identity, version.updates, version.held, version.switches
+    return weights, autocast_type(model.device), model.weights.placement()
+
+
+def _in_one_store(model: Model, states: Sequence[State], version: WeightsVersion) -> tuple[Store, list[State]]:
+    kvs = [known.cache and known.cache.selected_kv() for known in host_copies(states)]
+    parts = [kv for kv in kvs if isinstance(kv, KeyValues)]
+    store, moved = in_one_store(parts, lambda: pool_for(pool_key(model, version)))
+    moved.reverse()
+    return store, [
+        state
+        if state.cache is None or (kv := moved.pop()) is state.cache.kv
+        else evolve(state, cache=evolve(state.cache, kv=kv, rows=None))
+        for state in states
+    ]
+
+
+def _cache(model: Model, job: Job, version: WeightsVersion) -> Cache | None:
+    assert job.kv is not None
+    if not any(lengths := [len(row.slots) for row in job.rows]):
+        return None
+    mask = np.less_equal.outer(job.paddings, np.arange(job.kv.table.shape[1]))
+    mask, cached = mirrored(mask, job.state.device), mirrored(np.array(lengths), job.state.device)
+    pending = () if lengths == job.lengths else None
+    return Cache(job.kv, mask, cached, pending, version, model.signature.left_padding, model.differentiable)
+
+
+def _with_hidden_states(
+    state: State, job: Job, ran: list[int], calls: Sequence[Sequence[Float[Tensor, "1 _ _"]]]
+) -> State:
+    """They are laid out as a padded call would have them: a prefill's padding is on the left."""
+    index = job.index()
+    if job.state.cache is None:
+        index = index + np.array([[len(row.ids)] for row in job.rows]) - index.shape[1]
+    places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
+    tokens = np.argsort(ran)[places]
+    hidden = tuple(_take(_joined([part[0] for part in layer]), tokens) for layer in zip(*calls, strict=True))
+    positions = send(np.where(places >= 0, index, -1), state.device)
+    return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
+
+
+def _take(tensor: Shaped[Tensor, "_ width"], rows: Int[np.ndarray, "batch n"]) -> Shaped[Tensor, "batch n width"]:
+    return Index(rows.ravel()).select(tensor).reshape(*rows.shape, -1)
+
+
+def _joined(parts: Sequence[Shaped[Tensor, "_ *rest"]]) -> Shaped[Tensor, "_ *rest"]:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))

@@ -1,0 +1,155 @@
+"""Turn any states into batches: the tokens that their rows lack, one after another, and nothing twice.
+
+cached   lacking            places
+a b      c d e
+a b      c d f       ->     c d e f y
+w x      y
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor
+
+from fdecode.core.base.prefixes import Prefixes
+from fdecode.core.base.transfers import send
+from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.cache.pool import Lease
+from fdecode.core.cache.slots import Index, Numbers
+from fdecode.core.cache.tape import Tape
+from fdecode.core.forward.model_inputs import token_inputs
+from fdecode.core.forward.packed.batch import Batch, Segment
+from fdecode.core.forward.packed.jobs import Job, Row
+from fdecode.core.model.model import Model
+from fdecode.core.state.host import host_copies
+from fdecode.core.state.state import State
+
+
+class Chunk(NamedTuple):
+    """The most tokens that one call takes: of each row, or in all."""
+
+    size: int
+    by_row: bool
+
+
+WHOLE = Chunk(UNLIMITED, by_row=True)
+
+
+class Plan:
+    """Each token that must run has one of `size` places. Only the first states are complete if that has a `limit`.
+
+    The states' caches must be in one store. Making a plan changes nothing; `batches` claims the slots.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        states: Sequence[State],
+        wanted: Int[Tensor, "batch wanted"] | None = None,
+        *,
+        ends: list[int] | None = None,
+        limit: int = UNLIMITED,
+    ) -> None:
+        self.model = model
+        self.jobs = [Job(*pair, wanted, ends) for pair in zip(states, host_copies(states, wanted), strict=True)]
+        self.records = any(job.records for job in self.jobs)
+        self.only_ids = not any(map(_has_more_than_ids, states))
+        totals = self._place(UNLIMITED)
+        self.complete = sum(total <= limit for total in totals)
+        if self.complete < len(self.jobs):  # the others still take what they share with those that run
+            for job in self.jobs[self.complete :]:
+                job.postpone_logits()
+            totals = self._place(limit)
+        self.size = totals[-1]
+        self.inputs = {} if self.only_ids or not self.size else self._other_inputs()
+
+    def _place(self, limit: int) -> list[int]:
+        """Give the rows their places, in order. Returns how many are taken after each job."""
+        # Rows can share tokens only if they have the same one before those, which stands for all before it.
+        parents = [[row.slots.item(row.start - 1) if row.start else 0 for row in job.rows] for job in self.jobs]
+        counts = Counter(parent for own in parents for parent in own)
+        siblings = {parent: Prefixes[Row]() for parent, count in counts.items() if count > 1}
+        taken, totals = 0, []
+        for job, own in zip(self.jobs, parents, strict=True):
+            identities = job.identities() if siblings and not self.only_ids else None
+            for index, (row, parent) in enumerate(zip(job.rows, own, strict=True)):
+                earlier, inherited = siblings.get(parent), []
+                tokens = row.ids[:, None] if identities is None else identities[index, : len(row.ids)]
+                if earlier is not None:
+                    row.shared, owner = max(earlier.matches(tokens), key=lambda match: match[0], default=(0, row))
+                    inherited = owner.places[: row.shared]
+                count = min(len(tokens) - row.shared, limit - taken)
+                row.places, taken = [*inherited, *range(taken, taken + count)], taken + count
+                if earlier is not None and count:
+                    earlier.add(tokens[: len(row.places)], row)
+            totals.append(taken)
+        return totals
+
+    def _other_inputs(self) -> dict[str, Shaped[Tensor, "places ..."]]:
+        """Embeddings, token types and the positions that a prompt came with."""
+        parts, embed = [], self.model.parts.embed
+        for job in self.jobs:
+            index = job.index()
+            own = [
+                at * index.shape[1] + i for at, row in enumerate(job.rows) for i in range(row.shared, len(row.places))
+            ]
+            if own:
+                inputs, taken = token_inputs(self.model, job.state, send(index, job.state.device)), Index(np.array(own))
+                parts.append({name: taken.select(each.flatten(0, 1)) for name, each in inputs.items()})
+        if embed is not None and any("inputs_embeds" in part for part in parts):
+            for part in (part for part in parts if "input_ids" in part):
+                part["inputs_embeds"] = embed(part.pop("input_ids"))
+        plain = {"input_ids"} if self.jobs[0].state.prompt.positions is not None else {"input_ids", "position_ids"}
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0].keys() - plain}
+
+    def batches(self, lease: Lease | Tape, chunk: Chunk) -> Iterator[tuple[list[int], Batch]]:
+        """Give each job its new table, and yield the batches that fill it, each after the places of its tokens."""
+        rows = [row for job in self.jobs for row in job.rows]
+        wanted = {place for row in rows for place in row.places_of(row.wanted)}
+        written, offset = self._claim(lease, rows), self.model.signature.position_offset
+        for parts in _cut(rows, chunk):
+            places, positions, segments = [], [], []
+            for row, first, end in parts:
+                segments.append(Segment(row.slots[: row.start + end], end - first, len(places)))
+                places += row.places[first:end]
+                positions += range(offset + row.start + first, offset + row.start + end)
+            ids = np.concatenate([row.ids[first:end] for row, first, end in parts])
+            kept = np.array([at for at, place in enumerate(places) if place in wanted], np.int64)
+            inputs = {name: Index(np.array(places)).select(each) for name, each in self.inputs.items()}
+            yield (
+                places,
+                Batch(ids, np.array(positions), written[places], segments, kept, lease.store, inputs, self.records),
+            )
+
+    def _claim(self, lease: Lease | Tape, rows: list[Row]) -> Numbers:
+        """The slot to write for each place. A cached token runs again for its logits, but only autograd stores it."""
+        reruns = [row for row in rows if row.places and not row.shared and row.start < len(row.slots)]
+        stored = {} if torch.is_grad_enabled() else {row.places[0]: row.slots[row.start] for row in reruns}
+        slots = written = lease.claim(self.size - len(stored), lambda: sum(job.budget() for job in self.jobs))
+        if stored:
+            written = np.insert(written, [place - before for before, place in enumerate(stored)], 0)
+            (slots := written.copy())[list(stored)] = list(stored.values())
+        for job in self.jobs:
+            job.take_slots(lease.store, slots)
+        return written
+
+
+def _has_more_than_ids(state: State) -> bool:
+    prompt = state.prompt
+    return bool(prompt.types) or not (prompt.positions is prompt.embeds is state.record.embeds is None)
+
+
+def _cut(rows: list[Row], chunk: Chunk) -> list[list[tuple[Row, int, int]]]:
+    """For each call, its rows, and from where to where among the tokens that they run."""
+    calls: dict[int, list[tuple[Row, int, int]]] = {}
+    for row in rows:
+        end = row.shared
+        while (first := end) < len(row.places):
+            call, used = divmod(first if chunk.by_row else row.places[first], chunk.size)
+            end = min(len(row.places), first + chunk.size - used)
+            calls.setdefault(call, []).append((row, first, end))
+    return [calls[call] for call in sorted(calls)]

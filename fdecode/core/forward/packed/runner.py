@@ -1,0 +1,77 @@
+"""What runs a batch. The module's own code always can; a snapshot may have a faster runner."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, cast, runtime_checkable
+
+import numpy as np
+from jaxtyping import Float
+from torch import Tensor
+
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.transfers import mirrored, send
+from fdecode.core.cache.slots import Index
+from fdecode.core.forward.model_inputs import as_logits, sequence_arguments
+from fdecode.core.forward.packed.attention import PackedCache, attentions_of
+from fdecode.core.forward.packed.batch import Batch
+from fdecode.core.forward.packed.planner import Plan
+from fdecode.core.model.model import Head, Model, as_head
+
+
+class Output(NamedTuple):
+    logits: Float[Tensor, "_kept _vocab"]
+    hidden_states: tuple[Float[Tensor, "1 _tokens _width"], ...] = ()  # by layer, if the batch records them
+
+
+@runtime_checkable
+class Runner(Protocol):
+    """It stores each token's keys and values in its slot. If it returns None, the next runner is given the batch."""
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether it can write to a tape, and not only to a pool."""
+        ...
+
+    def refusal(self, plan: Plan) -> str | None:
+        """Why it cannot run the plan's batches, in a plain sentence, or None if it can."""
+
+    def run(self, batch: Batch) -> Output | None: ...
+
+    def run_to_head(self, batch: Batch) -> Head | None:
+        """Run all but the output layer, so that logits can be computed for a few tokens at a time."""
+
+
+def runners_of(model: Model) -> list[Runner]:
+    """The fastest first."""
+    return [*cast(tuple[Runner, ...], model.parts.runners), ModuleRunner(model)]
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleRunner:
+    """Calls the model's `fn` on one row of all the tokens, with a `PackedCache` as its cache."""
+
+    model: Model
+    differentiable: bool = True
+
+    def refusal(self, plan: Plan) -> None:
+        return None
+
+    def run(self, batch: Batch) -> Output:
+        kept, flags = batch.kept, dict[str, object]({"output_hidden_states": True} if batch.records else {})
+        if "logits_to_keep" in self.model.signature:
+            are_last = not len(kept) or kept[0] == len(batch.ids) - len(kept)
+            flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(kept, self.model.device)
+            kept = np.arange(len(kept))
+        logits, _, recorded = self._call(batch, **flags)
+        return Output(as_logits(self.model, Index(kept).select(logits[0])), recorded.get("hidden_states", ()))
+
+    def run_to_head(self, batch: Batch) -> Head:
+        return as_head(self._call(batch, defer_head=True)[0])
+
+    def _call(self, batch: Batch, **flags: object) -> tuple[PyTree, ...]:
+        model = self.model
+        inputs = {"position_ids": send(batch.positions, model.device)} | batch.inputs
+        if "inputs_embeds" not in inputs:
+            inputs["input_ids"] = send(batch.ids, model.device)
+        inputs = {name: each[None] for name, each in inputs.items()} | flags
+        with model.weights.watching():
+            return model.fn(*sequence_arguments(inputs), None, PackedCache(batch, attentions_of(model)), **inputs)

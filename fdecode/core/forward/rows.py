@@ -1,0 +1,26 @@
+"""Run a state's rows in several calls, and put the results together again."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, cast
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from fdecode.core.base.pytrees import evolve
+from fdecode.core.ops.join import concat_rows
+from fdecode.core.ops.rows import select_rows
+from fdecode.core.state.state import Result, State
+
+Run: TypeAlias = Callable[[State, Int[Tensor, "_ _"] | None], Result]
+"""From a state and its wanted indices."""
+
+
+def run_apart(
+    run: Run, state: State, groups: Sequence[list[int]], wanted: Int[Tensor, "batch wanted"] | None = None
+) -> Result:
+    results = [run(select_rows(state, rows), None if wanted is None else wanted[rows]) for rows in groups]
+    order = torch.tensor([row for rows in groups for row in rows], device=state.device).argsort()
+    joined = select_rows(concat_rows(each.state for each in results), order)
+    logits = torch.cat([cast(Tensor, each.logits) for each in results])[order]
+    return Result(logits, evolve(state, cache=joined.cache, record=joined.record))
