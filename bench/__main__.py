@@ -13,6 +13,7 @@ SUITES = (
     "snapshots",
     "versus",
     "sharing",
+    "pool",
     "research",
     "memory",
     "overhead",
@@ -25,6 +26,7 @@ SUITES = (
     "engine",
     "loops",
     "soak",
+    "release",
 )
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 

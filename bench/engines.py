@@ -8,17 +8,13 @@ from typing import Any
 import ctranslate2
 import torch
 from ctranslate2.converters import TransformersConverter
-from jaxtyping import Int
 
 import fdecode as fd
-from bench.cases import Case
+from bench.cases import TOP_K, Case, Ids, through_generate
 from bench.models import NAMES, load
 
-Ids = Int[torch.Tensor, "batch length"]
 Engine = Callable[[Case, Ids, int], list[list[int]]]
 """Gives exactly so many new tokens for each result."""
-
-TOP_K = 50  # transformers' default
 
 
 def engines_for(name: str) -> dict[str, Engine]:
@@ -34,13 +30,6 @@ def torch_engines(name: str) -> dict[str, Engine]:
         "optimized": functools.partial(fd.generate, optimized),
     }
     return {label: functools.partial(through_generate, generate) for label, generate in engines.items()}
-
-
-def through_generate(generate: Callable[..., Any], case: Case, ids: Ids, new: int) -> list[list[int]]:
-    options = {"num_beams": case.beams, "min_new_tokens": new, "max_new_tokens": new, "pad_token_id": 0}
-    if case.samples:
-        options |= {"do_sample": True, "top_k": TOP_K, "num_return_sequences": case.samples}
-    return generate(ids, attention_mask=torch.ones_like(ids), **options)[:, -new:].tolist()
 
 
 def _ctranslate2(name: str) -> Engine:

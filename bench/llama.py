@@ -11,8 +11,7 @@ import torch
 
 import fdecode as fd
 from bench import llama_cpp
-from bench.cases import Case
-from bench.engines import through_generate
+from bench.cases import Case, through_generate
 from bench.harness import Row, Timing, table
 from bench.meters import read_bandwidth, weight_bytes_per_step
 from bench.models import load

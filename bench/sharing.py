@@ -28,11 +28,13 @@ def rows(repeats: int) -> Iterator[Row]:
     fd.generate(model, loaded.prompts(1, 8), max_new_tokens=2)  # so that no case pays for the first call
 
     prompt = loaded.prompts(1, 800)
-    _, resident = with_peak_memory(lambda: list(_growing(model, prompt)))
-    yield _row(f"A tree of {NODES} nodes of {SPAN} tokens on 800", resident, "its tokens", (800 + NODES * SPAN) * token)
+    for way, each in (("`optimize`", model), ("`wrap`", fd.wrap(loaded.module))):
+        _, resident = with_peak_memory(lambda each=each: sum(1 for _ in growing(each, prompt)))
+        case = f"A tree of {NODES} nodes of {SPAN} tokens on 800, {way}"
+        yield _row(case, resident, "its tokens", (800 + NODES * SPAN) * token)
     ratios = [_time_over_straight(model, prompt) for _ in range(repeats)]
     yield {
-        "case": "Its time for a token",
+        "case": "Its time for a token, `optimize`",
         "ours": "",
         "beside": "a straight run",
         "ratio": f"{statistics.median(ratios):.2f}×",
@@ -64,20 +66,20 @@ def _start(model: fd.Model, prompt: Ids, budget: int) -> fd.State:
     return fd.forward(model, fd.init(model, prompt, max_new_tokens=budget, eos_token_id=[], seed=0))
 
 
-def _growing(model: fd.Model, prompt: Ids) -> Iterator[None]:
+def growing(model: fd.Model, prompt: Ids) -> Iterator[fd.State]:
     """Add a node at a time, to a parent picked at random. The first turn is the prefill."""
     nodes, generator = [_start(model, prompt, SPAN)], random.Random(0)
     for index in range(NODES):
-        yield
+        yield nodes[-1]
         parent = fd.next_turn(generator.choice(nodes), [[]], max_new_tokens=SPAN)
         nodes.append(fd.run(partial(fd.sample_step, model), fd.reseed(parent, index)))
-    yield
+    yield nodes[-1]
 
 
 def _time_over_straight(model: fd.Model, prompt: Ids) -> float:
     """The two take turns. The run has a pool of its own, and starts again before it is deeper than the tree."""
     alone = amend(model, weights=FixedWeights(model.weights.version()._replace(identity="another")))
-    tree, first, seconds = _growing(model, prompt), _start(alone, prompt, 8 * SPAN), [0.0, 0.0]
+    tree, first, seconds = growing(model, prompt), _start(alone, prompt, 8 * SPAN), [0.0, 0.0]
     next(tree)
     state = first
     for _ in range(NODES // 4):

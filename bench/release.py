@@ -1,0 +1,121 @@
+"""This tree beside an earlier commit, on our side of the cases of `versus`, `llama`, `sharing` and `engine`."""
+
+import asyncio
+import atexit
+import importlib
+import io
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+import fdecode
+from bench import cases, engine, llama, sharing
+from bench.harness import Row, race, table
+from bench.models import load
+
+COMMIT = os.environ.get("AGAINST", "46f1171")
+ONLY = os.environ.get("ONLY", "")  # a part of the names of the groups to run
+_WAYS = {
+    "wrapped": lambda fd, model: model,
+    "no compiler": lambda fd, model: fd.optimize(model, compile=False),
+    "optimized": lambda fd, model: fd.optimize(model),
+    "8 bits": lambda fd, model: fd.quantize(model, 8),
+    "4 bits": lambda fd, model: fd.quantize(model, 4),
+}
+
+Work = Callable[[ModuleType, fdecode.Model], object]
+
+
+def rows(repeats: int) -> Iterator[Row]:
+    packages = {"now": fdecode, "then": _package_at(COMMIT)}
+    for suite, name, way, works in _groups():
+        if ONLY not in (group := f"{suite}, {name}, {way}"):
+            continue
+        models = {side: _WAYS[way](fd, fd.wrap(load(name).module)) for side, fd in packages.items()}
+        for case, work in works.items():
+            now, then = race({side: partial(work, fd, models[side]) for side, fd in packages.items()}, repeats).values()
+            if now.result != then.result:
+                print(f"{group}, {case}: the tokens differ", file=sys.stderr)
+            row = {"suite": suite, "model": name, "way": way, "case": case, "same": now.result == then.result}
+            print(f"{group}, {case}: {now.speedup_over(then):.2f}×", file=sys.stderr, flush=True)
+            yield row | {"speed": now.speedup_over(then), "now": now.seconds, "then": then.seconds}
+
+
+def render(records: list[Row]) -> str:
+    lines = []
+    for suite, way in dict.fromkeys((each["suite"], each["way"]) for each in records):
+        own = [each for each in records if (each["suite"], each["way"]) == (suite, way)]
+        speeds = [each["speed"] for each in own]
+        spread = f" ({min(speeds):.2f} to {max(speeds):.2f})" if len(own) > 1 else ""
+        same = f"{sum(each['same'] for each in own)} of {len(own)}"
+        mean = f"{statistics.geometric_mean(speeds):.2f}×{spread}"
+        lines.append({"cases of": f"`{suite}`", "model": way, f"speed over {COMMIT}": mean, "same tokens": same})
+    return table(lines)
+
+
+def _groups() -> Iterator[tuple[str, str, str, dict[str, Work]]]:
+    for name in cases.MODELS:
+        for way in ("wrapped", "no compiler", "optimized"):
+            yield (
+                "versus",
+                name,
+                way,
+                {each.name: partial(_generated, name, each, cases.NEW_TOKENS) for each in cases.CASES},
+            )
+    for name in llama.MODELS:
+        for way in ("optimized", "8 bits", "4 bits"):
+            yield (
+                "llama",
+                name,
+                way,
+                {each.name: partial(_generated, name, each, steps + 1) for each, steps in llama.CASES},
+            )
+    yield "sharing", sharing.MODEL, "optimized", {"a tree": _tree}
+    yield (
+        "engine",
+        engine.MODEL,
+        "optimized",
+        {kind: partial(_served, kind == "iterate") for kind in ("run", "iterate")},
+    )
+
+
+def _generated(name: str, case: cases.Case, new: int, fd: ModuleType, model: fdecode.Model) -> object:
+    return cases.through_generate(partial(fd.generate, model, seed=0), case, _prompts(name, case), new)
+
+
+@cache
+def _prompts(name: str, case: cases.Case) -> cases.Ids:
+    return load(name).prompts(case.batch, case.length)
+
+
+def _tree(fd: ModuleType, model: fdecode.Model) -> object:
+    with mock.patch.object(sharing, "fd", fd):
+        *_, last = sharing.growing(model, load(sharing.MODEL).prompts(1, 800))
+        return fd.completions(last)
+
+
+def _served(streams: bool, fd: ModuleType, model: fdecode.Model) -> object:
+    with mock.patch.object(engine, "fd", fd):
+        return [answer.tokens for answer in asyncio.run(engine.served(model, 32, streams=streams))]
+
+
+def _package_at(commit: str) -> ModuleType:
+    """That commit's package under another name, so that both take turns in one process, on one module."""
+    name, folder = "fdecode_then", Path(tempfile.mkdtemp())
+    archive = subprocess.run(["git", "archive", commit, "fdecode"], capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        for member in (each for each in files if each.isfile()):
+            (path := folder / member.name.replace("fdecode", name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(files.extractfile(member).read().replace(b"fdecode", name.encode()))
+    atexit.register(shutil.rmtree, folder)
+    sys.path.insert(0, str(folder))
+    return importlib.import_module(name)
