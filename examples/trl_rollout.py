@@ -14,15 +14,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def snapshot_of(module: nn.Module, last: fd.Model | None) -> fd.Model:
-    # TRL and accelerate replace the model's `forward` for training. With that, no rows could share a prompt.
-    models = [layer for layer in module.modules() if hasattr(layer, "generate") and "forward" in vars(layer)]
-    forwards, was_training = [vars(model).pop("forward") for model in models], module.training
+    was_training = module.training
     try:
         return fd.optimize(fd.wrap(module.eval())) if last is None else fd.refresh(last, fd.wrap(module.eval()))
     finally:
         module.train(was_training)
-        for model, forward in zip(models, forwards, strict=True):
-            model.forward = forward
 
 
 class Rollouts:

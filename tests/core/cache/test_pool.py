@@ -87,7 +87,7 @@ def test_a_plain_loop_copies_its_cache_a_bounded_number_of_times():
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 @pytest.mark.rotates(1)
-def test_threads_that_grow_and_repack_one_pool_do_not_disturb_each_other(name, monkeypatch):
+def test_threads_that_grow_and_shrink_one_pool_do_not_disturb_each_other(name, monkeypatch):
     monkeypatch.setattr(shape_checks, "ENABLED", False)
     tiny = build(name)
     root = fd.forward(tiny.model, start(tiny, [20], budget=12))
@@ -107,6 +107,7 @@ def test_threads_that_grow_and_repack_one_pool_do_not_disturb_each_other(name, m
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from a weak reference's callback
 def test_an_interrupt_anywhere_leaves_states_good_and_grad_mode_on(name, monkeypatch):
     monkeypatch.setattr(shape_checks, "ENABLED", False)
     tiny = build(name)

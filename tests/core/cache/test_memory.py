@@ -1,0 +1,87 @@
+"""The pool grows and shrinks by a factor, and between those times nothing in it moves."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fdecode as fd
+from tests.core.cache.test_pool import assert_goes_on, start
+from tests.support.families import build
+
+
+def test_decode_steps_change_no_slots_number_and_seldom_move_the_pool():
+    tiny = build("llama")
+    state, sizes = fd.forward(tiny.model, start(tiny, [4] * 40, budget=100)), set()
+    kept, prompts = [state], state.cache.kv.table.copy()
+    while not state.finished.all():
+        kept.append(state := fd.forward(tiny.model, fd.greedy_step(tiny.model, state)))
+        sizes.add(state.cache.kv.store.allocator.capacity)
+    assert all((each.cache.kv.table[:, :4] == prompts).all() for each in kept)
+    assert 1 < len(sizes) <= 6
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom", "optimized llama"])
+def test_memory_comes_back_when_a_big_batch_has_gone(name):
+    tiny = build(name)
+    small = fd.forward(tiny.model, start(tiny, [9]))
+    big = fd.forward(tiny.model, fd.concat_rows([small, start(tiny, [100] * 20, seed=1)]))
+    last = fd.select_rows(fd.forward(tiny.model, fd.greedy_step(tiny.model, big)), [20])
+    token = (before := fd.explain(tiny.model, small)).token_bytes
+    del big
+    assert before.held_bytes > 1900 * token and fd.explain(tiny.model, small).held_bytes < 150 * token
+    for state in (small, last):
+        assert_goes_on(tiny, state)
+
+
+def test_an_idle_engine_holds_little_more_than_it_was_told_to_keep():
+    tiny = build("llama")
+    with fd.Engine(tiny.model, keep_tokens=110) as engine:
+        step = partial(fd.greedy_step, tiny.model)
+        futures = [engine.submit(step, start(tiny, [100], seed, budget=3)) for seed in range(24)]
+        while futures:
+            futures.pop().result()
+        engine.submit(step, start(tiny, [1], budget=0)).result()  # by now it has let go of the others
+        explanation = fd.explain(tiny.model)
+    assert 0 < explanation.held_bytes <= 4 * 110 * explanation.token_bytes
+
+
+def test_a_pool_does_not_shrink_under_a_call():
+    tiny = build("llama")
+    model = fd.wrap(tiny.module, tokenwise_hooks=True)
+    others = []
+    tiny.module.model.layers[1].register_forward_pre_hook(lambda *_: others.clear())
+    big = fd.forward(model, start(tiny, [100] * 20, seed=1))
+    state, others[:] = fd.forward(model, start(tiny, [9])), [big]
+    del big
+    state = fd.forward(model, fd.append(state, [5]))
+    assert fd.explain(model).held_bytes < 100 * fd.explain(model).token_bytes
+    assert_goes_on(tiny, state)
+
+
+class FullAfter(TorchDispatchMode):
+    """Has room for so many more buffers of over 1,000 slots."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.left = count
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.new_empty.default and len(args[1]) == 3 and args[1][1] > 1000:
+            if not self.left:
+                raise torch.OutOfMemoryError("out of memory")
+            self.left -= 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("buffers", [0, 3])
+def test_a_pool_that_cannot_grow_says_so_and_leaves_every_state_good(buffers):
+    tiny = build("llama")
+    state, big = fd.forward(tiny.model, start(tiny, [9])), start(tiny, [100] * 20, seed=1)
+    held = fd.explain(tiny.model).held_bytes
+    with FullAfter(buffers), pytest.raises(fd.DecodeError, match=r"cannot grow.*out of memory") as caught:
+        fd.forward(tiny.model, big)
+    assert isinstance(caught.value, torch.OutOfMemoryError) and fd.explain(tiny.model).held_bytes == held
+    assert_goes_on(tiny, state)
+    assert_goes_on(tiny, big)
