@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache
 
 from fdecode.core.base.torch_internals import global_hooks, is_sharded
-from fdecode.core.base.transfers import fetch, send
 from fdecode.core.cache.keyvalues import Store
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.packed.attention import PackedCache
@@ -153,23 +152,23 @@ def _disagreement(call: DecoderCall, embed: nn.Module) -> str | None:
     ids = torch.arange(_LENGTH, device=weight.device)[None] * (len(weight) // _LENGTH) + 1
     batch = trial_batch(tape := Tape(), [_LENGTH] * 3, ids.repeat(1, 3), call.signature.position_offset)
     row, own, cache = embed(ids), slice(_LENGTH, 2 * _LENGTH), DynamicCache()
-    positions = send(batch.positions, row.device)[None]
+    positions = ids.new_tensor([batch.positions])
     expected = call.run(call.module, {"input_ids": ids, "position_ids": positions[:, own]}, cache).logits
     embeds = torch.cat([row * torch.nan, row, row * torch.nan], dim=1)
     logits = call(None, positions, None, PackedCache(batch), inputs_embeds=embeds)[0]
     assert isinstance(logits, Tensor)
     if len(tape.buffers) < 2 * len(call.kinds):
         return "Some of its layers do not attend through transformers' attention interface."
-    if logits[:, own].isnan().any():
-        return "Its tokens meet outside attention, so one row would reach the next."
-    if not is_close(logits[:, own], expected):
-        return "It reads more from a token than its embedding and its position, so a packed trial gave other logits."
     # Both kinds of call use one cache, so they must store the same things, once for each layer.
     cached = [tensor[0] for layer in cache.layers for tensor in (layer.keys, layer.values)]
     stored = [tape.buffers[index][:, 1:][:, own] for index in sorted(tape.buffers)]
     is_once = sorted(tape.buffers) == list(range(2 * len(call.kinds))) and len(cached) == len(stored)
     if not is_once or any(each.shape[1] != tape.size for each in tape.buffers.values()):
         return "Its layers do not each attend once to a cache of their own."
+    if logits[:, own].isnan().any():
+        return "Its tokens meet outside attention, so one row would reach the next."
+    if not is_close(logits[:, own], expected):
+        return "It reads more from a token than its embedding and its position, so a packed trial gave other logits."
     if not all(map(is_close, stored, cached)):
         return "What it caches is not the keys and values that it attends to, as with latent attention."
     return None
@@ -179,8 +178,8 @@ def trial_batch(store: Store, lengths: Sequence[int], ids: Int[Tensor, "1 tokens
     """Whole rows of these lengths, in a store that nothing else uses."""
     slots, offsets = store.lease().claim(sum(lengths), lambda: 0), np.cumsum([0, *lengths[:-1]]).tolist()
     segments = [Segment(slots[at : at + length], length, at) for at, length in zip(offsets, lengths, strict=True)]
-    positions = np.concatenate([np.arange(length) for length in lengths]) + first_position
-    return Batch(fetch(ids)[0].numpy(), positions, slots, segments, np.arange(len(slots)), store)
+    positions = [first_position + position for length in lengths for position in range(length)]
+    return Batch(ids[0].tolist(), positions, slots.tolist(), segments, [*range(len(slots))], store)
 
 
 def is_close(ours: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> bool:

@@ -38,8 +38,9 @@ def with_grad(allowed: bool, run: Callable[[], T]) -> T:
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
+    kind = device.type
+    is_on = (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def is_readable(tensor: Shaped[Tensor, "..."]) -> bool:

@@ -21,13 +21,14 @@ class Holder(Protocol):
 
 class Allocator:
     def __init__(self) -> None:
-        self.capacity = 1
+        self.capacity, self.highest = 1, 0  # the latter of the slots that were ever taken
         self.free: Numbers = np.zeros(0, np.int64)  # in order, so that a prompt mostly gets consecutive slots
         self.holders: dict[weakref.ref[Holder], int] = {}  # each with the most slots that it could free by going
         self.until_sweep = 0  # another sweep is worth its cost once tables with so many entries have gone
 
     def take(self, count: int) -> Numbers:
         taken, self.free = self.free[:count], self.free[count:]
+        self.highest = max(self.highest, taken.item(-1) if count else 0)
         return taken
 
     def add(

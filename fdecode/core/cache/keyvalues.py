@@ -60,11 +60,11 @@ class KeyValues(KVCache):
         with self.store.lock:
             return KeyValues(self.store, change(self.table))
 
-    def extended(self, columns: Table) -> KeyValues:
+    def extended(self, columns: Table | list[list[int]]) -> KeyValues:
         """With further columns. The first to extend a table takes its spare room, so a decode step copies no table."""
         assert self.store is not None
         with self.store.lock:
-            (rows, width), end = self.table.shape, self.table.shape[1] + columns.shape[1]
+            (rows, width), end = self.table.shape, self.table.shape[1] + len(columns[0])
             room, self.owns_room = self.table.base if self.owns_room else None, False
             if room is None or room.shape[1] < end:
                 room = np.empty((rows, end + end // 8 + 16), np.int64)
@@ -127,6 +127,8 @@ def in_one_store(parts: Sequence[KeyValues], default: Callable[[], Pool] = Pool)
     That is the largest of their pools, or else the `default`. Under autograd it is a new tape.
     """
     pools = [part.store for part in parts if isinstance(part.store, Pool)]
+    if not torch.is_grad_enabled() and len(pools) == len(parts) and len(set(pools)) == 1:
+        return pools[0], list(parts)
     largest = max(pools, key=lambda pool: pool.allocator.capacity, default=None)
     store = Tape() if torch.is_grad_enabled() else largest or default()
     strangers: dict[object, list[KeyValues]] = {}
@@ -157,7 +159,7 @@ def _compact(parts: Sequence[KeyValues]) -> tuple[dict[int, Buffer], list[Table]
 def _copied_to(store: Store, buffers: dict[int, Buffer], tables: Sequence[Table]) -> list[KeyValues]:
     lease = store.lease()
     slots = lease.claim(max(int(table.max(initial=0)) for table in tables), lambda: 0)
-    writes = Writes(slots)
+    writes = Writes(slots.tolist())
     for index, buffer in buffers.items():
         store.write(index, writes, buffer)
     return [KeyValues(store, np.append(0, slots)[table]) for table in tables]

@@ -27,7 +27,9 @@ from fdecode.core.cache.slots import Buffer, Index, Numbers, Writes, token_bytes
 
 T = TypeVar("T")
 
-_SMALL = 256  # slots: a pool with no more than these never shrinks
+_SMALL = 256  # tokens: a pool that has never held more does not shrink
+_LEAST_ROOM = 512  # tokens, if so many may follow
+_NO_SLOTS = np.zeros((1, 0), np.int64)
 
 _pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 _owners: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()  # the identity of each one's weights
@@ -71,7 +73,7 @@ class Lease:
     """A call's hold on a pool. While it lives, no slot is renumbered, and those that it has claimed are kept."""
 
     def __init__(self, pool: Pool) -> None:
-        self.store, self.table = pool, np.zeros((1, 0), np.int64)
+        self.store, self.table = pool, _NO_SLOTS
 
     def claim(self, count: int, budget: Callable[[], int]) -> Numbers:
         """Slots for new tokens. If the pool must grow, it is told how many more tokens may follow."""
@@ -131,7 +133,7 @@ class Pool:
         needed = int(allocator.sweep().sum()) + count
         if needed + old // 8 <= old:
             return
-        capacity = max(old + old // 4, needed + min(budget, max(needed // 2, _SMALL // 2)))
+        capacity = max(old + old // 4, needed + min(budget, max(needed // 2, _LEAST_ROOM)))
         try:
             for index in list(self.buffers):
                 self._allocate(index, self.buffers[index], capacity)
@@ -141,7 +143,6 @@ class Pool:
             raise
         allocator.capacity = capacity
         allocator.free = np.concatenate([allocator.free, np.arange(old, capacity)])
-        return_to_system(old * token_bytes(self.buffers))
 
     def _allocate(self, index: int, old: Buffer, capacity: int) -> Buffer:
         self.buffers = Buffers(self.buffers | {index: (buffer := _resized(old, capacity))})
@@ -156,17 +157,17 @@ class Pool:
                 run_if_free(self.lock, self._shrink)
 
     def _shrink(self) -> None:
-        """If two thirds are free, move the tokens into a smaller pool, and renumber every table."""
+        """If two thirds of what it has held are free, move the tokens into a smaller pool, and renumber every table."""
         if self.leases or not may_run_operators():
             return
         allocator, holders, old = self.allocator, self.allocator.living(), self.buffers
         count = int((used := allocator.sweep()).sum())
-        if allocator.capacity <= max(_SMALL, 3 * count):
+        if allocator.highest <= max(_SMALL, 3 * count):
             return
-        kept, renumbered, capacity = Index(np.flatnonzero(used)), used.cumsum() - 1, count + count // 4
+        kept, renumbered, capacity = Index(np.flatnonzero(used).tolist()), used.cumsum() - 1, count + count // 4
         buffers = Buffers({index: _resized(buffer, capacity, kept) for index, buffer in old.items()})
         changes = [(holder, "table", renumbered.take(holder.table)) for holder in holders]
-        changes += [(self, "buffers", buffers), (allocator, "capacity", capacity)]
+        changes += [(self, "buffers", buffers), (allocator, "capacity", capacity), (allocator, "highest", count)]
         changes += [(allocator, "free", np.arange(count, capacity)), (allocator, "until_sweep", capacity // 8)]
         list(starmap(setattr, changes))  # no Python runs in between, so no interrupt can leave it half done
         freed, old = len(used) * token_bytes(old), None

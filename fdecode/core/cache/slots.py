@@ -36,13 +36,13 @@ def token_bytes(buffers: Mapping[int, Buffer]) -> int:
 class Index:
     """Indices that every layer of a call uses. They are sent to each device once."""
 
-    def __init__(self, values: Numbers) -> None:
-        self.values, self.sent = values, dict[torch.device, Tensor]()
-        self.counts_up = values.tolist() == list(range(len(values)))
+    def __init__(self, values: list[int], dtype: type = np.int64) -> None:
+        self.values, self.dtype, self.counts_up = values, dtype, values == [*range(len(values))]
+        self.sent: dict[torch.device, Tensor] = {}
 
     def on(self, device: torch.device) -> Int[Tensor, "_"]:
         if device not in self.sent:
-            self.sent[device] = send(self.values, device)
+            self.sent[device] = send(np.array(self.values, self.dtype), device)
         return self.sent[device]
 
     def select(self, tensor: Shaped[Tensor, "..."], axis: int = 0) -> Shaped[Tensor, "..."]:
@@ -54,16 +54,17 @@ class Index:
 class Writes:
     """Where the tokens of a call are stored. Those with slot 0 are not: they are padding, or are stored already."""
 
-    def __init__(self, slots: Numbers) -> None:
-        (tokens,) = slots.nonzero()
-        self.tokens, self.slots = Index(tokens), Index(slots[tokens])
+    def __init__(self, slots: list[int]) -> None:
+        self.tokens = Index([token for token, slot in enumerate(slots) if slot])
+        self.slots = Index([slot for slot in slots if slot])
 
 
 class Block:
     """A table of slots that every layer of a call reads."""
 
     def __init__(self, table: Table) -> None:
-        self.table, self.sent = table, dict[Hashable, Tensor]()
+        self.table = table
+        self.sent: dict[Hashable, Tensor] = {}
         self.is_one_run = len(table) == 1 and table.size > 0 and bool((table[0, 1:] - table[0, :-1] == 1).all())
 
     def offsets(self, buffer: Buffer, copies: int = 1) -> Int[Tensor, "_"]:

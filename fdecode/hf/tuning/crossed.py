@@ -61,8 +61,8 @@ class CrossedCall:
         own = (
             np.add.outer(mask.shape[1] - query - paddings, np.arange(query)) if positions is None else positions.numpy()
         )
-        tokens = ids.numpy().ravel(), own.ravel(), extension.slots.ravel()
-        batch = Batch(*tokens, segments, np.arange(rows * query), extension.store)
+        tokens = ids.numpy().ravel().tolist(), own.ravel().tolist(), extension.slots.ravel().tolist()
+        batch = Batch(*tokens, segments, [*range(rows * query)], extension.store)
         if (
             output := self.step.run(batch, _crossing(cache.cross, source_mask if self.masks_encoder else None, query))
         ) is None:
@@ -77,4 +77,5 @@ def _crossing(cross: Cross, mask: Shaped[Tensor, "batch source"] | None, query: 
     batch, _, source, _ = cross.slots[0].shape
     real = np.ones((batch, source), bool) if mask is None else mask.bool().numpy()
     lengths = np.count_nonzero(real, axis=1)
-    return Crossing(np.flatnonzero(real), (lengths.cumsum() - lengths)[rows], lengths[rows], list(cross.slots.values()))
+    starts, encoded = lengths.cumsum() - lengths, list(cross.slots.values())
+    return Crossing(np.flatnonzero(real), starts[rows].tolist(), lengths[rows].tolist(), encoded)

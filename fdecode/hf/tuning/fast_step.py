@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -68,9 +69,9 @@ def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int)
     step = Step(*record_step(call))
     ids = _some_ids(sum(_LENGTHS), vocab_size, call)
     ours, own = (trial_batch(Pool(), _LENGTHS, ids, call.signature.position_offset) for _ in range(2))
-    our_kv, own_kv = (KeyValues(each.store, each.slots[None]) for each in (ours, own))
+    our_kv, own_kv = (KeyValues(each.store, np.array([each.slots])) for each in (ours, own))
     output = Program(step.recording, parts, kernels).run(ours)
-    expected = call(ids, torch.from_numpy(own.positions)[None], None, PackedCache(own))[0]
+    expected = call(ids, torch.tensor([own.positions]), None, PackedCache(own))[0]
     _compare(output and (output.logits[None], our_kv), (expected, own_kv))
     return step
 

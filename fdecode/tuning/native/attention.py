@@ -1,15 +1,15 @@
 """Our C++ attention, for the calls of a snapshot that run the model's own code, and the tables that it follows."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
-from jaxtyping import Int, Shaped
+from jaxtyping import Shaped
 from torch import Tensor
 
-from fdecode.core.cache.slots import Buffer, Numbers
+from fdecode.core.cache.slots import Buffer
 from fdecode.core.forward.packed.batch import Scoring, Segment, Tokens
 from fdecode.tuning.native import kernels as native
 from fdecode.tuning.native.kernels import FORMATS, Kernels
@@ -22,8 +22,9 @@ class NativeAttention:
         self.kernels, self.segments = kernels, segments
 
     @cached_property
-    def tables(self) -> list[ctypes.Array[ctypes.c_char]]:
-        return [data_of(np.asarray(each)) for each in flat_tables(self.segments)]
+    def tables(self) -> tuple[bytes, bytes, bytes]:
+        slots, starts, lengths = flat_tables(self.segments)
+        return slots, as_bytes(starts), as_bytes(lengths)
 
     def refusal(self, queries: Tokens, keys: Buffer, values: Buffer, scoring: Scoring) -> str | None:
         if torch.is_grad_enabled() or scoring.dropout:
@@ -43,18 +44,14 @@ class NativeAttention:
         return results.to(queries.dtype)
 
 
-def flat_tables(segments: Sequence[Segment]) -> tuple[Numbers, list[int], list[int]]:
+def flat_tables(segments: Sequence[Segment]) -> tuple[bytes, list[int], list[int]]:
     """The rows' slots one after another, and for each token, where its row starts and how many of them it sees."""
     starts, lengths, start = [], [], 0
     for slots, queries, _ in segments:
         starts += [start] * queries
         lengths += range(len(slots) - queries + 1, len(slots) + 1)
         start += len(slots)
-    return (
-        segments[0].slots if len(segments) == 1 else np.concatenate([each.slots for each in segments]),
-        starts,
-        lengths,
-    )
+    return b"".join([each.slots.data for each in segments]), starts, lengths
 
 
 def is_readable(buffer: Shaped[Tensor, "..."]) -> bool:
@@ -67,9 +64,6 @@ def describe(buffers: Sequence[Shaped[Tensor, "..."]]) -> ctypes.Array[native.Bu
     return (native.Buffer * len(own))(*own)
 
 
-def data_of(array: Int[np.ndarray, "..."]) -> ctypes.Array[ctypes.c_char]:
-    """A pointer that keeps the array alive. NumPy's own `ctypes` attribute takes far longer."""
-    return _NO_BYTES.from_buffer(np.ascontiguousarray(array, np.int64).data)
-
-
-_NO_BYTES = ctypes.c_char * 0
+def as_bytes(numbers: list[int]) -> bytes:
+    """As the kernels read them. Going through NumPy would take far longer."""
+    return array("q", numbers).tobytes()

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from ctypes import addressof
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from fdecode.core.forward.packed.runner import Output
 from fdecode.core.model.model import Head
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.native import kernels as native
-from fdecode.tuning.native.attention import data_of, describe, flat_tables, is_readable
+from fdecode.tuning.native.attention import as_bytes, describe, flat_tables, is_readable
 from fdecode.tuning.native.kernels import FORMATS, Kernels, Space, Status
 from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight, follow
 from fdecode.tuning.step.recorder import AttentionCall, Recording
@@ -34,8 +33,8 @@ class Crossing(NamedTuple):
     """Each token attends to `lengths` of the `slots`, from `starts` on. They number the columns of `encoded`'s rows."""
 
     slots: Numbers
-    starts: Numbers
-    lengths: Numbers
+    starts: list[int]
+    lengths: list[int]
     encoded: Sequence[Rows]  # the keys and values of an encoder's output
 
 
@@ -102,7 +101,7 @@ class Program:
     def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
         if len(batch.kept) < len(batch.ids):
             head = self.run_to_head(batch)
-            return None if head is None else Output(self._tail(head.hidden[0, torch.from_numpy(batch.kept)]))
+            return None if head is None else Output(self._tail(head.hidden[0, batch.kept]))
         logits = self._floats(len(batch.ids), Space.LOGITS)
         is_done = self._run_on(batch, crossing, len(self.code.instructions), None, logits.data_ptr())
         return Output(logits) if is_done else None
@@ -129,13 +128,13 @@ class Program:
         if len(batch.ids) > self.most_tokens or not isinstance(batch.store, Pool):
             return False
         (slots, starts, lengths), across = flat_tables(batch.segments), (None, None)
-        columns = [batch.ids, batch.positions, batch.slots, starts, lengths]
+        columns = batch.ids + batch.positions + batch.slots + starts + lengths
         if crossing is not None:
             if not all(map(is_readable, crossing.encoded)) or max(lengths) > self.longest:
                 return False
-            columns += crossing.starts, crossing.lengths
-            across = data_of(crossing.slots), describe(crossing.encoded)
-        arguments = self.address, 0, end, len(batch.ids), hidden, logits, data_of(np.array(columns)), data_of(slots)
+            columns += crossing.starts + crossing.lengths
+            across = crossing.slots.tobytes(), describe(crossing.encoded)
+        arguments = self.address, 0, end, len(batch.ids), hidden, logits, as_bytes(columns), slots
 
         def kernel(buffers: Buffers) -> bool:
             addresses = self._addresses_of(buffers)

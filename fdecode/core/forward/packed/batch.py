@@ -1,6 +1,7 @@
 """The tokens of one packed call, as the planner hands them to a runner, and a layer to its attention."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from jaxtyping import Float, Shaped
@@ -21,9 +22,8 @@ class Segment(NamedTuple):
     offset: int
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """Its arrays are on the host, with an entry for each token. Here `a b` are cached, and two rows share `c`:
+class Batch(NamedTuple):
+    """Its first three lists have an entry for each token. Here `a b` are cached, and two rows share `c`:
 
     ids        c  d  e
     positions  2  3  3
@@ -32,13 +32,13 @@ class Batch:
     kept          1  2
     """
 
-    ids: Numbers
-    positions: Numbers
-    slots: Numbers  # where each token is to be stored, or 0 if it is stored already
+    ids: list[int]
+    positions: list[int]
+    slots: list[int]  # where each token is to be stored, or 0 if it is stored already
     segments: list[Segment]
-    kept: Numbers  # the tokens whose logits count, in order
+    kept: list[int]  # the tokens whose logits count, in order
     store: Store
-    inputs: dict[str, Shaped[Tensor, "tokens ..."]] = field(default_factory=dict)  # beside or in place of the above
+    inputs: Mapping[str, Shaped[Tensor, "_tokens ..."]] = MappingProxyType({})  # beside or in place of the above
     records: bool = False  # whether hidden states are wanted
 
 

@@ -16,9 +16,10 @@ from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
 from fdecode.core.cache.pool import Pool, pool_for
 from fdecode.core.cache.slots import Index
 from fdecode.core.cache.tape import Tape
+from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.jobs import Job
 from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
-from fdecode.core.forward.packed.runner import runners_of
+from fdecode.core.forward.packed.runner import Output, Runner, runners_of
 from fdecode.core.model.model import Head, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copies
@@ -38,11 +39,12 @@ def run_packed(
     lease = store.lease()
     plan = Plan(model, states, wanted, limit=limit)
     runners = [runner for runner in runners_of(model) if runner.refusal(plan) is None]
-    logits, hidden, row_of, ran = [], [], dict[int, int](), list[int]()
+    logits, hidden, row_of, ran = [], [], {}, []
     for places, batch in plan.batches(lease, chunk):
         note_call(len(places))
-        output = next(output for runner in runners if (output := runner.run(batch)) is not None)
-        row_of.update((places[token], row) for row, token in enumerate(batch.kept.tolist(), len(row_of)))
+        output = _first_output(runners, batch)
+        for token in batch.kept:
+            row_of[places[token]] = len(row_of)
         logits.append(output.logits)
         hidden.append(output.hidden_states)
         ran += places
@@ -52,9 +54,16 @@ def run_packed(
         state = evolve(job.state, cache=_cache(model, job, version))
         if job.records and any(row.places for row in job.rows):
             state = _with_hidden_states(state, job, ran, hidden)
-        rows = [[row_of.get(place, 0) for place in row.places_of(row.wanted)] for row in job.rows]
-        results.append(Result(_take(scores, np.array(rows)) if index < plan.complete else None, state))
+        rows = [row_of.get(place, 0) for row in job.rows for place in row.places_of(row.wanted)]
+        results.append(Result(_take(scores, rows, len(job.rows)) if index < plan.complete else None, state))
     return results, plan.size
+
+
+def _first_output(runners: Sequence[Runner], batch: Batch) -> Output:
+    for runner in runners:
+        if (output := runner.run(batch)) is not None:
+            return output
+    raise AssertionError("the module's own code runs every batch")
 
 
 def run_to_head(
@@ -94,8 +103,10 @@ def _cache(model: Model, job: Job, version: WeightsVersion) -> Cache | None:
     assert job.kv is not None
     if not any(lengths := [len(row.slots) for row in job.rows]):
         return None
-    mask = np.less_equal.outer(job.paddings, np.arange(job.kv.table.shape[1]))
-    mask, cached = mirrored(mask, job.state.device), mirrored(np.array(lengths), job.state.device)
+    mask = np.empty(job.kv.table.shape, bool)
+    for row, padding in enumerate(job.paddings):
+        mask[row, :padding], mask[row, padding:] = False, True
+    mask, cached = mirrored(mask, device := job.state.device), mirrored(np.array(lengths), device)
     pending = () if lengths == job.lengths else None
     return Cache(job.kv, mask, cached, pending, version, model.signature.left_padding, model.differentiable)
 
@@ -108,14 +119,17 @@ def _with_hidden_states(
     if job.state.cache is None:
         index = index + np.array([[len(row.ids)] for row in job.rows]) - index.shape[1]
     places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
-    tokens = np.argsort(ran)[places]
-    hidden = tuple(_take(_joined([part[0] for part in layer]), tokens) for layer in zip(*calls, strict=True))
+    tokens = np.argsort(ran)[places].ravel().tolist()
+    hidden = tuple(
+        _take(_joined([part[0] for part in layer]), tokens, len(places)) for layer in zip(*calls, strict=True)
+    )
     positions = send(np.where(places >= 0, index, -1), state.device)
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
 
 
-def _take(tensor: Shaped[Tensor, "_ width"], rows: Int[np.ndarray, "batch n"]) -> Shaped[Tensor, "batch n width"]:
-    return Index(rows.ravel()).select(tensor).reshape(*rows.shape, -1)
+def _take(tensor: Shaped[Tensor, "_ width"], rows: list[int], batch: int) -> Shaped[Tensor, "_ _ width"]:
+    taken = Index(rows).select(tensor)
+    return taken.unsqueeze(1) if len(rows) == batch else taken.unflatten(0, (batch, -1))
 
 
 def _joined(parts: Sequence[Shaped[Tensor, "_ *rest"]]) -> Shaped[Tensor, "_ *rest"]:

@@ -1,5 +1,6 @@
 """What each row of a state lacks, read on the host."""
 
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +23,7 @@ class Row:
 
     slots: Numbers  # of its cached tokens, and once they are claimed, of those that it runs too
     start: int
-    ids: Numbers
+    ids: list[int]
     wanted: list[int]  # the indices of the tokens whose logits count
     places: list[int]  # in the plan, of each token that runs
     shared: int = 0  # how many of the first of those an earlier row runs for it
@@ -42,21 +43,21 @@ class Job:
     def __init__(
         self, state: State, known: State, wanted: Int[Tensor, "batch wanted"] | None, ends: list[int] | None
     ) -> None:
-        self.state, self.known, self.rows = state, known, list[Row]()
-        self.lengths: list[int] = known.length.tolist()
-        self.records = "hidden_states" in state.record.kinds
-        cache, count = known.cache, len(self.lengths)
+        self.state, self.known, self.records = state, known, "hidden_states" in state.record.kinds
+        cache, prompt_lengths = known.cache, known.prompt.length.tolist()
+        self.lengths: list[int] = list(map(operator.add, prompt_lengths, known.new_length.tolist()))
         self.kv = kv if cache is not None and isinstance(kv := cache.selected_kv(), KeyValues) else None
-        self.paddings: list[int] = [0] * count if cache is None else cache.mask.numpy().argmax(1).tolist()
-        cached = [0] * count if cache is None else cache.cached_length.tolist()
+        cached = self.paddings = [0] * len(self.lengths)
+        if cache is not None:
+            cached, self.paddings = cache.cached_length.tolist(), cache.mask.numpy().argmax(1).tolist()
         needed = [[length - 1] for length in self.lengths] if wanted is None else fetch(wanted).tolist()
-        prompts, new_ids, prompt_lengths = known.prompt.ids.numpy(), known.new_ids.numpy(), known.prompt.length.tolist()
+        self.rows: list[Row] = []
+        new_ids = known.new_ids.numpy()
         for row, is_finished in enumerate(known.finish_reason.tolist()):
             start, given, padding = min(cached[row], needed[row][0]), prompt_lengths[row], self.paddings[row]
             end = ends[row] if ends else start if is_finished and not self.records else self.lengths[row]
-            ids = new_ids[row, max(0, start - given) : max(0, end - given)]
-            if start < given:
-                ids = np.concatenate([prompts[row, start - given :][: end - start], ids])
+            ids = known.prompt.ids[row, start - given :][: end - start].tolist() if start < given else []
+            ids += new_ids[row, max(0, start - given) : max(0, end - given)].tolist()
             slots = _NOTHING if self.kv is None else self.kv.table[row, padding : padding + cached[row]]
             self.rows.append(Row(slots, start, ids, needed[row], []))
 
@@ -78,18 +79,21 @@ class Job:
         left = (self.known.max_new_tokens - self.known.new_length) * ~self.known.finished
         return sum(left.tolist())
 
-    def take_slots(self, store: Store, slots: Numbers) -> None:
+    def take_slots(self, store: Store, slots: list[int]) -> None:
         """Give it its new table, from the slot of each place. If it can, it only adds columns, as in a decode step."""
-        rows, kv, count = self.rows, self.kv, max(len(row.places) for row in self.rows)
-        lengths = [row.start + len(row.places) if row.places else len(row.slots) for row in rows]
-        ends = {(at + row.start, len(row.places)) for row, at in zip(rows, self.paddings, strict=True) if row.places}
-        if kv is not None and ends == {(kv.table.shape[1], count)}:
-            columns = slots[[row.places or [0] * count for row in rows]]
-            columns[[not row.places for row in rows]] = 0  # a finished row gets right padding
-            self.kv = kv.extended(columns)
+        kv, lengths, ends, new = self.kv, [], set(), []
+        for row, padding in zip(self.rows, self.paddings, strict=True):
+            new.append([slots[place] for place in row.places])
+            lengths.append(row.start + len(row.places) if row.places else len(row.slots))
+            ends |= {(padding + row.start, len(row.places))} if row.places else set()
+        if kv is not None and len(ends) == 1 and (end := ends.pop())[0] == kv.table.shape[1]:
+            self.kv = kv.extended([own or [0] * end[1] for own in new])  # a finished row gets right padding
         else:
-            own = [np.append(row.slots[: row.start], slots[row.places]) if row.places else row.slots for row in rows]
+            whole = [
+                np.append(row.slots[: row.start], own) if own else row.slots
+                for row, own in zip(self.rows, new, strict=True)
+            ]
             width = max(1, *lengths)
-            self.kv, self.paddings = KeyValues(store, right_aligned(own, width)), [width - each for each in lengths]
-        for row, table, padding, length in zip(rows, self.kv.table, self.paddings, lengths, strict=True):
-            row.slots = table[padding : padding + length]
+            self.kv, self.paddings = KeyValues(store, right_aligned(whole, width)), [width - each for each in lengths]
+        for index, (row, padding) in enumerate(zip(self.rows, self.paddings, strict=True)):
+            row.slots = self.kv.table[index, padding : padding + lengths[index]]

@@ -19,7 +19,7 @@ from fdecode.core.base.prefixes import Prefixes
 from fdecode.core.base.transfers import send
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.pool import Lease
-from fdecode.core.cache.slots import Index, Numbers
+from fdecode.core.cache.slots import Index
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.model_inputs import token_inputs
 from fdecode.core.forward.packed.batch import Batch, Segment
@@ -70,22 +70,28 @@ class Plan:
     def _place(self, limit: int) -> list[int]:
         """Give the rows their places, in order. Returns how many are taken after each job."""
         # Rows can share tokens only if they have the same one before those, which stands for all before it.
-        parents = [[row.slots.item(row.start - 1) if row.start else 0 for row in job.rows] for job in self.jobs]
-        counts = Counter(parent for own in parents for parent in own)
-        siblings = {parent: Prefixes[Row]() for parent, count in counts.items() if count > 1}
+        parents = [row.slots.item(row.start - 1) if row.start else 0 for job in self.jobs for row in job.rows]
+        shared = [] if len(set(parents)) == len(parents) else [each for each, n in Counter(parents).items() if n > 1]
+        siblings, parents = {parent: Prefixes[Row]() for parent in shared}, iter(parents)
         taken, totals = 0, []
-        for job, own in zip(self.jobs, parents, strict=True):
+        for job in self.jobs:
             identities = job.identities() if siblings and not self.only_ids else None
-            for index, (row, parent) in enumerate(zip(job.rows, own, strict=True)):
-                earlier, inherited = siblings.get(parent), []
-                tokens = row.ids[:, None] if identities is None else identities[index, : len(row.ids)]
-                if earlier is not None:
+            for index, row in enumerate(job.rows):
+                if (earlier := siblings.get(next(parents))) is None:
+                    row.places = [*range(taken, min(limit, taken + len(row.ids)))]
+                else:
+                    tokens = (
+                        np.array(row.ids, np.int64)[:, None]
+                        if identities is None
+                        else identities[index, : len(row.ids)]
+                    )
                     row.shared, owner = max(earlier.matches(tokens), key=lambda match: match[0], default=(0, row))
-                    inherited = owner.places[: row.shared]
-                count = min(len(tokens) - row.shared, limit - taken)
-                row.places, taken = [*inherited, *range(taken, taken + count)], taken + count
-                if earlier is not None and count:
+                    row.places = [
+                        *owner.places[: row.shared],
+                        *range(taken, min(limit, taken + len(tokens) - row.shared)),
+                    ]
                     earlier.add(tokens[: len(row.places)], row)
+                taken += len(row.places) - row.shared
             totals.append(taken)
         return totals
 
@@ -98,7 +104,7 @@ class Plan:
                 at * index.shape[1] + i for at, row in enumerate(job.rows) for i in range(row.shared, len(row.places))
             ]
             if own:
-                inputs, taken = token_inputs(self.model, job.state, send(index, job.state.device)), Index(np.array(own))
+                inputs, taken = token_inputs(self.model, job.state, send(index, job.state.device)), Index(own)
                 parts.append({name: taken.select(each.flatten(0, 1)) for name, each in inputs.items()})
         if embed is not None and any("inputs_embeds" in part for part in parts):
             for part in (part for part in parts if "input_ids" in part):
@@ -109,33 +115,31 @@ class Plan:
     def batches(self, lease: Lease | Tape, chunk: Chunk) -> Iterator[tuple[list[int], Batch]]:
         """Give each job its new table, and yield the batches that fill it, each after the places of its tokens."""
         rows = [row for job in self.jobs for row in job.rows]
-        wanted = {place for row in rows for place in row.places_of(row.wanted)}
-        written, offset = self._claim(lease, rows), self.model.signature.position_offset
+        wanted, offset = (
+            {place for row in rows for place in row.places_of(row.wanted)},
+            self.model.signature.position_offset,
+        )
+        slots = self._claim(lease, rows)
         for parts in _cut(rows, chunk):
-            places, positions, segments = [], [], []
+            places, ids, positions, segments = [], [], [], []
             for row, first, end in parts:
                 segments.append(Segment(row.slots[: row.start + end], end - first, len(places)))
                 places += row.places[first:end]
+                ids += row.ids[first:end]
                 positions += range(offset + row.start + first, offset + row.start + end)
-            ids = np.concatenate([row.ids[first:end] for row, first, end in parts])
-            kept = np.array([at for at, place in enumerate(places) if place in wanted], np.int64)
-            inputs = {name: Index(np.array(places)).select(each) for name, each in self.inputs.items()}
-            yield (
-                places,
-                Batch(ids, np.array(positions), written[places], segments, kept, lease.store, inputs, self.records),
-            )
+            written, kept = [slots[place] for place in places], [at for at, each in enumerate(places) if each in wanted]
+            inputs = {name: Index(places).select(each) for name, each in self.inputs.items()}
+            yield places, Batch(ids, positions, written, segments, kept, lease.store, inputs, self.records)
 
-    def _claim(self, lease: Lease | Tape, rows: list[Row]) -> Numbers:
+    def _claim(self, lease: Lease | Tape, rows: list[Row]) -> list[int]:
         """The slot to write for each place. A cached token runs again for its logits, but only autograd stores it."""
         reruns = [row for row in rows if row.places and not row.shared and row.start < len(row.slots)]
-        stored = {} if torch.is_grad_enabled() else {row.places[0]: row.slots[row.start] for row in reruns}
-        slots = written = lease.claim(self.size - len(stored), lambda: sum(job.budget() for job in self.jobs))
-        if stored:
-            written = np.insert(written, [place - before for before, place in enumerate(stored)], 0)
-            (slots := written.copy())[list(stored)] = list(stored.values())
+        stored = {} if torch.is_grad_enabled() else {row.places[0]: row.slots.item(row.start) for row in reruns}
+        new = iter(lease.claim(self.size - len(stored), lambda: sum(job.budget() for job in self.jobs)).tolist())
+        slots = [stored.get(place) or next(new) for place in range(self.size)]
         for job in self.jobs:
             job.take_slots(lease.store, slots)
-        return written
+        return [0 if place in stored else slot for place, slot in enumerate(slots)] if stored else slots
 
 
 def _has_more_than_ids(state: State) -> bool:

@@ -44,7 +44,7 @@ class Read:
     """Some queries, by their index in the call, and the slots that they attend to."""
 
     def __init__(self, queries: Numbers, table: Table) -> None:
-        self.queries, self.block = Index(queries), Block(table)
+        self.queries, self.block = Index(queries.tolist()), Block(table)
 
 
 class PaddedRead(Read):

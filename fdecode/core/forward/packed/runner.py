@@ -1,6 +1,5 @@
 """What runs a batch. The module's own code always can; a snapshot may have a faster runner."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -45,12 +44,13 @@ def runners_of(model: Model) -> list[Runner]:
     return [*cast(tuple[Runner, ...], model.parts.runners), ModuleRunner(model)]
 
 
-@dataclass(frozen=True, eq=False)
 class ModuleRunner:
     """Calls the model's `fn` on one row of all the tokens, with a `PackedCache` as its cache."""
 
-    model: Model
-    differentiable: bool = True
+    differentiable = True
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
 
     def refusal(self, plan: Plan) -> None:
         return None
@@ -58,9 +58,9 @@ class ModuleRunner:
     def run(self, batch: Batch) -> Output:
         kept, flags = batch.kept, dict[str, object]({"output_hidden_states": True} if batch.records else {})
         if "logits_to_keep" in self.model.signature:
-            are_last = not len(kept) or kept[0] == len(batch.ids) - len(kept)
-            flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(kept, self.model.device)
-            kept = np.arange(len(kept))
+            are_last = not kept or kept[0] == len(batch.ids) - len(kept)
+            flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(np.array(kept), self.model.device)
+            kept = [*range(len(kept))]
         logits, _, recorded = self._call(batch, **flags)
         return Output(as_logits(self.model, Index(kept).select(logits[0])), recorded.get("hidden_states", ()))
 
@@ -69,9 +69,9 @@ class ModuleRunner:
 
     def _call(self, batch: Batch, **flags: object) -> tuple[PyTree, ...]:
         model = self.model
-        inputs = {"position_ids": send(batch.positions, model.device)} | batch.inputs
+        inputs = {"position_ids": send(np.array(batch.positions), model.device), **batch.inputs}
         if "inputs_embeds" not in inputs:
-            inputs["input_ids"] = send(batch.ids, model.device)
+            inputs["input_ids"] = send(np.array(batch.ids), model.device)
         inputs = {name: each[None] for name, each in inputs.items()} | flags
         with model.weights.watching():
             return model.fn(*sequence_arguments(inputs), None, PackedCache(batch, attentions_of(model)), **inputs)

@@ -51,7 +51,7 @@ class TorchAttention:
         if scoring.window not in self.plans:
             tails, shared = self.plan(scoring.window)
             _, order = np.unique(np.concatenate([tail.queries.values for tail in tails]), return_index=True)
-            self.plans[scoring.window] = tails, shared, Index(order)
+            self.plans[scoring.window] = tails, shared, Index(order.tolist())
         tails, shared, order = self.plans[scoring.window]
         merges = bool(shared) or scoring.sinks is not None
         parts = zip(*(self.read(tail, queries, keys, values, scoring, merges) for tail in tails), strict=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ class _RaggedRead(Read):
         rows = [span.keys if window is None else span.keys[-(window - 1 + len(span.queries)) :] for span in spans]
         super().__init__(np.concatenate([span.queries for span in spans]), np.concatenate(rows)[None])
         sizes = [len(span.queries) for span in spans], list(map(len, rows))
-        self.starts = [Index(np.cumsum([0, *each], dtype=np.int32)) for each in sizes]
+        self.starts = [Index([0, *accumulate(each)], np.int32) for each in sizes]
         self.longest, self.window = list(map(max, sizes)), (-1 if window is None else window - 1, 0 if causal else -1)
 
 

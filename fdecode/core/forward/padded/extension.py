@@ -21,9 +21,9 @@ class PooledExtension:
         self.lease, self.query, self.splits = self.store.lease(), query, splits
         self.past = parts[0] if parts else KeyValues(self.store, np.zeros((len(mask), 0), np.int64))
         real = fetch(mask)[:, -query:].numpy()
-        self.slots = np.zeros(real.shape, np.int64)
-        self.slots[real] = self.lease.claim(int(real.sum()), lambda: len(real) * _LIKELY_TOKENS)
-        self.result, self.writes = self.past.extended(self.slots), Writes(self.slots.ravel())
+        self.slots = slots = np.zeros(real.shape, np.int64)
+        slots[real] = self.lease.claim(int(real.sum()), lambda: len(real) * _LIKELY_TOKENS)
+        self.result, self.writes = self.past.extended(slots), Writes(slots.ravel().tolist())
         self.blocks: dict[int | None, list[Block]] = {}  # by window
         self.added: set[int] = set()
 
