@@ -51,13 +51,15 @@ def add_gumbel_noise(logits: Float[Tensor, "batch vocab"], state: State) -> Floa
     _check_rows(logits, state)
     keys = draw_keys(state)
     scores, words = host_array(logits), host_array(keys)
-    if scores is not None and words is not None and np.count_nonzero(allowed := scores != -np.inf) * 4 < scores.size:
-        # Noise is keyed by token id, so none is needed for banned tokens.
-        places = np.flatnonzero(allowed)
-        rows, ids = np.divmod(places, scores.shape[1])
-        noise = _gumbel(torch.from_numpy(uniforms(words[rows], ids)))
-        return logits.put(torch.from_numpy(places), noise.to(logits.dtype), accumulate=True)
-    return logits + _gumbel(first_uniforms(keys, logits.shape[1]).to(logits.device))
+    if scores is None or words is None:
+        return logits - first_uniforms(keys, logits.shape[1]).to(logits.device).log().neg_().log_()
+    # torch would wake its threads for each operator, which takes longer than a row's arithmetic.
+    if np.count_nonzero(allowed := scores != -np.inf) * 4 >= scores.size:
+        return torch.from_numpy(scores + _gumbel(first_uniforms(keys, logits.shape[1]).numpy()))
+    # Noise is keyed by token id, so none is needed for banned tokens.
+    (rows, ids), noisy = np.divmod(np.flatnonzero(allowed), scores.shape[1]), scores.copy()
+    noisy[rows, ids] += _gumbel(uniforms(words[rows], ids))
+    return torch.from_numpy(noisy)
 
 
 def _check_rows(logits: object, state: State) -> None:
@@ -66,8 +68,11 @@ def _check_rows(logits: object, state: State) -> None:
         raise DecodeError(f"`logits` must be [batch, vocab] for {state.batch_size} rows, got {_describe(logits)}.")
 
 
-def _gumbel(uniform: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    return uniform.log().neg_().log_().neg_()
+def _gumbel(uniform: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    """It overwrites its argument."""
+    for step in (np.log, np.negative, np.log, np.negative):
+        step(uniform, out=uniform)
+    return uniform
 
 
 def _describe(logits: object) -> str:
