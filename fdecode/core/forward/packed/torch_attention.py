@@ -20,6 +20,8 @@ from fdecode.core.cache.slots import Buffer, Index, Rows
 from fdecode.core.forward.packed.batch import Scoring, Segment, Tokens
 from fdecode.core.forward.packed.reads import FEW_QUERIES, PaddedRead, Read, plan_reads
 
+_LEAST_IN_PLACE = 2**18  # floats of keys in a read; for fewer, a gather costs less than sparse matmuls do
+
 
 class TorchAttention:
     """Each query takes part in one read of its row's tail, and in one for each prefix that the row shares."""
@@ -86,8 +88,8 @@ def _read(
     if count > 1:
         queries = queries.reshape(rows, count, -1, folded * dim).transpose(1, 2)
     queries, bias = queries.reshape(rows, -1, count * folded, dim), read.bias(queries, folded)
-    is_plain = queries.dtype is keys.dtype is values.dtype and queries.dtype.itemsize >= 4 and type(keys) is Tensor
-    if count == 1 and is_plain and queries.is_cpu and not torch.is_grad_enabled():
+    is_large = count == 1 and read.block.table.size * len(keys) * dim >= _LEAST_IN_PLACE
+    if is_large and _is_plain(queries, keys, values):
         results = _in_place(read, queries, keys, values, bias, scoring, merges)
     else:
         own_keys, own_values = (read.block.read(each).to(queries.dtype) for each in (keys, values))
@@ -121,6 +123,11 @@ def _softmax(scores: Rows, bias: Rows | None, scoring: Scoring, merges: bool) ->
     scores = scores if bias is None else scores + bias
     weights = torch.dropout(scores.softmax(-1), scoring.dropout, True)
     return (weights, scores.logsumexp(-1, keepdim=True)) if merges else (weights,)
+
+
+def _is_plain(queries: Rows, keys: Buffer, values: Buffer) -> bool:
+    is_wide = queries.dtype is keys.dtype is values.dtype and queries.dtype.itemsize >= 4
+    return is_wide and type(keys) is Tensor and queries.is_cpu and not torch.is_grad_enabled()
 
 
 def _in_place(
