@@ -11,15 +11,17 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import count, islice, takewhile
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
 import fdecode
 from bench import cases, engine, llama, sharing
-from bench.harness import Row, race, table
+from bench.harness import Row, Timing, table
 from bench.models import load
 
 COMMIT = os.environ.get("AGAINST", "46f1171")
@@ -32,7 +34,8 @@ _WAYS = {
     "4 bits": lambda fd, model: fd.quantize(model, 4),
 }
 
-Work = Callable[[ModuleType, fdecode.Model], object]
+Work = Callable[[ModuleType, fdecode.Model], Iterator[object]]
+"""It yields after each step, and at last its tokens."""
 
 
 def rows(repeats: int) -> Iterator[Row]:
@@ -42,9 +45,7 @@ def rows(repeats: int) -> Iterator[Row]:
             continue
         models = {side: _WAYS[way](fd, fd.wrap(load(name).module)) for side, fd in packages.items()}
         for case, work in works.items():
-            now, then = race({side: partial(work, fd, models[side]) for side, fd in packages.items()}, repeats).values()
-            if now.result != then.result:
-                print(f"{group}, {case}: the tokens differ", file=sys.stderr)
+            now, then = _step_by_step([partial(work, fd, models[side]) for side, fd in packages.items()], repeats)
             row = {"suite": suite, "model": name, "way": way, "case": case, "same": now.result == then.result}
             print(f"{group}, {case}: {now.speedup_over(then):.2f}×", file=sys.stderr, flush=True)
             yield row | {"speed": now.speedup_over(then), "now": now.seconds, "then": then.seconds}
@@ -60,6 +61,24 @@ def render(records: list[Row]) -> str:
         mean = f"{statistics.geometric_mean(speeds):.2f}×{spread}"
         lines.append({"cases of": f"`{suite}`", "model": way, f"speed over {COMMIT}": mean, "same tokens": same})
     return table(lines)
+
+
+def _step_by_step(sides: Sequence[Callable[[], Iterator[object]]], repeats: int) -> list[Timing]:
+    """They take turns at each step, since whole runs differ by more than is to be measured. A few steps warm up."""
+    for side in sides:
+        list(islice(side(), 3))
+    seconds, results = [[0.0] * repeats for _ in sides], [None for _ in sides]
+    for round_ in range(repeats):
+        running = {index: side() for index, side in enumerate(sides)}
+        for turn in takewhile(lambda _, running=running: running, count(round_)):
+            for index in sorted(running, reverse=bool(turn % 2)):
+                started = time.perf_counter()
+                try:
+                    results[index] = next(running[index])
+                except StopIteration:
+                    del running[index]
+                seconds[index][round_] += time.perf_counter() - started
+    return list(map(Timing, seconds, results))
 
 
 def _groups() -> Iterator[tuple[str, str, str, dict[str, Work]]]:
@@ -88,8 +107,18 @@ def _groups() -> Iterator[tuple[str, str, str, dict[str, Work]]]:
     )
 
 
-def _generated(name: str, case: cases.Case, new: int, fd: ModuleType, model: fdecode.Model) -> object:
-    return cases.through_generate(partial(fd.generate, model, seed=0), case, _prompts(name, case), new)
+def _generated(name: str, case: cases.Case, new: int, fd: ModuleType, model: fdecode.Model) -> Iterator[object]:
+    """The steps that `fd.generate` composes for the case."""
+    state = fd.init(model, _prompts(name, case), max_new_tokens=new, eos_token_id=[], seed=0)
+    step = partial(fd.greedy_step, model)
+    if case.beams > 1:
+        state, step = fd.beam_init(state, case.beams), partial(fd.beam_step, model)
+    elif case.samples:
+        state = fd.select_rows(state, [0] * case.samples)
+        step = partial(fd.sample_step, model, process=fd.top_k(cases.TOP_K))
+    for state in fd.iterate(step, state):  # noqa: B007, B020
+        yield
+    yield fd.completions(state.state)
 
 
 @cache
@@ -97,15 +126,18 @@ def _prompts(name: str, case: cases.Case) -> cases.Ids:
     return load(name).prompts(case.batch, case.length)
 
 
-def _tree(fd: ModuleType, model: fdecode.Model) -> object:
-    with mock.patch.object(sharing, "fd", fd):
-        *_, last = sharing.growing(model, load(sharing.MODEL).prompts(1, 800))
-        return fd.completions(last)
+def _tree(fd: ModuleType, model: fdecode.Model) -> Iterator[object]:
+    nodes = sharing.growing(model, load(sharing.MODEL).prompts(1, 800))
+    for _ in range(sharing.NODES + 1):
+        with mock.patch.object(sharing, "fd", fd):
+            node = next(nodes)
+        yield fd.completions(node)
 
 
-def _served(streams: bool, fd: ModuleType, model: fdecode.Model) -> object:
+def _served(streams: bool, fd: ModuleType, model: fdecode.Model) -> Iterator[object]:
     with mock.patch.object(engine, "fd", fd):
-        return [answer.tokens for answer in asyncio.run(engine.served(model, 32, streams=streams))]
+        answers = asyncio.run(engine.served(model, 32, streams=streams))
+    yield [answer.tokens for answer in answers]
 
 
 def _package_at(commit: str) -> ModuleType:

@@ -133,9 +133,10 @@ def _why_not_fast(model: Model, state: State | None, *, is_packed: bool) -> str 
     if pretrained_in(model.parts.module) is None:
         return "Only transformers models have a fast step."
     if model.parts.method is None:
-        return (
-            "It runs its own code, since it is not optimized. Use `fd.optimize(model)`, which can give it a fast step."
-        )
+        could_be_fast = (is_packed or model.is_encoder_decoder) and not capability_of(model).hooks
+        gain = "can give it a fast step" if could_be_fast else "speeds up its matmuls"
+        needs = "" if could_be_fast else " A fast step also needs packed calls, and no hooks."
+        return f"It runs its own code, since it is not optimized. Use `fd.optimize(model)`, which {gain}.{needs}"
     if reason := model.parts.method.shortfall():
         return reason
     if global_hooks():

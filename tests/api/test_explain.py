@@ -53,10 +53,10 @@ def test_a_models_structure_is_named(name, cause):
 def test_a_hook_is_named_with_its_remedy_and_is_not_called():
     tiny, calls = build("llama"), []
     with tiny.module.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1)):
-        reason = fd.explain(tiny.model).reasons[0]
+        reason, slow = fd.explain(tiny.model).reasons
         assert "not packed" in repr(tiny.model)
     assert "a hook on `model.layers.1.mlp`" in reason and "tokenwise_hooks=True" in reason and not calls
-    assert fd.explain(tiny.model).packed
+    assert fd.explain(tiny.model).packed and "no hooks" in slow and "no hooks" not in fd.explain(tiny.model).reasons[0]
 
 
 @pytest.mark.parametrize(

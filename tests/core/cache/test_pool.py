@@ -12,7 +12,7 @@ import torch
 
 import fdecode as fd
 from fdecode.core.base import shape_checks
-from fdecode.core.forward.packed import call
+from fdecode.core.forward.packed import call, torch_attention
 from tests.support.families import WIDTH, Row, assert_close, build
 from tests.support.loops import sampled
 from tests.support.spies import Memory
@@ -73,7 +73,8 @@ def test_room_that_held_a_nan_does_not_spoil_the_row_whose_padding_lies_over_it(
     assert_goes_on(tiny, healthy)
 
 
-def test_a_plain_loop_copies_its_cache_a_bounded_number_of_times():
+def test_a_plain_loop_copies_its_cache_a_bounded_number_of_times(monkeypatch):
+    monkeypatch.setattr(torch_attention, "_LEAST_IN_PLACE", 0)  # or rows as short as these would be gathered
     tiny = build("llama")
     state = fd.forward(tiny.model, start(tiny, [60, 50, 40, 55], budget=60))
     with Memory() as first:

@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import varlen
 
 from bench.gpu.flash import flash_attention
+from fdecode.core.forward.packed import torch_attention
 from fdecode.core.forward.packed.attention import Attention
 from fdecode.core.forward.packed.batch import Scoring, Segment
 from fdecode.core.forward.packed.torch_attention import TorchAttention
@@ -19,6 +20,7 @@ from fdecode.tuning.native.build import load_kernels
 # How to make each, its usual precision, and the cases that it refuses.
 KINDS = {
     "torch": (lambda: TorchAttention, torch.float32, set()),
+    "torch, in place": (lambda: TorchAttention, torch.float32, set()),
     "C++": (lambda: partial(NativeAttention, load_kernels()), torch.float32, {"float64", "gradients"}),
     "varlen": (lambda: VarlenAttention, torch.float16, {"float64", "gradients", "a soft cap", "odd sizes"}),
 }
@@ -51,6 +53,8 @@ def kind(request, monkeypatch):
         return flash_attention(*tensors, 0.0, False, False, scale=scale, **window)[:2]
 
     monkeypatch.setattr(varlen, "varlen_attn", on_a_cpu)
+    if request.param == "torch, in place":  # which is otherwise for larger reads than these
+        monkeypatch.setattr(torch_attention, "_LEAST_IN_PLACE", 0)
     make, dtype, refused = KINDS[request.param]
     with torch.no_grad():
         yield make(), dtype, refused
