@@ -13,6 +13,7 @@ from fdecode.core.base.tracing import is_traced, with_grad
 from fdecode.core.cache.pool import Pool, pools_of
 from fdecode.core.cache.slots import token_bytes
 from fdecode.core.forward.capability import capability_of, packing_refusal
+from fdecode.core.forward.encoder import check_encoders
 from fdecode.core.forward.forward import check_pair, without_stale_logits
 from fdecode.core.forward.members import members_of
 from fdecode.core.forward.packed.planner import Plan
@@ -34,10 +35,10 @@ class Explanation:
         packed: Whether calls are packed, so that [law 6](laws.md) holds in full.
         fast: Whether they take the fast step.
         reasons: For each of those two that is False, a sentence with the cause and any remedy.
-        attention: What reads the KV cache.
+        attention: What reads the KV cache: one of our kernels, or the model's own code.
         precision: The type of the weights, and of the arithmetic if that differs.
         token_bytes: The keys and values of one token, or None if that is not known.
-        used_bytes: Those of all the tokens that living states have.
+        used_bytes: Those of the tokens of all the model's living states, also if one state was asked about.
         held_bytes: The size of the pools that they lie in, with the room to grow.
     """
 
@@ -85,6 +86,7 @@ def explain(model: Model, state: State | None = None) -> Explanation:
     version.check_lawful()
     if state is not None:
         state = without_stale_logits(state, check_pair(model, state, version))
+        check_encoders(model, state)
     if model.parts.combination is None:
         return with_grad(model.differentiable, lambda: _explain(model, version.identity, state))
     members = model.parts.combination.models
@@ -105,7 +107,8 @@ def _explain(model: Model, identity: str, state: State | None) -> Explanation:
         attention, size = probe(model, is_packed=not padded)
     size = token_bytes(own[0].buffers) if own else size
     unshared = padded or _why_recomputed(model, state)
-    reasons, attention = [each for each in (unshared, slow) if each], attention if slow else "C++, in the fast step"
+    reasons = [each for each in (unshared, slow and slow.removesuffix(f" {unshared}")) if each]
+    attention = attention if slow else "C++, in the fast step"
     return Explanation(
         title_of(model), not unshared, not slow, reasons, attention, precision_of(model), size, used, held
     )
@@ -133,10 +136,10 @@ def _why_not_fast(model: Model, state: State | None, *, is_packed: bool) -> str 
     if pretrained_in(model.parts.module) is None:
         return "Only transformers models have a fast step."
     if model.parts.method is None:
-        could_be_fast = (is_packed or model.is_encoder_decoder) and not capability_of(model).hooks
-        gain = "can give it a fast step" if could_be_fast else "speeds up its matmuls"
-        needs = "" if could_be_fast else " A fast step also needs packed calls, and no hooks."
-        return f"It runs its own code, since it is not optimized. Use `fd.optimize(model)`, which {gain}.{needs}"
+        return (
+            "It runs its own code, since it is not optimized. `fd.optimize(model)` speeds up its matmuls, and gives "
+            "most packed models without hooks a fast step."
+        )
     if reason := model.parts.method.shortfall():
         return reason
     if global_hooks():
@@ -166,7 +169,7 @@ def _joined(model: Model, members: list[Explanation]) -> Explanation:
         f"{title_of(model)}: {'; '.join(each.model for each in members)}",
         all(each.packed for each in members),
         all(each.fast for each in members),
-        [f"Member {index}: {reason}" for index, each in enumerate(members) for reason in each.reasons],
+        [f"Model {at} of {len(members)}: {reason}" for at, each in enumerate(members, 1) for reason in each.reasons],
         "; ".join(each.attention for each in members),
         "; ".join(each.precision for each in members),
         sum(sizes) if len(sizes) == len(members) else None,

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache
 
+from fdecode.core.base.memory import is_out_of_memory
 from fdecode.core.base.torch_internals import global_hooks, is_sharded
 from fdecode.core.cache.keyvalues import Store
 from fdecode.core.cache.tape import Tape
@@ -24,6 +27,7 @@ from fdecode.core.public import DecodeError
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.packed import reads_attention_setting
 from fdecode.hf.twin import Addition, Survey, Surveyor, without_additions
+from fdecode.hf.wrappers import inner_model
 
 _LENGTH = 4  # of each row in the trial
 _GLOBAL_HOOK = Capability(
@@ -33,6 +37,7 @@ _GLOBAL_HOOK = Capability(
 # By config, which the copies that `wrap(params=...)` makes have in common, and then by the layers' classes.
 _refusals: dict[object, dict[tuple[type, ...], str | None]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
 _lawful: dict[object, set[tuple[type, ...]]] = WeakIdKeyDictionary()  # pyright: ignore[reportAssignmentType]
+_in_trial = ContextVar("in_trial", default=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +51,18 @@ class LiveCapability:
 
     def __call__(self, caches_graph: bool) -> Capability:
         capability = _GLOBAL_HOOK if global_hooks() else self.of_module(caches_graph)
-        if capability.batching is not Batching.PACKED:  # which has passed a harder trial
+        # A packed model has passed a harder trial, and the trial's own calls come here too.
+        if capability.batching is not Batching.PACKED and not _in_trial.get():
             lawful, kind = _lawful.setdefault(self.inner.config, set()), self.call.surveyor.latest.kinds
             if kind not in lawful:
-                lawful.add(kind)  # for the trial's own calls
-                if (fault := self.trial()) is not None:
-                    lawful.discard(kind)
+                if (fault := copy_context().run(self._tried)) is not None:
                     raise DecodeError(fault)
+                lawful.add(kind)
         return capability
+
+    def _tried(self) -> str | None:
+        _in_trial.set(True)
+        return self.trial()
 
     def of_module(self, caches_graph: bool) -> Capability:
         additions = (survey := self.call.surveyor.renewed()).additions()
@@ -104,7 +113,7 @@ class LiveCapability:
             return f'It was loaded with {chosen} attention, which is left in place. Use `attn_implementation="sdpa"`.'
         refusals = _refusals.setdefault(self.inner.config, {})
         if survey.kinds not in refusals:
-            refusals[survey.kinds] = _structure_refusal(self.call) or _trial_refusal(self.call, self.inner)
+            refusals[survey.kinds] = _structure_refusal(self.call) or _trial_refusal(self.call)
         if stuck := next((each for each in additions if survey.bypasses_twin(each, reads_attention_setting)), None):
             remedy = "Keep the old `forward` in a variable or an attribute, or use a hook."
             return refusals[survey.kinds] or f"It has {stuck}, which cannot be pointed at a copy of its layer. {remedy}"
@@ -134,19 +143,22 @@ def _structure_refusal(call: DecoderCall) -> str | None:
     return None
 
 
-def _trial_refusal(call: DecoderCall, inner: PreTrainedModel) -> str | None:
+def _trial_refusal(call: DecoderCall) -> str | None:
     """Pack a row's embeddings between rows of NaN, which would show the least leak, and compare with its ids alone."""
     module = without_additions(call.module)
     try:
         with torch.no_grad():
-            return _disagreement(replace(call, module=module, surveyor=Surveyor(module)), inner.get_input_embeddings())
+            return _disagreement(replace(call, module=module, surveyor=Surveyor(module)))
     except NotImplementedError as error:
         return f"In a packed trial, {error}."
     except Exception as error:  # this runs the model's own code, which may raise anything
+        if is_out_of_memory(error):
+            raise
         return f"A packed trial, which gives it embeddings, raised {type(error).__name__}: {error!s:.200}"
 
 
-def _disagreement(call: DecoderCall, embed: nn.Module) -> str | None:
+def _disagreement(call: DecoderCall) -> str | None:
+    embed = cast(PreTrainedModel, inner_model(call.module)).get_input_embeddings()
     weight = embed.weight
     assert call.kinds is not None and isinstance(weight, Tensor)
     ids = torch.arange(_LENGTH, device=weight.device)[None] * (len(weight) // _LENGTH) + 1
@@ -176,7 +188,8 @@ def _disagreement(call: DecoderCall, embed: nn.Module) -> str | None:
 
 def trial_batch(store: Store, lengths: Sequence[int], ids: Int[Tensor, "1 tokens"], first_position: int) -> Batch:
     """Whole rows of these lengths, in a store that nothing else uses."""
-    slots, offsets = store.lease().claim(sum(lengths), lambda: 0), np.cumsum([0, *lengths[:-1]]).tolist()
+    with store.lease() as lease:
+        slots, offsets = lease.claim(sum(lengths), lambda: 0), np.cumsum([0, *lengths[:-1]]).tolist()
     segments = [Segment(slots[at : at + length], length, at) for at, length in zip(offsets, lengths, strict=True)]
     positions = [first_position + position for length in lengths for position in range(length)]
     return Batch(ids[0].tolist(), positions, slots.tolist(), segments, [*range(len(slots))], store)

@@ -25,6 +25,10 @@ class CausalMask(NamedTuple):
     window: int | None
 
 
+class OtherMask:
+    """It is refused only by a layer that is given it, since a model may build masks that no layer takes."""
+
+
 def packed_twin(survey: Survey, cache: PackedCache) -> nn.Module:
     """The module, with the attention of `cache` in place of its own."""
     by_config: dict[int, dict[str, object]] = {}
@@ -64,7 +68,7 @@ def causal_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     **_: object,
-) -> CausalMask:
+) -> CausalMask | OtherMask:
     if mask_function is causal_mask_function:
         return CausalMask(None)
     if local_size is not None and not use_vmap:
@@ -72,7 +76,7 @@ def causal_mask(
         seen = mask_function(0, 0, torch.tensor(local_size), torch.tensor([0, 1, local_size, local_size + 1]))
         if seen.tolist() == [False, True, True, False]:
             return CausalMask(local_size)
-    raise NotImplementedError("its mask is neither causal nor a sliding window")
+    return OtherMask()
 
 
 def scoring_of(
@@ -89,6 +93,8 @@ def scoring_of(
 ) -> Scoring:
     """What the arguments of an attention function say. Token types only trickle down to it through `**kwargs`."""
     biases = [name for name, each in others.items() if type(each) is Tensor and not name.endswith("token_type_ids")]
+    if isinstance(mask, OtherMask):
+        raise NotImplementedError("its mask is neither causal nor a sliding window")
     if not isinstance(mask, CausalMask) or biases:
         raise NotImplementedError("its attention takes a mask or a bias of its own making")
     return Scoring(queries.shape[3] ** -0.5 if scaling is None else scaling, mask.window, softcap, s_aux, dropout)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fdecode.core.base.memory import is_out_of_memory
 from fdecode.core.base.pytrees import take_rows
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.model.code import library_of
@@ -49,7 +50,9 @@ def broken_law(model: Model, name: str) -> str | None:
         for token in later:
             state = append(forward(model, state), token[None])
         cached = logits_of(forward(model, state))[0]
-    except Exception:  # it may need other inputs than ids
+    except Exception as error:  # it may need other inputs than ids
+        if is_out_of_memory(error):
+            raise
         return None
     rounding = 16 * torch.finfo(getattr(model.parts.module, "dtype", torch.float32)).eps
     if _differ(other_future[0], expected[0], max(1e-3, rounding)):

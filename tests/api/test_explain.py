@@ -53,10 +53,10 @@ def test_a_models_structure_is_named(name, cause):
 def test_a_hook_is_named_with_its_remedy_and_is_not_called():
     tiny, calls = build("llama"), []
     with tiny.module.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1)):
-        reason, slow = fd.explain(tiny.model).reasons
+        reason = fd.explain(tiny.model).reasons[0]
         assert "not packed" in repr(tiny.model)
     assert "a hook on `model.layers.1.mlp`" in reason and "tokenwise_hooks=True" in reason and not calls
-    assert fd.explain(tiny.model).packed and "no hooks" in slow and "no hooks" not in fd.explain(tiny.model).reasons[0]
+    assert fd.explain(tiny.model).packed
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_state_with_logits_is_explained_by_its_next_call(snapshot):
     [
         (lambda: in_float32("llama").model, "`fd.optimize(model)`"),
         (lambda: fd.optimize(in_float32("llama").model, compile=False), "compile=False"),
-        (lambda: fd.optimize(in_float32("mixtral").model), "operator"),
+        (lambda: fd.optimize(in_float32("mixtral").model), "mixtures of experts"),
         (lambda: fd.optimize(build("llama").model), "float"),
     ],
 )
@@ -101,7 +101,7 @@ def test_it_says_why_a_packed_model_has_no_fast_step(make, cause):
 
 def test_it_says_that_autocast_and_a_missing_compiler_cost_the_fast_step(snapshot, no_compiler):
     with torch.autocast("cpu"):
-        assert "Autocast" in fd.explain(snapshot).reasons[0]
+        assert "Autocast" in fd.explain(snapshot).reasons[0] and "no fast step" in repr(snapshot)
     assert "no C++ compiler" in fd.explain(fd.optimize(in_float32("llama").model)).reasons[0]
 
 
@@ -130,7 +130,9 @@ def test_the_table_and_the_repr_tell_the_three_ways_apart(snapshot):
 
 def test_a_combined_model_names_the_member():
     explanation = fd.explain(fd.combine(torch.add, family("llama").model, family("bloom").model))
-    assert not explanation.packed and any(each.startswith("Member 1: Its `forward`") for each in explanation.reasons)
+    assert not explanation.packed and any(
+        each.startswith("Model 2 of 2: Its `forward`") for each in explanation.reasons
+    )
 
 
 def test_what_is_no_model_or_no_state_is_refused():
@@ -139,3 +141,15 @@ def test_what_is_no_model_or_no_state_is_refused():
         fd.explain(tiny.module)
     with pytest.raises(fd.DecodeError, match="State"):
         fd.explain(tiny.model, [[3, 4]])
+    with pytest.raises(fd.DecodeError, match="only one of them has an encoder"):
+        fd.explain(tiny.model, fd.init(family("t5").model, [[3, 4]], max_new_tokens=1))
+
+
+def test_a_snapshot_gives_each_reason_once():
+    padded, slow = fd.explain(fd.optimize(in_float32("bloom").model)).reasons
+    assert "`position_ids`" in padded and slow.endswith("its calls are not packed.")
+
+
+def test_the_snapshot_of_a_compiled_module_is_that_of_the_module():
+    snapshot = fd.optimize(fd.wrap(torch.compile(in_float32("llama").module, backend="eager")))
+    assert "LlamaForCausalLM, optimized, packed, fast step" in repr(snapshot)

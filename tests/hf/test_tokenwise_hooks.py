@@ -1,5 +1,7 @@
 """Hooks and replaced `forward`s that treat each token alone do not cost a model its packing."""
 
+import copy
+import pickle
 from functools import partial
 from types import MethodType
 from unittest import mock
@@ -29,7 +31,17 @@ def by_method(layer):
     layer.forward = MethodType(lambda self, *args, **kwargs: steered(type(self).forward, self, *args, **kwargs), layer)
 
 
+class Counting:
+    def __init__(self, old):
+        self.old, self.calls = old, 0
+
+    def __call__(self, *args, **kwargs):
+        self.calls += 1
+        return steered(self.old, *args, **kwargs)
+
+
 STEERINGS = {
+    "an object": lambda layer: setattr(layer, "forward", Counting(layer.forward)),
     "a hook": lambda layer: layer.register_forward_hook(lambda _, __, output: output + VECTOR),
     "a hook before": lambda layer: layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] + VECTOR, *inputs[1:])),
     "a closure": by_closure,
@@ -64,6 +76,20 @@ def test_a_hook_is_given_its_own_layer_and_all_tokens_as_one_row():
     assert seen == {layer: (1, 4, WIDTH)}
 
 
+def test_an_object_in_place_of_a_forward_keeps_what_it_counts():
+    tiny, model = steered_llama("an object")
+    bound = fd.wrap(tiny.module, params={}, tokenwise_hooks=True)
+    assert fd.generate(model, [[3, 4]], max_new_tokens=3).equal(fd.generate(bound, [[3, 4]], max_new_tokens=3))
+    assert tiny.module.model.layers[0].forward.calls == 6
+    assert pickle.loads(pickle.dumps(bound.parts.module)).model.layers[0].forward.calls == 6
+
+
+def test_no_trial_runs_a_hook_on_the_embeddings():
+    module, seen = copy.deepcopy(build("llama").module), []
+    module.model.embed_tokens.register_forward_hook(lambda _, __, output: seen.append(1) or output + VECTOR)
+    assert fd.explain(fd.wrap(module, tokenwise_hooks=True)).packed and not seen
+
+
 def test_the_promise_does_not_keep_a_cache_across_a_change_of_steering():
     tiny = build("llama")
     model = fd.wrap(tiny.module, tokenwise_hooks=True)
@@ -82,21 +108,23 @@ def test_a_forward_that_would_miss_the_packed_call_is_not_packed():
     Walk(tiny, 0, model).go(4)
 
 
-@pytest.mark.parametrize("way", ["a closure", "a partial"])
+@pytest.mark.parametrize("way", ["a closure", "a partial", "an object"])
 def test_a_replaced_forward_runs_the_weights_of_a_snapshot_and_of_params(way):
     tiny, model = steered_llama(way)
     expected, params = tiny.oracle(Row([3, 4])), {name: each.clone() for name, each in tiny.module.named_parameters()}
     copies = fd.optimize(model), fd.wrap(tiny.module, params=params, tokenwise_hooks=True)
     tiny.module.model.layers[0].mlp.down_proj.weight.data.zero_()
-    for copy in copies:
-        assert fd.explain(copy).packed
-        assert_close(fd.forward(copy, fd.init(copy, [[3, 4]], max_new_tokens=1)).logits[0], expected)
+    for each in copies:
+        assert fd.explain(each).packed
+        assert_close(fd.forward(each, fd.init(each, [[3, 4]], max_new_tokens=1)).logits[0], expected)
 
 
 def test_a_module_that_accelerate_has_prepared_for_mixed_precision_needs_no_promise():
     accelerate, tiny = pytest.importorskip("accelerate"), build("llama")
     with mock.patch.dict(accelerate.state.AcceleratorState._shared_state, clear=True):  # it is one for the process
-        module = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(tiny.module.float())
+        accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+        module, other = accelerator.prepare(tiny.module.float()), accelerator.prepare(build("llama").module.float())
+        assert fd.explain(fd.wrap(accelerator.unwrap_model(other, keep_fp32_wrapper=False))).packed
     model, (row,) = fd.wrap(module), tiny.rows([40])
     assert "forward" in vars(module) and fd.explain(model).packed
     with tokens_run(module) as counts:

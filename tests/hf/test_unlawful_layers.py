@@ -1,5 +1,9 @@
 """Layers and adapters that would break a law are served in a way that keeps it, or refused."""
 
+import copy
+from contextlib import nullcontext
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -67,6 +71,19 @@ def test_a_layer_that_mixes_tokens_is_refused_with_the_cause(layer, cause, is_ho
         hooked_on(module)
     with pytest.raises(fd.DecodeError, match=cause):
         fd.generate(module, PROMPTS, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("is_lawful", [False, True])
+def test_a_trial_that_was_cut_short_leaves_no_verdict(failure, is_lawful):
+    module = copy.deepcopy(build("llama").module)
+    if not is_lawful:
+        module.model.layers[1].mlp = Centred(1)
+        hooked_on(module)
+    with mock.patch("torch.nn.functional.silu", side_effect=failure), pytest.raises(failure):
+        fd.wrap(module)
+    with nullcontext() if is_lawful else pytest.raises(fd.DecodeError, match="attend to later ones"):
+        assert fd.explain(fd.wrap(module)).packed
 
 
 def test_a_layer_that_mixes_rows_is_refused_where_a_call_has_several():

@@ -97,6 +97,14 @@ def test_gradients_of_a_soft_prompt_pass_gradcheck(name, cached):
     assert_close(grad(lambda embeds: score(embeds).sum())(embeds), torch.autograd.grad(score(embeds).sum(), embeds)[0])
 
 
+def test_a_differentiable_model_takes_a_long_prompt_before_another():
+    tiny = family("llama")
+    model, rows = fd.wrap(tiny.module, differentiable=True), tiny.rows([520, 5])
+    logits = fd.forward(model, fd.init(model, **tiny.batch(rows), max_new_tokens=1)).logits
+    assert logits.requires_grad
+    assert_close(logits, torch.stack([tiny.oracle(row) for row in rows]))
+
+
 def test_a_gradient_is_never_silently_zero():
     module, embeds = family("gpt2").module, torch.randn(1, 2, WIDTH).double()
 

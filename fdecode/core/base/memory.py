@@ -12,7 +12,7 @@ from fdecode.core.base.tracing import is_traced
 _WORTH_RETURNING = 2**25  # bytes
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA's allocator has an error class of its own."""
     return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error) or "out of memory" in str(error)
 

@@ -157,12 +157,12 @@ def _compact(parts: Sequence[KeyValues]) -> tuple[dict[int, Buffer], list[Table]
 
 
 def _copied_to(store: Store, buffers: dict[int, Buffer], tables: Sequence[Table]) -> list[KeyValues]:
-    lease = store.lease()
-    slots = lease.claim(max(int(table.max(initial=0)) for table in tables), lambda: 0)
-    writes = Writes(slots.tolist())
-    for index, buffer in buffers.items():
-        store.write(index, writes, buffer)
-    return [KeyValues(store, np.append(0, slots)[table]) for table in tables]
+    with store.lease() as lease:
+        slots = lease.claim(max(int(table.max(initial=0)) for table in tables), lambda: 0)
+        writes = Writes(slots.tolist())
+        for index, buffer in buffers.items():
+            store.write(index, writes, buffer)
+        return [KeyValues(store, np.append(0, slots)[table]) for table in tables]
 
 
 def _restored(buffers: dict[int, Buffer], table: Table) -> KeyValues:

@@ -37,7 +37,7 @@ _lock = fork_safe_lock()
 
 
 def pool_for(weights: Hashable) -> Pool:
-    """The one pool of these weights, which lives as long as a state uses it."""
+    """The pool in which packed calls on these weights begin, which lives as long as a state uses it."""
     with _lock:
         return _pools.get(weights) or _pools.setdefault(weights, Pool())
 
@@ -70,10 +70,19 @@ class Buffers(dict[int, Buffer]):
 
 
 class Lease:
-    """A call's hold on a pool. While it lives, no slot is renumbered, and those that it has claimed are kept."""
+    """A call's hold on a pool, which keeps the slots that it has claimed. Until it ends, no slot is renumbered.
+
+    It ends when it is dropped, or sooner with its `with` block, since an exception may keep it alive for long.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self.store, self.table = pool, _NO_SLOTS
+
+    def __enter__(self) -> Lease:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.store.leases.discard(weakref.ref(self))
 
     def claim(self, count: int, budget: Callable[[], int]) -> Numbers:
         """Slots for new tokens. If the pool must grow, it is told how many more tokens may follow."""
@@ -92,7 +101,8 @@ class Pool:
         self.leases: set[weakref.ref[Holder]] = set()
 
     def hold(self, holder: Holder, extends: Holder | None = None) -> None:
-        self.allocator.add(holder, self._on_drop, extends)
+        with self.lock:  # a sweep under way could see neither it nor what it was derived from
+            self.allocator.add(holder, self._on_drop, extends)
 
     def lease(self) -> Lease:
         with self.lock:

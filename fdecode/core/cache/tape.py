@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -33,8 +33,8 @@ class Tape:
     def hold(self, holder: Holder, extends: Holder | None = None) -> None:
         """Nothing is freed before the whole tape is."""
 
-    def lease(self) -> Tape:
-        return self
+    def lease(self) -> AbstractContextManager[Tape]:
+        return nullcontext(self)
 
     def claim(self, count: int, budget: Callable[[], int]) -> Numbers:
         self.size += count

@@ -70,22 +70,23 @@ def _run(
     if model.parts.combination is not None:
         return _run_members(model, states, version, wanted, chunk, limit)
     capability, results, left = capability_of(model), [Result(None, state) for state in states], limit
-    groups: dict[Hashable, list[int]] = {}
+    groups: dict[tuple[bool, Hashable], list[int]] = {}  # states that are not packed each run alone
     for index, state in enumerate(states):
         packs = is_packed(capability, state) and not is_rescaled(model, state)
-        groups.setdefault(kinds_of_input(state) if packs else index, []).append(index)
+        groups.setdefault((packs, kinds_of_input(state) if packs else index), []).append(index)
         _check_room(state, limit, packs=packs)
-    for key, group in groups.items():
-        own, ran = [states[index] for index in group], 0
+    for (packs, _), group in groups.items():
+        own = [states[index] for index in group]
         _try_new_hooks(model, own, version)
         with _quick_operators(model, capability):
-            if not isinstance(key, int):
+            if packs:
                 done, ran = run_packed(model, own, version, wanted, _chunk_for(own, chunk, limit), left)
             elif limit < UNLIMITED and not is_rescaled(model, own[0]):
                 done, ran = run_part(model, own[0], version, left, must_advance=left == limit)
-            elif limit < UNLIMITED and (ran := padded_tokens(own[0])) > left < limit:  # a rescaled row cannot be cut
-                continue
             else:
+                ran = padded_tokens(own[0]) if limit < UNLIMITED else 0
+                if ran > left and left < limit:  # a rescaled row cannot be cut, so it waits until it goes first
+                    continue
                 done = [run_by_scale(partial(_run_alone, model, version, capability, chunk), model, own[0], wanted)]
         for index, state, result in zip(group, own, done, strict=True):
             if state.cache is not None and version.hooks:  # a new one may just have steered
@@ -148,10 +149,11 @@ def missing_tokens(model: Model, state: State, version: WeightsVersion) -> int:
 
 
 def _chunk_for(states: Sequence[State], size: int | None, limit: int) -> Chunk:
-    """By default there are no chunks if they would change the record."""
+    """By default there are no chunks if they would change the record, nor for a tape, which takes tokens in order."""
     if size is not None:
         return Chunk(size, by_row=False)
-    return WHOLE if limit < UNLIMITED or any(state.record.keeps_activations for state in states) else _DEFAULT_CHUNK
+    is_whole = limit < UNLIMITED or torch.is_grad_enabled() or any(state.record.keeps_activations for state in states)
+    return WHOLE if is_whole else _DEFAULT_CHUNK
 
 
 def _check_room(state: State, limit: int, *, packs: bool) -> None:

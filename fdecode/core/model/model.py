@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, global_hooks, uncompiled
 from fdecode.core.base.tracing import autocast_type, with_grad
 from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of, joint_fingerprint
 from fdecode.core.model.signature import Signature, signature_of
@@ -235,6 +235,7 @@ class Model:
             asked = [None]
         calls = "packed" if all(each and each.batching is Batching.PACKED for each in asked) else "not packed"
         is_fast = all(each.parts.method and not each.parts.method.shortfall() for each in leaves)
+        is_fast = is_fast and autocast_type(self.device) is None and not global_hooks()
         facts = (
             title_of(self),
             calls,
@@ -250,7 +251,7 @@ def title_of(model: Model) -> str:
     module, method = model.parts.module, model.parts.method
     if model.parts.combination is not None:
         return f"{len(model.parts.combination.models)} combined"
-    name = getattr(model.fn, "__name__", "fn") if module is None else type(module).__name__
+    name = getattr(model.fn, "__name__", "fn") if module is None else type(uncompiled(module)).__name__
     return f"{name}, {'wrapped' if method is None else 'quantized' if method.bits else 'optimized'}"
 
 
@@ -259,7 +260,8 @@ def precision_of(model: Model) -> str:
     if method is not None and method.bits:
         return f"{method.bits}-bit weights"
     parameters = () if module is None else module.parameters()
-    own = next((str(each.dtype).removeprefix("torch.") for each in parameters if each.is_floating_point()), "any type")
+    types = (str(each.dtype).removeprefix("torch.") for each in parameters if each.is_floating_point())
+    own = next(types, "unknown precision")
     if (cast := autocast_type(model.device)) is not None:
         return f"{own} under {str(cast).removeprefix('torch.')} autocast"
     if method is not None and not method.shortfall():

@@ -1,8 +1,9 @@
 """Point a replaced `forward` at a copy of its layer. Mostly it has kept the old `forward`, bound to the original."""
 
 import dis
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -32,7 +33,7 @@ def rebound(value: object, copies: Mapping[int, object], depth: int = 0) -> obje
 
 def is_trainers(forward: object, layer: nn.Module, depth: int = 0) -> bool:
     """Whether it is the layer's own `forward`, in nothing but the wrappers that trainers add."""
-    if forward is type(layer).forward:
+    if inspect.unwrap(type(layer).forward, stop=lambda each: each is forward) is forward:  # accelerate may unwrap it
         return True
     home = forward.__globals__.get("__name__") if isinstance(forward, FunctionType) else type(forward).__module__
     inner = [part for (place, _), part in _parts_of(forward).items() if place != "global" and _is_function(part)]
@@ -58,7 +59,8 @@ def _parts_of(value: object) -> dict[tuple[str, object], object]:
             "global": _globals_of(value),
         }
     else:
-        places = {"attribute": getattr(value, "__dict__", {}).items() if _is_function(value) else ()}
+        names = getattr(value, "__dict__", ()) if _is_function(value) else ()
+        places = {"attribute": [(name, getattr(value, name)) for name in names]}
     return {(place, key): part for place, parts in places.items() for key, part in parts}
 
 
@@ -80,8 +82,7 @@ def _rebuilt(
     if isinstance(value, partial):
         return partial(at("function")[0], *at("argument").values(), **at("keyword"))
     if not isinstance(value, FunctionType):
-        vars(clone := object.__new__(type(value))).update(at("attribute"))
-        return clone
+        return _view(value, {name: part for name, part in at("attribute").items() if part is not vars(value)[name]})
     # The other cells stay the same, so that `nonlocal` still reaches them.
     cells, names = at("cell", changed), at("global", changed)
     closure = tuple(CellType(cells[i]) if i in cells else cell for i, cell in enumerate(value.__closure__ or ()))
@@ -90,3 +91,19 @@ def _rebuilt(
     function.__kwdefaults__ = at("keyword")
     vars(function).update(vars(value))
     return function
+
+
+def _view(original: object, own: Mapping[str, object]) -> object:
+    """It shares all attributes with the original but its `own`, so that what it counts or collects is not lost."""
+    view = object.__new__(_with_slots(type(original), tuple(own)))
+    for name, part in {"__dict__": vars(original), **own}.items():
+        object.__setattr__(view, name, part)
+    return view
+
+
+@cache
+def _with_slots(kind: type, names: tuple[str, ...]) -> type:
+    def reduce(view: object) -> tuple[object, ...]:
+        return object.__new__, (kind,), {name: getattr(view, name) for name in vars(view)}
+
+    return type(kind.__name__, (kind,), {"__slots__": names, "__module__": kind.__module__, "__reduce__": reduce})

@@ -18,7 +18,7 @@ from fdecode.core.forward.packed.batch import Tokens
 from fdecode.core.model.params import with_params
 from fdecode.hf.cache.layers import filled_layer
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.packed import CausalMask, causal_mask, reads_attention_setting, scoring_of
+from fdecode.hf.packed import CausalMask, OtherMask, causal_mask, reads_attention_setting, scoring_of
 from fdecode.hf.twin import shallow
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.step.constants import parts_of
@@ -137,7 +137,7 @@ def _attention(
 
 def _mask(
     mask_function: Callable[..., Bool[Tensor, "..."]], attention_mask: object = None, **options: Any
-) -> CausalMask | _EncoderMask | None:
+) -> CausalMask | OtherMask | _EncoderMask | None:
     if mask_function is bidirectional_mask_function:
         return None if attention_mask is None else _EncoderMask()
     return causal_mask(mask_function, **options)

@@ -2,8 +2,11 @@
 
 import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from torch import nn
+
+from fdecode.core.base.torch_internals import uncompiled
 from fdecode.core.model.model import Model, ModelParts, amend
 from fdecode.hf.capability import FixedCapability, LiveCapability
 from fdecode.hf.tuning.fast_step import Step, find_step, with_step
@@ -30,7 +33,7 @@ def snapshot_pretrained(
     original: ModelParts, layout: Layout, kernels: Kernels | None, findings: Findings | None, consume: bool
 ) -> tuple[Model, Findings]:
     assert original.module is not None
-    copy = tuned_copy(original.module, layout, consume)
+    copy = tuned_copy(cast(nn.Module, uncompiled(original.module)), layout, consume)
     for addition in Survey(copy).additions() if kernels is not None else ():
         if addition.is_trainers():  # our kernels choose their own precision
             del vars(addition.layer)["forward"]

@@ -100,16 +100,16 @@ class Program:
 
     def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
         if len(batch.kept) < len(batch.ids):
-            head = self.run_to_head(batch)
+            head = self.run_to_head(batch, crossing)
             return None if head is None else Output(self._tail(head.hidden[0, batch.kept]))
         logits = self._floats(len(batch.ids), Space.LOGITS)
         is_done = self._run_on(batch, crossing, len(self.code.instructions), None, logits.data_ptr())
         return Output(logits) if is_done else None
 
-    def run_to_head(self, batch: Batch) -> Head | None:
+    def run_to_head(self, batch: Batch, crossing: Crossing | None = None) -> Head | None:
         """Its head is all that follows the last attention."""
         hidden = self._floats(len(batch.ids), Space.BODY)
-        is_done = self._run_on(batch, None, self.code.body, hidden.data_ptr(), None)
+        is_done = self._run_on(batch, crossing, self.code.body, hidden.data_ptr(), None)
         return Head(hidden[None], self._tail) if is_done else None
 
     def _tail(self, hidden: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocab"]:

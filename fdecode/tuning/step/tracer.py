@@ -86,7 +86,8 @@ class Tracer(OperatorWatcher):
                 raise Unsupported("it writes what depends on the token into a tensor that does not")
             lowering(self, result, *arguments, **options)
         elif is_in_place(operator) or not all(self._is_view(each, given[0]) for each in tree_leaves(result)):
-            raise Unsupported(f"it uses the operator `{operator}`")
+            routes = operator.overloadpacket in (torch.ops.aten._softmax, torch.ops.aten.topk)
+            raise Unsupported(f"it uses the operator `{operator}`{', as mixtures of experts do' if routes else ''}")
         return result
 
     def _is_view(self, result: object, source: Seen) -> bool:

@@ -1,6 +1,9 @@
 """The pool grows and shrinks by a factor, and between those times nothing in it moves."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -58,6 +61,31 @@ def test_a_pool_does_not_shrink_under_a_call():
     state = fd.forward(model, fd.append(state, [5]))
     assert fd.explain(model).held_bytes < 100 * fd.explain(model).token_bytes
     assert_goes_on(tiny, state)
+
+
+def test_a_kept_exception_does_not_stop_the_pool_from_shrinking():
+    tiny = build("llama")
+    small = fd.forward(tiny.model, start(tiny, [9]))
+    with (
+        mock.patch("torch.nn.functional.silu", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt) as kept,
+    ):
+        fd.forward(tiny.model, start(tiny, [9], seed=1))
+    fd.forward(tiny.model, start(tiny, [100] * 20, seed=2))
+    explanation = fd.explain(tiny.model, small)
+    assert kept.traceback and explanation.held_bytes < 150 * explanation.token_bytes
+
+
+def test_no_table_is_added_during_a_sweep():
+    """The sweep would see neither the new table, nor one that was dropped after it."""
+    tiny, asked = build("llama"), threading.Event()
+    kv = fd.forward(tiny.model, start(tiny, [9])).cache.kv
+    with ThreadPoolExecutor(1) as threads:
+        with kv.store.lock:
+            added = threads.submit(lambda: asked.set() or type(kv)(kv.store, kv.table))
+            with pytest.raises(TimeoutError):
+                added.result(0.1 * asked.wait())
+        assert added.result().table is kv.table
 
 
 class FullAfter(TorchDispatchMode):

@@ -1,6 +1,7 @@
 """Make packed calls: plan them, run each batch, and give each state its logits, its record and its new table."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,14 +17,15 @@ from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
 from fdecode.core.cache.pool import Pool, pool_for
 from fdecode.core.cache.slots import Index
 from fdecode.core.cache.tape import Tape
-from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.jobs import Job
 from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
-from fdecode.core.forward.packed.runner import Output, Runner, runners_of
+from fdecode.core.forward.packed.runner import Runner, runners_of
 from fdecode.core.model.model import Head, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copies
 from fdecode.core.state.state import Result, State
+
+T = TypeVar("T")
 
 
 def run_packed(
@@ -36,18 +38,18 @@ def run_packed(
 ) -> tuple[list[Result], int]:
     """Each state's result, and how many tokens ran. A state that the `limit` cut short has no logits."""
     store, states = _in_one_store(model, states, version)
-    lease = store.lease()
-    plan = Plan(model, states, wanted, limit=limit)
-    runners = [runner for runner in runners_of(model) if runner.refusal(plan) is None]
     logits, hidden, row_of, ran = [], [], {}, []
-    for places, batch in plan.batches(lease, chunk):
-        note_call(len(places))
-        output = _first_output(runners, batch)
-        for token in batch.kept:
-            row_of[places[token]] = len(row_of)
-        logits.append(output.logits)
-        hidden.append(output.hidden_states)
-        ran += places
+    with store.lease() as lease:
+        plan = Plan(model, states, wanted, limit=limit)
+        runners = [runner for runner in runners_of(model) if runner.refusal(plan) is None]
+        for places, batch in plan.batches(lease, chunk):
+            note_call(len(places))
+            output = _first(runner.run(batch) for runner in runners)
+            for token in batch.kept:
+                row_of[places[token]] = len(row_of)
+            logits.append(output.logits)
+            hidden.append(output.hidden_states)
+            ran += places
     scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
     results = []
     for index, job in enumerate(plan.jobs):
@@ -59,26 +61,25 @@ def run_packed(
     return results, plan.size
 
 
-def _first_output(runners: Sequence[Runner], batch: Batch) -> Output:
-    for runner in runners:
-        if (output := runner.run(batch)) is not None:
-            return output
-    raise AssertionError("the module's own code runs every batch")
-
-
 def run_to_head(
     model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: list[int]
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     """One pass of a state with no cache, which keeps none. Also returns where in its result each wanted token is."""
-    for runner in runners_of(model):
-        if runner.refusal(plan := Plan(model, [state], wanted, ends=ends)) is None:
-            store = Tape(keeps=False) if runner.differentiable else Pool()
-            ((_, batch),) = plan.batches(store.lease(), WHOLE)
+    plan = Plan(model, [state], wanted, ends=ends)
+
+    def run(runner: Runner) -> Head | None:
+        with (Tape(keeps=False) if runner.differentiable else Pool()).lease() as lease:
+            ((_, batch),) = plan.batches(lease, WHOLE)
             note_call(plan.size)
-            if (head := runner.run_to_head(batch)) is not None:
-                places = np.array([row.places_of(row.wanted) for row in plan.jobs[0].rows])
-                return head, send(places, wanted.device)
-    raise AssertionError("the module's own code runs every batch")
+            return runner.run_to_head(batch)
+
+    head = _first(run(runner) for runner in runners_of(model) if runner.refusal(plan) is None)
+    return head, send(np.array([row.places_of(row.wanted) for row in plan.jobs[0].rows]), wanted.device)
+
+
+def _first(outputs: Iterator[T | None]) -> T:
+    """The last runner is the module's own code, which takes every batch."""
+    return next(output for output in outputs if output is not None)
 
 
 def pool_key(model: Model, version: WeightsVersion) -> Hashable:
@@ -87,16 +88,13 @@ def pool_key(model: Model, version: WeightsVersion) -> Hashable:
 
 
 def _in_one_store(model: Model, states: Sequence[State], version: WeightsVersion) -> tuple[Store, list[State]]:
-    kvs = [known.cache and known.cache.selected_kv() for known in host_copies(states)]
-    parts = [kv for kv in kvs if isinstance(kv, KeyValues)]
-    store, moved = in_one_store(parts, lambda: pool_for(pool_key(model, version)))
-    moved.reverse()
-    return store, [
-        state
-        if state.cache is None or (kv := moved.pop()) is state.cache.kv
-        else evolve(state, cache=evolve(state.cache, kv=kv, rows=None))
-        for state in states
-    ]
+    kvs = {at: known.cache.selected_kv() for at, known in enumerate(host_copies(states)) if known.cache is not None}
+    store, moved = in_one_store(cast(list[KeyValues], [*kvs.values()]), lambda: pool_for(pool_key(model, version)))
+    states = list(states)
+    for at, kv in zip(kvs, moved, strict=True):
+        if (cache := states[at].cache) is not None and kv is not cache.kv:
+            states[at] = evolve(states[at], cache=evolve(cache, kv=kv, rows=None))
+    return store, states
 
 
 def _cache(model: Model, job: Job, version: WeightsVersion) -> Cache | None:

@@ -81,13 +81,13 @@ class Job:
 
     def take_slots(self, store: Store, slots: list[int]) -> None:
         """Give it its new table, from the slot of each place. If it can, it only adds columns, as in a decode step."""
-        kv, lengths, ends, new = self.kv, [], set(), []
-        for row, padding in zip(self.rows, self.paddings, strict=True):
-            new.append([slots[place] for place in row.places])
-            lengths.append(row.start + len(row.places) if row.places else len(row.slots))
-            ends |= {(padding + row.start, len(row.places))} if row.places else set()
-        if kv is not None and len(ends) == 1 and (end := ends.pop())[0] == kv.table.shape[1]:
-            self.kv = kv.extended([own or [0] * end[1] for own in new])  # a finished row gets right padding
+        kv, new = self.kv, [[slots[place] for place in row.places] for row in self.rows]
+        lengths = [row.start + len(row.places) if row.places else len(row.slots) for row in self.rows]
+        pairs = zip(self.rows, self.paddings, strict=True)
+        spans = {(padding + row.start, len(row.places)) for row, padding in pairs if row.places}
+        column, count = spans.pop() if len(spans) == 1 else (None, 0)
+        if kv is not None and column == kv.table.shape[1]:
+            self.kv = kv.extended([own or [0] * count for own in new])  # a finished row gets right padding
         else:
             whole = [
                 np.append(row.slots[: row.start], own) if own else row.slots

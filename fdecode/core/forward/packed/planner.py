@@ -113,13 +113,13 @@ class Plan:
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0].keys() - plain}
 
     def batches(self, lease: Lease | Tape, chunk: Chunk) -> Iterator[tuple[list[int], Batch]]:
-        """Give each job its new table, and yield the batches that fill it, each after the places of its tokens."""
+        """Give each job its new table, and yield the batches that fill it, each after the places of its tokens.
+
+        The jobs then count their tokens as cached, so only a plan of states with no cache can do this again.
+        """
         rows = [row for job in self.jobs for row in job.rows]
-        wanted, offset = (
-            {place for row in rows for place in row.places_of(row.wanted)},
-            self.model.signature.position_offset,
-        )
-        slots = self._claim(lease, rows)
+        wanted = {place for row in rows for place in row.places_of(row.wanted)}
+        slots, offset = self._claim(lease, rows), self.model.signature.position_offset
         for parts in _cut(rows, chunk):
             places, ids, positions, segments = [], [], [], []
             for row, first, end in parts:

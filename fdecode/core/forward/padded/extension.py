@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.keyvalues import KeyValues, in_one_store, may_write_in_place
+from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.slots import Block, Rows, Writes
 from fdecode.core.forward.padded.split import SplitRows, find_sharing
 
@@ -17,8 +18,9 @@ class PooledExtension:
     """Adds the last `query` positions of `mask` to `past`. It `splits` off shared prefixes if the model uses SDPA."""
 
     def __init__(self, past: KeyValues | None, mask: Bool[Tensor, "batch width"], query: int, *, splits: bool) -> None:
-        self.store, parts = in_one_store([] if past is None else [past])
-        self.lease, self.query, self.splits = self.store.lease(), query, splits
+        store, parts = in_one_store([] if past is None else [past])
+        assert isinstance(store, Pool)
+        self.store, self.lease, self.query, self.splits = store, store.lease(), query, splits
         self.past = parts[0] if parts else KeyValues(self.store, np.zeros((len(mask), 0), np.int64))
         real = fetch(mask)[:, -query:].numpy()
         self.slots = slots = np.zeros(real.shape, np.int64)

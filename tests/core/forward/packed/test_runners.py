@@ -34,8 +34,9 @@ def plan_for(model, **options):
 
 
 def batches_of(model, store, chunk=WHOLE, **options):
-    lease, plan = store.lease(), plan_for(model, **options)
-    return [batch for _, batch in plan.batches(lease, chunk)], plan  # the plan's tables keep the slots
+    plan = plan_for(model, **options)
+    with store.lease() as lease:
+        return [batch for _, batch in plan.batches(lease, chunk)], plan  # the plan's tables keep the slots
 
 
 def expected_logits(tiny):
