@@ -86,7 +86,7 @@ class Tracer(OperatorWatcher):
                 raise Unsupported("it writes what depends on the token into a tensor that does not")
             lowering(self, result, *arguments, **options)
         elif is_in_place(operator) or not all(self._is_view(each, given[0]) for each in tree_leaves(result)):
-            routes = operator.overloadpacket in (torch.ops.aten._softmax, torch.ops.aten.topk)
+            routes = "softmax" in str(operator) or "topk" in str(operator)
             raise Unsupported(f"it uses the operator `{operator}`{', as mixtures of experts do' if routes else ''}")
         return result
 
