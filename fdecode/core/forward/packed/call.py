@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fdecode.core.base.counts import note_call
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.tracing import autocast_type
+from fdecode.core.base.tracing import autocast_type, host_array
 from fdecode.core.base.transfers import mirrored, send
 from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
@@ -126,7 +126,10 @@ def _with_hidden_states(
 
 
 def _take(tensor: Shaped[Tensor, "_ width"], rows: list[int], batch: int) -> Shaped[Tensor, "_ _ width"]:
-    taken = Index(rows).select(tensor)
+    if len(rows) < len(tensor) and (values := host_array(tensor)) is not None:
+        taken = torch.from_numpy(values[rows])  # torch would wake its threads for each state
+    else:
+        taken = Index(rows).select(tensor)
     return taken.unsqueeze(1) if len(rows) == batch else taken.unflatten(0, (batch, -1))
 
 
