@@ -41,7 +41,7 @@ def rows(repeats: int) -> Iterator[Row]:
     }
 
     options = {"do_sample": True, "num_return_sequences": 64, "min_new_tokens": 16, "max_new_tokens": 16, "seed": 0}
-    samples = partial(fd.generate, model, loaded.prompts(1, 1000), **options)
+    samples = partial(fd.generate, model, loaded.prompts(1, 1000), temperature=3.0, **options)  # so that they differ
     distinct = {tuple(row[:end]) for row in samples()[:, 1000:].tolist() for end in range(1, 16)}  # the last never runs
     yield _row("64 samples of 16 tokens on 1,000", peak_bytes(samples), "its tokens", (1000 + len(distinct)) * token)
 

@@ -148,9 +148,9 @@ def _why_not_fast(model: Model, state: State | None, *, is_packed: bool) -> str 
         return autocast_refusal()
     if model.is_encoder_decoder:
         return _why_not_crossed(state)
-    return (
-        runners_of(model)[0].refusal(Plan(model, [state])) if is_packed else "Only a packed call takes the fast step."
-    )
+    if not is_packed:
+        return "Only a packed call takes the fast step."
+    return runners_of(model, capability_of(model))[0].refusal(Plan(model, [state]))
 
 
 def _why_not_crossed(state: State) -> str | None:

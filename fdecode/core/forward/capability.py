@@ -1,10 +1,12 @@
 """How a model and a state can be called, and if they cannot be packed, why."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.torch_internals import in_forward_ad
-from fdecode.core.base.tracing import is_traced
+from fdecode.core.base.torch_internals import below_autograd, in_forward_ad
+from fdecode.core.base.tracing import autocast_type, is_traced
 from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.model.model import Batching, Capability, Model, leaves_of
@@ -57,3 +59,10 @@ def check_traceable(model: Model) -> None:
             "An optimized model's packed weights cannot be differentiated, vmapped or traced by `torch.compile`. "
             "Use `fd.wrap(module)` here."
         )
+
+
+def quick_operators(model: Model, capability: Capability) -> AbstractContextManager[object]:
+    """Where no hook looks on and no graph is built, operators can skip autograd."""
+    is_free = capability.batching >= Batching.CHUNKS and not capability.hooks and not torch.is_grad_enabled()
+    # Autocast keeps its casts of the weights for later calls, which may need their graph.
+    return below_autograd() if is_free and autocast_type(model.device) is None else nullcontext()

@@ -1,7 +1,6 @@
 """Choose the kind of call for each state, and make the calls."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
-from fdecode.core.base.torch_internals import below_autograd
-from fdecode.core.base.tracing import autocast_type, is_traced, transforms, with_grad
+from fdecode.core.base.tracing import is_traced, transforms, with_grad
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.pool import note_owner
-from fdecode.core.forward.capability import capability_of, check_traceable, is_packed
+from fdecode.core.forward.capability import capability_of, check_traceable, is_packed, quick_operators
 from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed.call import run_packed
@@ -78,15 +76,16 @@ def _run(
     for (packs, _), group in groups.items():
         own = [states[index] for index in group]
         _try_new_hooks(model, own, version)
-        with _quick_operators(model, capability):
-            if packs:
-                done, ran = run_packed(model, own, version, wanted, _chunk_for(own, chunk, limit), left)
-            elif limit < UNLIMITED and not is_rescaled(model, own[0]):
+        if packs:
+            done, ran = run_packed(model, capability, own, version, wanted, _chunk_for(own, chunk, limit), left)
+        elif limit < UNLIMITED and not is_rescaled(model, own[0]):
+            with quick_operators(model, capability):
                 done, ran = run_part(model, own[0], version, left, must_advance=left == limit)
-            else:
-                ran = padded_tokens(own[0]) if limit < UNLIMITED else 0
-                if ran > left and left < limit:  # a rescaled row cannot be cut, so it waits until it goes first
-                    continue
+        else:
+            ran = padded_tokens(own[0]) if limit < UNLIMITED else 0
+            if ran > left and left < limit:  # a rescaled row cannot be cut, so it waits until it goes first
+                continue
+            with quick_operators(model, capability):
                 done = [run_by_scale(partial(_run_alone, model, version, capability, chunk), model, own[0], wanted)]
         for index, state, result in zip(group, own, done, strict=True):
             if state.cache is not None and version.hooks:  # a new one may just have steered
@@ -111,7 +110,7 @@ def _run_alone(
     """Rows of a RoPE that `is_scaled` are never cut into chunks, since the first would look short to the model."""
     chunk = WHOLE if is_scaled else _chunk_for([state], size, UNLIMITED)
     if is_packed(capability, state):
-        return run_packed(model, [state], version, wanted, chunk, UNLIMITED)[0][0]
+        return run_packed(model, capability, [state], version, wanted, chunk, UNLIMITED)[0][0]
     if not chunk.by_row:
         return run_in_chunks(model, state, version, chunk)
     # Inputs that are not tensors may have an entry for each row, and media may have to run together.
@@ -172,10 +171,3 @@ def _try_new_hooks(model: Model, states: Sequence[State], version: WeightsVersio
     for state in states if version.hooks else ():
         if state.cache is not None and state.cache.version.lacks_hooks_of(version):
             _run(model, [evolve(state, cache=None)], version, None, None, UNLIMITED)
-
-
-def _quick_operators(model: Model, capability: Capability) -> AbstractContextManager[object]:
-    """Where no hook looks on and no graph is built, operators can skip autograd."""
-    is_free = capability.batching >= Batching.CHUNKS and not capability.hooks and not torch.is_grad_enabled()
-    # Autocast keeps its casts of the weights for later calls, which may need their graph.
-    return below_autograd() if is_free and autocast_type(model.device) is None else nullcontext()

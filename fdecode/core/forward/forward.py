@@ -63,9 +63,7 @@ def _forward(model: Model, states: list[State], version: WeightsVersion, chunk: 
     results = run_model(model, [states[index] for index in waiting], version, None, chunk, limit) if waiting else []
     for index, (logits, state) in zip(waiting, results, strict=True):
         if logits is not None:
-            state = evolve(
-                state, logits=zero_finished(logits.select(1, 0), state), logits_version=stamp(state, version)
-            )
+            state = evolve(state, logits=zero_finished(logits, state), logits_version=stamp(state, version))
         states[index] = state
     return states
 

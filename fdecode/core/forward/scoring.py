@@ -153,7 +153,7 @@ def _uncached_logits(
     encoder = state.prompt.encoder
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
     if is_packed(capability := capability_of(model, keeps_cache=False), state):
-        head, rows = packed.run_to_head(model, state, wanted, ends.tolist())
+        head, rows = packed.run_to_head(model, capability, state, wanted, ends.tolist())
     else:
         head, rows = padded.run_to_head(model, state, version, wanted, defers_head=capability.batching > Batching.WHOLE)
     hidden, rows = head.hidden.flatten(0, 1), rows.flatten()

@@ -198,9 +198,9 @@ class State:
 
 
 class Result(NamedTuple):
-    """Of running a model: the logits of the wanted tokens, and the state with its new cache and record."""
+    """Of running a model: the logits of each row's wanted tokens or its last, and the state with its new cache."""
 
-    logits: Float[Tensor, "_batch _wanted _vocab"] | None  # None if a limit on the tokens came first
+    logits: Float[Tensor, "_batch ... _vocab"] | None  # None if a limit on the tokens came first
     state: State
 
 

@@ -1,6 +1,6 @@
 """Make packed calls: plan them, run each batch, and give each state its logits, its record and its new table."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.packed.jobs import Job
 from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
 from fdecode.core.forward.packed.runner import Runner, runners_of
-from fdecode.core.model.model import Head, Model
+from fdecode.core.model.model import Capability, Head, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copies
 from fdecode.core.state.state import Result, State
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 def run_packed(
     model: Model,
+    capability: Capability,
     states: Sequence[State],
     version: WeightsVersion,
     wanted: Int[Tensor, "batch wanted"] | None,
@@ -41,10 +42,10 @@ def run_packed(
     logits, hidden, row_of, ran = [], [], {}, []
     with store.lease() as lease:
         plan = Plan(model, states, wanted, limit=limit)
-        runners = [runner for runner in runners_of(model) if runner.refusal(plan) is None]
+        runners = [runner for runner in runners_of(model, capability) if runner.refusal(plan) is None]
         for places, batch in plan.batches(lease, chunk):
             note_call(len(places))
-            output = _first(runner.run(batch) for runner in runners)
+            output = _first(runners, lambda runner, batch=batch: runner.run(batch))
             for token in batch.kept:
                 row_of[places[token]] = len(row_of)
             logits.append(output.logits)
@@ -57,12 +58,13 @@ def run_packed(
         if job.records and any(row.places for row in job.rows):
             state = _with_hidden_states(state, job, ran, hidden)
         rows = [row_of.get(place, 0) for row in job.rows for place in row.places_of(row.wanted)]
-        results.append(Result(_take(scores, rows, len(job.rows)) if index < plan.complete else None, state))
+        own = _take(scores, rows) if index < plan.complete else None
+        results.append(Result(own if own is None or wanted is None else own.unflatten(0, wanted.shape), state))
     return results, plan.size
 
 
 def run_to_head(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: list[int]
+    model: Model, capability: Capability, state: State, wanted: Int[Tensor, "batch wanted"], ends: list[int]
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     """One pass of a state with no cache, which keeps none. Also returns where in its result each wanted token is."""
     plan = Plan(model, [state], wanted, ends=ends)
@@ -73,13 +75,15 @@ def run_to_head(
             note_call(plan.size)
             return runner.run_to_head(batch)
 
-    head = _first(run(runner) for runner in runners_of(model) if runner.refusal(plan) is None)
+    head = _first([runner for runner in runners_of(model, capability) if runner.refusal(plan) is None], run)
     return head, send(np.array([row.places_of(row.wanted) for row in plan.jobs[0].rows]), wanted.device)
 
 
-def _first(outputs: Iterator[T | None]) -> T:
-    """The last runner is the module's own code, which takes every batch."""
-    return next(output for output in outputs if output is not None)
+def _first(runners: Sequence[Runner], run: Callable[[Runner], T | None]) -> T:
+    for runner in runners:
+        if (output := run(runner)) is not None:
+            return output
+    raise AssertionError("the module's own code runs every batch")
 
 
 def pool_key(model: Model, version: WeightsVersion) -> Hashable:
@@ -101,9 +105,10 @@ def _cache(model: Model, job: Job, version: WeightsVersion) -> Cache | None:
     assert job.kv is not None
     if not any(lengths := [len(row.slots) for row in job.rows]):
         return None
-    mask = np.empty(job.kv.table.shape, bool)
+    (mask := np.empty(job.kv.table.shape, bool)).fill(True)
     for row, padding in enumerate(job.paddings):
-        mask[row, :padding], mask[row, padding:] = False, True
+        if padding:
+            mask[row, :padding] = False
     mask, cached = mirrored(mask, device := job.state.device), mirrored(np.array(lengths), device)
     pending = () if lengths == job.lengths else None
     return Cache(job.kv, mask, cached, pending, version, model.signature.left_padding, model.differentiable)
@@ -118,19 +123,16 @@ def _with_hidden_states(
         index = index + np.array([[len(row.ids)] for row in job.rows]) - index.shape[1]
     places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
     tokens = np.argsort(ran)[places].ravel().tolist()
-    hidden = tuple(
-        _take(_joined([part[0] for part in layer]), tokens, len(places)) for layer in zip(*calls, strict=True)
-    )
+    layers = (_joined([part[0] for part in layer]) for layer in zip(*calls, strict=True))
+    hidden = tuple(_take(layer, tokens).unflatten(0, places.shape) for layer in layers)
     positions = send(np.where(places >= 0, index, -1), state.device)
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
 
 
-def _take(tensor: Shaped[Tensor, "_ width"], rows: list[int], batch: int) -> Shaped[Tensor, "_ _ width"]:
-    if len(rows) < len(tensor) and (values := host_array(tensor)) is not None:
-        taken = torch.from_numpy(values[rows])  # torch would wake its threads for each state
-    else:
-        taken = Index(rows).select(tensor)
-    return taken.unsqueeze(1) if len(rows) == batch else taken.unflatten(0, (batch, -1))
+def _take(tensor: Shaped[Tensor, "_ width"], rows: list[int]) -> Shaped[Tensor, "_ width"]:
+    if len(rows) < tensor.shape[0] and (values := host_array(tensor)) is not None:
+        return torch.from_numpy(values[rows])  # torch would wake its threads for each state
+    return Index(rows).select(tensor)
 
 
 def _joined(parts: Sequence[Shaped[Tensor, "_ *rest"]]) -> Shaped[Tensor, "_ *rest"]:

@@ -9,11 +9,12 @@ from torch import Tensor
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.transfers import mirrored, send
 from fdecode.core.cache.slots import Index
+from fdecode.core.forward.capability import quick_operators
 from fdecode.core.forward.model_inputs import as_logits, sequence_arguments
 from fdecode.core.forward.packed.attention import PackedCache, attentions_of
 from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.planner import Plan
-from fdecode.core.model.model import Head, Model, as_head
+from fdecode.core.model.model import Capability, Head, Model, as_head
 
 
 class Output(NamedTuple):
@@ -39,9 +40,9 @@ class Runner(Protocol):
         """Run all but the output layer, so that logits can be computed for a few tokens at a time."""
 
 
-def runners_of(model: Model) -> list[Runner]:
+def runners_of(model: Model, capability: Capability) -> list[Runner]:
     """The fastest first."""
-    return [*cast(tuple[Runner, ...], model.parts.runners), ModuleRunner(model)]
+    return [*cast(tuple[Runner, ...], model.parts.runners), ModuleRunner(model, capability)]
 
 
 class ModuleRunner:
@@ -49,8 +50,8 @@ class ModuleRunner:
 
     differentiable = True
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, capability: Capability) -> None:
+        self.model, self.capability = model, capability
 
     def refusal(self, plan: Plan) -> None:
         return None
@@ -61,7 +62,8 @@ class ModuleRunner:
             are_last = not kept or kept[0] == len(batch.ids) - len(kept)
             flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(np.array(kept), self.model.device)
             kept = [*range(len(kept))]
-        logits, _, recorded = self._call(batch, **flags)
+        with quick_operators(self.model, self.capability):
+            logits, _, recorded = self._call(batch, **flags)
         return Output(as_logits(self.model, Index(kept).select(logits[0])), recorded.get("hidden_states", ()))
 
     def run_to_head(self, batch: Batch) -> Head:

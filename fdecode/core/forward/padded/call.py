@@ -64,8 +64,8 @@ def _prefill_media(
 def _run_planned(
     model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None, plan: CallPlan
 ) -> Result:
-    length = state.length
-    if wanted is None and not plan.aligned:
+    length, wants_last = state.length, wanted is None
+    if wants_last and not plan.aligned:
         wanted = host_copy(state).length[:, None] - 1
     logits, cache, recorded = _call(model, state, plan, wanted)
     if (kv := as_kv_cache(cache, plan.mask, model.cache_length_axis)) is not None:
@@ -78,7 +78,7 @@ def _run_planned(
     if recorded:
         positions = plan.index.where((plan.index >= 0) & (plan.index < length[:, None]), -1)
         state = evolve(state, record=evolve(state.record, **recorded, positions=positions))
-    return Result(logits, evolve(state, cache=cache))
+    return Result(logits.select(1, 0) if wants_last else logits, evolve(state, cache=cache))
 
 
 def run_to_head(

@@ -6,6 +6,7 @@ import torch
 import fdecode as fd
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.tape import Tape
+from fdecode.core.forward.capability import capability_of
 from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
 from fdecode.core.forward.packed.runner import ModuleRunner, Runner, runners_of
 from tests.support.families import Row, assert_close
@@ -20,7 +21,7 @@ PROMPTS = [[3, 4, 5, 6, 7, 8, 9], [3, 4, 5, 10], [11]]
 def subject(request):
     tiny = in_float32("gemma3")
     model = MODELS[request.param](tiny.model)
-    return tiny, model, runners_of(model)[0]
+    return tiny, model, runners_of(model, capability_of(model))[0]
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,10 @@ def test_it_gives_the_logits_of_the_tokens_that_are_kept(subject):
 @pytest.mark.parametrize("first", [0, 1])
 def test_it_takes_turns_with_the_modules_own_code_on_one_pool(subject, first):
     tiny, model, runner = subject
-    runners, (batches, _plan) = (runner, ModuleRunner(model)), batches_of(model, Pool(), Chunk(2, by_row=False))
+    runners, (batches, _plan) = (
+        (runner, ModuleRunner(model, capability_of(model))),
+        batches_of(model, Pool(), Chunk(2, by_row=False)),
+    )
     logits = [runners[turn % 2].run(batch).logits for turn, batch in enumerate(batches, first)]
     assert_close(torch.cat(logits), expected_logits(tiny))
 
