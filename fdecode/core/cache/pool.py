@@ -153,6 +153,7 @@ class Pool:
             raise
         allocator.capacity = capacity
         allocator.free = np.concatenate([allocator.free, np.arange(old, capacity)])
+        return_to_system(old * token_bytes(self.buffers))  # the old buffers are too small to be used again
 
     def _allocate(self, index: int, old: Buffer, capacity: int) -> Buffer:
         self.buffers = Buffers(self.buffers | {index: (buffer := _resized(old, capacity))})

@@ -17,10 +17,11 @@ from fdecode.core.forward.capability import capability_of, check_traceable, is_p
 from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed.call import run_packed
-from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
+from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.padded.call import run_padded
 from fdecode.core.forward.padded.chunks import padded_tokens, run_in_chunks, run_part
 from fdecode.core.forward.rescaled import is_rescaled, run_by_scale
+from fdecode.core.forward.rows import WHOLE, Chunk
 from fdecode.core.model.model import Batching, Capability, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copy

@@ -1,19 +1,30 @@
 """Run a state's rows in several calls, and put the results together again."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.state.state import Result, State
 
 Run: TypeAlias = Callable[[State, Int[Tensor, "_ _"] | None], Result]
 """From a state and its wanted indices."""
+
+
+class Chunk(NamedTuple):
+    """The most tokens that one call takes: of each row, or in all."""
+
+    size: int
+    by_row: bool
+
+
+WHOLE = Chunk(UNLIMITED, by_row=True)
 
 
 def run_apart(

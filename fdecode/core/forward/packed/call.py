@@ -18,8 +18,9 @@ from fdecode.core.cache.pool import Pool, pool_for
 from fdecode.core.cache.slots import Index
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.packed.jobs import Job
-from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
+from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import Runner, runners_of
+from fdecode.core.forward.rows import WHOLE, Chunk
 from fdecode.core.model.model import Capability, Head, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copies

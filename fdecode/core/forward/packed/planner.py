@@ -8,7 +8,6 @@ w x      y
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,19 +23,10 @@ from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.model_inputs import token_inputs
 from fdecode.core.forward.packed.batch import Batch, Segment
 from fdecode.core.forward.packed.jobs import Job, Row
+from fdecode.core.forward.rows import Chunk
 from fdecode.core.model.model import Model
 from fdecode.core.state.host import host_copies
 from fdecode.core.state.state import State
-
-
-class Chunk(NamedTuple):
-    """The most tokens that one call takes: of each row, or in all."""
-
-    size: int
-    by_row: bool
-
-
-WHOLE = Chunk(UNLIMITED, by_row=True)
 
 
 class Plan:

@@ -9,10 +9,9 @@ from torch import Tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.transfers import mirrored
-from fdecode.core.forward.packed.planner import Chunk
 from fdecode.core.forward.padded.call import run_padded
 from fdecode.core.forward.padded.plan import plan_call
-from fdecode.core.forward.rows import run_apart
+from fdecode.core.forward.rows import Chunk, run_apart
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.join import concat_rows

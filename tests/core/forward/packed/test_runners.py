@@ -7,8 +7,9 @@ import fdecode as fd
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.capability import capability_of
-from fdecode.core.forward.packed.planner import WHOLE, Chunk, Plan
+from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import ModuleRunner, Runner, runners_of
+from fdecode.core.forward.rows import WHOLE, Chunk
 from tests.support.families import Row, assert_close
 from tests.tuning.support import in_float32, with_fast_step
 
