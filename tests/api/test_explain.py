@@ -7,7 +7,7 @@ import torch
 
 import fdecode as fd
 from tests.hf.test_packing import TRAPS, is_packed
-from tests.support.families import PACKED, TEXT_DECODERS, build, family
+from tests.support.families import TEXT_DECODERS, build, family
 from tests.support.spies import layers_called
 from tests.tuning.support import in_float32
 
@@ -32,8 +32,8 @@ def snapshot():
 @pytest.mark.rotates(3)
 def test_it_says_packed_of_the_models_that_are(name):
     explanation = fd.explain(family(name).model)
-    assert explanation.packed == is_packed(family(name)) == (name in PACKED)
-    assert not explanation.fast and len(explanation.reasons) == 1 + (name not in PACKED)
+    assert explanation.packed == is_packed(family(name))
+    assert not explanation.fast and len(explanation.reasons) == 1 + (not explanation.packed)
 
 
 @pytest.mark.parametrize("trap", CAUSES)
