@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import count, islice, takewhile
+from itertools import count, islice, product
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
@@ -69,9 +69,9 @@ def _step_by_step(sides: Sequence[Callable[[], Iterator[object]]], repeats: int)
         list(islice(side(), 3))
     seconds, results = [[0.0] * repeats for _ in sides], [None for _ in sides]
     for round_ in range(repeats):
-        running = {index: side() for index, side in enumerate(sides)}
-        for turn in takewhile(lambda _, running=running: running, count(round_)):
-            for index in sorted(running, reverse=bool(turn % 2)):
+        running, turns = {index: side() for index, side in enumerate(sides)}, count(round_)
+        while running:
+            for index in sorted(running, reverse=bool(next(turns) % 2)):
                 started = time.perf_counter()
                 try:
                     results[index] = next(running[index])
@@ -82,29 +82,15 @@ def _step_by_step(sides: Sequence[Callable[[], Iterator[object]]], repeats: int)
 
 
 def _groups() -> Iterator[tuple[str, str, str, dict[str, Work]]]:
-    for name in cases.MODELS:
-        for way in ("wrapped", "no compiler", "optimized"):
-            yield (
-                "versus",
-                name,
-                way,
-                {each.name: partial(_generated, name, each, cases.NEW_TOKENS) for each in cases.CASES},
-            )
-    for name in llama.MODELS:
-        for way in ("optimized", "8 bits", "4 bits"):
-            yield (
-                "llama",
-                name,
-                way,
-                {each.name: partial(_generated, name, each, steps + 1) for each, steps in llama.CASES},
-            )
+    versus = [(case, cases.NEW_TOKENS) for case in cases.CASES]
+    for suite, names, ways, requests in (
+        ("versus", cases.MODELS, ("wrapped", "no compiler", "optimized"), versus),
+        ("llama", llama.MODELS, ("optimized", "8 bits", "4 bits"), [(case, steps + 1) for case, steps in llama.CASES]),
+    ):
+        for name, way in product(names, ways):
+            yield suite, name, way, {case.name: partial(_generated, name, case, new) for case, new in requests}
     yield "sharing", sharing.MODEL, "optimized", {"a tree": _tree}
-    yield (
-        "engine",
-        engine.MODEL,
-        "optimized",
-        {kind: partial(_served, kind == "iterate") for kind in ("run", "iterate")},
-    )
+    yield "engine", engine.MODEL, "optimized", {"run": partial(_served, False), "iterate": partial(_served, True)}
 
 
 def _generated(name: str, case: cases.Case, new: int, fd: ModuleType, model: fdecode.Model) -> Iterator[object]:

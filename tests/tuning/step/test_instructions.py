@@ -40,13 +40,8 @@ def run(program, ids, rows, first=0):
     seen = {token: slots[row[: at + 1]] for row in map(list, rows) for at, token in enumerate(row)}
     for part in filter(None, (range(first), range(first, len(ids)))):
         segments, every = [Segment(seen[token], 1, at) for at, token in enumerate(part)], [*range(len(part))]
-        outputs.append(
-            program.run(
-                Batch(
-                    np.asarray(ids)[part].tolist(), [0] * len(part), slots[part].tolist(), segments, every, lease.store
-                )
-            )
-        )
+        tokens = np.asarray(ids)[part].tolist(), [0] * len(part), slots[part].tolist()
+        outputs.append(program.run(Batch(*tokens, segments, every, lease.store)))
     return None if outputs[-1] is None else torch.cat([each.logits for each in outputs])
 
 

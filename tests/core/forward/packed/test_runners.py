@@ -58,10 +58,8 @@ def test_it_gives_the_logits_of_the_tokens_that_are_kept(subject):
 @pytest.mark.parametrize("first", [0, 1])
 def test_it_takes_turns_with_the_modules_own_code_on_one_pool(subject, first):
     tiny, model, runner = subject
-    runners, (batches, _plan) = (
-        (runner, ModuleRunner(model, capability_of(model))),
-        batches_of(model, Pool(), Chunk(2, by_row=False)),
-    )
+    runners = runner, ModuleRunner(model, capability_of(model))
+    batches, _plan = batches_of(model, Pool(), Chunk(2, by_row=False))
     logits = [runners[turn % 2].run(batch).logits for turn, batch in enumerate(batches, first)]
     assert_close(torch.cat(logits), expected_logits(tiny))
 
