@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 os.environ.setdefault("FDECODE_CHECK_SHAPES", "1")  # before fdecode is imported
+os.environ["TRITON_INTERPRET"] = "1"  # and Triton, whose kernels then run on the CPU
 
 import pytest
 import torch

@@ -7,10 +7,12 @@ from fdecode.core.base.locks import fork_safe_lock
 from fdecode.core.base.pytrees import mark_dynamic, state_dataclass, static
 from fdecode.core.base.rowwise import is_rowwise
 from fdecode.core.base.tracing import host_array, on_host, require_values
+from fdecode.core.forward.ahead import forward_ahead
 from fdecode.core.forward.checksum import weights_checksum
 from fdecode.core.inputs.init_like import init_like
+from fdecode.core.kernels.sampling import threshold_by_kernel
 from fdecode.core.model.model import check_model
-from fdecode.core.ops.choose import add_gumbel_noise
+from fdecode.core.ops.choose import add_gumbel_noise, sample_at
 from fdecode.core.ops.completion import completion_from, completion_of, with_completion
 from fdecode.core.ops.fields import tokens_only, with_last_hidden_states, with_record
 from fdecode.core.ops.insert import last_insertion_end
@@ -35,6 +37,8 @@ __all__ = [  # noqa: RUF022
     "select_among", "with_last_hidden_states",
     # Whether values can be read, and what has run
     "on_host", "host_array", "require_values", "to_host", "to_device", "count_calls",
+    # Speed on a GPU
+    "forward_ahead", "sample_at", "threshold_by_kernel",
     # Keeping caches for others
     "weights_checksum", "fork_safe_lock",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ torch has one such device for each process, and cannot remove it, so tests use i
 """
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,8 +17,6 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
-
-from bench.gpu.flash import flash_attention
 
 NAME = "standin"
 
@@ -30,6 +29,8 @@ _READS += (aten._unique2, aten.unique_dim, aten.unique_consecutive)
 _FACTORIES = ("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "eye", "eye.m")
 
 _debug_mode = "default"
+_interpreting = threading.Lock()  # Triton's interpreter keeps its state in globals
+thread = threading.local()  # its `capturing` is the graph of `stand_in_cuda.py` that records its operators
 
 
 class OnStandIn(Tensor):
@@ -52,12 +53,25 @@ class OnStandIn(Tensor):
     def tolist(self) -> Any:
         return self.cpu().tolist()
 
+    def data_ptr(self) -> int:
+        return self.held.data_ptr()
+
+    def record_stream(self, stream: object) -> None:
+        """Its memory is freed when it is dropped, since no work is ever queued."""
+
+    @property
+    def data(self) -> "OnStandIn":
+        return OnStandIn(self.held)
+
+    @data.setter
+    def data(self, other: "OnStandIn") -> None:
+        Tensor.data.__set__(self, other)
+        self.held = other.held
+
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
         if _is_composite(operator):  # such an operator comes whole where autograd is skipped
             return operator.decompose(*args, **kwargs or {})
-        if operator.namespace == "torch_attn":  # so that torch's own wrapper of `varlen_attn` runs too
-            return operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
         return _run(operator, *args, **kwargs or {})
 
 
@@ -86,6 +100,26 @@ def set_sync_debug_mode(mode: str) -> None:
     _debug_mode = mode
 
 
+def note_wait(cause: object) -> None:
+    if _debug_mode == "warn":
+        warnings.warn(f"called a synchronizing operation: {cause}", stacklevel=4)
+
+
+class _Kernel:
+    """An operator, as the CPU runs it."""
+
+    def __init__(self, operator: Any) -> None:
+        self.operator, self._schema = operator, operator._schema
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.operator is aten.histc.default:  # which takes integers only on CUDA
+            return self.operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        if self.operator.namespace != "fdecode":
+            return self.operator(*args, **kwargs)
+        with _interpreting:
+            return self.operator(*args, **kwargs)
+
+
 @functools.cache
 def _is_composite(operator: Any) -> bool:
     return operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
@@ -96,14 +130,24 @@ def _run(operator: Any, *args: Any, **kwargs: Any) -> Any:
     packet = operator.overloadpacket
     if packet not in _COPIES:  # the CPU may give a single number, or indices
         _each_tensor(_refuse_cpu, (args[0], args[2:]) if packet in _INDEXING else (args, list(kwargs.values())))
-    if _debug_mode == "warn" and _waits(operator, args, kwargs):
-        warnings.warn(f"called a synchronizing operation: {operator}", stacklevel=3)
-    kernel = flash_attention if packet is aten._flash_attention_forward else operator
-    held = {name: _CPU if name == "device" else _each_tensor(_held, value) for name, value in kwargs.items()}
-    result = kernel(*_each_tensor(_held, args), **held)
+    args, given = (
+        _each_tensor(_held, on_device := args),
+        {name: _each_tensor(_held, each) for name, each in kwargs.items()},
+    )
+    given |= {"device": _CPU} if "device" in given else {}
+    graph, is_download = getattr(thread, "capturing", None), packet is aten._to_copy and kwargs.get("device") == _CPU
+    is_upload = packet in _COPIES and on_device[packet is aten.copy_].is_cpu
+    if graph is not None and (is_upload or _waits(operator, on_device, kwargs)):
+        raise RuntimeError(f"{operator} moves values between the host and the device, which a capture cannot hold.")
+    if is_download and kwargs.get("non_blocking"):
+        return getattr(torch, NAME).copy_later(args[0])
+    if _waits(operator, on_device, kwargs):
+        note_wait(operator)
+    kernel = _Kernel(operator)
+    result = kernel(*args, **given) if graph is None else graph.record(kernel, args, given)
     if not operator._schema.is_mutable:
         return result if kwargs.get("device") == _CPU else _each_tensor(OnStandIn, result)
-    changed = kwargs.get("out", args[0])
+    changed = kwargs.get("out", on_device[0])
     if changed.shape != result.shape:
         raise NotImplementedError(f"The stand-in cannot change a shape in place, as {operator} does.")
     return changed

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 
 import torch
 
+from fdecode.api.snapshots import Method
 from fdecode.api.wrap import pretrained_in
+from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import global_hooks
 from fdecode.core.base.tracing import is_traced, with_grad
 from fdecode.core.cache.pool import Pool, pools_of
 from fdecode.core.cache.slots import token_bytes
-from fdecode.core.forward.capability import capability_of, packing_refusal
+from fdecode.core.forward.capability import capability_of, packing_refusal, serving
 from fdecode.core.forward.encoder import check_encoders
 from fdecode.core.forward.forward import check_pair, without_stale_logits
 from fdecode.core.forward.members import members_of
 from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import runners_of
 from fdecode.core.forward.rescaled import is_rescaled
-from fdecode.core.model.model import Model, check_model, leaves_of, precision_of, title_of
+from fdecode.core.model.model import Model, check_model, fast_runner_on, leaves_of, precision_of, title_of
+from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.append import append
 from fdecode.core.public import DecodeError, State
 from fdecode.core.state.record import only_inputs
@@ -33,13 +36,14 @@ class Explanation:
     Attributes:
         model: Its class, and whether it is wrapped, optimized or quantized.
         packed: Whether calls are packed, so that [law 6](laws.md) holds in full.
-        fast: Whether they take the fast step.
+        fast: Whether they take the fast step, or on a GPU, replay CUDA graphs.
         reasons: For each of those two that is False, a sentence with the cause and any remedy.
         attention: What reads the KV cache: one of our kernels, or the model's own code.
         precision: The type of the weights, and of the arithmetic if that differs.
         token_bytes: The keys and values of one token, or None if that is not known.
         used_bytes: Those of the tokens of all the model's living states, also if one state was asked about.
         held_bytes: The size of the pools that they lie in, with the room to grow.
+        runner: What `fast` stands for on its device: "fast step", "CUDA graphs" or "fused graphs".
     """
 
     model: str
@@ -51,13 +55,14 @@ class Explanation:
     token_bytes: int | None
     used_bytes: int
     held_bytes: int
+    runner: str = "fast step"
 
     def __repr__(self) -> str:
         token = "not known" if self.token_bytes is None else _size(self.token_bytes)
         rows = [
             ("model", self.model),
             ("calls", "packed" if self.packed else "not packed"),
-            ("fast step", "yes" if self.fast else "no"),
+            (self.runner, "yes" if self.fast else "no"),
             ("attention", self.attention),
             ("precision", self.precision),
             ("cache, a token", token),
@@ -88,18 +93,19 @@ def explain(model: Model, state: State | None = None) -> Explanation:
         state = without_stale_logits(state, check_pair(model, state, version))
         check_encoders(model, state)
     if model.parts.combination is None:
-        return with_grad(model.differentiable, lambda: _explain(model, version.identity, state))
+        return with_grad(model.differentiable, lambda: _explain(model, version, state))
     members = model.parts.combination.models
     states = [None] * len(members) if state is None else [each.state for each in members_of(model, state, version)]
     return _joined(model, list(map(explain, members, states)))
 
 
-def _explain(model: Model, identity: str, state: State | None) -> Explanation:
+def _explain(asked: Model, version: WeightsVersion, state: State | None) -> Explanation:
     own = [] if state is None or state.cache is None else state.cache.kv.stores()
-    used, held = _usage([*pools_of(identity), *(store for store in own if isinstance(store, Pool))])
+    used, held = _usage([*pools_of(version.identity), *(store for store in own if isinstance(store, Pool))])
     state = _before_next_call(state) if state is not None and state.batch_size else None
+    model = serving(asked, [] if state is None else [state], version)
     padded = capability_of(model).reason or (state and packing_refusal(state))
-    slow = _why_not_fast(model, state, is_packed=not padded)
+    slow = _why_not_live(model) if model.parts.live else _why_not_fast(model, state, is_packed=not padded)
     attention, size = "the model's own", None
     if pretrained_in(model.parts.module) is not None and model.parts.capability is not None:
         from fdecode.hf.probe import probe
@@ -108,10 +114,13 @@ def _explain(model: Model, identity: str, state: State | None) -> Explanation:
     size = token_bytes(own[0].buffers) if own else size
     unshared = padded or _why_recomputed(model, state)
     reasons = [each for each in (unshared, slow and slow.removesuffix(f" {unshared}")) if each]
-    attention = attention if slow else "C++, in the fast step"
-    return Explanation(
-        title_of(model), not unshared, not slow, reasons, attention, precision_of(model), size, used, held
-    )
+    runner, method = fast_runner_on(model.device), model.parts.method
+    if not slow and model.device.type == "cpu":
+        attention = "C++, in the fast step"
+    elif not slow and isinstance(method, Method) and method.compile:
+        runner, reasons = (runner, [*reasons, why]) if (why := method.why_unfused()) else ("fused graphs", reasons)
+    precision = precision_of(model if model.parts.method else asked)
+    return Explanation(title_of(asked), not unshared, not slow, reasons, attention, precision, size, used, held, runner)
 
 
 def _before_next_call(state: State) -> State:
@@ -130,26 +139,38 @@ def _why_recomputed(model: Model, state: State | None) -> str | None:
     return f"A row is longer than {rule.after} tokens, past which each new token rescales the RoPE, so whole rows run."
 
 
+def _why_not_live(model: Model) -> str:
+    """For a live model whose module is to run."""
+    if torch.is_grad_enabled():
+        return "A call that builds a graph goes to the module. Decode under `torch.no_grad()`."
+    return (model.parts.method and model.parts.method.shortfall()) or (
+        "The state names each row's adapter, or was begun under other adapters or settings than the latest state, so "
+        "the module's own code runs."
+    )
+
+
 def _why_not_fast(model: Model, state: State | None, *, is_packed: bool) -> str | None:
-    if model.device.type != "cpu":
-        return f"The fast step is for CPUs, and no graphs are captured on {model.device}."
+    is_cpu = model.device.type == "cpu"
+    if not is_cpu and cuda_of(model.device) is None:
+        return f"The fast step is for CPUs, and graphs are for CUDA. The model is on {model.device}."
     if pretrained_in(model.parts.module) is None:
-        return "Only transformers models have a fast step."
+        return f"Only transformers models have {'a fast step' if is_cpu else 'CUDA graphs'}."
     if model.parts.method is None:
+        gain = "speeds up its matmuls, and gives" if is_cpu else "gives"
         return (
-            "It runs its own code, since it is not optimized. `fd.optimize(model)` speeds up its matmuls, and gives "
-            "most packed models without hooks a fast step."
+            f"It runs its own code, since it is not optimized. `fd.optimize(model)` {gain} most packed models without "
+            f"hooks {'a fast step' if is_cpu else 'CUDA graphs'}."
         )
     if reason := model.parts.method.shortfall():
         return reason
     if global_hooks():
         return "A hook on all modules must see the model's own code run. Remove it."
-    if state is None or torch.is_autocast_enabled("cpu"):
-        return autocast_refusal()
+    if state is None or (is_cpu and torch.is_autocast_enabled("cpu")):
+        return autocast_refusal() if is_cpu else None
     if model.is_encoder_decoder:
         return _why_not_crossed(state)
     if not is_packed:
-        return "Only a packed call takes the fast step."
+        return f"Only a packed call {'takes the fast step' if is_cpu else 'replays a CUDA graph'}."
     return runners_of(model, capability_of(model))[0].refusal(Plan(model, [state]))
 
 
@@ -174,6 +195,7 @@ def _joined(model: Model, members: list[Explanation]) -> Explanation:
         "; ".join(each.precision for each in members),
         sum(sizes) if len(sizes) == len(members) else None,
         *_usage(pool for each in leaves_of(model) for pool in pools_of(each.weights.version().identity)),
+        fast_runner_on(model.device),
     )
 
 

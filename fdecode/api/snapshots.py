@@ -1,27 +1,30 @@
-"""Build a snapshot: choose its kernels, copy the module, and give it a fast step and an identity."""
+"""Build a snapshot: choose its kernels, copy the module, and give it a fast step or CUDA graphs, and an identity."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
-from fdecode.api.wrap import bound_to_copy, pretrained_in, wrap
+from fdecode.api.casts import twin_in
+from fdecode.api.wrap import pretrained_in, with_module, wrap
+from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.memory import return_to_system
-from fdecode.core.base.torch_internals import inference_mode
-from fdecode.core.base.tracing import with_grad
-from fdecode.core.model.fingerprint import Fingerprint
+from fdecode.core.base.torch_internals import inference_mode, uncompiled
+from fdecode.core.model.fingerprint import rounded
 from fdecode.core.model.layers import Layers
-from fdecode.core.model.model import ModelParts, amend, fingerprint
+from fdecode.core.model.model import amend, fingerprint
 from fdecode.core.model.steering import Hooks
 from fdecode.core.model.watcher import NO_READINGS
-from fdecode.core.model.weights import FixedWeights
+from fdecode.core.model.weights import FixedWeights, name_of, placed_in
 from fdecode.core.public import DecodeError, Model
+from fdecode.tuning.graphs.runner import GraphRunner, without_graphs
 from fdecode.tuning.layers.blocked import Blocking
 from fdecode.tuning.layers.linear import Layout
 from fdecode.tuning.layers.packed import pack
@@ -37,18 +40,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """How a snapshot is made. The fields after `bits` are what making it found out, which `refresh` reuses."""
+    """How a model is made fast. The fields after `dtype` are what that found out. `refresh` reuses the first two."""
 
-    compiles: bool
+    compile: bool | None
     bits: int | None = None
+    dtype: torch.dtype | None = None
     kernels: Kernels | str | None = None  # or why there are none
     findings: Findings | None = None
+    graphs: GraphRunner | str | None = None  # on CUDA
+    why_plain: str | None = None  # if a live model has no faster form
 
     def __deepcopy__(self, memo: dict[int, object]) -> Method:
         return self
 
     def shortfall(self) -> str | None:
-        """Why the snapshot lacks our kernels or the fast step, if it does."""
+        """Why the model lacks our kernels, the fast step or CUDA graphs, if it does."""
+        if self.why_plain is not None:
+            return f"The live model runs the module's own code, since {self.why_plain}."
+        if self.graphs is not None:
+            fault = self.graphs if isinstance(self.graphs, str) else self.graphs.fault()
+            return fault and without_graphs(fault)
         if isinstance(self.kernels, str):
             return f"The model is optimized but not compiled: {self.kernels}."
         step = "only transformers' models have one" if self.findings is None else self.findings.step
@@ -57,6 +68,10 @@ class Method:
             if isinstance(step, str)
             else None
         )
+
+    def why_unfused(self) -> str | None:
+        reason = self.graphs.why_unfused if isinstance(self.graphs, GraphRunner) else None
+        return reason and f"The model has CUDA graphs, but its operators are not fused: {reason}."
 
 
 def into_snapshot(module: nn.Module, method: Method) -> Model:
@@ -70,25 +85,65 @@ def into_snapshot(module: nn.Module, method: Method) -> Model:
 
 
 def build_snapshot(model: Model, method: Method, *, consume: bool = False) -> Model:
-    module = model.parts.module
-    assert module is not None
-    method = dataclasses.replace(method, kernels=method.kernels or kernels_for(model.device, method.compiles))
     origin, placement = fingerprint(model), model.weights.placement()
-    version, size = model.weights.version(), model.weights.size
-    if not model.parts.optimized:
-        version = version._replace(contents=_hash(repr((origin and origin[:2], outline(parts_of(module))))))
-    # Tensors made in inference mode would hide from a recording what their operators consist of.
-    with inference_mode(False), torch.autocast("cpu", enabled=False):
-        tuned, findings = with_grad(False, partial(_tuned, model, module, method, consume))
-    parts = dataclasses.replace(tuned.parts, method=dataclasses.replace(method, findings=findings), fingerprint=origin)
+    version, size, kinds = model.weights.version(), model.weights.size, []
+    if not model.parts.is_snapshot:
+        outlined = outline(parts_of(cast(nn.Module, model.parts.module)))
+        version = version._replace(contents=_hash(repr((origin and origin[:2], outlined))))
+        if method.dtype is not None:
+            kinds, placement = [name_of(method.dtype)], placed_in(method.dtype, placement)
+    with plainly():
+        tuned, method = with_graphs(*laid_out(model, method, consume=consume))
     if method.bits is not None:  # each kind of kernel rounds in its own way
-        kind = f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
-        whole, by_name, settings = parts.fingerprint or (None, {}, {})
-        parts = dataclasses.replace(parts, fingerprint=Fingerprint(_hash(f"{whole} at {kind}"), by_name, settings))
-        version, size = version._replace(identity=f"{version.identity} at {kind}"), _bytes_of(tuned)
+        kinds += [
+            f"{method.bits} bits on {'our kernels' if isinstance(method.kernels, Kernels) else model.device.type}"
+        ]
+    for kind in kinds:
+        origin, version, size = rounded(origin, kind), version.rounded(kind), _bytes_of(tuned)
+    parts = dataclasses.replace(tuned.parts, method=method, fingerprint=origin)
     version = version._replace(hooks=frozenset(), captured=NO_READINGS, random=None)  # the copy is in eval mode
     weights = FixedWeights(version, size, placement, _hooks_of(tuned))
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
+
+
+@contextmanager
+def plainly() -> Iterator[None]:
+    """Tensors made in inference mode would hide from a recording what their operators consist of."""
+    with inference_mode(False), torch.autocast("cpu", enabled=False), torch.no_grad():
+        yield
+
+
+def laid_out(model: Model, method: Method, *, consume: bool = False) -> tuple[Model, Method]:
+    """A copy of the model on the fastest layers that its device has."""
+    if method.dtype is not None and not model.parts.is_snapshot:
+        (model, _), consume = twin_in(model, method.dtype, owns=True), True
+    found = method.kernels or kernels_for(model.device, method.compile is not False)
+    kernels, module = found if isinstance(found, Kernels) else None, cast(nn.Module, model.parts.module)
+    layout = _layout(model, kernels, method.bits)
+    if pretrained_in(module) is None:
+        tuned, findings = with_module(model, snapshot(cast(nn.Module, uncompiled(module)), layout)), None
+    else:
+        from fdecode.hf.tuning.snapshot import snapshot_pretrained
+
+        tuned, findings = snapshot_pretrained(model.parts, layout, kernels, method.findings, consume)
+    if isinstance(layout, Quantizing) and not layout.count:
+        raise DecodeError("`quantize` found no plain `nn.Linear` or `Conv1D` layers without hooks in this model.")
+    return tuned, dataclasses.replace(method, kernels=found, findings=findings)
+
+
+def with_graphs(model: Model, method: Method) -> tuple[Model, Method]:
+    """The model with CUDA graphs of its own weights, if it can have them."""
+    if cuda_of(model.device) is None:
+        return model, method
+    if pretrained_in(model.parts.module) is None:
+        return model, dataclasses.replace(method, graphs="only transformers' models have them")
+    from fdecode.hf.tuning.graphs import graphs_for
+
+    model = amend(model, parts=dataclasses.replace(model.parts, runners=(), method=None))
+    graphs = graphs_for(model, fuses=bool(method.compile))
+    method = dataclasses.replace(method, graphs=graphs)
+    runners = () if isinstance(graphs, str) else (graphs,)
+    return amend(model, parts=dataclasses.replace(model.parts, runners=runners, method=method)), method
 
 
 def _hooks_of(snapshot: Model) -> Hooks:
@@ -111,23 +166,6 @@ def kernels_for(device: torch.device, compiles: bool) -> Kernels | str:
         return str(error)
 
 
-def _tuned(model: Model, module: nn.Module, method: Method, consume: bool) -> tuple[Model, Findings | None]:
-    kernels = method.kernels if isinstance(method.kernels, Kernels) else None
-    layout = _layout(model, kernels, method.bits)
-    if pretrained_in(module) is None:
-        copy = snapshot(module, layout)
-        own = (copy.get_submodule(path) for path, layer in module.named_modules() if layer is model.parts.embed)
-        parts = ModelParts(module=copy, embed=next(own, model.parts.embed))
-        result = amend(model, fn=bound_to_copy(model.fn, module, copy), parts=parts), None
-    else:
-        from fdecode.hf.tuning.snapshot import snapshot_pretrained
-
-        result = snapshot_pretrained(model.parts, layout, kernels, method.findings, consume)
-    if isinstance(layout, Quantizing) and not layout.count:
-        raise DecodeError("`quantize` found no plain `nn.Linear` or `Conv1D` layers without hooks in this model.")
-    return result
-
-
 def _layout(model: Model, kernels: Kernels | None, bits: int | None) -> Layout:
     if bits is None:
         return pack if kernels is None else Blocking(kernels)
@@ -137,5 +175,5 @@ def _layout(model: Model, kernels: Kernels | None, bits: int | None) -> Layout:
 
 def _bytes_of(model: Model) -> int:
     assert model.parts.module is not None
-    laid_out = sum(getattr(layer, "stored_bytes", 0) for layer in model.parts.module.modules())
-    return laid_out + sum(each.nbytes for each in model.parts.module.parameters())
+    stored = sum(getattr(layer, "stored_bytes", 0) for layer in model.parts.module.modules())
+    return stored + sum(each.nbytes for each in model.parts.module.parameters())

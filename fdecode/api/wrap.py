@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.errors import describe
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, uncompiled
 from fdecode.core.model.model import ModelFn, ModelParts, amend, device_of
 from fdecode.core.model.params import with_params
 from fdecode.core.model.weights import weights_of
@@ -101,8 +101,17 @@ def _wrap_plain(module: LogitsFn) -> Model:
     return amend(model, parts=parts, weights=weights_of(module))
 
 
-def bound_to_copy(fn: Any, module: nn.Module, tuned: nn.Module) -> ModelFn:
-    """A function like `fn` (which is `module`, or one of its methods) that runs the `tuned` copy instead."""
+def with_module(model: Model, copy: nn.Module) -> Model:
+    """The model on a copy of its module."""
+    if pretrained_in(copy) is not None:
+        return wrap(copy, tokenwise_hooks=model.parts.tokenwise_hooks)
+    module, embed = cast(nn.Module, uncompiled(model.parts.module)), model.parts.embed
+    own = (copy.get_submodule(path) for path, layer in module.named_modules() if layer is embed)
+    return amend(model, fn=_bound_to(copy, model.fn), parts=ModelParts(module=copy, embed=next(own, embed)))
+
+
+def _bound_to(copy: nn.Module, fn: Any) -> ModelFn:
+    """A function like `fn`, which is a module or one of its methods, that runs the copy instead."""
     if isinstance(fn, _Uncached):
-        return _Uncached(bound_to_copy(fn.module, module, tuned))
-    return tuned if fn is module else fn.__func__.__get__(tuned)
+        return _Uncached(_bound_to(copy, fn.module))
+    return copy if isinstance(fn, nn.Module) else fn.__func__.__get__(copy)

@@ -56,7 +56,7 @@ def load_model(name: str, arguments: argparse.Namespace) -> Loaded:
 def _tuned(module: nn.Module, device: torch.device, arguments: argparse.Namespace) -> fd.Model:
     """Off the CPU, a snapshot that is not quantized would only be a copy."""
     if device.type == "cpu" or arguments.quantize:
-        model = into_snapshot(module, Method(compiles=arguments.compile is not False, bits=arguments.quantize))
+        model = into_snapshot(module, Method(arguments.compile, bits=arguments.quantize))
         return fd.optimize(model, compile=arguments.compile)  # only to say what it lacks
     if arguments.compile:
         warnings.warn(f"The fast step is for CPUs, and the model is on {device}.", stacklevel=1)

@@ -7,9 +7,8 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import cast
 
-import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
@@ -17,10 +16,9 @@ from transformers.cache_utils import DynamicCache
 
 from fdecode.core.base.memory import is_out_of_memory
 from fdecode.core.base.torch_internals import global_hooks, is_sharded
-from fdecode.core.cache.keyvalues import Store
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.packed.attention import PackedCache
-from fdecode.core.forward.packed.batch import Batch, Segment
+from fdecode.core.forward.packed.batch import trial_batch
 from fdecode.core.model.code import names_in_forward
 from fdecode.core.model.model import Batching, Capability
 from fdecode.core.public import DecodeError
@@ -162,7 +160,7 @@ def _disagreement(call: DecoderCall) -> str | None:
     weight = embed.weight
     assert call.kinds is not None and isinstance(weight, Tensor)
     ids = torch.arange(_LENGTH, device=weight.device)[None] * (len(weight) // _LENGTH) + 1
-    batch = trial_batch(tape := Tape(), [_LENGTH] * 3, ids.repeat(1, 3), call.signature.position_offset)
+    batch = trial_batch(tape := Tape(), [_LENGTH] * 3, ids[0].tolist() * 3, call.signature.position_offset)
     row, own, cache = embed(ids), slice(_LENGTH, 2 * _LENGTH), DynamicCache()
     positions = ids.new_tensor([batch.positions])
     expected = call.run(call.module, {"input_ids": ids, "position_ids": positions[:, own]}, cache).logits
@@ -184,15 +182,6 @@ def _disagreement(call: DecoderCall) -> str | None:
     if not all(map(is_close, stored, cached)):
         return "What it caches is not the keys and values that it attends to, as with latent attention."
     return None
-
-
-def trial_batch(store: Store, lengths: Sequence[int], ids: Int[Tensor, "1 tokens"], first_position: int) -> Batch:
-    """Whole rows of these lengths, in a store that nothing else uses."""
-    with store.lease() as lease:
-        slots, offsets = lease.claim(sum(lengths), lambda: 0), np.cumsum([0, *lengths[:-1]]).tolist()
-    segments = [Segment(slots[at : at + length], length, at) for at, length in zip(offsets, lengths, strict=True)]
-    positions = [first_position + position for length in lengths for position in range(length)]
-    return Batch(ids[0].tolist(), positions, slots.tolist(), segments, [*range(len(slots))], store)
 
 
 def is_close(ours: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> bool:

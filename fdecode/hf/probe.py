@@ -8,9 +8,9 @@ import torch
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.slots import token_bytes
 from fdecode.core.forward.packed.attention import PackedCache, attentions_of
+from fdecode.core.forward.packed.batch import trial_batch
 from fdecode.core.model.model import Model
 from fdecode.core.model.params import can_run_apart
-from fdecode.hf.capability import trial_batch
 from fdecode.hf.twin import Surveyor, without_additions
 from fdecode.hf.wrap import decoder_call
 from fdecode.hf.wrappers import inner_model
@@ -41,7 +41,7 @@ def probe(model: Model, *, is_packed: bool) -> Probe:
         with torch.no_grad():
             if is_packed:
                 cache = PackedCache(
-                    trial_batch(Pool(), [2], ids, model.signature.position_offset), attentions_of(model)
+                    trial_batch(Pool(), [2], [1, 2], model.signature.position_offset), attentions_of(model)
                 )
                 call(ids, positions, None, cache)
                 return Probe(_served_by(cache), token_bytes(cache.store.buffers))

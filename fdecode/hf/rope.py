@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from fdecode.core.base.locks import fork_safe_lock
+from fdecode.core.base.torch_internals import registries
 from fdecode.core.model.layers import is_rescaling
 from fdecode.core.model.model import Rescaling
 
@@ -39,3 +40,12 @@ def own_frequencies(layers: tuple[nn.Module, ...]) -> Iterator[None]:
                     setattr(layer, f"{prefix}inv_freq", getattr(layer, f"{prefix}original_inv_freq"))
                     setattr(layer, name, original)
         yield
+
+
+def unscaled(layer: nn.Module) -> None:
+    """Have a copy of such a layer keep the frequencies of a short row, and no longer look at the positions."""
+    own, buffers = vars(layer), registries(layer)[1]
+    own["rope_type"] = dict.fromkeys(kind, "default") if isinstance(kind := own["rope_type"], dict) else "default"
+    for name, original in (own | buffers).items():
+        if name.endswith("original_inv_freq"):
+            buffers[name.replace("original_", "")] = original

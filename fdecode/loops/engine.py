@@ -21,6 +21,7 @@ from fdecode.loops.worker import Watch, Worker
 from fdecode.text.tokenizer import Tokenizer
 
 _AHEAD = 8  # steps that `iterate` may take before its reader has seen them
+_SIZES = {"cpu": (32, 512), "cuda": (256, 4096)}  # the rows and the tokens in one call
 
 
 class Stats(NamedTuple):
@@ -45,8 +46,9 @@ class Engine:
 
     Args:
         model: The model that the steps use.
-        max_rows: The most rows in one model call. A state with more is refused.
-        max_tokens: The most tokens in one model call, so that a long prompt does not stall the others.
+        max_rows: The most rows in one model call. A state with more is refused. By default 32, or 256 on a GPU.
+        max_tokens: The most tokens in one model call, so that a long prompt does not stall the others. By default
+            512, or 4,096 on a GPU.
         keep_tokens: How many tokens of ended requests it keeps, for later ones that begin the same.
         max_waiting: With so many requests that have not ended, it refuses more.
     """
@@ -55,12 +57,14 @@ class Engine:
         self,
         model: Model,
         *,
-        max_rows: int = 32,
-        max_tokens: int = 512,
+        max_rows: int | None = None,
+        max_tokens: int | None = None,
         keep_tokens: int = 16384,
         max_waiting: int = 10000,
     ) -> None:
         check_model(model)
+        rows, tokens = _SIZES.get(model.device.type, _SIZES["cpu"])
+        max_rows, max_tokens = rows if max_rows is None else max_rows, tokens if max_tokens is None else max_tokens
         check_count("max_rows", max_rows)
         check_count("max_tokens", max_tokens)
         check_count("keep_tokens", keep_tokens, least=0)

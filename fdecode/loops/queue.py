@@ -33,6 +33,10 @@ class Queue:
                 self.running.append(batch := line.popitem(last=False)[1])
                 rows, steps = rows + batch.rows, 0
 
+    def could_admit(self, rows: int) -> bool:
+        """Whether a request is waiting that has room beside so many rows."""
+        return bool(self.forwards or (self.runs and rows < self.max_rows))
+
     def take(self) -> list[Batch]:
         """Remove and return the batches of the next model call."""
         batches = merge(self.running, self.max_rows, self.max_tokens)

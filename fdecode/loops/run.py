@@ -1,14 +1,16 @@
 """Repeat a step until every row has finished."""
 
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar, runtime_checkable
+from functools import partial
+from typing import Protocol, TypeVar, cast, runtime_checkable
 
 from jaxtyping import Bool
 from torch import Tensor
 
-from fdecode.core.public import DecodeError, Finish, State, completions
-from fdecode.extend import require_values, to_host
+from fdecode.core.public import DecodeError, Finish, Model, State, completions
+from fdecode.extend import forward_ahead, require_values, to_host
 from fdecode.processors.failures import collecting
+from fdecode.steps.simple import greedy_step, sample_step
 
 
 @runtime_checkable
@@ -33,9 +35,12 @@ def iterate(step: Callable[[S], S], state: S) -> Iterator[S]:
     [[[1]], [[1, 2]]]
     """
     reasons: list[str] = []
+    model, ahead = model_of(step), state
     while not is_finished(state):
-        state = collecting(reasons, step, state)
+        state = ahead = collecting(reasons, step, ahead)
         yield state
+        if model is not None:
+            ahead = cast(S, forward_ahead(model, cast(State, state)))
     check_no_row_failed(state.state, reasons)
 
 
@@ -50,6 +55,12 @@ def run(step: Callable[[S], S], state: S) -> S:
     return state
 
 
+def model_of(step: object) -> Model | None:
+    """The model whose `forward` is certain to be the first thing that the step does. Any other step may first steer."""
+    is_ours = type(step) is partial and step.func in (greedy_step, sample_step) and len(step.args) == 1
+    return cast(partial[State], step).args[0] if is_ours else None
+
+
 def is_finished(state: object) -> bool:
     return all(finished_rows(state))
 
@@ -60,8 +71,10 @@ def finished_rows(state: object) -> list[bool]:
     if finished is None:
         raise DecodeError(f"A loop needs a state with `.finished`, and a `step` that returns one; got {state!r:.80}.")
     require_values(finished, "A loop that waits for its rows to finish", "Take a fixed number of steps there.")
-    if not finished.is_cpu:
-        held = [each for each in (state, *getattr(state, "__dict__", {}).values()) if isinstance(each, State)]
+    if isinstance(state, State) and not finished.is_cpu:
+        finished = to_host(state)[0].finished
+    elif not finished.is_cpu:
+        held = [each for each in getattr(state, "__dict__", {}).values() if isinstance(each, State)]
         finished = to_host(finished, *held)[0]
     return finished.flatten().tolist()
 

@@ -10,13 +10,12 @@ from typing import TypeAlias, TypeVar, cast
 import torch
 
 from fdecode.core.public import DecodeError, Model, State, forward, forward_all
-from fdecode.extend import cached_length, count_calls, trim
-from fdecode.loops.batches import Batch, Request, Step, records_activations
+from fdecode.extend import cached_length, count_calls, forward_ahead, trim
+from fdecode.loops.batches import Batch, Request, records_activations
 from fdecode.loops.donors import Donors
 from fdecode.loops.queue import Queue
-from fdecode.loops.run import Decoding, check_no_row_failed, is_finished
+from fdecode.loops.run import Decoding, check_no_row_failed, is_finished, model_of
 from fdecode.processors.failures import collecting
-from fdecode.steps.simple import greedy_step, sample_step
 
 T = TypeVar("T")
 Watch: TypeAlias = Callable[[Decoding], bool]
@@ -43,6 +42,7 @@ class Worker:
         self.clients: dict[Request, Client] = {}
         self.paused: dict[Request, Batch] = {}  # until their readers have caught up
         self.tokens_reused, self.is_stepping = 0, False
+        self.is_steady = False  # whether the next turn is likely to be for the same one batch as this
 
     @property
     def is_idle(self) -> bool:
@@ -50,7 +50,7 @@ class Worker:
 
     def add(self, request: Request, state: Decoding, client: Client) -> None:
         self.clients[request] = client
-        request.runs_ahead = isinstance(state, State) and _begins_with_forward(request.step, self.model)
+        request.runs_ahead = isinstance(state, State) and (request.step is None or model_of(request.step) is self.model)
         if not request.runs_ahead or records_activations(state):  # a loan would leave some activations out
             client.borrows = client.lends = False
         elif cached_length(cast(State, state)).any():  # nobody knows for certain which weights made that
@@ -85,6 +85,7 @@ class Worker:
         batches = self.queue.take()
         own_calls = [batch for batch in batches if not batch.requests[0].runs_ahead]
         batches = self._forward([batch for batch in batches if batch.requests[0].runs_ahead]) + own_calls
+        self.is_steady = len(batches) == 1 and not self.queue.running and not self.queue.could_admit(batches[0].rows)
         while batches:
             self._go_on(batches.pop(0))
 
@@ -178,16 +179,21 @@ class Worker:
         else:
             self._deliver(*result)
 
-    def _stepped(self, batch: Batch) -> tuple[Batch, list[bool]]:
+    def _stepped(self, batch: Batch) -> tuple[Batch, list[bool], Batch]:
+        """The batch after its step, which requests have ended, and the batch for the next turn."""
         self.is_stepping = True
         try:
             batch = batch.stepped()
         finally:
             self.is_stepping = False
         self.queue.check_size(batch.state)
-        return batch, batch.finished()
+        ahead = batch
+        if self.is_steady and batch.requests[0].runs_ahead:
+            with contextlib.suppress(DecodeError):  # the next turn meets it again, and finds whose fault it is
+                ahead = Batch(batch.requests, forward_ahead(self.model, cast(State, batch.state)))
+        return batch, batch.finished(), ahead
 
-    def _deliver(self, batch: Batch, ended: list[bool]) -> None:
+    def _deliver(self, batch: Batch, ended: list[bool], ahead: Batch) -> None:
         def own_state(place: int) -> Decoding:
             state = batch.only([place]).state
             return trim(cast(State, state), cache=True) if len(batch.requests) > 1 else state
@@ -202,7 +208,7 @@ class Worker:
             elif watch is not None and not watch(batch.only([place]).state):
                 self.paused[request] = Batch((request,), own_state(place))
         leaves = [is_done or request in self.paused for request, is_done in zip(batch.requests, ended, strict=True)]
-        self.queue.put_back(batch, without=leaves)
+        self.queue.put_back(ahead, without=leaves)
 
     def _keep_apart_unless_one_failed(self, batch: Batch) -> None:
         """If each went well by itself, it was the join that failed."""
@@ -229,13 +235,6 @@ class Worker:
             else:
                 self.donors.let_go(request)
                 future.set_result(outcome)
-
-
-def _begins_with_forward(step: Step | None, model: Model) -> bool:
-    """Whether the first thing that it does is certain to be `forward` on this model. Any other step may first steer."""
-    if not isinstance(step, partial):
-        return step is None
-    return type(step) is partial and step.func in (greedy_step, sample_step) and step.args == (model,)
 
 
 def _attempt(run: Callable[[], T]) -> T | BaseException:

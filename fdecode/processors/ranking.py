@@ -1,6 +1,7 @@
 """Rank a row's scores, and ban tokens by the result.
 
 A pass over the vocabulary is slow on a CPU, so each helper has a short cut there. `bench/shortcuts.py` times them.
+On a GPU a kernel finds each cut, with no sort.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from fdecode.core.public import State
-from fdecode.extend import host_array, on_host
+from fdecode.extend import host_array, on_host, threshold_by_kernel
 from fdecode.processors.rule import Logits, RowFloats, RowInts, upper_bound
 
 _BLOCK, _FEW, _SHORT = 32, 128, 2**16
@@ -52,6 +53,8 @@ def keep_largest(logits: Logits, state: State, k: RowInts, *, most: int | None) 
     if batch == 1 and vocab <= _SHORT and (scores := host_array(logits)) is not None:
         rank = vocab - min(int(k) or vocab, vocab)
         return torch.from_numpy(np.where(scores < np.partition(scores[0], rank)[rank], -np.inf, scores))
+    if (threshold := threshold_by_kernel(logits, None, k)) is not None:
+        return logits.masked_fill(logits < threshold.where(k > 0, -torch.inf), -torch.inf)
     k = k.where(k < vocab, 0)
     best, ids = largest(logits, upper_bound(k, most, vocab - 1) + 1)  # one more, to see a tie at the cut
     return _ban_below(logits, best.gather(1, (k - 1).clamp(min=0)).where(k > 0, -torch.inf), best, ids)
@@ -78,6 +81,8 @@ def _ban_below(
 def nucleus_threshold(scores: Logits, probs: Logits, p: RowFloats) -> RowFloats:
     """The score of the token at which `probs`, added up from the best score down, reach `p`."""
     scores, probs, count = scores.detach(), probs.detach(), scores.shape[1]
+    if (threshold := threshold_by_kernel(scores, probs, p)) is not None:
+        return threshold.where(p < 1, -torch.inf)
     wanted, last = p, count - 1
     if on_host(scores) and count > _BANDS and len(scores):
         # Sorting is slow. Add up the probability in bands of score, and sort only the band in which `p` is reached.

@@ -4,12 +4,15 @@ Each cut is a threshold on the score, so tokens that tie at it all stay, in any 
 """
 
 import torch
+from torch import Tensor
 
 from fdecode.core.public import State
-from fdecode.extend import Setting
-from fdecode.processors.compose import Processor
+from fdecode.extend import RowSetting, Setting, on_host
+from fdecode.processors.compose import Chain, Processor, chain
 from fdecode.processors.ranking import keep_argmax, keep_largest, keep_nucleus, nucleus_threshold
-from fdecode.processors.rule import NON_NEGATIVE, PROBABILITY, Logits, RowFloats, rule, sized_rule
+from fdecode.processors.rule import NON_NEGATIVE, PROBABILITY, Logits, RowFloats, Rule, rule, sized_rule
+
+_COLDEST = 1e-30  # dividing by less would overflow
 
 
 def temperature(value: Setting) -> Processor:
@@ -19,12 +22,24 @@ def temperature(value: Setting) -> Processor:
     >>> fd.temperature(0.5)(torch.tensor([[2.0, 1.0, -1.0]]), state).tolist()
     [[4.0, 2.0, -2.0]]
     """
-    return rule(_temperature, temperature=(value, NON_NEGATIVE))
+    setting = RowSetting("temperature", value, NON_NEGATIVE)
+    is_warm = isinstance(setting.given, Tensor) and on_host(setting.given) and bool((setting.given > _COLDEST).all())
+    return Rule(_divided if is_warm else _temperature, (setting,))
 
 
 def _temperature(logits: Logits, state: State, value: RowFloats) -> Logits:
-    greedy = value < 1e-30  # dividing by less would overflow
+    greedy = value < _COLDEST
     return keep_argmax(logits / value.masked_fill(greedy, 1), greedy)
+
+
+def _divided(logits: Logits, state: State, value: RowFloats) -> Logits:
+    return logits / value
+
+
+def split_temperature(process: Processor | None) -> tuple[Processor | None, RowSetting | None]:
+    """The processor without its last part and that part's setting, if it is a temperature known to be above 0."""
+    *others, last = process.processors if isinstance(process, Chain) and process.processors else (process,)
+    return (chain(*others), last.settings[0]) if isinstance(last, Rule) and last.apply is _divided else (process, None)
 
 
 def top_k(k: Setting) -> Processor:

@@ -1,7 +1,9 @@
 """Greedy and sampled decoding."""
 
 from fdecode.core import public as fd
+from fdecode.extend import sample_at
 from fdecode.processors.compose import Processor, apply_processor
+from fdecode.processors.truncation import split_temperature
 
 
 @fd.rowwise
@@ -25,5 +27,7 @@ def sample_step(model: fd.Model, state: fd.State, *, process: Processor | None =
     [[1], [5]]
     """
     state = fd.forward(model, state)
+    # A last temperature is left to the draw, unless the record needs the scores that it gives.
+    process, heat = (process, None) if "logprobs" in state.record.kinds else split_temperature(process)
     logits = apply_processor(process, state.logits, state)
-    return fd.append(state, fd.sample(logits, state), logits=logits)
+    return fd.append(state, sample_at(logits, state, heat and heat.per_row(state)), logits=logits)

@@ -48,6 +48,6 @@ def counting(model: Model) -> tuple[Model, list[int]]:
             return model.fn(ids, *others, **inputs)
 
         signature = replace(model.signature, inputs=model.signature.inputs | {"use_cache"})
-        return amend(model, fn=fn, signature=signature, parts=replace(model.parts, runners=()))
+        return amend(model, fn=fn, signature=signature, parts=replace(model.parts, runners=(), live=None))
 
     return counted(model), counts

@@ -51,7 +51,8 @@ def snapshot(
                     replace(layer, part)
         for layer, replacement in _replacements(module, [partial(lay_out_linear, layout), *rules], replacements):
             replace(layer, replacement)
-    copy = deep_copy(module, replacements).eval().requires_grad_(False)
+    taken = {id(each): each for each in module.parameters() if consume and not each.is_cpu}  # a CPU's may map a file
+    copy = deep_copy(module, replacements | taken).eval().requires_grad_(False)
     copies = dict(copy.named_modules())
     rebind(copies.values(), {id(layer): copies[path] for path, layer in module.named_modules() if path in copies})
     return copy

@@ -28,7 +28,7 @@ class DecodeError(ValueError):
 
 
 class OutOfMemory(DecodeError, torch.OutOfMemoryError):
-    """The KV cache cannot grow. Code that catches torch's own error for that catches this too."""
+    """A call or the KV cache has no room. Code that catches torch's own error for that catches this too."""
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -76,6 +76,11 @@ def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} of shape {list(value.shape)}"
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def summary(error: BaseException) -> str:
+    """Its class and the start of its message, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
 def check_names(

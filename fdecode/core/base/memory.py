@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import sys
+import traceback
+from types import TracebackType
 
 import torch
 
+from fdecode.core.base.errors import OutOfMemory
 from fdecode.core.base.torch_internals import dispatch_modes
 from fdecode.core.base.tracing import is_traced
 
@@ -15,6 +18,22 @@ _WORTH_RETURNING = 2**25  # bytes
 def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA's allocator has an error class of its own."""
     return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error) or "out of memory" in str(error)
+
+
+class clear_if_out_of_memory:
+    """Around model calls. It says what can be done, in an error that is still torch's own kind."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, RuntimeError) and not isinstance(error, OutOfMemory) and is_out_of_memory(error):
+            traceback.clear_frames(trace)  # they hold the call's activations, which a second try needs the room of
+            raise OutOfMemory(
+                "A model call ran out of memory. Every state is still good. Drop those that you no longer need, run "
+                "fewer rows, or run fewer tokens at a time, with `fd.forward(model, state, chunk=...)` or the engine's "
+                f"`max_tokens`. torch said: {error}"
+            ) from error
 
 
 def return_to_system(freed: int) -> None:

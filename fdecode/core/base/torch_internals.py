@@ -82,6 +82,10 @@ dispatch_modes = torch._C._len_torch_dispatch_stack  # how many watch this threa
 to_copy, to_scalar = torch.ops.aten._to_copy, torch.ops.aten._local_scalar_dense  # what `.to` and `.item` run
 
 
+# What `nn.functional.grouped_mm` calls. If that changes, experts run on torch's kernel, and may get no CUDA graphs.
+grouped_matmul = getattr(torch, "_grouped_mm", None)
+
+
 def is_in_place(operator: TorchOperator) -> bool:
     return operator._schema.is_mutable
 

@@ -53,7 +53,7 @@ class KeyValues(KVCache):
             return self._tensors
         with self.store.lock:
             block = Block(self.table)
-            return {index: block.gather(buffer) for index, buffer in sorted(self.store.buffers.items())}
+            return {index: block.gather(buffer) for index, buffer in sorted(self.store.current().items())}
 
     def _with_table(self, change: Callable[[Table], Table]) -> KeyValues:
         assert self.store is not None
@@ -152,7 +152,7 @@ def _compact(parts: Sequence[KeyValues]) -> tuple[dict[int, Buffer], list[Table]
     with store.lock:
         slots = np.unique(np.concatenate([[0], *(part.table.ravel() for part in parts)]))
         block = Block(slots[None, 1:])
-        buffers = {index: block.gather(buffer)[0] for index, buffer in store.buffers.items()}
+        buffers = {index: block.gather(buffer)[0] for index, buffer in store.current().items()}
         return buffers, [np.searchsorted(slots, part.table) for part in parts]
 
 

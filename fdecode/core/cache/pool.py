@@ -18,10 +18,12 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
+from fdecode.core.base.cuda import Streams
 from fdecode.core.base.errors import OutOfMemory
 from fdecode.core.base.locks import fork_safe_lock, run_if_free
 from fdecode.core.base.memory import is_out_of_memory, may_run_operators, return_to_system
 from fdecode.core.base.torch_internals import inference_mode
+from fdecode.core.base.transfers import CPU
 from fdecode.core.cache.allocator import Allocator, Holder
 from fdecode.core.cache.slots import Buffer, Index, Numbers, Writes, token_bytes
 
@@ -59,6 +61,10 @@ class EntryForm(NamedTuple):
     heads: int
     dim: int
     dtype: torch.dtype
+
+
+def form_of(buffer: Buffer) -> EntryForm:
+    return EntryForm(len(buffer), buffer.shape[2], buffer.dtype)
 
 
 class Buffers(dict[int, Buffer]):
@@ -99,6 +105,7 @@ class Pool:
     def __init__(self) -> None:
         self.lock, self.allocator, self.buffers = fork_safe_lock(), Allocator(), Buffers()
         self.leases: set[weakref.ref[Holder]] = set()
+        self.streams = Streams()
 
     def hold(self, holder: Holder, extends: Holder | None = None) -> None:
         with self.lock:  # a sweep under way could see neither it nor what it was derived from
@@ -109,24 +116,40 @@ class Pool:
             self.leases.add(self.allocator.add(lease := Lease(self), self._on_drop))
         return lease
 
-    def write(self, index: int, writes: Writes, new: Shaped[Tensor, "heads tokens dim"]) -> None:
-        """Store one layer's keys or values of a call's tokens."""
+    def write(self, index: int, writes: Writes, new: Shaped[Tensor, "heads tokens dim"]) -> Buffer:
+        """Store one layer's keys or values of a call's tokens, and return the buffer to read them from."""
         with self.lock:
             if (buffer := self.buffers.get(index)) is None:
                 buffer = self._allocate(index, new.new_zeros(len(new), 1, new.shape[2]), self.allocator.capacity)
+            self.streams.join(buffer.device, [buffer])
             if new.dtype is not buffer.dtype:  # as after autocast. Nothing is rounded, so no state affects another
                 new = new.to(torch.promote_types(buffer.dtype, new.dtype))
                 if new.dtype is not buffer.dtype:
                     buffer = self._allocate(index, buffer.to(new.dtype), buffer.shape[1])
             buffer.index_copy_(1, writes.slots.on(buffer.device), writes.tokens.select(new, 1))
+        return buffer
 
-    def run_kernel(self, forms: Mapping[int, EntryForm], kernel: Callable[[Buffers], T]) -> T:
-        """Run a CPU kernel that writes the buffers itself, without the lock. If they move meanwhile, it runs again."""
+    def current(self) -> Buffers:
+        """The buffers, for work on this thread's stream. Hold the lock."""
+        for buffer in self.buffers.values():
+            self.streams.join(buffer.device, [buffer])
+        return self.buffers
+
+    def run_kernel(
+        self, forms: Mapping[int, EntryForm], kernel: Callable[[Buffers], T], device: torch.device = CPU
+    ) -> T:
+        """Run a kernel that writes the buffers itself.
+
+        A GPU's is only queued, so it keeps the lock. A CPU's runs without, and again if the buffers move meanwhile.
+        """
         with self.lock:
             for index in () if len(self.buffers) == len(forms) else forms.keys() - self.buffers.keys():
                 heads, dim, dtype = forms[index]
-                self._allocate(index, torch.zeros(heads, 1, dim, dtype=dtype, device="cpu"), self.allocator.capacity)
+                self._allocate(index, torch.zeros(heads, 1, dim, dtype=dtype, device=device), self.allocator.capacity)
             buffers = self.buffers
+            if device != CPU:
+                self.streams.join(device, buffers.values())
+                return kernel(buffers)
         result = kernel(buffers)
         with self.lock:
             return result if self.buffers is buffers else kernel(self.buffers)
@@ -145,7 +168,7 @@ class Pool:
             return
         capacity = max(old + old // 4, needed + min(budget, max(needed // 2, _LEAST_ROOM)))
         try:
-            for index in list(self.buffers):
+            for index in list(self.current()):
                 self._allocate(index, self.buffers[index], capacity)
         except OutOfMemory:
             for index in [index for index, buffer in self.buffers.items() if buffer.shape[1] > old]:
@@ -171,11 +194,12 @@ class Pool:
         """If two thirds of what it has held are free, move the tokens into a smaller pool, and renumber every table."""
         if self.leases or not may_run_operators():
             return
-        allocator, holders, old = self.allocator, self.allocator.living(), self.buffers
+        allocator, holders = self.allocator, self.allocator.living()
         count = int((used := allocator.sweep()).sum())
         if allocator.highest <= max(_SMALL, 3 * count):
             return
         kept, renumbered, capacity = Index(np.flatnonzero(used).tolist()), used.cumsum() - 1, count + count // 4
+        old = self.current()
         buffers = Buffers({index: _resized(buffer, capacity, kept) for index, buffer in old.items()})
         changes = [(holder, "table", renumbered.take(holder.table)) for holder in holders]
         changes += [(self, "buffers", buffers), (allocator, "capacity", capacity), (allocator, "highest", count)]

@@ -40,8 +40,12 @@ class Tape:
         self.size += count
         return np.arange(self.size - count, self.size)
 
-    def write(self, index: int, writes: Writes, new: Shaped[Tensor, "heads tokens dim"]) -> None:
+    def write(self, index: int, writes: Writes, new: Shaped[Tensor, "heads tokens dim"]) -> Buffer:
         if not self.keeps:
             self.buffers = {other: kept for other, kept in self.buffers.items() if other == index - 1}
         old = self.buffers[index] if index in self.buffers else new.new_zeros(len(new), 1, new.shape[2])
         self.buffers[index] = torch.cat([old, writes.tokens.select(new, 1)], dim=1)
+        return self.buffers[index]
+
+    def current(self) -> dict[int, Buffer]:
+        return self.buffers

@@ -1,5 +1,6 @@
 """How a model and a state can be called, and if they cannot be packed, why."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -10,6 +11,7 @@ from fdecode.core.base.tracing import autocast_type, is_traced
 from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.model.model import Batching, Capability, Model, leaves_of
+from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.state import State
 
@@ -53,8 +55,21 @@ def packing_refusal(state: State) -> str | None:
     return None
 
 
+def serving(model: Model, states: Sequence[State], version: WeightsVersion) -> Model:
+    """The model that runs these states' calls: for a live one, its fast form, unless gradients are needed."""
+    if (live := model.parts.live) is None:
+        return model
+    if torch.is_grad_enabled() or is_traced() or in_forward_ad():
+        if model.parts.method is not None and model.parts.method.dtype is not None:
+            raise DecodeError("A model with a `dtype` cannot decode under a transform. Use `fd.wrap(module)` here.")
+        return model
+    begins = not states or any(each.cache is None for each in states)
+    by_row = any("adapter_names" in each.prompt.inputs for each in states)
+    return live.current(version, begins=begins, by_row=by_row) or model
+
+
 def check_traceable(model: Model) -> None:
-    if any(each.parts.optimized for each in leaves_of(model)):
+    if any(each.parts.is_snapshot for each in leaves_of(model)):
         raise DecodeError(
             "An optimized model's packed weights cannot be differentiated, vmapped or traced by `torch.compile`. "
             "Use `fd.wrap(module)` here."

@@ -8,12 +8,14 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.errors import DecodeError
+from fdecode.core.base.memory import clear_if_out_of_memory
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced, transforms, with_grad
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.pool import note_owner
-from fdecode.core.forward.capability import capability_of, check_traceable, is_packed, quick_operators
+from fdecode.core.forward.capability import capability_of, check_traceable, is_packed, quick_operators, serving
 from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed.call import run_packed
@@ -31,6 +33,7 @@ from fdecode.core.state.state import Result, State
 T = TypeVar("T")
 
 _DEFAULT_CHUNK = Chunk(512, by_row=True)
+_GPU_CHUNK = Chunk(8192, by_row=False)  # for a packed call: enough to keep a GPU busy, in under 1 GB on a model of 8B
 
 
 def run_model(
@@ -42,7 +45,8 @@ def run_model(
     limit: int = UNLIMITED,
 ) -> list[Result]:
     """Run the states up to their `wanted` tokens (their last, if None), in order, until `limit` tokens have run."""
-    return in_grad_mode(model, lambda: _run(model, states, version, wanted, chunk, limit))
+    with clear_if_out_of_memory():
+        return in_grad_mode(model, lambda: _run(serving(model, states, version), states, version, wanted, chunk, limit))
 
 
 def in_grad_mode(model: Model, run: Callable[[], T]) -> T:
@@ -78,7 +82,7 @@ def _run(
         own = [states[index] for index in group]
         _try_new_hooks(model, own, version)
         if packs:
-            done, ran = run_packed(model, capability, own, version, wanted, _chunk_for(own, chunk, limit), left)
+            done, ran = run_packed(model, capability, own, version, wanted, _chunk_for(own, chunk, limit, packs), left)
         elif limit < UNLIMITED and not is_rescaled(model, own[0]):
             with quick_operators(model, capability):
                 done, ran = run_part(model, own[0], version, left, must_advance=left == limit)
@@ -109,8 +113,9 @@ def _run_alone(
     is_scaled: bool,
 ) -> Result:
     """Rows of a RoPE that `is_scaled` are never cut into chunks, since the first would look short to the model."""
-    chunk = WHOLE if is_scaled else _chunk_for([state], size, UNLIMITED)
-    if is_packed(capability, state):
+    packs = is_packed(capability, state)
+    chunk = WHOLE if is_scaled else _chunk_for([state], size, UNLIMITED, packs)
+    if packs:
         return run_packed(model, capability, [state], version, wanted, chunk, UNLIMITED)[0][0]
     if not chunk.by_row:
         return run_in_chunks(model, state, version, chunk)
@@ -148,12 +153,12 @@ def missing_tokens(model: Model, state: State, version: WeightsVersion) -> int:
     return Plan(model, [state]).size if packs else padded_tokens(state)
 
 
-def _chunk_for(states: Sequence[State], size: int | None, limit: int) -> Chunk:
+def _chunk_for(states: Sequence[State], size: int | None, limit: int, packs: bool) -> Chunk:
     """By default there are no chunks if they would change the record, nor for a tape, which takes tokens in order."""
     if size is not None:
         return Chunk(size, by_row=False)
     is_whole = limit < UNLIMITED or torch.is_grad_enabled() or any(state.record.keeps_activations for state in states)
-    return WHOLE if is_whole else _DEFAULT_CHUNK
+    return WHOLE if is_whole else _GPU_CHUNK if packs and cuda_of(states[0].device) else _DEFAULT_CHUNK
 
 
 def _check_room(state: State, limit: int, *, packs: bool) -> None:

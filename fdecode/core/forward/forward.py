@@ -19,7 +19,8 @@ def forward(model: Model, state: State, *, chunk: int | None = None) -> State:
     """Run the tokens that the cache lacks, and set `logits`. If they are set already, nothing is called.
 
     With `chunk`, no model call takes more than that many tokens, but for those that must run together, such as an
-    image's. By default a transformers model takes a long prompt 512 tokens at a time.
+    image's. By default a transformers model takes 512 tokens of each row at a time, or 8,192 in all if it is packed and
+    on a GPU.
 
     >>> fd.forward(counter, fd.init(counter, [[2]], max_new_tokens=1)).logits.argmax(-1).tolist()
     [3]

@@ -144,7 +144,7 @@ def _read_encoder_decoder(model: Model, encoder: Encoder, reader: SequenceReader
 
 def check_inputs(model: Model, names: Collection[str], options: frozenset[str] = frozenset()) -> None:
     """Raise unless each is a name that `init` passes on to this model, or one of the `options`."""
-    if "adapter_names" in names and model.parts.optimized and model.parts.adapters is None:
+    if "adapter_names" in names and model.parts.is_snapshot and model.parts.adapters is None:
         raise DecodeError("A snapshot has its LoRA merged, so it takes no `adapter_names`. Use `fd.wrap(module)`.")
     check_names(names, _accepted_inputs(model) | options)
 

@@ -72,6 +72,12 @@ def _settings(module: nn.Module) -> dict[str, object]:
     return found
 
 
+def rounded(original: Fingerprint | None, kind: str) -> Fingerprint:
+    """That of a copy whose weights are rounded in some way, which makes it another model."""
+    whole, by_name, settings = original or (None, {}, {})
+    return Fingerprint(hashlib.sha256(f"{whole} at {kind}".encode()).hexdigest(), by_name, settings)
+
+
 def joint_fingerprint(members: Sequence[Fingerprint | None]) -> Fingerprint | None:
     """That of several models in this order, if each has one."""
     if len(known := [each for each in members if each is not None]) < len(members):

@@ -1,6 +1,6 @@
 """A module's layers, listed once, so that looking them over at every step is cheap."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from operator import contains, is_
 
@@ -17,7 +17,7 @@ class Layers:
         named = dict(module.named_modules())
         self.paths, self.layers = list(named), list(named.values())
         self.attributes = list(map(vars, self.layers))
-        self.own_parameters, _, self.own_children = zip(*map(registries, self.layers), strict=True)
+        self.own_parameters, self.own_buffers, self.own_children = zip(*map(registries, self.layers), strict=True)
         self.children = self._children()
         self.has_compiled = any(uncompiled(layer) is not layer for layer in self.layers)
 
@@ -31,6 +31,10 @@ class Layers:
     def parameters(self) -> list[Shaped[Tensor, "..."] | None]:
         """What their parameters are now, with repeats."""
         return list(chain.from_iterable(map(dict.values, self.own_parameters)))
+
+    def tensors(self) -> Iterator[Shaped[Tensor, "..."] | None]:
+        """Those and their buffers."""
+        return chain.from_iterable(map(dict.values, chain(self.own_parameters, self.own_buffers)))
 
     def is_compiled(self) -> bool:
         return self.has_compiled or any(map(contains, self.attributes, repeat(COMPILED)))

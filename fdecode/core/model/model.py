@@ -10,13 +10,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree, global_hooks, uncompiled
 from fdecode.core.base.tracing import autocast_type, with_grad
-from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of, joint_fingerprint
+from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of, joint_fingerprint, rounded
 from fdecode.core.model.signature import Signature, signature_of
 from fdecode.core.model.special_tokens import SpecialTokens
-from fdecode.core.model.weights import Weights, weights_of
+from fdecode.core.model.weights import Weights, WeightsVersion, name_of, weights_of
 
 ModelInputs: TypeAlias = dict[str, PyTree]
 """A model's keyword arguments: tensors, trees of tensors and plain values."""
@@ -100,8 +101,25 @@ class SnapshotMethod(Protocol):
     def bits(self) -> int | None:
         """Of its weights, if they are quantized."""
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What its weights are cast to, if they are."""
+
     def shortfall(self) -> str | None:
-        """Why the snapshot lacks our kernels or the fast step, if it does."""
+        """Why it lacks our kernels, the fast step or CUDA graphs, if it does."""
+
+
+@runtime_checkable
+class Follower(Protocol):
+    """What makes a live model fast."""
+
+    source: "Model"  # the module, as it was wrapped
+
+    def current(self, version: WeightsVersion, *, begins: bool, by_row: bool) -> "Model | None":
+        """The fast model for the weights as they are now, or None if the module itself is to run.
+
+        The call `begins` a state if that has no cache. It is `by_row` if it names each row's adapter.
+        """
 
 
 LogitsRule: TypeAlias = Callable[..., Float[Tensor, "n vocab"]]
@@ -130,15 +148,16 @@ class ModelParts:
     check_embeds: "Callable[[Model, ModelInputs], None] | None" = None  # raises unless embeddings can stand for ids
     capability: Callable[[bool], Capability] | None = None  # given whether the call is to leave a cache with a graph
     tokenwise_hooks: bool = False  # the user's promise to `wrap`
-    method: SnapshotMethod | None = None  # for a snapshot, how it was made
+    live: Follower | None = None
+    method: SnapshotMethod | None = None  # for a live model or a snapshot, how it was made
     fingerprint: Fingerprint | None = None  # and that of the weights that it stands for
     runners: tuple[object, ...] = ()  # and each `Runner` that it has beside its own code
     attentions: tuple[object, ...] = ()  # and each `AttentionKind` beside torch's
     combination: Combination | None = None  # for a combined model, which has no module
 
     @property
-    def optimized(self) -> bool:
-        return self.method is not None
+    def is_snapshot(self) -> bool:
+        return self.method is not None and self.live is None
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -235,15 +254,19 @@ class Model:
             asked = [None]
         calls = "packed" if all(each and each.batching is Batching.PACKED for each in asked) else "not packed"
         is_fast = all(each.parts.method and not each.parts.method.shortfall() for each in leaves)
-        is_fast = is_fast and autocast_type(self.device) is None and not global_hooks()
+        is_fast = is_fast and not global_hooks() and bool(cuda_of(self.device) or autocast_type(self.device) is None)
         facts = (
             title_of(self),
             calls,
-            "fast step" if is_fast else "no fast step",
+            f"{'' if is_fast else 'no '}{fast_runner_on(self.device)}",
             *dict.fromkeys(map(precision_of, leaves)),
         )
         sizes = f"vocab_size={self.vocab_size}, max_positions={self.max_positions}, device={self.device}"
         return f"Model({', '.join(facts)}, {sizes})"
+
+
+def fast_runner_on(device: torch.device) -> str:
+    return "fast step" if cuda_of(device) is None else "CUDA graphs"
 
 
 def title_of(model: Model) -> str:
@@ -252,7 +275,8 @@ def title_of(model: Model) -> str:
     if model.parts.combination is not None:
         return f"{len(model.parts.combination.models)} combined"
     name = getattr(model.fn, "__name__", "fn") if module is None else type(uncompiled(module)).__name__
-    return f"{name}, {'wrapped' if method is None else 'quantized' if method.bits else 'optimized'}"
+    how = "wrapped" if method is None else "quantized" if method.bits else "live" if model.parts.live else "optimized"
+    return f"{name}, {how}"
 
 
 def precision_of(model: Model) -> str:
@@ -260,14 +284,14 @@ def precision_of(model: Model) -> str:
     if method is not None and method.bits:
         return f"{method.bits}-bit weights"
     parameters = () if module is None else module.parameters()
-    types = (str(each.dtype).removeprefix("torch.") for each in parameters if each.is_floating_point())
-    own = next(types, "unknown precision")
+    kind = (method and method.dtype) or next((each.dtype for each in parameters if each.is_floating_point()), None)
+    own = "unknown precision" if kind is None else name_of(kind)
     if (cast := autocast_type(model.device)) is not None:
-        return f"{own} under {str(cast).removeprefix('torch.')} autocast"
-    if method is not None and not method.shortfall():
+        return f"{own} under {name_of(cast)} autocast"
+    if method is not None and model.device.type == "cpu" and not method.shortfall():
         return own if own == "float32" else f"{own} weights in float32 arithmetic"
     is_prepared = module is not None and vars(module).keys() >= {"forward", "_original_forward"}
-    return f"{own} under accelerate's mixed precision" if is_prepared else own
+    return f"{own} under accelerate's mixed precision" if is_prepared and not (method and method.dtype) else own
 
 
 def amend(model: Model, **fields: object) -> Model:
@@ -287,7 +311,10 @@ def fingerprint(model: Model) -> Fingerprint | None:
     """That of the model's weights. A snapshot has that of the module that it was made from."""
     if model.parts.combination is not None:
         return joint_fingerprint([fingerprint(member) for member in model.parts.combination.models])
-    return model.parts.fingerprint if model.parts.optimized else fingerprint_of(model.parts.module)
+    if model.parts.is_snapshot:
+        return model.parts.fingerprint
+    own, dtype = fingerprint_of(model.parts.module), model.parts.method and model.parts.method.dtype
+    return own if dtype is None else rounded(own, name_of(dtype))
 
 
 def device_of(owner: object) -> torch.device:

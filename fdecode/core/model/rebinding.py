@@ -41,6 +41,13 @@ def is_trainers(forward: object, layer: nn.Module, depth: int = 0) -> bool:
     return is_wrapper and all(is_trainers(part, layer, depth + 1) for part in inner)
 
 
+def drop_trainers(copy: nn.Module) -> None:
+    """Take those wrappers off the layers of a copy."""
+    for layer in copy.modules():
+        if "forward" in vars(layer) and is_trainers(vars(layer)["forward"], layer):
+            del vars(layer)["forward"]
+
+
 def _is_function(value: object) -> bool:
     return callable(value) and not isinstance(value, nn.Module | type)
 

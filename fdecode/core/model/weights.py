@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import torch
 from torch import nn
@@ -24,12 +24,18 @@ from fdecode.core.model.updates import Updates, checksum_of
 from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher, place_of
 
 
+class AdapterVersion(NamedTuple):
+    tensors: str  # their identity
+    updates: Hashable
+    scales: int  # a hash
+
+
 class WeightsVersion(NamedTuple):
     """A model's weights at one moment."""
 
     identity: str  # which tensors, in which layers. Adapters come and go, so they are not part of it.
     updates: Hashable | None = ()  # of those tensors. None while compiling.
-    held: tuple[tuple[str, Hashable], ...] = ()  # for each adapter, its tensors, their updates and its scales
+    held: tuple[tuple[str, AdapterVersion], ...] = ()
     adapters: tuple[str, ...] = ()  # those that are on
     switches: int = 0  # a hash of where they act
     hooks: frozenset[steering.HookKey] = frozenset()
@@ -63,6 +69,18 @@ class WeightsVersion(NamedTuple):
             return f"`{changed[0][1].removesuffix('.keys()')}` has changed"
         is_updated = self.updates != other.updates or len({self.contents, other.contents} - {None}) > 1
         return "they have been updated" if is_updated else None
+
+    def rounded(self, kind: str) -> WeightsVersion:
+        """That of a copy whose weights are rounded in some way, which makes it another model."""
+        return self._replace(identity=f"{self.identity} at {kind}")
+
+    def has_same_code(self, other: WeightsVersion) -> bool:
+        """Whether the same operators run on the same tensors, whose values may have been updated."""
+        mine, theirs = (
+            (each.identity, each.switches, each.hooks, [(name, own.tensors, own.scales) for name, own in each.held])
+            for each in (self, other)
+        )
+        return mine == theirs and (self.settings is other.settings or self.settings.values == other.settings.values)
 
     def matches(self, other: WeightsVersion) -> bool:
         return self.difference(other) is None
@@ -145,6 +163,39 @@ class FixedWeights:
         return self.hooks.watching()
 
 
+@dataclass(frozen=True)
+class CastWeights:
+    """Live weights, as a model that computes in another type has them. `hooks` are on the twin that it calls."""
+
+    own: Weights
+    dtype: torch.dtype
+    hooks: steering.Hooks = field(default_factory=steering.Hooks)
+
+    @property
+    def size(self) -> int:
+        return self.own.size
+
+    def version(self) -> WeightsVersion:
+        return self.own.version().rounded(name_of(self.dtype))
+
+    def placement(self) -> Hashable:
+        return placed_in(self.dtype, self.own.placement())
+
+    def checksum(self) -> Hashable | None:
+        return self.own.checksum()
+
+    def watching(self) -> AbstractContextManager[object]:
+        return _both(self.own.watching(), self.hooks.watching())
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def placed_in(dtype: torch.dtype, placement: Hashable) -> Hashable:
+    return tuple((dtype, device) for _, device in cast(tuple[tuple[object, object], ...], placement))
+
+
 class FunctionWeights:
     """Those of a bare function, as far as its closure and the globals that it names show them."""
 
@@ -202,10 +253,10 @@ class _Survey:
         random, mixing = self.settings.random_layer(), self.mixing.get((switches, settings))
         return WeightsVersion(self.identity, updates, held, on, switches, *hooks, settings, random, mixing)
 
-    def _reading_of(self, adapter: str) -> Hashable:
+    def _reading_of(self, adapter: str) -> AdapterVersion:
         identity, updates = self.adapters[adapter]
         scales = tuple(layer.scale(adapter) for layer in self.adapted if adapter in layer.held)
-        return identity, updates.read(), hash(scales)
+        return AdapterVersion(identity, updates.read(), hash(scales))
 
 
 class LiveWeights:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.tracing import host_array
-from fdecode.core.ops.noise import draw_keys, first_uniforms, uniforms
+from fdecode.core.base.transfers import CPU, send
+from fdecode.core.kernels.trial import serves
+from fdecode.core.ops.noise import DRAW, derive, draw_keys, first_uniforms, seed_keys, uniforms
 from fdecode.core.state.state import State, check_state
 
 
@@ -36,9 +38,27 @@ def sample(logits: Float[Tensor, "batch vocab"], state: State) -> Int[Tensor, "b
     >>> fd.sample(torch.tensor([[-torch.inf, 0.0, -torch.inf]]), state).tolist()
     [1]
     """
+    return sample_at(logits, state, None)
+
+
+def sample_at(
+    logits: Float[Tensor, "batch vocab"], state: State, temperature: Float[Tensor, "#batch 1"] | None
+) -> Int[Tensor, "batch"]:
+    """`sample` of the logits over a temperature above 0. On a GPU all of that is one kernel.
+
+    >>> state = fd.init(counter, [[0]], max_new_tokens=1, seed=0)
+    >>> fd.extend.sample_at(torch.tensor([[0.0, 0.1, 0.0]]), state, torch.tensor([[0.001]])).tolist()
+    [1]
+    """
     _check_rows(logits, state)
     logits = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
-    return greedy(add_gumbel_noise(logits, state))
+    if temperature is not None:
+        temperature = send(temperature.to(logits.dtype), logits.device).expand(len(logits), 1)
+    if serves(_check_draw, logits) and logits.device == state.device:
+        from fdecode.core.kernels.triton.sampling import draw
+
+        return draw(logits, temperature, state.key, state.new_length, DRAW)
+    return greedy(add_gumbel_noise(logits if temperature is None else logits / temperature, state))
 
 
 def add_gumbel_noise(logits: Float[Tensor, "batch vocab"], state: State) -> Float[Tensor, "batch vocab"]:
@@ -73,6 +93,19 @@ def _gumbel(uniform: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]
     for step in (np.log, np.negative, np.log, np.negative):
         step(uniform, out=uniform)
     return uniform
+
+
+def _check_draw(device: torch.device) -> None:
+    from fdecode.core.kernels.triton.sampling import draw
+
+    logits, counters = torch.randn(4, 9008, generator=torch.Generator().manual_seed(0)), torch.arange(4)
+    keys, logits[0], logits[1, 9000] = seed_keys(0, 4, CPU), -torch.inf, torch.nan
+    noise = -first_uniforms(derive(keys, counters, DRAW), logits.shape[1]).log().neg().log()
+    for heat in (None, torch.full((4, 1), 0.25)):
+        given = (None if each is None else each.to(device) for each in (logits, heat, keys, counters))
+        torch.testing.assert_close(
+            draw(*given, DRAW).cpu(), greedy((logits if heat is None else logits / heat) + noise)
+        )
 
 
 def _describe(logits: object) -> str:

@@ -2,6 +2,7 @@
 
 Words are 32 bits held in int64, and multipliers are below 2**31, so nothing overflows on any backend. The
 arithmetic is the same on tensors and on NumPy's arrays, which are the faster for a few numbers on the host.
+`kernels/triton/sampling.py` repeats it for a draw.
 """
 
 from typing import Any
@@ -22,7 +23,7 @@ Array = Tensor | np.ndarray
 _WORD = 0xFFFFFFFF
 _CACHED = 2**15  # so many words stay in the processor's cache from one operation to the next
 # Keys made for different purposes never coincide.
-_SEED, _COPY, _TURN, _DRAW, _LATER = 0x243F6A88, 0x13198A2E, 0x299F31D0, 0x452821E6, 0x38D01377
+_SEED, _COPY, _TURN, DRAW, _LATER = 0x243F6A88, 0x13198A2E, 0x299F31D0, 0x452821E6, 0x38D01377
 
 
 def _scramble(word: Integer[Array, "*shape"]) -> Integer[Array, "*shape"]:
@@ -32,7 +33,7 @@ def _scramble(word: Integer[Array, "*shape"]) -> Integer[Array, "*shape"]:
     return word ^ (word >> 15)
 
 
-def _derive(key: Int[Tensor, "batch 2"], counter: Int[Tensor, "batch"] | int, purpose: int) -> Int[Tensor, "batch 2"]:
+def derive(key: Int[Tensor, "batch 2"], counter: Int[Tensor, "batch"] | int, purpose: int) -> Int[Tensor, "batch 2"]:
     """A new key: three Feistel rounds, so distinct keys stay distinct."""
     words, count = host_array(key), host_array(counter) if isinstance(counter, Tensor) else counter
     if words is not None and count is not None:
@@ -54,7 +55,7 @@ def seed_keys(seed: TensorLike | None, batch: int, device: torch.device) -> Int[
     if seeds.ndim > 1 or (seeds.ndim == 1 and seeds.shape[0] != batch):
         raise DecodeError(f"`seed` must be one integer, or one for each of {batch} rows; got {list(seeds.shape)}.")
     words = torch.stack([seeds & _WORD, (seeds >> 32) & _WORD], dim=-1).expand(batch, 2)
-    return _derive(words, 0 if seeds.ndim else torch.arange(batch, device=device), _SEED)
+    return derive(words, 0 if seeds.ndim else torch.arange(batch, device=device), _SEED)
 
 
 def _signed(seed: object) -> object:
@@ -70,21 +71,21 @@ def selected_keys(key: Int[Tensor, "batch 2"], rows: Int[Tensor, "rows"]) -> Int
     first = torch.searchsorted(ordered, rows)
     repeated = torch.searchsorted(ordered, rows, right=True) - first > 1
     key = key.index_select(0, rows)
-    return _derive(key, order.argsort() - first, _COPY).where(repeated[:, None], key)
+    return derive(key, order.argsort() - first, _COPY).where(repeated[:, None], key)
 
 
 def next_turn_keys(key: Int[Tensor, "batch 2"]) -> Int[Tensor, "batch 2"]:
-    return _derive(key, 0, _TURN)
+    return derive(key, 0, _TURN)
 
 
 def later_keys(key: Int[Tensor, "batch 2"], start: Int[Tensor, "batch"]) -> Int[Tensor, "batch 2"]:
     """The keys of rows that count their new tokens from `start` on."""
-    return _derive(key, start, _LATER).where(start[:, None] > 0, key)
+    return derive(key, start, _LATER).where(start[:, None] > 0, key)
 
 
 def draw_keys(state: State, stream: int = 0) -> Int[Tensor, "batch 2"]:
     """The key of each row's next draw."""
-    return _derive(state.key, state.new_length, (_DRAW + stream * 0x3C6EF372 + stream) & _WORD)
+    return derive(state.key, state.new_length, (DRAW + stream * 0x3C6EF372 + stream) & _WORD)
 
 
 def uniforms(keys: Integer[Array, "*#shape 2"], ids: Integer[Array, "*#shape"]) -> Any:

@@ -1,6 +1,7 @@
 """A state's ids and counts on the host, where calls are planned. Its floats stay on the device."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar, TypeVarTuple
 
 import torch
@@ -11,7 +12,7 @@ from fdecode.core.base.convert import TensorLike, as_tensor
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import TensorMap, evolve, map_tensors
 from fdecode.core.base.tracing import is_traced, require_values
-from fdecode.core.base.transfers import CPU, fetch_all, mirrored, send
+from fdecode.core.base.transfers import CPU, fetch, fetch_all, fetching, is_known, mirrored, send
 from fdecode.core.state.per_token import EMBEDDED, INSERTED
 from fdecode.core.state.state import State
 
@@ -77,6 +78,19 @@ def host_copies(states: Sequence[State], also: Shaped[Tensor, "..."] | None = No
     return _fetched(states, (), () if also is None else [also])[0]
 
 
+def known_copy(state: State) -> State | None:
+    """`host_copy` without what `append` changes, or None if even that needs a wait."""
+    empty, cache = torch.zeros(0, dtype=torch.int64, device=CPU), state.cache and evolve(state.cache, pending=None)
+    older = evolve(state, new_ids=empty[None], new_length=empty, finish_reason=empty, cache=cache)
+    older = evolve(older, record=evolve(state.record, per_token={}))
+    return _moved(older, fetch) if all(map(is_known, _integers_of([older]))) else None
+
+
+def reading(state: State) -> AbstractContextManager[None]:
+    """A block after which `host_copy` needs no wait. The wait at its end is not for the work that it queues."""
+    return fetching(_integers_of([state]))
+
+
 def device_copy(state: State, device: torch.device) -> State:
     """The inverse of `host_copy`. It needs no wait, and neither does reading the result."""
     return state if state.device == device else _moved(state, lambda tensor: mirrored(tensor, device))
@@ -85,11 +99,15 @@ def device_copy(state: State, device: torch.device) -> State:
 def _fetched(
     states: Sequence[State], once: Sequence[Shaped[Tensor, "..."]], others: Sequence[Shaped[Tensor, "..."]] = ()
 ) -> tuple[list[State], list[Shaped[Tensor, "..."]]]:
+    copies = iter(fetch_all([*_integers_of(states), *others], once))
+    return [_moved(state, lambda _: next(copies)) for state in states], list(copies)[len(others) :]
+
+
+def _integers_of(states: Sequence[State]) -> list[Shaped[Tensor, "..."]]:
     tensors: list[Shaped[Tensor, "..."]] = []
     for state in states:
         _moved(state, lambda tensor: tensors.append(tensor) or tensor)
-    copies = iter(fetch_all([*tensors, *others], once))
-    return [_moved(state, lambda _: next(copies)) for state in states], list(copies)[len(others) :]
+    return tensors
 
 
 def _moved(state: State, move: TensorMap) -> State:

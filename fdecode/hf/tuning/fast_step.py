@@ -14,11 +14,12 @@ from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.pool import Pool
 from fdecode.core.forward.packed.attention import PackedCache
+from fdecode.core.forward.packed.batch import trial_batch
 from fdecode.core.model.model import Batching, Capability, Model, ModelInputs, amend
 from fdecode.core.model.signature import is_placeholder
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.capability import is_close, trial_batch
+from fdecode.hf.capability import is_close
 from fdecode.hf.tuning.crossed import CrossedCall
 from fdecode.hf.tuning.record import Encoded, record_step
 from fdecode.tuning.native.kernels import Kernels
@@ -68,7 +69,7 @@ def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int)
     """Run two rows in one call, both ways."""
     step = Step(*record_step(call))
     ids = _some_ids(sum(_LENGTHS), vocab_size, call)
-    ours, own = (trial_batch(Pool(), _LENGTHS, ids, call.signature.position_offset) for _ in range(2))
+    ours, own = (trial_batch(Pool(), _LENGTHS, ids[0].tolist(), call.signature.position_offset) for _ in range(2))
     our_kv, own_kv = (KeyValues(each.store, np.array([each.slots])) for each in (ours, own))
     output = Program(step.recording, parts, kernels).run(ours)
     expected = call(ids, torch.tensor([own.positions]), None, PackedCache(own))[0]

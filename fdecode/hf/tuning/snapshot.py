@@ -8,10 +8,10 @@ from torch import nn
 
 from fdecode.core.base.torch_internals import uncompiled
 from fdecode.core.model.model import Model, ModelParts, amend
+from fdecode.core.model.rebinding import drop_trainers
 from fdecode.hf.capability import FixedCapability, LiveCapability
 from fdecode.hf.tuning.fast_step import Step, find_step, with_step
 from fdecode.hf.tuning.rules import tuned_copy
-from fdecode.hf.twin import Survey
 from fdecode.hf.wrap import wrap_pretrained
 from fdecode.hf.wrappers import inner_model
 from fdecode.tuning.layers.blocked import BlockedLinear
@@ -34,9 +34,8 @@ def snapshot_pretrained(
 ) -> tuple[Model, Findings]:
     assert original.module is not None
     copy = tuned_copy(cast(nn.Module, uncompiled(original.module)), layout, consume)
-    for addition in Survey(copy).additions() if kernels is not None else ():
-        if addition.is_trainers():  # our kernels choose their own precision
-            del vars(addition.layer)["forward"]
+    if kernels is not None:  # which choose their own precision
+        drop_trainers(copy)
     parts, inner = parts_of(copy), inner_model(copy)
     assert inner is not None
     shape = outline(parts), original.tokenwise_hooks

@@ -16,7 +16,7 @@ from fdecode.core.cache.pool import Buffers, Pool
 from fdecode.core.cache.slots import Numbers, Rows
 from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.planner import Plan
-from fdecode.core.forward.packed.runner import Output
+from fdecode.core.forward.packed.runner import Output, rescaling_refusal
 from fdecode.core.model.model import Head
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.native import kernels as native
@@ -93,10 +93,7 @@ class Program:
             return "The state records hidden states, which the fast step does not keep. Leave them out of `record`."
         if plan.inputs:
             return f"The call has `{min(plan.inputs)}`, and the fast step takes only ids at their own positions."
-        rescaling = plan.model.parts.rescaling
-        if rescaling is not None and max(max(job.lengths) for job in plan.jobs) > rescaling.after:
-            return f"A row is longer than {rescaling.after} tokens, past which the model's RoPE is rescaled."
-        return autocast_refusal()
+        return rescaling_refusal(plan) or autocast_refusal()
 
     def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
         if len(batch.kept) < len(batch.ids):

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias, cast, runtime_checkable
 
+from fdecode.core.base.cuda import cuda_of
 from fdecode.core.cache.slots import Buffer, Rows, Writes
 from fdecode.core.forward.packed.batch import Batch, Scoring, Segment, Tokens
 from fdecode.core.forward.packed.torch_attention import TorchAttention
-from fdecode.core.forward.packed.varlen import VarlenAttention
+from fdecode.core.forward.packed.triton_attention import TritonAttention
 from fdecode.core.model.model import Model
 
 
@@ -30,7 +31,7 @@ AttentionKind: TypeAlias = Callable[[Sequence[Segment]], Attention]
 
 def attentions_of(model: Model) -> list[AttentionKind]:
     """The fastest first. The last refuses nothing."""
-    on_device = [] if model.device.type == "cpu" else [VarlenAttention]
+    on_device = [] if cuda_of(model.device) is None else [TritonAttention]
     return [*cast(tuple[AttentionKind, ...], model.parts.attentions), *on_device, TorchAttention]
 
 
@@ -44,10 +45,11 @@ class PackedCache:
         self.refusals: dict[str, str] = {}  # by the name of the attention
 
     def attend(self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring) -> Tokens:
-        self.store.write(2 * layer, self.writes, keys[0])
-        self.store.write(2 * layer + 1, self.writes, values[0])
-        buffers = self.store.buffers
-        arguments = queries, buffers[2 * layer], buffers[2 * layer + 1], scoring
+        stored = (
+            self.store.write(2 * layer, self.writes, keys[0]),
+            self.store.write(2 * layer + 1, self.writes, values[0]),
+        )
+        arguments = queries, *stored, scoring
         for attention in self.attentions:
             if (refusal := attention.refusal(*arguments)) is None:
                 self.served[layer] = attention

@@ -1,6 +1,7 @@
 """The tokens of one packed call, as the planner hands them to a runner, and a layer to its attention."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
@@ -40,6 +41,15 @@ class Batch(NamedTuple):
     store: Store
     inputs: Mapping[str, Shaped[Tensor, "_tokens ..."]] = MappingProxyType({})  # beside or in place of the above
     records: bool = False  # whether hidden states are wanted
+
+
+def trial_batch(store: Store, lengths: Sequence[int], ids: list[int], first_position: int) -> Batch:
+    """Whole rows of these lengths, in a store that nothing else uses."""
+    with store.lease() as lease:
+        slots, offsets = lease.claim(sum(lengths), lambda: 0), accumulate(lengths, initial=0)
+    segments = [Segment(slots[at : at + length], length, at) for at, length in zip(offsets, lengths, strict=False)]
+    positions = [first_position + position for length in lengths for position in range(length)]
+    return Batch(ids, positions, slots.tolist(), segments, [*range(len(slots))], store)
 
 
 class Scoring(NamedTuple):

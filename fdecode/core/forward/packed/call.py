@@ -14,7 +14,7 @@ from fdecode.core.base.tracing import autocast_type, host_array
 from fdecode.core.base.transfers import mirrored, send
 from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
-from fdecode.core.cache.pool import Pool, pool_for
+from fdecode.core.cache.pool import Lease, Pool, pool_for
 from fdecode.core.cache.slots import Index
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.packed.jobs import Job
@@ -40,18 +40,25 @@ def run_packed(
 ) -> tuple[list[Result], int]:
     """Each state's result, and how many tokens ran. A state that the `limit` cut short has no logits."""
     store, states = _in_one_store(model, states, version)
-    logits, hidden, row_of, ran = [], [], {}, []
     with store.lease() as lease:
         plan = Plan(model, states, wanted, limit=limit)
-        runners = [runner for runner in runners_of(model, capability) if runner.refusal(plan) is None]
-        for places, batch in plan.batches(lease, chunk):
-            note_call(len(places))
-            output = _first(runners, lambda runner, batch=batch: runner.run(batch))
-            for token in batch.kept:
-                row_of[places[token]] = len(row_of)
-            logits.append(output.logits)
-            hidden.append(output.hidden_states)
-            ran += places
+        return run_plan(plan, capability, lease, version, chunk), plan.size
+
+
+def run_plan(
+    plan: Plan, capability: Capability, lease: Lease | Tape, version: WeightsVersion, chunk: Chunk
+) -> list[Result]:
+    """The `lease` must have been held since before the plan was made."""
+    model, wanted, logits, hidden, row_of, ran = plan.model, plan.wanted, [], [], {}, []
+    runners = [runner for runner in runners_of(model, capability) if runner.refusal(plan) is None]
+    for places, batch in plan.batches(lease, chunk):
+        note_call(len(places))
+        output = _first(runners, lambda runner, batch=batch: runner.run(batch))
+        for token in batch.kept:
+            row_of[places[token]] = len(row_of)
+        logits.append(output.logits)
+        hidden.append(output.hidden_states)
+        ran += places
     scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
     results = []
     for index, job in enumerate(plan.jobs):
@@ -61,7 +68,7 @@ def run_packed(
         rows = [row_of.get(place, 0) for row in job.rows for place in row.places_of(row.wanted)]
         own = _take(scores, rows) if index < plan.complete else None
         results.append(Result(own if own is None or wanted is None else own.unflatten(0, wanted.shape), state))
-    return results, plan.size
+    return results
 
 
 def run_to_head(

@@ -43,11 +43,14 @@ class Plan:
         *,
         ends: list[int] | None = None,
         limit: int = UNLIMITED,
+        known: Sequence[State] | None = None,  # the states' copies on the host
     ) -> None:
-        self.model = model
-        self.jobs = [Job(*pair, wanted, ends) for pair in zip(states, host_copies(states, wanted), strict=True)]
+        self.model, self.wanted = model, wanted
+        self.jobs = [
+            Job(*pair, wanted, ends) for pair in zip(states, known or host_copies(states, wanted), strict=True)
+        ]
         self.records = any(job.records for job in self.jobs)
-        self.only_ids = not any(map(_has_more_than_ids, states))
+        self.only_ids = not any(map(has_more_than_ids, states))
         totals = self._place(UNLIMITED)
         self.complete = sum(total <= limit for total in totals)
         if self.complete < len(self.jobs):  # the others still take what they share with those that run
@@ -132,7 +135,7 @@ class Plan:
         return [0 if place in stored else slot for place, slot in enumerate(slots)] if stored else slots
 
 
-def _has_more_than_ids(state: State) -> bool:
+def has_more_than_ids(state: State) -> bool:
     prompt = state.prompt
     return bool(prompt.types) or not (prompt.positions is prompt.embeds is state.record.embeds is None)
 

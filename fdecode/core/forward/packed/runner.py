@@ -45,6 +45,14 @@ def runners_of(model: Model, capability: Capability) -> list[Runner]:
     return [*cast(tuple[Runner, ...], model.parts.runners), ModuleRunner(model, capability)]
 
 
+def rescaling_refusal(plan: Plan) -> str | None:
+    """For a runner that has recorded the model's RoPE as it is for short rows."""
+    rescaling = plan.model.parts.rescaling
+    if rescaling is None or max(max(job.lengths) for job in plan.jobs) <= rescaling.after:
+        return None
+    return f"A row is longer than {rescaling.after} tokens, past which the model's RoPE is rescaled."
+
+
 class ModuleRunner:
     """Calls the model's `fn` on one row of all the tokens, with a `PackedCache` as its cache."""
 
@@ -63,17 +71,20 @@ class ModuleRunner:
             flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(np.array(kept), self.model.device)
             kept = [*range(len(kept))]
         with quick_operators(self.model, self.capability):
-            logits, _, recorded = self._call(batch, **flags)
+            logits, _, recorded = self.call(batch, self._cache(batch), **flags)
         return Output(as_logits(self.model, Index(kept).select(logits[0])), recorded.get("hidden_states", ()))
 
     def run_to_head(self, batch: Batch) -> Head:
-        return as_head(self._call(batch, defer_head=True)[0])
+        return as_head(self.call(batch, self._cache(batch), defer_head=True)[0])
 
-    def _call(self, batch: Batch, **flags: object) -> tuple[PyTree, ...]:
+    def _cache(self, batch: Batch) -> PackedCache:
+        return PackedCache(batch, attentions_of(self.model))
+
+    def call(self, batch: Batch, cache: PackedCache, **flags: object) -> tuple[PyTree, ...]:
         model = self.model
         inputs = {"position_ids": send(np.array(batch.positions), model.device), **batch.inputs}
-        if "inputs_embeds" not in inputs:
+        if "inputs_embeds" not in inputs and "input_ids" not in inputs:
             inputs["input_ids"] = send(np.array(batch.ids), model.device)
         inputs = {name: each[None] for name, each in inputs.items()} | flags
         with model.weights.watching():
-            return model.fn(*sequence_arguments(inputs), None, PackedCache(batch, attentions_of(model)), **inputs)
+            return model.fn(*sequence_arguments(inputs), None, cache, **inputs)

@@ -31,11 +31,11 @@ class PooledExtension:
 
     def add(self, index: int, new: Rows, window: int | None) -> Rows:
         """Append one layer's keys or values, and return the positions that its attention reads."""
-        self.store.write(index, self.writes, new.transpose(0, 1).flatten(1, 2))
+        buffer = self.store.write(index, self.writes, new.transpose(0, 1).flatten(1, 2))
         self.added.add(index)
         if window not in self.blocks:
             self.blocks[window] = self._blocks(window)
-        parts = [block.read(self.store.buffers[index]) for block in self.blocks[window]]
+        parts = [block.read(buffer) for block in self.blocks[window]]
         if parts[0].dtype is not new.dtype:  # as under autocast
             parts = [part.to(new.dtype) for part in parts]
         return parts[0] if len(parts) == 1 else SplitRows(*parts)
@@ -51,7 +51,9 @@ class PooledExtension:
     def held(self, index: int) -> Rows | None:
         """All that a layer has at this point of the call."""
         table = (self.result if index in self.added else self.past).table
-        return Block(table).read(self.store.buffers[index]) if table.size and index in self.store.buffers else None
+        with self.store.lock:
+            buffer = self.store.current().get(index) if table.size else None
+        return None if buffer is None else Block(table).read(buffer)
 
     def finish(self) -> KeyValues:
         return self.result

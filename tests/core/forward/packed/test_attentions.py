@@ -6,23 +6,22 @@ from itertools import accumulate
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import varlen
 
-from bench.gpu.flash import flash_attention
 from fdecode.core.forward.packed import torch_attention
 from fdecode.core.forward.packed.attention import Attention
 from fdecode.core.forward.packed.batch import Scoring, Segment
 from fdecode.core.forward.packed.torch_attention import TorchAttention
-from fdecode.core.forward.packed.varlen import VarlenAttention
+from fdecode.core.forward.packed.triton_attention import TritonAttention
 from fdecode.tuning.native.attention import NativeAttention
 from fdecode.tuning.native.build import load_kernels
+from tests.support.kernels import interpreted
 
 # How to make each, its usual precision, and the cases that it refuses.
 KINDS = {
     "torch": (lambda: TorchAttention, torch.float32, set()),
     "torch, in place": (lambda: TorchAttention, torch.float32, set()),
     "C++": (lambda: partial(NativeAttention, load_kernels()), torch.float32, {"float64", "gradients"}),
-    "varlen": (lambda: VarlenAttention, torch.float16, {"float64", "gradients", "a soft cap", "odd sizes"}),
+    "Triton": (lambda: interpreted(TritonAttention), torch.float32, {"float64", "gradients"}),
 }
 SLOTS = 900
 _TRUNK, _BRANCH = [*range(1, 151)], [*range(151, 231)]
@@ -48,11 +47,6 @@ LAYERS = {
 
 @pytest.fixture(params=KINDS)
 def kind(request, monkeypatch):
-    def on_a_cpu(*tensors, return_aux, scale, window_size, enable_gqa=False):
-        window = {"window_size_left": window_size[0], "window_size_right": window_size[1]}
-        return flash_attention(*tensors, 0.0, False, False, scale=scale, **window)[:2]
-
-    monkeypatch.setattr(varlen, "varlen_attn", on_a_cpu)
     if request.param == "torch, in place":  # which is otherwise for larger reads than these
         monkeypatch.setattr(torch_attention, "_LEAST_IN_PLACE", 0)
     make, dtype, refused = KINDS[request.param]

@@ -1,0 +1,32 @@
+"""Triton's interpreter, which runs kernels on the CPU if `TRITON_INTERPRET=1` is set before Triton is imported.
+
+It keeps bfloat16 as integers, which it cannot multiply, and it casts to that type by cutting bits off. This mends both.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+@functools.cache
+def mend() -> None:
+    builder = interpreter.InterpreterBuilder
+    cast, dot, constant = builder.cast_impl, builder.create_dot, builder.get_fp32
+
+    def widened(value: interpreter.TensorHandle) -> interpreter.TensorHandle:
+        is_short = value.dtype.scalar == tl.bfloat16
+        data = (value.data.astype(np.uint32) << 16).view(np.float32) if is_short else value.data.astype(np.float32)
+        return interpreter.TensorHandle(data, tl.float32)
+
+    def rounding_cast(self: object, value: interpreter.TensorHandle, kind: tl.dtype) -> interpreter.TensorHandle:
+        if kind.scalar != tl.bfloat16:
+            return cast(self, widened(value) if value.dtype.scalar == tl.bfloat16 else value, kind)
+        rounded = torch.from_numpy(widened(value).data).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    builder.cast_impl = rounding_cast
+    builder.create_dot = lambda self, left, right, *rest: dot(self, widened(left), widened(right), *rest)
+    builder.get_bf16 = lambda self, value: rounding_cast(self, constant(self, value), tl.bfloat16)

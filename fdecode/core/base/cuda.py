@@ -1,0 +1,33 @@
+"""The little that fdecode asks of CUDA itself, through the device's own module, so that a test can stand in for it."""
+
+from collections.abc import Iterable
+from types import ModuleType
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor
+
+
+def cuda_of(device: torch.device) -> ModuleType | None:
+    """`torch.cuda`, if the device has graphs and runs Triton."""
+    module = getattr(torch, device.type, None)
+    return module if hasattr(module, "CUDAGraph") else None
+
+
+class Streams:
+    """Orders the work on memory that several streams share without knowing of each other. Its owner holds a lock."""
+
+    def __init__(self) -> None:
+        self.seen: dict[torch.device, set[torch.Stream]] = {}
+
+    def join(self, device: torch.device, tensors: Iterable[Shaped[Tensor, "..."]]) -> None:
+        """Have the current stream wait for the others, and keep the tensors' memory until it is done with them."""
+        if (cuda := cuda_of(device)) is None:
+            return
+        stream, seen = cuda.current_stream(device), self.seen.setdefault(device, set())
+        seen.add(stream)
+        if len(seen) > 1:
+            for other in seen - {stream}:
+                stream.wait_stream(other)
+            for tensor in (each for each in tensors if each.device == device):
+                tensor.record_stream(stream)

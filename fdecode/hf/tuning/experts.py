@@ -1,0 +1,45 @@
+"""Run transformers' grouped experts on our grouped matmul, which a CUDA graph can hold on any GPU and in any type."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fdecode.core.base.torch_internals import PyTree, grouped_matmul
+from fdecode.core.kernels.trial import fault_of
+from fdecode.tuning.graphs.host_reads import NotCapturable
+
+
+class OurGroupedMatmul(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., PyTree], types: object, args: PyTree = (), kwargs: PyTree = None
+    ) -> PyTree:
+        is_grouped = func is grouped_matmul or func is torch.ops.transformers.grouped_mm_fallback
+        return _grouped(*args, **kwargs) if is_grouped else func(*args, **kwargs or {})
+
+
+def _grouped(
+    inputs: Float[Tensor, "rows inputs"],
+    weights: Float[Tensor, "experts inputs outputs"],
+    offs: Int[Tensor, "experts"],
+    **unused: None,
+) -> Float[Tensor, "rows outputs"]:
+    # The code has run uncompiled before.
+    if not torch.compiler.is_compiling() and (fault := fault_of(_check, weights.device, weights.dtype)) is not None:
+        raise NotCapturable(f"its experts need our grouped matmul, but {fault}")
+    return torch.ops.fdecode.grouped_matmul(inputs, weights, offs)
+
+
+def _check(device: torch.device, dtype: torch.dtype) -> None:
+    from fdecode.core.kernels.triton.experts import grouped_matmul
+
+    generator, counts = torch.Generator().manual_seed(0), [17, 0, 2]
+    inputs, weights = (torch.randn(shape, generator=generator).to(dtype) for shape in ((19, 80), (3, 80, 80)))
+    expected = torch.cat(
+        [rows.float() @ own.float().T for rows, own in zip(inputs.split(counts), weights, strict=True)]
+    )
+    ends = torch.tensor(counts).cumsum(0, dtype=torch.int32)
+    found = grouped_matmul(inputs.to(device), weights.to(device).mT, ends.to(device))
+    torch.testing.assert_close(found.cpu().float(), expected, atol=1e-3, rtol=max(1e-4, 2 * torch.finfo(dtype).eps))

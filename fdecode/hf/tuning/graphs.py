@@ -1,0 +1,108 @@
+"""Give a transformers model on a GPU its CUDA graphs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.cache.slots import Rows
+from fdecode.core.forward.capability import capability_of
+from fdecode.core.forward.model_inputs import sequence_arguments
+from fdecode.core.forward.packed.batch import Tokens
+from fdecode.core.forward.packed.triton_attention import operands
+from fdecode.core.kernels.spans import SPAN
+from fdecode.core.model.code import names_in_forward
+from fdecode.core.model.model import Batching, Model
+from fdecode.core.model.params import can_run_apart, with_params
+from fdecode.hf.calls import DecoderCall
+from fdecode.hf.packed import causal_mask, reads_attention_setting, scoring_of
+from fdecode.hf.rope import rescaling_layers, unscaled
+from fdecode.hf.tuning.experts import OurGroupedMatmul
+from fdecode.hf.twin import shallow
+from fdecode.tuning.graphs.graph import Inputs, Tables
+from fdecode.tuning.graphs.runner import GraphRunner
+from fdecode.tuning.step.constants import parts_of
+
+_NAME = "fdecode_graph"
+_SETTINGS = {"_attn_implementation_internal": _NAME, "_experts_implementation_internal": "grouped_mm"}
+_MOST_PROGRAMS = 256  # that `torch.compile` keeps for the layers of all models. Its own limit is 8
+
+
+def graphs_for(model: Model, *, fuses: bool) -> GraphRunner | str:
+    """The model's graphs, or why it has none."""
+    call, capability = model.fn, capability_of(model)
+    assert isinstance(call, DecoderCall)
+    if hook := next((each for each in call.surveyor.renewed().additions() if not each.is_trainers()), None):
+        return f"it has {hook}, and hooks and replaced `forward`s need Python to run"
+    if capability.batching is not Batching.PACKED:
+        return f"its calls are not packed. {str(capability.reason).rstrip('.')}"
+    if not can_run_apart(call.module):
+        return "its weights are split over several processes"
+    return GraphRunner(model, GraphForward(call), fuses=fuses)
+
+
+class GraphForward:
+    """Runs a new twin each time, so that a graph never reads a tensor that an earlier run has left on a layer."""
+
+    def __init__(self, call: DecoderCall) -> None:
+        self.call = dataclasses.replace(call, rescaling=())
+        self.held = parts_of(call.module)  # so that a buffer that is replaced by an equal one stays where it is
+
+    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool) -> Float[Tensor, "tokens vocab"]:
+        twin, has_experts = self._twin(tables, fused)
+        given: dict[str, PyTree] = {name: each[None] for name, each in inputs.items()}
+        ids, given["position_ids"] = sequence_arguments(given)
+        given |= {"input_ids": None if "inputs_embeds" in given else ids}
+        given["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # or transformers would look for packed rows
+        limit = torch.compiler.config.patch(recompile_limit=_MOST_PROGRAMS) if fused else nullcontext()
+        with limit, OurGroupedMatmul() if has_experts else nullcontext():
+            return self.call.run(twin, given, None, use_cache=False).logits[0]
+
+    def _twin(self, tables: Tables, fused: bool) -> tuple[nn.Module, bool]:
+        # Autocast keeps its casts of weights that require gradients, and a graph would read those after they are gone.
+        trained = {name: each for name, each in self.call.module.named_parameters() if each.requires_grad}
+        twin = with_params(
+            self.call.module, {name: nn.Parameter(each.detach(), False) for name, each in trained.items()}
+        )
+        layers = list(twin.eval().modules())
+        experts = [layer for layer in layers if "_experts_implementation" in names_in_forward(type(layer))]
+        for layer in (*experts, *filter(reads_attention_setting, layers)):
+            vars(layer)["config"] = shallow(layer.config, _SETTINGS)
+            if isinstance(index := vars(layer).get("layer_idx"), int) and index < len(tables.addresses):
+                vars(layer)[_NAME] = tables.addresses[index].detach(), tables.plan
+        for layer in rescaling_layers(twin):
+            unscaled(layer)
+        for stack in (each for each in layers if fused and isinstance(each, nn.ModuleList)):
+            for block in (each for each in stack if any(_NAME in vars(part) for part in each.modules())):
+                vars(block)["forward"] = partial(_compiled(), block)
+        return twin, bool(experts)
+
+
+def _own_forward(block: nn.Module, *arguments: PyTree, **named: PyTree) -> PyTree:
+    return type(block).forward(block, *arguments, **named)
+
+
+@functools.cache
+def _compiled() -> Callable[..., PyTree]:
+    """Blocks of one kind share a program, so compiling takes as long for 80 as for one."""
+    return torch.compile(_own_forward, dynamic=True, fullgraph=True, options={"emulate_precision_casts": True})
+
+
+def _attention(
+    layer: Any, query: Rows, key: Rows, value: Rows, attention_mask: object, **options: Any
+) -> tuple[Tokens, None]:
+    (addresses, plan), scoring = getattr(layer, _NAME), scoring_of(query, attention_mask, **options)
+    tensors = (each[0].transpose(0, 1) for each in (operands(query), key, value))
+    return torch.ops.fdecode.attend(*tensors, addresses, plan, len(plan) // SPAN, True, *scoring[:4])[None], None
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, causal_mask)

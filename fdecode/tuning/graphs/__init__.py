@@ -1,0 +1,1 @@
+"""CUDA graphs of a model's own code, for decode steps and other small calls."""

@@ -1,0 +1,125 @@
+"""One CUDA graph, and the fixed buffers that it reads and writes."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int32, Int64, Shaped
+from torch import Tensor
+
+from fdecode.core.base.cuda import Streams, cuda_of
+from fdecode.core.base.locks import fork_safe_lock
+from fdecode.core.base.transfers import send
+from fdecode.core.forward.packed.batch import Batch
+from fdecode.core.kernels.spans import SPAN, SpanPlan
+
+Inputs: TypeAlias = Mapping[str, Shaped[Tensor, "_tokens ..."]]
+
+MOST_TOKENS = 512  # with more, a GPU takes longer over its kernels than Python does to launch them
+_LEAST_SPANS = 16  # that a graph has room for, for each token
+
+_capturing = fork_safe_lock()  # a capture begins by waiting for the whole device, which would break another
+
+
+class Tables(NamedTuple):
+    """What attention reads in a graph."""
+
+    addresses: Int64[Tensor, "_layers 4"]
+    plan: Int32[Tensor, "_"]
+
+
+@runtime_checkable
+class Forward(Protocol):
+    """The model's code, on our attention kernel. It must read no value on the host."""
+
+    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool) -> Float[Tensor, "_tokens _vocab"]: ...
+
+
+def padded_size(tokens: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    power = 1 << (tokens - 1).bit_length()
+    return power * 3 // 4 if tokens <= power * 3 // 4 else power
+
+
+def room_for(plan: SpanPlan, size: int) -> int:
+    """The spans of a graph that can follow the plan: each has a partial result, and 256 of the plan's numbers."""
+    needed = max(plan.partials, -(-len(plan.numbers) // SPAN), size * _LEAST_SPANS)
+    return 1 << (needed - 1).bit_length()
+
+
+class Workspace:
+    """What a model's graphs share, since only one runs at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        cuda = cuda_of(device)
+        assert cuda is not None
+        self.device, self.cuda, self.streams = device, cuda, Streams()
+        self.stream, self.pool = cuda.Stream(device), cuda.graph_pool_handle()
+        self.logits: dict[torch.dtype, Float[Tensor, "tokens vocab"]] = {}
+
+    def output_like(self, logits: Float[Tensor, "tokens vocab"]) -> Float[Tensor, "tokens vocab"]:
+        if logits.dtype not in self.logits:
+            self.logits[logits.dtype] = logits.new_empty(MOST_TOKENS, logits.shape[1])
+        return self.logits[logits.dtype][: len(logits)]
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """On the stream that captures, where libraries must have set themselves up beforehand."""
+        caller = self.cuda.current_stream(self.device)
+        self.stream.wait_stream(caller)
+        try:
+            with self.cuda.stream(self.stream):
+                yield
+        finally:
+            caller.wait_stream(self.stream)
+
+    @contextmanager
+    def capture(self, graph: object) -> Iterator[None]:
+        """Other threads may go on using the GPU meanwhile."""
+        with _capturing, self.cuda.device(self.device):
+            collects = gc.isenabled()
+            gc.disable()  # freeing some other graph would break the capture
+            try:
+                with self.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                    yield
+            finally:
+                if collects:
+                    gc.enable()
+
+
+class Graph:
+    """It runs `size` tokens. All that it reads of a batch lies in one buffer, so that a step sends one array."""
+
+    def __init__(self, workspace: Workspace, size: int, room: int, layers: int, others: Inputs) -> None:
+        self.workspace, self.size, self.graph = workspace, size, workspace.cuda.CUDAGraph()
+        sizes = [8 * layers, 2 * size, 2 * size, room * SPAN]
+        self.numbers = torch.zeros(sum(sizes), dtype=torch.int32, device=workspace.device)
+        *wide, plan = (each.detach() for each in self.numbers.split(sizes))
+        addresses, ids, positions = (each.view(torch.int64) for each in wide)
+        self.tables = Tables(addresses.view(layers, 4), plan)  # all zeros, which makes every token padding
+        self.others = {name: each.new_zeros(size, *each.shape[1:]) for name, each in others.items()}
+        self.inputs = {"input_ids": ids, "position_ids": positions} | self.others
+
+    def capture(self, forward: Forward, *, fused: bool) -> None:
+        with self.workspace.aside():
+            logits = forward(self.inputs, self.tables, fused=fused)
+        self.logits = self.workspace.output_like(logits)
+        del logits
+        with self.workspace.capture(self.graph):
+            self.logits.copy_(forward(self.inputs, self.tables, fused=fused))
+
+    def replay(self, batch: Batch, plan: SpanPlan, addresses: np.ndarray) -> Float[Tensor, "tokens vocab"]:
+        """The logits of all the batch's tokens, which the next replay of any graph overwrites."""
+        count, (workspace, device) = len(batch.ids), (self.workspace, self.workspace.device)
+        tokens = np.zeros((2, self.size), np.int64)
+        tokens[0, :count], tokens[1, :count] = batch.ids, batch.positions
+        numbers = np.concatenate([addresses.view(np.int32), tokens.ravel().view(np.int32), plan.numbers])
+        workspace.streams.join(device, [self.numbers, self.logits, *self.others.values()])
+        self.numbers[: len(numbers)].copy_(send(numbers, device))
+        for name, given in batch.inputs.items():
+            self.inputs[name][:count].copy_(given)
+        self.graph.replay()
+        return self.logits[:count]
