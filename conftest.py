@@ -18,7 +18,8 @@ from tests.support import rotation
 from tests.support.older import skip_if_too_old
 from tests.support.toys import counter
 
-collect_ignore = ["tests/device/cases.py"]  # importing it adds a device to torch, so it runs in a process of its own
+# Importing the cases adds a device to torch, so they run in a process of their own. Triton is only for Linux.
+collect_ignore = ["tests/device/cases.py", "tests/device/graph_cases.py", "fdecode/core/kernels/triton"]
 
 _IS_CHECKED = pytest.StashKey()
 # The folders in which the first case of each test checks shapes.

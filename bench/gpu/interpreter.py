@@ -4,6 +4,7 @@ It keeps bfloat16 as integers, which it cannot multiply, and it casts to that ty
 """
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -30,3 +31,21 @@ def mend() -> None:
     builder.cast_impl = rounding_cast
     builder.create_dot = lambda self, left, right, *rest: dot(self, widened(left), widened(right), *rest)
     builder.get_bf16 = lambda self, value: rounding_cast(self, constant(self, value), tl.bfloat16)
+    _hasten()
+
+
+def _hasten() -> None:
+    """It spends over half its time on checks that it never reports, and on patching Triton again in each inner call."""
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, dict[str, object]()
+
+    def patch_once(function: Callable[..., object]) -> object:
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_anew(*arguments: object, **named: object) -> None:
+        patched.clear()  # a launch undoes its patch when it ends
+        launch(*arguments, **named)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew

@@ -53,6 +53,10 @@ class OnStandIn(Tensor):
     def tolist(self) -> Any:
         return self.cpu().tolist()
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "OnStandIn":
+        copy = OnStandIn(self.held.clone())
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
     def data_ptr(self) -> int:
         return self.held.data_ptr()
 
@@ -91,7 +95,17 @@ def device() -> torch.device:
     library.impl(
         "_copy_from", lambda source, into, quick=False: _run(aten.copy_.default, into, source, quick), "PrivateUse1"
     )
+    library.impl("linear", _autocast_linear, "AutocastPrivateUse1")
+    device.others = torch.library.Library("_", "IMPL")
+    device.others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     return torch.device(NAME, 0)
+
+
+def _autocast_linear(*tensors: Shaped[Tensor, "..."] | None) -> Shaped[Tensor, "..."]:
+    """The one operator that follows autocast."""
+    dtype = torch.get_autocast_dtype(NAME)
+    with torch.autocast(NAME, enabled=False):
+        return torch.nn.functional.linear(*(None if each is None else each.to(dtype) for each in tensors))
 
 
 def set_sync_debug_mode(mode: str) -> None:

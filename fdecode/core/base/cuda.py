@@ -1,14 +1,30 @@
 """The little that fdecode asks of CUDA itself, through the device's own module, so that a test can stand in for it."""
 
 from collections.abc import Iterable
-from types import ModuleType
+from contextlib import AbstractContextManager
+from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
 
-def cuda_of(device: torch.device) -> ModuleType | None:
+@runtime_checkable
+class Cuda(Protocol):
+    """What is used of `torch.cuda`."""
+
+    def CUDAGraph(self) -> torch.cuda.CUDAGraph: ...
+    def Stream(self, device: torch.device) -> torch.cuda.Stream: ...
+    def current_stream(self, device: torch.device) -> torch.cuda.Stream: ...
+    def stream(self, stream: torch.cuda.Stream) -> AbstractContextManager[None]: ...
+    def device(self, device: torch.device) -> AbstractContextManager[None]: ...
+    def graph_pool_handle(self) -> object: ...
+    def graph(
+        self, graph: object, pool: object, stream: torch.cuda.Stream, *, capture_error_mode: str
+    ) -> AbstractContextManager[None]: ...
+
+
+def cuda_of(device: torch.device) -> Cuda | None:
     """`torch.cuda`, if the device has graphs and runs Triton."""
     module = getattr(torch, device.type, None)
     return module if hasattr(module, "CUDAGraph") else None
@@ -18,7 +34,7 @@ class Streams:
     """Orders the work on memory that several streams share without knowing of each other. Its owner holds a lock."""
 
     def __init__(self) -> None:
-        self.seen: dict[torch.device, set[torch.Stream]] = {}
+        self.seen: dict[torch.device, set[torch.cuda.Stream]] = {}
 
     def join(self, device: torch.device, tensors: Iterable[Shaped[Tensor, "..."]]) -> None:
         """Have the current stream wait for the others, and keep the tensors' memory until it is done with them."""

@@ -39,9 +39,12 @@ class SpanPlan(NamedTuple):
     partials: int
 
 
-def tile_height(dim: int, itemsize: int) -> int:
-    """The pairs of a token and a head that go through one matmul. It must not depend on the call."""
-    return 64 if dim * itemsize <= 256 else 32 if dim <= 256 else 16
+def tile_size(dim: int, itemsize: int) -> int:
+    """The keys in one matmul, and the pairs of a token and a head. A few such tiles fit in shared memory.
+
+    It must not depend on the call, or a token's bits would.
+    """
+    return max(16, min(128, 2**15 // (itemsize << (dim - 1).bit_length())) // itemsize)
 
 
 def plan_tasks(

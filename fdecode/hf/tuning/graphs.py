@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -19,7 +20,6 @@ from fdecode.core.forward.model_inputs import sequence_arguments
 from fdecode.core.forward.packed.batch import Tokens
 from fdecode.core.forward.packed.triton_attention import operands
 from fdecode.core.kernels.spans import SPAN
-from fdecode.core.model.code import names_in_forward
 from fdecode.core.model.model import Batching, Model
 from fdecode.core.model.params import can_run_apart, with_params
 from fdecode.hf.calls import DecoderCall
@@ -73,7 +73,7 @@ class GraphForward:
             self.call.module, {name: nn.Parameter(each.detach(), False) for name, each in trained.items()}
         )
         layers = list(twin.eval().modules())
-        experts = [layer for layer in layers if "_experts_implementation" in names_in_forward(type(layer))]
+        experts = [layer for layer in layers if "_experts_implementation" in _names_in_wrapper(type(layer))]
         for layer in (*experts, *filter(reads_attention_setting, layers)):
             vars(layer)["config"] = shallow(layer.config, _SETTINGS)
             if isinstance(index := vars(layer).get("layer_idx"), int) and index < len(tables.addresses):
@@ -84,6 +84,11 @@ class GraphForward:
             for block in (each for each in stack if any(_NAME in vars(part) for part in each.modules())):
                 vars(block)["forward"] = partial(_compiled(), block)
         return twin, bool(experts)
+
+
+def _names_in_wrapper(kind: type[nn.Module]) -> tuple[str, ...]:
+    """transformers adds its choice of experts around a class's own `forward`."""
+    return kind.forward.__code__.co_names if inspect.isfunction(kind.forward) else ()
 
 
 def _own_forward(block: nn.Module, *arguments: PyTree, **named: PyTree) -> PyTree:

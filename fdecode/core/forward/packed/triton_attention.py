@@ -12,7 +12,7 @@ from fdecode.core.base.transfers import send
 from fdecode.core.cache.slots import Buffer
 from fdecode.core.forward.packed.batch import Scoring, Segment, Tokens
 from fdecode.core.forward.packed.torch_attention import TorchAttention
-from fdecode.core.kernels.spans import SPAN, SpanPlan, plan_tasks, tile_height
+from fdecode.core.kernels.spans import SPAN, SpanPlan, plan_tasks, tile_size
 from fdecode.core.kernels.trial import fault_of
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -54,7 +54,7 @@ def operands(queries: Tokens) -> Tokens:
 
 
 def tile_for(queries: Tokens, keys: Buffer, values: Buffer) -> int:
-    height = tile_height(max(keys.shape[2], values.shape[2]), max(each.itemsize for each in (queries, keys, values)))
+    height = tile_size(max(keys.shape[2], values.shape[2]), max(each.itemsize for each in (queries, keys, values)))
     return max(1, height * len(keys) // queries.shape[2])
 
 

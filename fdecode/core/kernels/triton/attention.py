@@ -57,10 +57,9 @@ def attend(
         _read[min(partials, _MOST_PROGRAMS), groups](
             *(queries.contiguous(), keys.new_empty(0), values.new_empty(0), addresses, plan, sums, stats),
             *(scale, window, softcap, heads, heads // groups, *sizes),
-            HEIGHT=spans.tile_height(widest, itemsize),
-            BLOCK=max(16, min(64, 2**14 // (widest * itemsize))),  # keys, so that a few blocks fit in shared memory
-            num_warps=4 if widest * itemsize <= 256 else 8,
-            num_stages=3 if widest * itemsize <= 1024 else 1,
+            TILE=spans.tile_size(widest, itemsize),
+            num_warps=4 if widest <= 128 and itemsize == 2 else 8,
+            num_stages=3 if widest * itemsize < 1024 or itemsize == 2 else 1,
             **rounding,
         )
         sinks = None if sinks is None else sinks.contiguous()
@@ -136,8 +135,7 @@ def _read(
     VALUE_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ):
     """Write a partial result for each token of each task, and each head that reads this program's keys."""
     group, d, e = tl.program_id(1), tl.arange(0, WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
@@ -146,8 +144,8 @@ def _read(
         task = plan + tl.load(plan + 1) + index * PER_TASK
         order, pairs, slots = plan + tl.load(task), tl.load(task + 1) * SHARING, plan + tl.load(task + 2)
         begin, end = tl.load(task + 3), tl.load(task + 4)
-        for done in range(0, pairs, HEIGHT):
-            pair = done + tl.arange(0, HEIGHT)
+        for done in range(0, pairs, TILE):
+            pair = done + tl.arange(0, TILE)
             token, head = tl.load(order + pair // SHARING, pair < pairs, 0), group * SHARING + pair % SHARING
             length = tl.load(plan + HEADER + token * PER_TOKEN, pair < pairs, 0)
             low, high = tl.maximum(length - window, begin), tl.minimum(length, end)  # of the positions that it sees
@@ -156,11 +154,11 @@ def _read(
             own = tl.load(
                 queries + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + d, sees[:, None] & (d < DIM), 0
             )
-            top, weight, total = _nothing(HEIGHT, VALUE_WIDTH)
+            top, weight, total = _nothing(TILE, VALUE_WIDTH)
             for span in range(first // SPAN * SPAN, last, SPAN):
-                span_top, span_weight, span_total = _nothing(HEIGHT, VALUE_WIDTH)
-                for block in range(tl.maximum(span, first // BLOCK * BLOCK), tl.minimum(span + SPAN, last), BLOCK):
-                    position = block + tl.arange(0, BLOCK)
+                span_top, span_weight, span_total = _nothing(TILE, VALUE_WIDTH)
+                for block in range(tl.maximum(span, first // TILE * TILE), tl.minimum(span + SPAN, last), TILE):
+                    position = block + tl.arange(0, TILE)
                     is_read = (position >= first) & (position < last)
                     slot = tl.load(slots + position, is_read, 0).to(tl.int64)[:, None]  # slot 0 holds zeros
                     key = tl.load(keys + slot * DIM + d, d < DIM, 0).to(own.dtype)
@@ -192,7 +190,7 @@ def _merge(plan, sums, stats, sinks, results, window, HEADS: tl.constexpr, DIM: 
     length, first, count = tl.load(facts), tl.load(facts + 1), tl.load(facts + 2)
     passed = tl.minimum(tl.maximum(length - window, 0) // SPAN, tl.maximum(count - 1, 0))
     top, weight, total = _nothing(4, WIDTH)
-    for partial in range(first + passed, first + count):
+    for partial in tl.range(first + passed, first + count, num_stages=4):
         place = partial * tl.full((4,), HEADS, tl.int64) + head
         more_top, more_weight = (
             tl.load(stats + 2 * place, head < HEADS, 0),
