@@ -1,6 +1,7 @@
 """Triton's interpreter, which runs kernels on the CPU if `TRITON_INTERPRET=1` is set before Triton is imported.
 
-It keeps bfloat16 as integers, which it cannot multiply, and it casts to that type by cutting bits off. This mends both.
+It keeps bfloat16 as integers, which it cannot multiply, and it casts to that type by cutting bits off. Its matmul
+is NumPy's, in which a row's rounding depends on its place, as on a GPU it does not. This mends all three.
 """
 
 import functools
@@ -15,7 +16,7 @@ from triton.runtime import interpreter
 @functools.cache
 def mend() -> None:
     builder = interpreter.InterpreterBuilder
-    cast, dot, constant = builder.cast_impl, builder.create_dot, builder.get_fp32
+    cast, constant = builder.cast_impl, builder.get_fp32
 
     def widened(value: interpreter.TensorHandle) -> interpreter.TensorHandle:
         is_short = value.dtype.scalar == tl.bfloat16
@@ -28,8 +29,11 @@ def mend() -> None:
         rounded = torch.from_numpy(widened(value).data).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    builder.cast_impl = rounding_cast
-    builder.create_dot = lambda self, left, right, *rest: dot(self, widened(left), widened(right), *rest)
+    def dot(self: object, *operands: interpreter.TensorHandle) -> interpreter.TensorHandle:
+        left, right, start = (widened(each).data for each in operands[:3])
+        return interpreter.TensorHandle((left[:, :, None] * right).sum(1) + start, tl.float32)
+
+    builder.cast_impl, builder.create_dot = rounding_cast, dot
     builder.get_bf16 = lambda self, value: rounding_cast(self, constant(self, value), tl.bfloat16)
     _hasten()
 

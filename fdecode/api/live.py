@@ -10,7 +10,7 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.api.casts import Cast, twin_in
-from fdecode.api.snapshots import Method, laid_out, plainly, with_graphs
+from fdecode.api.snapshots import Method, hooks_of, laid_out, plainly, with_graphs
 from fdecode.api.wrap import pretrained_in
 from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.locks import fork_safe_lock
@@ -18,7 +18,6 @@ from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.model.layers import Layers
 from fdecode.core.model.model import Encoder, Model, Recorded, amend
 from fdecode.core.model.params import can_run_apart
-from fdecode.core.model.steering import Hooks
 from fdecode.core.model.updates import checksum_of, is_plain
 from fdecode.core.model.weights import CastWeights, Weights, WeightsVersion
 from fdecode.core.public import DecodeError
@@ -106,12 +105,7 @@ class Live:
             if method.why_plain is None:
                 model, self.method = with_graphs(model, method)
         if model is not None:
-            hooks = Hooks(Layers(cast(nn.Module, model.parts.module))) if version.hooks else Hooks()
-            weights = (
-                dataclasses.replace(self.weights, hooks=hooks)
-                if isinstance(self.weights, CastWeights)
-                else self.weights
-            )
+            weights = self.weights if self.dtype is None else CastWeights(source.weights, self.dtype, hooks_of(model))
             model = amend(model, weights=weights, parts=dataclasses.replace(model.parts, method=self.method))
         copied = [*module.parameters(), *module.buffers()] if casts is None else [each.original for each in casts]
         return _Form(model, layers, _addresses(layers), copied, casts)

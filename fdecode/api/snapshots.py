@@ -102,7 +102,7 @@ def build_snapshot(model: Model, method: Method, *, consume: bool = False) -> Mo
         origin, version, size = rounded(origin, kind), version.rounded(kind), _bytes_of(tuned)
     parts = dataclasses.replace(tuned.parts, method=method, fingerprint=origin)
     version = version._replace(hooks=frozenset(), captured=NO_READINGS, random=None)  # the copy is in eval mode
-    weights = FixedWeights(version, size, placement, _hooks_of(tuned))
+    weights = FixedWeights(version, size, placement, hooks_of(tuned))
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
 
 
@@ -146,10 +146,10 @@ def with_graphs(model: Model, method: Method) -> tuple[Model, Method]:
     return amend(model, parts=dataclasses.replace(model.parts, runners=runners, method=method)), method
 
 
-def _hooks_of(snapshot: Model) -> Hooks:
+def hooks_of(copy: Model) -> Hooks:
     """Nobody can add one to its layers, so if they have none, they are never looked over again."""
-    assert snapshot.parts.module is not None
-    hooks = Hooks(Layers(snapshot.parts.module))
+    assert copy.parts.module is not None
+    hooks = Hooks(Layers(copy.parts.module))
     return hooks if hooks.read()[0] else Hooks()
 
 
