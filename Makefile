@@ -38,7 +38,7 @@ bench: .venv/bench
 
 # It installs nothing, so that it runs on a GPU machine as that is, with no network.
 gpu-check:
-	HF_HUB_OFFLINE=1 $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON)) -m bench.gpu $(if $(DEVICE),--device $(DEVICE))
+	HF_HUB_OFFLINE=1 $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON)) -m bench.gpu $(if $(DEVICE),--device $(DEVICE)) $(ONLY)
 
 # Each of these files marks that the extra of its name is installed.
 .venv/hf .venv/dev .venv/recipes .venv/bench: .venv/torch pyproject.toml

@@ -40,7 +40,7 @@ def rollouts(model: fd.Model, tokenizer: PreTrainedTokenizerBase, seed: int) -> 
 def rewards(state: fd.State, tokenizer: PreTrainedTokenizerBase) -> Rewards:
     answers = [a * b + c for a, b, c in PROBLEMS for _ in range(GROUP)]
     right = [text.endswith(f"is {answer}.") for text, answer in zip(fd.texts(state, tokenizer), answers, strict=True)]
-    return torch.tensor(right).float().view(-1, GROUP)
+    return torch.tensor(right, device=state.device).float().view(-1, GROUP)
 
 
 def update(model: fd.Model, optimizer: torch.optim.Optimizer, state: fd.State, reward: Rewards) -> None:
@@ -53,11 +53,11 @@ def update(model: fd.Model, optimizer: torch.optim.Optimizer, state: fd.State, r
 
 
 def main(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    model, optimizer = fd.wrap(module), torch.optim.Adam(module.parameters(), lr=2e-5)
-    fast = fd.optimize(model)
-    before = rollouts(fast, tokenizer, seed=0)
-    update(model, optimizer, before, rewards(before, tokenizer))
-    after = rollouts(fd.refresh(fast, model), tokenizer, seed=1)
+    dtype = torch.bfloat16 if module.device.type == "cuda" else None  # over the float32 weights that Adam updates
+    model = fd.optimize(fd.wrap(module), live=True, dtype=dtype)
+    before = rollouts(model, tokenizer, seed=0)
+    update(model, torch.optim.Adam(module.parameters(), lr=2e-5), before, rewards(before, tokenizer))
+    after = rollouts(model, tokenizer, seed=1)
 
     best = int(rewards(before, tokenizer).argmax())
     marked = zip(before.generated_mask[best].tolist(), fd.completions(before)[best], strict=False)

@@ -1,8 +1,11 @@
-"""A `rollout_func` for TRL's `GRPOTrainer`, which samples from a fast snapshot of the model that it trains."""
+"""A `rollout_func` for TRL's `GRPOTrainer`, which samples from the model that it trains, made fast."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
+import torch
 from datasets import Dataset
 from torch import nn
 from transformers import PrinterCallback
@@ -13,27 +16,32 @@ import fdecode as fd
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def snapshot_of(module: nn.Module, last: fd.Model | None) -> fd.Model:
+@contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
     was_training = module.training
+    module.eval()
     try:
-        return fd.optimize(fd.wrap(module.eval())) if last is None else fd.refresh(last, fd.wrap(module.eval()))
+        yield
     finally:
         module.train(was_training)
 
 
 class Rollouts:
-    snapshot: fd.Model | None = None
+    model: fd.Model | None = None
 
     def __call__(self, prompts: list[str] | list[list[dict]], trainer: GRPOTrainer) -> dict[str, list]:
         """TRL gives each prompt once for every sample. Equal prompts run once."""
         args, tokenizer = trainer.args, trainer.processing_class
-        self.snapshot = snapshot_of(trainer.accelerator.unwrap_model(trainer.model), self.snapshot)
+        module = trainer.accelerator.unwrap_model(trainer.model)
+        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+        self.model = self.model or fd.optimize(fd.wrap(module), live=True, dtype=dtype)
         chat = partial(tokenizer.apply_chat_template, add_generation_prompt=True, **args.chat_template_kwargs or {})
         inputs = tokenizer(prompts) if isinstance(prompts[0], str) else chat(prompts)
         # These are the settings that the trainer would give `generate`, its eos ids and `generation_kwargs` included.
         # With no `seed`, the keys come from torch's generator, which the trainer seeds for each process.
         options = {"tokenizer": tokenizer, **trainer.generation_kwargs, "return_dict_in_generate": True}
-        state = fd.generate(self.snapshot, **inputs, **options, record="logprobs").state
+        with in_eval_mode(module):
+            state = fd.generate(self.model, **inputs, **options, record="logprobs").state
         # A loop with tools would `fd.insert` their replies here. `env_mask` keeps those out of the loss.
         rows = zip(state.record.processed_logprobs, state.generated_mask.long(), state.new_mask, strict=True)
         logprobs, masks = zip(*((each[real].tolist(), mask[real].tolist()) for each, mask, real in rows), strict=True)

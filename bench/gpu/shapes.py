@@ -16,6 +16,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         **dict(zip(_SIZES, (128256, 2048, 8192, 16, 32, 8, 64), strict=True)),
         **{"tie_word_embeddings": True, "max_position_embeddings": 8192},
     },
+    "Llama 3.1 8B": {
+        "model_type": "llama",
+        **dict(zip(_SIZES, (128256, 4096, 14336, 32, 32, 8, 128), strict=True)),
+        "max_position_embeddings": 8192,
+    },
+    "Qwen3 30B-A3B": {
+        "model_type": "qwen3_moe",
+        **dict(zip(_SIZES, (151936, 2048, 6144, 48, 32, 4, 128), strict=True)),
+        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    },
     "Gemma 3 270M": {
         "model_type": "gemma3_text",
         **dict(zip(_SIZES, (262144, 640, 2048, 18, 4, 1, 256), strict=True)),
@@ -26,25 +36,27 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def build(name: str, device: torch.device, dtype: torch.dtype, *, shallow: bool, narrow: bool) -> Any:
-    """A `shallow` one has two layers. A `narrow` one keeps only the size of its heads, so a CPU runs it quickly."""
+def build(name: str, device: torch.device, dtype: torch.dtype, *, is_tiny: bool, is_shallow: bool = False) -> Any:
+    """A shallow one has two layers. A tiny one has one, and keeps only the size of its heads, for the stand-in."""
     settings = SHAPES[name] | _TOKENS
-    if shallow:
-        settings |= {"num_hidden_layers": 2, "num_decoder_layers": 2}
-        settings |= {"layer_types": ["sliding_attention", "full_attention"]} if "sliding_window" in settings else {}
-    if narrow:
-        settings |= {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128}
+    if depth := 1 if is_tiny else 2 if is_shallow else None:
+        settings |= {"num_hidden_layers": depth, "num_decoder_layers": depth}
+        kinds = ["sliding_attention", "full_attention"][:depth]
+        settings |= {"layer_types": kinds} if "sliding_window" in settings else {}
+    if is_tiny:
+        settings |= {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+        settings |= {"num_key_value_heads": 1} if "head_dim" in settings else {}
         settings |= (
-            {"num_attention_heads": 4, "num_key_value_heads": 1}
-            if "head_dim" in settings
-            else {"num_attention_heads": 2}
+            {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+            if "num_experts" in settings
+            else {}
         )
     config = hf.AutoConfig.for_model(**settings)
     kind = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     torch.manual_seed(0)
-    with torch.device("cpu" if narrow else device):
+    with torch.device("cpu" if is_tiny else device):
         return kind.from_config(config, dtype=dtype).eval().to(device)
 
 
-def prompts(batch: int, length: int, device: torch.device) -> Int[Tensor, "batch length"]:
-    return torch.randint(3, 40, (batch, length), generator=torch.Generator().manual_seed(0)).to(device)
+def prompts(batch: int, length: int, device: torch.device, seed: int = 0) -> Int[Tensor, "batch length"]:
+    return torch.randint(3, 500, (batch, length), generator=torch.Generator().manual_seed(seed)).to(device)

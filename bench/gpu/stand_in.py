@@ -57,6 +57,9 @@ class OnStandIn(Tensor):
         copy = OnStandIn(self.held.clone())
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return OnStandIn, (self.held,)
+
     def data_ptr(self) -> int:
         return self.held.data_ptr()
 

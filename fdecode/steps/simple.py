@@ -28,6 +28,6 @@ def sample_step(model: fd.Model, state: fd.State, *, process: Processor | None =
     """
     state = fd.forward(model, state)
     # A last temperature is left to the draw, unless the record needs the scores that it gives.
-    process, heat = (process, None) if "logprobs" in state.record.kinds else split_temperature(process)
+    process, heat = split_temperature(process) if state.record.raw_logprobs is None else (process, None)
     logits = apply_processor(process, state.logits, state)
     return fd.append(state, sample_at(logits, state, heat and heat.per_row(state)), logits=logits)

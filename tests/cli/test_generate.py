@@ -131,7 +131,7 @@ def test_a_snapshot_for_a_command_frees_each_layer_before_it_is_done(monkeypatch
         return deepcopy(value, *memo)
 
     monkeypatch.setattr(copy, "deepcopy", counting)
-    snapshot = into_snapshot(module, Method(compiles=True))
+    snapshot = into_snapshot(module, Method(None))
     assert alive == [1]  # the embedding
     assert torch.equal(fd.generate(snapshot, [[3, 4]], max_new_tokens=4), expected)
 

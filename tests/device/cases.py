@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention import varlen
 
 import fdecode as fd
 from bench.gpu import laws, stand_in, waits
@@ -228,34 +227,9 @@ def test_positions_to_keep_are_on_no_device():
     torch.testing.assert_close(logits.cpu(), fd.forward(model, fd.without_cache(state)).logits.cpu())
 
 
-SINKS = {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager", "sliding_window": 400}
-ATTENTIONS = {
-    "plain": causal("llama", **WIDE),
-    "windowed": causal("mistral", **WIDE, sliding_window=100),
-    "sinks": causal("gpt_oss", **WIDE, **SINKS),
-}
-
-
-@pytest.mark.parametrize("kind", ATTENTIONS)
-@pytest.mark.rotates(2)
-def test_half_precision_reads_the_pool_through_the_kernel(kind, monkeypatch):
-    module, windows, kernel = on(DEVICE, "llama", torch.float16, ATTENTIONS[kind])[0], set(), varlen.varlen_attn
-
-    def spy(*arguments, **options):
-        windows.add(options["window_size"])
-        return kernel(*arguments, **options)
-
-    assert fd.explain(fd.wrap(module)).attention == "varlen_attn"
-    monkeypatch.setattr(varlen, "varlen_attn", spy)
+@pytest.mark.slow
+def test_a_device_without_cuda_reads_the_pool_through_torch_and_says_why_it_is_not_fast():
+    module = on(DEVICE, "llama", torch.float16, causal("mistral", **WIDE, sliding_window=100))[0]
+    explanation = fd.explain(fd.optimize(fd.wrap(module)))
+    assert explanation.attention == "torch" and "graphs are for CUDA" in explanation.reasons[0]
     laws.check_long_forks(module, 300)
-    assert windows == ({(99, 0)} if kind == "windowed" else {(-1, 0), (-1, -1)})
-
-
-def test_a_kernel_that_is_wrong_is_not_used(monkeypatch):
-    kernel = varlen.varlen_attn
-    monkeypatch.setattr(
-        varlen, "varlen_attn", lambda *given, **more: kernel(*given, **more | {"window_size": (-1, -1)})
-    )
-    module, model, _ = on(DEVICE, "llama", torch.float16, causal("llama", **WIDE | {"head_dim": 16}))
-    laws.check_long_forks(module, 100)
-    assert fd.explain(model).attention.startswith("torch; not varlen_attn, since its trial failed")

@@ -177,7 +177,10 @@ def test_run_queues_the_next_step_before_it_waits_and_ends_rows_as_the_cpu_does(
     begun = len(cuda.log)
     with fd.extend.count_calls() as counts:
         ours = finished(models[1])
-    assert cuda.log[begun:] == ["replay", *["replay", "wait for an event"] * 3]
+    assert [each for each in cuda.log[begun:] if "stream" not in each] == [
+        "replay",
+        *["replay", "wait for an event"] * 3,
+    ]
     # The prompts and three steps, of which the second has the ended row too, unless its budget told of its end.
     assert counts.tokens == 5 + 2 + (1 if ending == "a budget" else 2) + 1
     for name in ("new_ids", "finish_reason"):

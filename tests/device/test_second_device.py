@@ -1,4 +1,4 @@
-"""`cases.py` needs the stand-in for a GPU, which changes torch for a whole process. So it gets its own."""
+"""The cases need the stand-in for a GPU, which changes torch for a whole process. So each file gets its own."""
 
 import subprocess
 import sys
@@ -16,8 +16,9 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_the_cases_on_the_stand_in(marks):
-    assert " passed" in run("pytest", "-q", "-p", "no:cacheprovider", "-m", marks, "tests/device/cases.py")
+@pytest.mark.parametrize("file", ["cases.py", "graph_cases.py"])
+def test_the_cases_on_the_stand_in(file, marks):
+    assert " passed" in run("pytest", "-q", "-p", "no:cacheprovider", "-m", marks, f"tests/device/{file}")
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ last call is still live, and the GPU supplies the ids. Only then does the host w
 
 import numpy as np
 import torch
+from jaxtyping import Bool
 
 from fdecode.core.base.memory import clear_if_out_of_memory
 from fdecode.core.base.pytrees import evolve
@@ -20,7 +21,7 @@ from fdecode.core.forward.packed.call import run_plan
 from fdecode.core.forward.packed.planner import Plan, has_more_than_ids
 from fdecode.core.forward.packed.runner import runners_of
 from fdecode.core.forward.rows import WHOLE
-from fdecode.core.model.model import Model
+from fdecode.core.model.model import Model, check_model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copy, known_copy, reading
 from fdecode.core.state.state import Finish, State, check_state, zero_finished
@@ -36,10 +37,11 @@ def forward_ahead(model: Model, state: State) -> State:
     >>> fd.extend.forward_ahead(counter, state) is state  # on a CPU
     True
     """
+    check_model(model)
     check_state(state)
-    if is_known(state.new_length) or is_traced() or state.logits is not None or (guess := _guess(state)) is None:
+    if model.parts.method is None or model.differentiable or state.logits is not None:
         return state
-    if model.parts.method is None or model.differentiable:
+    if is_known(state.new_length) or is_traced() or (guess := _guess(state)) is None:
         return state
     with clear_if_out_of_memory():
         return with_grad(False, lambda: _run(model, state, guess, check_pair(model, state)))
@@ -91,7 +93,7 @@ def _run(model: Model, state: State, guess: State, version: WeightsVersion) -> S
     return evolve(ran, cache=cache, logits=zero_finished(logits, state), logits_version=version)
 
 
-def _without_last(cache: Cache, rows: np.ndarray) -> Cache:
+def _without_last(cache: Cache, rows: Bool[np.ndarray, "batch"]) -> Cache:
     """The cache as if these rows had not run. Their last tokens count as rewound."""
     if not rows.any():
         return cache

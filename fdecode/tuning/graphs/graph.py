@@ -1,6 +1,7 @@
 """One CUDA graph, and the fixed buffers that it reads and writes."""
 
 import gc
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
@@ -57,7 +58,7 @@ class Workspace:
         cuda = cuda_of(device)
         assert cuda is not None
         self.device, self.cuda, self.streams = device, cuda, Streams()
-        self.stream, self.pool = cuda.Stream(device), cuda.graph_pool_handle()
+        self.stream, self.pool, self.graphs = cuda.Stream(device), None, weakref.WeakSet[object]()
         self.logits: dict[torch.dtype, Float[Tensor, "tokens vocab"]] = {}
 
     def output_like(self, logits: Float[Tensor, "tokens vocab"]) -> Float[Tensor, "tokens vocab"]:
@@ -79,6 +80,8 @@ class Workspace:
     @contextmanager
     def capture(self, graph: object) -> Iterator[None]:
         """Other threads may go on using the GPU meanwhile."""
+        if not (others := list(self.graphs)):  # torch refuses a pool whose graphs have all gone
+            self.pool = self.cuda.graph_pool_handle()
         with _capturing, self.cuda.device(self.device):
             collects = gc.isenabled()
             gc.disable()  # freeing some other graph would break the capture
@@ -88,6 +91,7 @@ class Workspace:
             finally:
                 if collects:
                     gc.enable()
+        self.graphs = weakref.WeakSet([*others, graph])
 
 
 class Graph:
@@ -111,7 +115,7 @@ class Graph:
         with self.workspace.capture(self.graph):
             self.logits.copy_(forward(self.inputs, self.tables, fused=fused))
 
-    def replay(self, batch: Batch, plan: SpanPlan, addresses: np.ndarray) -> Float[Tensor, "tokens vocab"]:
+    def replay(self, batch: Batch, plan: SpanPlan, addresses: Int64[np.ndarray, "_"]) -> Float[Tensor, "tokens vocab"]:
         """The logits of all the batch's tokens, which the next replay of any graph overwrites."""
         count, (workspace, device) = len(batch.ids), (self.workspace, self.workspace.device)
         tokens = np.zeros((2, self.size), np.int64)

@@ -1,11 +1,14 @@
 """Find what would break a capture before one begins, since a broken capture can spoil CUDA's state for a process."""
 
 import torch
+from jaxtyping import Shaped
 from torch import Tensor
 
 from fdecode.core.base.torch_internals import OperatorWatcher, PyTree, TorchOperator, tree_leaves
 
 _INDEXING = ("aten.index.", "aten.index_put", "aten._index_put")
+# To most operators a single number on the host is only an argument of the kernel. These send it first.
+_SENDING = ("aten._to_copy.", "aten.copy_.", "aten.where.", *_INDEXING)
 
 
 class NotCapturable(Exception):
@@ -25,12 +28,11 @@ class NoHostReads(OperatorWatcher):
         return result
 
 
-def _involves_host(operator: TorchOperator, args: PyTree, kwargs: PyTree, tensors: list[Tensor]) -> bool:
+def _involves_host(operator: TorchOperator, args: PyTree, kwargs: PyTree, tensors: list[Shaped[Tensor, "..."]]) -> bool:
     name = str(operator)
     if name.startswith("aten.lift_fresh"):  # as in `torch.tensor(values, device=device)`
         return True
-    # A single number on the host is only an argument of a kernel, unless it is what is copied.
-    if any(each.is_cpu and (each.ndim or "copy" in name) for each in tensors):
+    if any(each.is_cpu and (each.ndim or name.startswith(_SENDING)) for each in tensors):
         return True
     if name.startswith(_INDEXING):
         return any(each is not None and each.dtype is torch.bool for each in args[1])

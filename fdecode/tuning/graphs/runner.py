@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import partial
-from typing import NamedTuple, NoReturn, TypeAlias, cast
+from collections.abc import Hashable
+from typing import NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int64
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError, summary
@@ -30,19 +29,20 @@ from fdecode.core.model.model import Model
 from fdecode.tuning.graphs.graph import MOST_TOKENS, Forward, Graph, Inputs, Workspace, padded_size, room_for
 from fdecode.tuning.graphs.host_reads import NoHostReads, NotCapturable
 
-_Replay: TypeAlias = Callable[[Graph, list[int]], Float[Tensor, "_kept _vocab"]]
-
-
-class _OtherTypes(Exception):
-    """The pool was begun under another autocast than the graph was captured under."""
-
 
 class _Family(NamedTuple):
-    """The graphs for one kind of input, under one setting of autocast."""
+    """The graphs for one kind of input, under one setting of autocast and of TF32."""
 
     forms: dict[int, EntryForm]  # of the pool's buffers
     tile: int
     graphs: dict[tuple[int, int], Graph]  # by their tokens and their room
+
+    def addresses_in(self, buffers: Buffers) -> Int64[np.ndarray, "_"] | None:
+        """None if the pool has other types, as when it was begun under another autocast."""
+        if (name := tuple(self.forms.values())) not in buffers.addresses:
+            fits = {index: form_of(each) for index, each in buffers.items()} == self.forms
+            buffers.addresses[name] = addresses_of([buffers[index] for index in sorted(buffers)]) if fits else None
+        return cast(np.ndarray | None, buffers.addresses[name])
 
 
 class GraphRunner:
@@ -91,20 +91,19 @@ class GraphRunner:
                 return None
             size = padded_size(len(batch.ids))
             plan = plan_for(batch.segments, family.tile, batch.slots + [0] * (size - len(batch.ids)))
-            replay = partial(self._replay, family, pool, batch, plan)
-            try:
-                if (shape := (size, room_for(plan, size))) not in family.graphs:
-                    family.graphs[shape] = self._tried(shape, len(family.forms) // 2, batch, replay)
-                return Output(replay(family.graphs[shape], batch.kept))
-            except NotCapturable as reason:
-                self.families[kind] = str(reason)
-            except _OtherTypes:
-                pass
-        return None
+            if (shape := (size, room_for(plan, size))) not in family.graphs:
+                if pool.run_kernel(family.forms, family.addresses_in, self.model.device) is None:
+                    return None
+                if isinstance(graph := self._tried(family, shape, batch, plan), str):
+                    self.families[kind] = graph
+                    return None
+                family.graphs[shape] = graph
+            logits = self._replay(family, family.graphs[shape], batch, plan)
+        return None if logits is None else Output(logits)
 
     def _kind(self, inputs: Inputs) -> Hashable:
         shapes = frozenset((name, each.shape[1:], each.dtype) for name, each in _others(inputs).items())
-        return shapes, autocast_type(self.model.device)
+        return shapes, autocast_type(self.model.device), torch.backends.cuda.matmul.fp32_precision
 
     def _family(self, inputs: Inputs) -> _Family | str:
         """Run one token as `wrap` would, to see what the layers cache and whether our kernel reads it."""
@@ -124,34 +123,34 @@ class GraphRunner:
             return _reason(error)
         return _Family(forms, next(each.tile for each in cache.attentions if isinstance(each, TritonAttention)), {})
 
-    def _tried(self, shape: tuple[int, int], layers: int, batch: Batch, replay: _Replay) -> Graph:
-        """A new graph that has given the module's own logits for the batch. If fusing fails, it does without."""
-        graph, every = Graph(self.workspace, *shape, layers, _others(batch.inputs)), [*range(len(batch.ids))]
+    def _tried(self, family: _Family, shape: tuple[int, int], batch: Batch, plan: SpanPlan) -> Graph | str:
+        """A new graph that has given the module's own logits for the batch, or why there is none."""
+        graph = Graph(self.workspace, *shape, len(family.forms) // 2, _others(batch.inputs))
+        batch = batch._replace(kept=[*range(len(batch.ids))])
         try:
             graph.capture(self.forward, fused=self.fuses)
         except Exception as error:
             reason = _reason(error)
         else:
-            if _agree(replay(graph, every), self.own_code.run(batch._replace(kept=every)).logits, graph.logits.dtype):
+            ours, expected = self._replay(family, graph, batch, plan), self.own_code.run(batch).logits
+            if ours is not None and _agree(ours, expected, family):
                 return graph
             reason = "a graph gave other logits than its own code"
         if not self.fuses:
-            raise NotCapturable(reason)
+            return reason
         self.fuses, self.why_unfused = False, reason
-        return self._tried(shape, layers, batch, replay)
+        return self._tried(family, shape, batch, plan)
 
     def _replay(
-        self, family: _Family, pool: Pool, batch: Batch, plan: SpanPlan, graph: Graph, kept: list[int]
-    ) -> Float[Tensor, "kept vocab"]:
-        def launch(buffers: Buffers) -> Float[Tensor, "tokens vocab"]:
-            if (name := tuple(family.forms.values())) not in buffers.addresses:
-                if {index: form_of(each) for index, each in buffers.items()} != family.forms:
-                    raise _OtherTypes
-                buffers.addresses[name] = addresses_of([buffers[index] for index in sorted(buffers)])
-            return graph.replay(batch, plan, cast(np.ndarray, buffers.addresses[name]))
+        self, family: _Family, graph: Graph, batch: Batch, plan: SpanPlan
+    ) -> Float[Tensor, "kept vocab"] | None:
+        def launch(buffers: Buffers) -> Float[Tensor, "tokens vocab"] | None:
+            addresses = family.addresses_in(buffers)
+            return None if addresses is None else graph.replay(batch, plan, addresses)
 
-        shared = pool.run_kernel(family.forms, launch, self.model.device)
-        logits = as_logits(self.model, Index(kept).select(shared))
+        if (shared := cast(Pool, batch.store).run_kernel(family.forms, launch, self.model.device)) is None:
+            return None
+        logits = as_logits(self.model, Index(batch.kept).select(shared))
         return logits.clone() if logits is shared else logits
 
 
@@ -170,8 +169,9 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, NotCapturable) else f"capturing it raised {summary(error)}"
 
 
-def _agree(ours: Float[Tensor, "tokens vocab"], expected: Float[Tensor, "tokens vocab"], dtype: torch.dtype) -> bool:
+def _agree(ours: Float[Tensor, "tokens vocab"], expected: Float[Tensor, "tokens vocab"], family: _Family) -> bool:
     """Loosely, since rounding may send a token to another expert. A graph that misreads its inputs is far off."""
     counts = expected.abs() < 1e4  # some models ban tokens
     error, size = (each.where(counts, 0).norm(dim=1) for each in (ours - expected, expected))
-    return bool((error <= max(0.05, 32 * torch.finfo(dtype).eps) * size).all())
+    tolerance = max(0.05, *(32 * torch.finfo(each.dtype).eps for each in family.forms.values()))
+    return bool((error <= tolerance * size).all())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Int32
+from jaxtyping import Int32, Int64
 from torch import Tensor
 
 from fdecode.core.base.tracing import autocast_type
@@ -62,7 +62,7 @@ def plan_for(segments: Sequence[Segment], tile: int, writes: Sequence[int] = ())
     return plan_tasks([each.slots for each in segments], [each.queries for each in segments], tile, writes)
 
 
-def addresses_of(buffers: Sequence[Buffer]) -> np.ndarray:
+def addresses_of(buffers: Sequence[Buffer]) -> Int64[np.ndarray, "_"]:
     """As the kernel reads them. They keep no buffer alive."""
     return np.array([number for each in buffers for number in (each.data_ptr(), each.shape[1])], np.int64)
 
