@@ -11,6 +11,7 @@ from bench.harness import machine, table
 SUITES = (
     "llama",
     "snapshots",
+    "live",
     "versus",
     "sharing",
     "pool",

@@ -34,6 +34,7 @@ class Rollouts:
         args, tokenizer = trainer.args, trainer.processing_class
         module = trainer.accelerator.unwrap_model(trainer.model)
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+        dtype = None if getattr(module, "is_quantized", False) else dtype
         self.model = self.model or fd.optimize(fd.wrap(module), live=True, dtype=dtype)
         chat = partial(tokenizer.apply_chat_template, add_generation_prompt=True, **args.chat_template_kwargs or {})
         inputs = tokenizer(prompts) if isinstance(prompts[0], str) else chat(prompts)

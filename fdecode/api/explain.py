@@ -143,7 +143,7 @@ def _why_not_live(model: Model) -> str:
     """For a live model whose module is to run."""
     if torch.is_grad_enabled():
         return "A call that builds a graph goes to the module. Decode under `torch.no_grad()`."
-    return (model.parts.method and model.parts.method.shortfall()) or (
+    return (None if model.parts.method is None else model.parts.method.shortfall()) or (
         "The state names each row's adapter, or was begun under other adapters or settings than the latest state, so "
         "the module's own code runs."
     )

@@ -28,7 +28,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     about = "default: float32 on a CPU, and elsewhere auto, which is the checkpoint's"
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help=about)
     add("--quantize", type=int, choices=(8, 4), metavar="BITS", help="round the weights to 8 or 4 bits")
-    about = "say why, if the model cannot take the fast step; with --no-compile, never call a compiler"
+    about = "say why, if the model is not fast, and fuse a GPU's operators; with --no-compile, never call a compiler"
     add("--compile", action=argparse.BooleanOptionalAction, help=about)
 
 

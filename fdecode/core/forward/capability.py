@@ -60,7 +60,7 @@ def serving(model: Model, states: Sequence[State], version: WeightsVersion) -> M
     if (live := model.parts.live) is None:
         return model
     if torch.is_grad_enabled() or is_traced() or in_forward_ad():
-        if model.parts.method is not None and model.parts.method.dtype is not None:
+        if model.parts.dtype is not None:
             raise DecodeError("A model with a `dtype` cannot decode under a transform. Use `fd.wrap(module)` here.")
         return model
     begins = not states or any(each.cache is None for each in states)

@@ -21,7 +21,6 @@ from fdecode.core.forward.packed import call as packed
 from fdecode.core.forward.padded import call as padded
 from fdecode.core.forward.rescaled import scales_at, tokens_by_scale
 from fdecode.core.model.model import Batching, Model, check_model
-from fdecode.core.model.weights import CastWeights
 from fdecode.core.ops.read import last_tokens
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.settings import Range, RowSetting, Setting
@@ -147,7 +146,7 @@ def _uncached_logits(
     model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: Int[Tensor, "batch"]
 ) -> _LogitsAt:
     """Run everything but the output layer, the encoder included. Tokens past the rows' `ends` may be left out."""
-    if model.parts.live is not None and isinstance(model.weights, CastWeights):
+    if model.parts.live is not None and model.parts.dtype is not None:
         model = model.parts.live.source  # a live model scores by its module, in that one's own type
     version, state = model.weights.version(), evolve(state, cache=None, record=only_inputs(state.record))
     if model.parts.combination is not None:

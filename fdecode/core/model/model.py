@@ -156,6 +156,11 @@ class ModelParts:
     combination: Combination | None = None  # for a combined model, which has no module
 
     @property
+    def dtype(self) -> torch.dtype | None:
+        """What `optimize` was told to compute in, if that is not the module's own type."""
+        return None if self.method is None else self.method.dtype
+
+    @property
     def is_snapshot(self) -> bool:
         return self.method is not None and self.live is None
 
@@ -284,14 +289,14 @@ def precision_of(model: Model) -> str:
     if method is not None and method.bits:
         return f"{method.bits}-bit weights"
     parameters = () if module is None else module.parameters()
-    kind = (method and method.dtype) or next((each.dtype for each in parameters if each.is_floating_point()), None)
+    kind = model.parts.dtype or next((each.dtype for each in parameters if each.is_floating_point()), None)
     own = "unknown precision" if kind is None else name_of(kind)
     if (cast := autocast_type(model.device)) is not None:
         return f"{own} under {name_of(cast)} autocast"
     if method is not None and model.device.type == "cpu" and not method.shortfall():
         return own if own == "float32" else f"{own} weights in float32 arithmetic"
     is_prepared = module is not None and vars(module).keys() >= {"forward", "_original_forward"}
-    return f"{own} under accelerate's mixed precision" if is_prepared and not (method and method.dtype) else own
+    return f"{own} under accelerate's mixed precision" if is_prepared and model.parts.dtype is None else own
 
 
 def amend(model: Model, **fields: object) -> Model:
@@ -313,7 +318,7 @@ def fingerprint(model: Model) -> Fingerprint | None:
         return joint_fingerprint([fingerprint(member) for member in model.parts.combination.models])
     if model.parts.is_snapshot:
         return model.parts.fingerprint
-    own, dtype = fingerprint_of(model.parts.module), model.parts.method and model.parts.method.dtype
+    own, dtype = fingerprint_of(model.parts.module), model.parts.dtype
     return own if dtype is None else rounded(own, name_of(dtype))
 
 

@@ -62,7 +62,8 @@ class GraphForward:
         ids, given["position_ids"] = sequence_arguments(given)
         given |= {"input_ids": None if "inputs_embeds" in given else ids}
         given["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # or transformers would look for packed rows
-        limit = torch.compiler.config.patch(recompile_limit=_MOST_PROGRAMS) if fused else nullcontext()
+        settings: Any = torch.compiler.config  # which is no plain module
+        limit = settings.patch(recompile_limit=_MOST_PROGRAMS) if fused else nullcontext()
         with limit, OurGroupedMatmul() if has_experts else nullcontext():
             return self.call.run(twin, given, None, use_cache=False).logits[0]
 

@@ -85,11 +85,13 @@ def _check(
         Segment(np.append(shared, second), 1, 35),
     ]
     shapes = (1, 36, heads, dims[0]), *((groups, len(slots) + 1, dim) for dim in dims)
-    tensors = [torch.randn(shape, generator=generator).to(dtype) for shape, dtype in zip(shapes, types, strict=True)]
+    queries, keys, values = (
+        torch.randn(each, generator=generator).to(kind) for each, kind in zip(shapes, types, strict=True)
+    )
     sinks = None if sink_type is None else torch.randn(heads, generator=generator).to(sink_type)
     scoring = Scoring(2 * dims[0] ** -0.5, SPAN // 2, 2.0 if is_capped else None, sinks)
-    expected = TorchAttention(segments).attend(*(each.float() for each in tensors), scoring)
+    expected = TorchAttention(segments).attend(queries.float(), keys.float(), values.float(), scoring)
     scoring = scoring._replace(sinks=None if sinks is None else sinks.to(device))
-    found = TritonAttention(segments).attend(*(each.to(device) for each in tensors), scoring)
+    found = TritonAttention(segments).attend(queries.to(device), keys.to(device), values.to(device), scoring)
     tolerance = max(1e-4, 8 * torch.finfo(types[0]).eps)
     torch.testing.assert_close(found.cpu().float(), expected, atol=tolerance, rtol=tolerance)
