@@ -276,6 +276,20 @@ class Reading(torch.nn.Module):
         return inputs * float(inputs.max() != 7)
 
 
+class Masking(torch.nn.Module):
+    def forward(self, inputs):
+        inputs[inputs > 0.5] = 0
+        return inputs
+
+
+def test_filling_by_a_mask_is_captured():
+    expected, module = pair()
+    for each in (expected, module):
+        each.model.norm = torch.nn.Sequential(each.model.norm, Masking())
+    torch.testing.assert_close(logits_of(fast := fd.optimize(fd.wrap(module))), logits_of(fd.wrap(expected)))
+    assert fd.explain(fast).fast
+
+
 class Counting(torch.nn.Module):
     """It takes more from the number of tokens than a graph's padding allows."""
 

@@ -222,3 +222,11 @@ def test_a_real_model_samples_from_what_it_was_trained_to():
         before = state, (scores := fd.token_logprobs(live, state)).detach()
         torch.testing.assert_close(before[1], state.record.raw_logprobs, atol=0.1, rtol=0)
         (-scores.sum()).backward(), optimizer.step()
+
+
+def test_a_norm_that_is_kept_in_float32_still_gives_16_bits():
+    module = in_float32("gemma3").module
+    module._keep_in_fp32_modules_strict = {"norm"}
+    cast = fd.optimize(fd.wrap(module), dtype=torch.bfloat16, compile=False)
+    assert cast.parts.module.model.norm.weight.dtype is torch.float32
+    torch.testing.assert_close(logits_of(cast), logits_of(fd.wrap(module)), atol=0.2, rtol=0)

@@ -25,7 +25,7 @@ from fdecode.core.model.params import can_run_apart, with_params
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.packed import causal_mask, reads_attention_setting, scoring_of
 from fdecode.hf.rope import rescaling_layers, unscaled
-from fdecode.hf.tuning.experts import OurGroupedMatmul
+from fdecode.hf.tuning.capturable import CapturableOperators
 from fdecode.hf.twin import shallow
 from fdecode.tuning.graphs.graph import Inputs, Tables
 from fdecode.tuning.graphs.runner import GraphRunner
@@ -57,17 +57,17 @@ class GraphForward:
         self.held = parts_of(call.module)  # so that a buffer that is replaced by an equal one stays where it is
 
     def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool) -> Float[Tensor, "tokens vocab"]:
-        twin, has_experts = self._twin(tables, fused)
+        twin = self._twin(tables, fused)
         given: dict[str, PyTree] = {name: each[None] for name, each in inputs.items()}
         ids, given["position_ids"] = sequence_arguments(given)
         given |= {"input_ids": None if "inputs_embeds" in given else ids}
         given["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # or transformers would look for packed rows
         settings: Any = torch.compiler.config  # which is no plain module
         limit = settings.patch(recompile_limit=_MOST_PROGRAMS) if fused else nullcontext()
-        with limit, OurGroupedMatmul() if has_experts else nullcontext():
+        with limit, CapturableOperators():
             return self.call.run(twin, given, None, use_cache=False).logits[0]
 
-    def _twin(self, tables: Tables, fused: bool) -> tuple[nn.Module, bool]:
+    def _twin(self, tables: Tables, fused: bool) -> nn.Module:
         # Autocast keeps its casts of weights that require gradients, and a graph would read those after they are gone.
         trained = {name: each for name, each in self.call.module.named_parameters() if each.requires_grad}
         twin = with_params(
@@ -84,7 +84,7 @@ class GraphForward:
         for stack in (each for each in layers if fused and isinstance(each, nn.ModuleList)):
             for block in (each for each in stack if any(_NAME in vars(part) for part in each.modules())):
                 vars(block)["forward"] = partial(_compiled(), block)
-        return twin, bool(experts)
+        return twin
 
 
 def _names_in_wrapper(kind: type[nn.Module]) -> tuple[str, ...]:

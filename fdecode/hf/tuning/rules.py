@@ -35,5 +35,7 @@ def _siblings(module: nn.Module) -> Iterator[list[nn.Module]]:
 
 
 def tuned_copy(module: nn.Module, layout: Layout, consume: bool) -> nn.Module:
-    rules = [partial(_lay_out_conv1d, layout), _fuse_gelu, fuse_rms_norm]
+    # In a model of 16 bits, a norm that is kept in float32 casts its result, which the fused one would not.
+    is_wide = all(each.itemsize != 2 for each in module.parameters())
+    rules = [partial(_lay_out_conv1d, layout), _fuse_gelu, *[fuse_rms_norm] * is_wide]
     return snapshot(module, layout, rules, _siblings(module), consume=consume)

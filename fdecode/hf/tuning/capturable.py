@@ -1,23 +1,32 @@
-"""Run transformers' grouped experts on our grouped matmul, which a CUDA graph can hold on any GPU and in any type."""
+"""Put operators that a CUDA graph can hold in place of some in transformers' models that may read on the host."""
 
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers.integrations import moe  # noqa: F401 (it defines the fallback)
 
 from fdecode.core.base.torch_internals import PyTree, grouped_matmul
 from fdecode.core.kernels.trial import fault_of
 from fdecode.tuning.graphs.host_reads import NotCapturable
 
 
-class OurGroupedMatmul(TorchFunctionMode):
+class CapturableOperators(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., PyTree], types: object, args: PyTree = (), kwargs: PyTree = None
     ) -> PyTree:
-        is_grouped = func is grouped_matmul or func is torch.ops.transformers.grouped_mm_fallback
-        return _grouped(*args, **kwargs) if is_grouped else func(*args, **kwargs or {})
+        if func is grouped_matmul or func is torch.ops.transformers.grouped_mm_fallback:
+            return _grouped(*args, **kwargs)
+        if func is Tensor.__setitem__ and _is_masked_fill(*args):
+            return args[0].masked_fill_(*args[1:])
+        return func(*args, **kwargs or {})
+
+
+def _is_masked_fill(tensor: Shaped[Tensor, "..."], index: object, value: object) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == tensor.shape
+    return is_mask and isinstance(value, int | float)
 
 
 def _grouped(
