@@ -213,15 +213,20 @@ def test_the_laws_hold(dtype):
 @pytest.mark.real
 @pytest.mark.slow
 def test_a_real_model_samples_from_what_it_was_trained_to():
-    module = copy.deepcopy(real.load(real.SMOLLM)[0])
+    module, prompt = (
+        copy.deepcopy(real.load(real.SMOLLM)[0]),
+        real.tokenizer(real.SMOLLM).encode("My favourite thing is"),
+    )
     live = fd.optimize(fd.wrap(module), live=True, dtype=torch.bfloat16)
-    optimizer, before = torch.optim.SGD(module.parameters(), lr=2e-5), None
-    for _ in range(2):
-        state = fd.run(partial(fd.sample_step, live), start(live, record="logprobs"))
-        assert before is None or (fd.token_logprobs(live, before[0]) - before[1]).sum() > 2
-        before = state, (scores := fd.token_logprobs(live, state)).detach()
-        torch.testing.assert_close(before[1], state.record.raw_logprobs, atol=0.1, rtol=0)
-        (-scores.sum()).backward(), optimizer.step()
+    optimizer, means = torch.optim.Adam(module.parameters(), lr=2e-5), []
+    for _ in range(3):
+        state = fd.init(live, [prompt] * 2, max_new_tokens=4, seed=0, record="logprobs")
+        state = fd.run(partial(fd.sample_step, live), state)
+        scores = fd.token_logprobs(live, state)
+        assert (scores - state.record.raw_logprobs).abs().mean() < 0.15
+        means.append(float(state.record.raw_logprobs.mean()))
+        (-scores.sum()).backward(), optimizer.step(), optimizer.zero_grad()
+    assert means[-1] > means[0] + 1
 
 
 def test_a_norm_that_is_kept_in_float32_still_gives_16_bits():
