@@ -53,8 +53,7 @@ def update(model: fd.Model, optimizer: torch.optim.Optimizer, state: fd.State, r
 
 
 def main(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    dtype = torch.bfloat16 if module.device.type == "cuda" else None  # over the float32 weights that Adam updates
-    model = fd.optimize(fd.wrap(module), live=True, dtype=dtype)
+    model = fd.optimize(fd.wrap(module), live=True)
     before = rollouts(model, tokenizer, seed=0)
     update(model, torch.optim.Adam(module.parameters(), lr=2e-5), before, rewards(before, tokenizer))
     after = rollouts(model, tokenizer, seed=1)

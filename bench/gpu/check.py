@@ -1,6 +1,7 @@
 """The parts of `make gpu-check`, each printed as it ends. A failure does not stop the others."""
 
 import gc
+import signal
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from bench.gpu import laws, shapes, speed, waits
 from bench.harness import Row, machine, table
 
 _SMALL, _LARGE = "Llama 3.2 1B", "Llama 3.1 8B"
-_LAST_START = 330  # seconds after which no part begins, so that all is over within 8 minutes
+_SECONDS = 460  # after which the part that runs is ended, so that all is over within 8 minutes
 
 _Part = tuple[str, Callable[[], Iterable[Row] | None]]
 
@@ -32,8 +33,10 @@ def on(device: torch.device, words: Sequence[str], *, is_tiny: bool = False) -> 
     print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, beside {machine()}")
     parts = [part for part in _parts(device, is_tiny) if not words or any(word in part[0] for word in words)]
     passed, started = 0, time.perf_counter()
+    signal.signal(signal.SIGALRM, _out_of_time)
+    signal.alarm(_SECONDS)
     for name, run in parts:
-        if time.perf_counter() - started > _LAST_START:
+        if time.perf_counter() - started >= _SECONDS:
             print(f"SKIPPED {name}, for lack of time. Name it to run it alone.", flush=True)
         else:
             passed += _passes(name, run)
@@ -42,11 +45,19 @@ def on(device: torch.device, words: Sequence[str], *, is_tiny: bool = False) -> 
     return 0 < passed == len(parts)
 
 
+class _OutOfTime(BaseException):
+    """It is no `Exception`, which a trial would take for a fault of its kernel."""
+
+
+def _out_of_time(*_: object) -> None:
+    raise _OutOfTime
+
+
 def _passes(name: str, run: Callable[[], Iterable[Row] | None]) -> bool:
     started = time.perf_counter()
     try:
         rows = list(run() or ())
-    except Exception:
+    except (Exception, _OutOfTime):
         print(f"FAILED  {name}\n{traceback.format_exc()}", flush=True)
         return False
     print(f"ran     {name} ({time.perf_counter() - started:.0f} s)", f"\n\n{table(rows)}\n" if rows else "", flush=True)
@@ -67,11 +78,11 @@ def _parts(device: torch.device, is_tiny: bool) -> Iterator[_Part]:
     has_graphs = device.type == "cuda" or is_tiny
     if has_graphs:
         yield part("the first token", partial(speed.first_token, sizes=sizes), _LARGE)
+        yield part("speed at batch 1", partial(speed.single_row, sizes=sizes, wanted="at most 1.6×"), _LARGE)
     for shape, dtype, name, check in laws.checks(has_graphs=has_graphs, is_tiny=is_tiny):
         yield part(f"laws, {name}", check, shape, dtype, is_shallow=True)
     if has_graphs:
         yield part("waits", lambda module: waits.rows(module, shapes.prompts(2, 8, device)), _SMALL, is_shallow=True)
         yield part("speed at batch 1", partial(speed.single_row, sizes=sizes, wanted="at most 2.5×"), _SMALL)
         yield part("speed of shared prompts", partial(speed.shared_prompts, sizes=sizes), _SMALL)
-        yield part("speed at batch 1", partial(speed.single_row, sizes=sizes, wanted="at most 1.6×"), _LARGE)
         yield part("speed of rollouts", partial(speed.rollouts, sizes=sizes), _LARGE)

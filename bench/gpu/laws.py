@@ -43,9 +43,9 @@ def check_long_forks(module: Any, length: int = 600, make: Callable[[Any], fd.Mo
         torch.testing.assert_close(logits.cpu(), expected, atol=slack, rtol=0)
 
 
-def _with_graphs(module: Any) -> fd.Model:
-    model = fd.optimize(fd.wrap(module), live=True)
-    assert (explanation := fd.explain(model)).fast, explanation
+def _with_graphs(module: Any, compile: bool | None = None) -> fd.Model:
+    model = fd.optimize(fd.wrap(module), live=True, compile=compile)
+    assert not (explanation := fd.explain(model)).reasons, explanation
     return model
 
 
@@ -90,6 +90,8 @@ def checks(*, has_graphs: bool, is_tiny: bool) -> Iterator[tuple[str, torch.dtyp
     for shape in (llama, "Gemma 3 270M", "GPT-2"):
         yield shape, torch.bfloat16, "the model", lambda module: fd.testing.check_model(make(module))
         yield shape, torch.bfloat16, "long forks", forks
+    if has_graphs and not is_tiny:
+        yield llama, torch.bfloat16, "long forks, fused", partial(forks, make=partial(_with_graphs, compile=True))
     yield "t5-small", torch.bfloat16, "the model", lambda module: fd.testing.check_model(fd.wrap(module))
     yield "Qwen3 30B-A3B", torch.float32, "long forks", forks
     yield llama, torch.float32, "long forks", forks

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -29,10 +30,13 @@ TINY = Sizes(2, (2, 4, 2), (1, 4, 2, 2), 2**20)
 def _ways(module: Any) -> dict[str, fd.Model]:
     """By default, and fused if the device can be compiled for. Both read the module's own weights."""
     options = {"graphs": None, "fused": True} if module.device.type == "cuda" else {"graphs": None}
-    models = {name: fd.optimize(fd.wrap(module), live=True, compile=each) for name, each in options.items()}
-    for explanation in map(fd.explain, models.values()):
-        assert not explanation.reasons, explanation
-    return models
+    return {name: fd.optimize(fd.wrap(module), live=True, compile=each) for name, each in options.items()}
+
+
+def _checked(way: str, model: fd.Model) -> str:
+    """Its name, if it has run that way. Ask after timing it, since any size's graph may have failed its trial."""
+    assert not (explanation := fd.explain(model)).reasons, explanation
+    return way
 
 
 def _finished(step: Callable[[fd.State], fd.State], state: fd.State) -> int:
@@ -73,7 +77,9 @@ def single_row(module: Any, sizes: Sizes, wanted: str) -> Iterator[Row]:
         short, long = (each.median for each in race({str(n): run for n, run in runs.items()}, _REPEATS).values())
         step = (long - short) / sizes.steps
         yield _row(
-            f"Batch 1, {way}: a step over reading the weights", f"{step / least:.2f}× ({step * 1e3:.2f} ms)", wanted
+            f"Batch 1, {_checked(way, model)}: a step over reading the weights",
+            f"{step / least:.2f}× ({step * 1e3:.2f} ms)",
+            wanted,
         )
 
 
@@ -99,13 +105,14 @@ def rollouts(module: Any, sizes: Sizes) -> Iterator[Row]:
         results = batching.generate_batch(ids.tolist(), *settings, persistent_manager=True)
         return sum(len(each.generated_tokens) for each in results.values())
 
-    ours = {way: partial(_finished, *_rollout(model, sizes)) for way, model in _ways(module).items()}
+    models = _ways(module)
+    ours = {way: partial(_finished, *_rollout(model, sizes)) for way, model in models.items()}
     theirs = {"its static cache": with_static_cache}
     theirs |= {"its continuous batching": with_batching} if module.device.type == "cuda" else {}
     timings = race(ours | theirs, _REPEATS - 1)
     assert {each.result for each in timings.values()} == {rows * new}, "they gave other numbers of tokens"
     best = min(theirs, key=lambda name: timings[name].median)
-    for way in ours:
+    for way in starmap(_checked, models.items()):
         found = f"{timings[way].speedup_over(timings[best]):.2f}× ({timings[way].rate(rows * new)} tokens/s)"
         yield _row(f"{rows} rows of {length}+{new}, {way}: over transformers with {best}", found, "at least 1.2×")
 
@@ -124,7 +131,11 @@ def shared_prompts(module: Any, sizes: Sizes) -> Iterator[Row]:
         runs = {name: partial(_finished, partial(fd.sample_step, model), each) for name, each in states.items()}
         together, apart = race(runs, _REPEATS).values()
         found = f"{together.speedup_over(apart):.2f}× ({together.median / steps * 1e3:.2f} ms)"
-        yield _row(f"{count} prompts of {length} × {samples} samples, {way}: over unrelated rows", found, "at least 3×")
+        yield _row(
+            f"{count} prompts of {length} × {samples} samples, {_checked(way, model)}: over unrelated rows",
+            found,
+            "at least 3×",
+        )
 
 
 def _row(case: str, found: str, wanted: str) -> Row:

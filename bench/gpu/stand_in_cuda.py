@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bench.gpu import interpreter, stand_in
 
-log: list[str] = []  # "capture", "replay", "wait for an event" and "wait for a stream", as they happen
+log: list[str] = []  # "capture", "replay", "wait for an event" and the like, as they happen
 
 
 class _Place(NamedTuple):
@@ -78,7 +78,7 @@ class CUDAGraph:
 
 
 class Stream:
-    def __init__(self, device: object = None) -> None:
+    def __init__(self, device: object = None, priority: int = 0) -> None:
         self.copies: list[tuple[Shaped[Tensor, "..."], Shaped[Tensor, "..."]]] = []  # to the host, and their values
 
     def wait_stream(self, other: "Stream") -> None:
@@ -139,6 +139,7 @@ def as_cuda() -> Iterator[torch.device]:
     device, backend = stand_in.device(), getattr(torch, stand_in.NAME)
     own = {"CUDAGraph": CUDAGraph, "Stream": Stream, "graph_pool_handle": weakref.WeakSet, "copy_later": copy_later}
     own |= {"current_stream": current_stream, "stream": stream, "graph": graph, "device": contextlib.nullcontext}
+    own |= {"empty_cache": lambda: log.append("empty the cache")}
     vars(backend).update(own)
     try:
         yield device

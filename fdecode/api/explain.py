@@ -34,7 +34,7 @@ class Explanation:
     """What `fd.explain` found. It prints as a table.
 
     Attributes:
-        model: Its class, and whether it is wrapped, optimized or quantized.
+        model: Its class, and whether it is wrapped, live, optimized or quantized.
         packed: Whether calls are packed, so that [law 6](laws.md) holds in full.
         fast: Whether they take the fast step, or on a GPU, replay CUDA graphs.
         reasons: For each of those two that is False, a sentence with the cause and any remedy.

@@ -10,11 +10,11 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.api.casts import Cast, twin_in
-from fdecode.api.snapshots import Method, hooks_of, laid_out, plainly, with_graphs
+from fdecode.api.snapshots import Method, laid_out, plainly, with_graphs
 from fdecode.api.wrap import pretrained_in
 from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.locks import fork_safe_lock
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, global_hooks, own_forward_hooks
 from fdecode.core.model.layers import Layers
 from fdecode.core.model.model import Encoder, Model, Recorded, amend
 from fdecode.core.model.params import can_run_apart
@@ -34,8 +34,8 @@ class _Form(NamedTuple):
     """The fast form of a module. Without a `model`, the module itself runs."""
 
     model: Model | None
-    layers: Layers  # of the module, with the `addresses` that its tensors then had
-    addresses: list[int]
+    layers: Layers  # of the module
+    places: list[int]  # where its tensors and hooks then were
     copied: list[Shaped[Tensor, "..."]]  # the module's tensors that it does not read in place
     casts: list[Cast] | None  # their copies, or None if those are laid out for our kernels
 
@@ -54,61 +54,81 @@ class Live:
         return Live, (self.source, Method(self.method.compile, dtype=self.dtype))
 
     def shortfall(self) -> str | None:
+        if _why_plain(self.source, version := self.weights.version()) != self.method.why_plain:
+            self.current(version, begins=True, by_row=False)
         return self.method.shortfall()
 
     def current(self, version: WeightsVersion, *, begins: bool, by_row: bool) -> Model | None:
-        with self.lock:
-            form = self.form
-            if form is None or not self.version.has_same_code(version) or form.addresses != _addresses(form.layers):
-                # States under two adapters or hooks may take turns, and a new form for each call would cost far more.
-                if not begins and self.dtype is None:
-                    return None
-                form = None
-                form = self._renewed(version)
-            elif form.copied and self._is_updated(form, version, begins):
-                form = form if form.casts else None
-                form = self._renewed(version, form)
-        if by_row and form.model is not None and form.model.parts.adapters is None:
-            if self.dtype is not None:
-                raise DecodeError("In this `dtype` the model has its LoRA merged, so it takes no `adapter_names`.")
+        if by_row and self.dtype is None and cuda_of(self.source.device) is None:  # a snapshot may have merged its LoRA
             return None
-        return form.model
+        with self.lock:
+            if not self._has_code_of(version):
+                # States under two adapters or hooks may take turns, and a new form for each call would cost far more.
+                if not begins:
+                    return None if self.dtype is None else self._plain_twin()[0]
+                self._renew(version, in_place=False)
+            elif self._is_updated(version, begins):
+                self._renew(version, in_place=cast(_Form, self.form).casts is not None)
+            model = cast(_Form, self.form).model
+        if by_row and model is not None and model.parts.adapters is None:
+            raise DecodeError("In this `dtype` the model has its LoRA merged, so it takes no `adapter_names`.")
+        return model
 
     def encode(self, **inputs: PyTree) -> tuple[PyTree, Recorded]:
         """An encoder runs once for a state, so only a `dtype` is a reason not to run the module's own."""
         model = self.current(self.weights.version(), begins=True, by_row=False) if self.dtype else self.source
         return cast(Encoder, cast(Model, model).parts.encoder).fn(**inputs)
 
-    def _is_updated(self, form: _Form, version: WeightsVersion, begins: bool) -> bool:
-        """A write through `.data` is not counted, so a call that begins a state reads every weight."""
+    def _has_code_of(self, version: WeightsVersion) -> bool:
+        form = self.form
+        return form is not None and self.version.has_same_code(version) and form.places == _places(form.layers, version)
+
+    def _is_updated(self, version: WeightsVersion, begins: bool) -> bool:
+        """A write through `.data` is not counted, so a call that begins a state reads every weight that is copied."""
+        if not (form := cast(_Form, self.form)).copied:
+            return False
         is_counted = (version.updates, version.held) != (self.version.updates, self.version.held)
         return is_counted or (begins and _checksum(form) != self.checksum)
 
-    def _renewed(self, version: WeightsVersion, old: _Form | None = None) -> _Form:
-        """It writes into the `old` form's casts. Any other form is dropped first, so that two are never held."""
-        self.form = None
+    def _renew(self, version: WeightsVersion, *, in_place: bool) -> None:
+        """A form that cannot be written into is dropped first, so that two are never held."""
+        form, self.form = self.form if in_place else None, None
         with plainly():
-            form = old or self._new_form(version)
-            for original, copy in (old and old.casts) or ():
+            for original, copy in (form and form.casts) or ():
                 copy.copy_(original)
+            form = form or self._new_form(version)
             self.version, self.checksum, self.form = version, _checksum(form), form
-        return form
 
     def _new_form(self, version: WeightsVersion) -> _Form:
         source, module = self.source, cast(nn.Module, self.source.parts.module)
         layers, model, casts = Layers(module), None, cast(list[Cast] | None, [])
         self.method = method = dataclasses.replace(self.method, graphs=None, why_plain=_why_plain(source, version))
-        if method.why_plain is None and cuda_of(source.device) is None:
+        if method.why_plain is not None:
+            model, casts = (None, []) if self.dtype is None else self._plain_twin()
+        elif cuda_of(source.device) is None:
             (model, self.method), casts = laid_out(source, method), None
-        elif method.why_plain is None or self.dtype is not None:
+        else:
             model, casts = twin_in(source, self.dtype)
-            if method.why_plain is None:
-                model, self.method = with_graphs(model, method)
-        if model is not None:
-            weights = self.weights if self.dtype is None else CastWeights(source.weights, self.dtype, hooks_of(model))
-            model = amend(model, weights=weights, parts=dataclasses.replace(model.parts, method=self.method))
+            model, self.method = with_graphs(model, method)
+        model = model and self._standing_in(model, self.method)
         copied = [*module.parameters(), *module.buffers()] if casts is None else [each.original for each in casts]
-        return _Form(model, layers, _addresses(layers), copied, casts)
+        return _Form(model, layers, _places(layers, version), copied, casts)
+
+    def _plain_twin(self) -> tuple[Model, list[Cast]]:
+        """The module's own code, on casts of its weights."""
+        if global_hooks():
+            raise DecodeError("A hook on all modules would see a copy's layers. Remove it, or leave out `dtype`.")
+        with plainly():
+            model, casts = twin_in(self.source, self.dtype, calls_hooks=True)
+        method = Method(None, dtype=self.dtype, why_plain="the state was begun under other adapters or settings")
+        return self._standing_in(model, method), casts
+
+    def _standing_in(self, model: Model, method: Method) -> Model:
+        if model.vocab_size != self.source.vocab_size:
+            raise DecodeError(
+                f"The module now has {model.vocab_size} tokens, and had {self.source.vocab_size}. Wrap it again."
+            )
+        return amend(model, weights=self.weights, parts=dataclasses.replace(model.parts, method=method))
 
 
 def _why_plain(model: Model, version: WeightsVersion) -> str | None:
@@ -125,11 +145,11 @@ def _why_plain(model: Model, version: WeightsVersion) -> str | None:
     return None
 
 
-def _addresses(layers: Layers) -> list[int]:
-    """Assigning to `.data`, as `.to` does, moves a tensor and changes no version."""
-    return [
-        each.data_ptr() for each in layers.tensors() if each is not None and not hasattr(each, "__tensor_flatten__")
-    ]
+def _places(layers: Layers, version: WeightsVersion) -> list[int]:
+    """Neither changes the version: assigning to `.data`, as `.to` does, nor registering the same hook anew."""
+    tensors = (each for each in layers.tensors() if each is not None and not hasattr(each, "__tensor_flatten__"))
+    hooks = (each for own in layers.attributes for each in own_forward_hooks(own)) if version.hooks else ()
+    return [*(each.data_ptr() for each in tensors), *(handle for each in hooks for handle in each)]
 
 
 def _checksum(form: _Form) -> Hashable:

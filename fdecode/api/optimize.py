@@ -44,8 +44,10 @@ def optimize(
     _check_module(model, "optimize")
     if not isinstance(live, bool):
         raise DecodeError(f"`live` must be True or False, got {live!r:.60}.")
-    old, compile = _method_of(model), compile if compile is None else bool(compile)
-    dtype = checked_dtype(model := _trained(model), dtype or (old and old.dtype))
+    if model.parts.live is not None and not live:
+        raise DecodeError("`model` is live. Give `live=True` to keep it so, or `fd.wrap(module)` for a snapshot.")
+    old, compile, model = _method_of(model), compile if compile is None else bool(compile), _trained(model)
+    dtype = checked_dtype(model, old.dtype if dtype is None and old is not None else dtype, live=live)
     if not model.parts.is_snapshot:
         model = _made(model, Method(compile, dtype=dtype), live=live)
     elif live:
@@ -53,7 +55,7 @@ def optimize(
     elif compile:
         model = _compiled(model, cast(Method, old))
     assert model.parts.method is not None
-    if compile and (reason := model.parts.method.shortfall() or cast(Method, _method_of(model)).why_unfused()):
+    if compile and (reason := model.parts.method.shortfall()):
         warnings.warn(reason, stacklevel=2)
     return model
 
@@ -123,6 +125,10 @@ def refresh(snapshot: Model, model: Model) -> Model:
     _check_module(model, "refresh")
     if (method := _method_of(snapshot)) is None:
         raise DecodeError("`snapshot` must come from `fd.optimize` or `fd.quantize`. The order is (snapshot, model).")
+    if snapshot.parts.live is not None:
+        raise DecodeError(
+            "`snapshot` is live, and needs no `refresh`. For a snapshot, use `fd.optimize(fd.wrap(module))`."
+        )
     if model.parts.is_snapshot:
         raise DecodeError("`model` is a snapshot, whose weights never change. Give `refresh` the model that you train.")
     if _kind_of(model) != _kind_of(snapshot):
@@ -130,7 +136,7 @@ def refresh(snapshot: Model, model: Model) -> Model:
             f"`snapshot` was made from {_kind_of(snapshot)}, but `model` is {_kind_of(model)}. Make a new one with "
             "`fd.optimize` or `fd.quantize`."
         )
-    return _made(_trained(model), method, live=snapshot.parts.live is not None)
+    return build_snapshot(_trained(model), method)
 
 
 def _trained(model: Model) -> Model:

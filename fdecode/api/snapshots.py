@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """How a model is made fast. The fields after `dtype` are what that found out. `refresh` reuses the first two."""
+    """How a model is made fast, and after `dtype`, what that found out. `refresh` reuses `kernels` and `findings`."""
 
     compile: bool | None
     bits: int | None = None
@@ -70,8 +70,7 @@ class Method:
         )
 
     def why_unfused(self) -> str | None:
-        reason = self.graphs.why_unfused if isinstance(self.graphs, GraphRunner) else None
-        return reason and f"The model has CUDA graphs, but its operators are not fused: {reason}."
+        return self.graphs.why_unfused if isinstance(self.graphs, GraphRunner) else None
 
 
 def into_snapshot(module: nn.Module, method: Method) -> Model:
@@ -102,7 +101,7 @@ def build_snapshot(model: Model, method: Method, *, consume: bool = False) -> Mo
         origin, version, size = rounded(origin, kind), version.rounded(kind), _bytes_of(tuned)
     parts = dataclasses.replace(tuned.parts, method=method, fingerprint=origin)
     version = version._replace(hooks=frozenset(), captured=NO_READINGS, random=None)  # the copy is in eval mode
-    weights = FixedWeights(version, size, placement, hooks_of(tuned))
+    weights = FixedWeights(version, size, placement, _hooks_of(tuned))
     return amend(tuned, parts=parts, special_tokens=model.special_tokens, weights=weights, differentiable=False)
 
 
@@ -146,7 +145,7 @@ def with_graphs(model: Model, method: Method) -> tuple[Model, Method]:
     return amend(model, parts=dataclasses.replace(model.parts, runners=runners, method=method)), method
 
 
-def hooks_of(copy: Model) -> Hooks:
+def _hooks_of(copy: Model) -> Hooks:
     """Nobody can add one to its layers, so if they have none, they are never looked over again."""
     assert copy.parts.module is not None
     hooks = Hooks(Layers(copy.parts.module))

@@ -73,7 +73,8 @@ def causal_mask(
         return CausalMask(None)
     if local_size is not None and not use_vmap:
         # A window and a chunk have the same size here, but differ in what the token just past it sees.
-        seen = mask_function(0, 0, torch.tensor(local_size), torch.tensor([0, 1, local_size, local_size + 1]))
+        query, keys = (torch.tensor(each, device="cpu") for each in (local_size, [0, 1, local_size, local_size + 1]))
+        seen = mask_function(0, 0, query, keys)
         if seen.tolist() == [False, True, True, False]:
             return CausalMask(local_size)
     return OtherMask()

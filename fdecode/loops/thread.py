@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 
@@ -56,7 +57,7 @@ class EngineThread:
         self.stopped.set_running_or_notify_cancel()
         with count_calls() as self.counts:
             context = contextvars.copy_context()
-        serve = partial(context.run, _in_these_modes(self._serve, worker.model.device.type))
+        serve = partial(context.run, _in_these_modes(self._serve, worker.model.device))
         self.thread = threading.Thread(target=serve, name="fdecode engine", daemon=True)
         atexit.register(self.interrupt)  # a thread that is inside torch when Python exits would crash it
         self.thread.start()
@@ -166,14 +167,16 @@ def _after_hops(count: int, event: threading.Event) -> None:
         event.set()
 
 
-def _in_these_modes(run: Callable[[], None], device: str) -> Callable[[], None]:
-    """The function under this thread's grad, inference and autocast modes, which torch keeps by thread."""
-    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    autocast = torch.autocast(device, torch.get_autocast_dtype(device)) if casts else contextlib.nullcontext()
+def _in_these_modes(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """The function under this thread's grad, inference and autocast modes, and on its stream."""
+    grad, inference, kind = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), device.type
+    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind)) if casts else contextlib.nullcontext()
+    backend: Any = None if kind == "cpu" else getattr(torch, kind, None)
+    stream = backend.stream(backend.current_stream(device)) if hasattr(backend, "stream") else contextlib.nullcontext()
 
     def wrapped() -> None:
-        with torch.inference_mode(inference), torch.set_grad_enabled(grad), autocast:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), autocast, stream:
             run()
 
     return wrapped

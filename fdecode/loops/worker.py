@@ -189,8 +189,7 @@ class Worker:
         self.queue.check_size(batch.state)
         ahead = batch
         if self.is_steady and batch.requests[0].runs_ahead:
-            with contextlib.suppress(DecodeError):  # the next turn meets it again, and finds whose fault it is
-                ahead = Batch(batch.requests, forward_ahead(self.model, cast(State, batch.state)))
+            ahead = Batch(batch.requests, forward_ahead(self.model, cast(State, batch.state)))
         return batch, batch.finished(), ahead
 
     def _deliver(self, batch: Batch, ended: list[bool], ahead: Batch) -> None:

@@ -201,6 +201,50 @@ def test_running_ahead_gives_way_if_its_guess_was_wrong(models):
     )
 
 
+def test_rows_that_stay_the_same_do_not_stop_running_ahead_and_are_stored_once(models):
+    prompts, lengths = [[3, 4], [3, 4], [5, 6], [7, 8]], []
+    for model in models:
+        decoded(model, prompts)
+        with cuda.counting() as counts:
+            state = decoded(model, prompts)
+        lengths.append((fd.completions(state), len({*state.cache.kv.table.ravel()})))
+    assert lengths[0] == lengths[1] and counts["wait for an event"] == 2
+
+
+def test_a_loop_may_update_the_weights_at_its_last_state():
+    module = pair()[1]
+    live = fd.optimize(fd.wrap(module), live=True)
+    eos = fd.completions(decoded(live, PROMPTS[:1], tokens=1))[0]
+    for _ in fd.iterate(partial(fd.greedy_step, live), start(live, PROMPTS[:1], eos_token_id=eos)):
+        update(module)
+
+
+def test_a_pool_that_grows_gives_its_old_buffers_back_as_it_goes(models, monkeypatch):
+    (pool,) = (state := fd.forward(models[1], start(models[1]))).cache.kv.stores()
+    monkeypatch.setattr("fdecode.core.cache.pool._MOST_IDLE", pool.buffers[0].nbytes)
+    with cuda.counting() as counts, pool.lease() as lease:
+        lease.claim(1000, lambda: 0)
+    assert counts["empty the cache"] == len(pool.buffers) and state.cache is not None
+
+
+def test_a_window_is_captured_with_the_gpu_as_the_default_device():
+    model = fd.wrap(pair("mistral", sliding_window=3)[1])
+    with DEVICE:
+        assert fd.explain(fd.optimize(model)).fast
+
+
+def test_the_engine_works_on_the_stream_of_its_block(models):
+    seen = []
+
+    def step(state):
+        seen.append(cuda.current_stream())
+        return fd.append(state, [5])
+
+    with cuda.stream(own := cuda.Stream()):
+        run_together(models[1], [start(models[1], PROMPTS[:1], tokens=1)], [step])
+    assert seen == [own]
+
+
 def test_the_engine_runs_ahead_too(models):
     expected, fast = models
     with cuda.counting() as counts:
@@ -294,7 +338,7 @@ class Counting(torch.nn.Module):
     """It takes more from the number of tokens than a graph's padding allows."""
 
     def forward(self, inputs):
-        return inputs * (-1 if inputs.shape[1] == 6 else 1)
+        return inputs * (1.1 if inputs.shape[1] == 6 else 1)
 
 
 @pytest.mark.parametrize(
@@ -305,7 +349,8 @@ def test_a_model_that_a_graph_cannot_hold_runs_its_own_code_and_says_why(layer, 
     module.model.norm = torch.nn.Sequential(module.model.norm, layer())
     with cuda.counting() as counts:
         fast = fd.optimize(fd.wrap(module))
-    torch.testing.assert_close(logits_of(fast), logits_of(fd.wrap(expected)))
+    for _ in range(3):  # a graph gets three batches to agree on
+        torch.testing.assert_close(logits_of(fast), logits_of(fd.wrap(expected)))
     assert counts["capture"] == (layer is Counting) and not fd.explain(fast).fast
     assert reason in fd.explain(fast).reasons[0]
 

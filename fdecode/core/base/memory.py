@@ -8,6 +8,7 @@ from types import TracebackType
 
 import torch
 
+from fdecode.core.base.cuda import CAPTURING, cuda_of
 from fdecode.core.base.errors import OutOfMemory
 from fdecode.core.base.torch_internals import dispatch_modes
 from fdecode.core.base.tracing import is_traced
@@ -41,6 +42,13 @@ def return_to_system(freed: int) -> None:
     if freed >= _WORTH_RETURNING:
         with contextlib.suppress(AttributeError, OSError, TypeError):  # there is no glibc
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def return_to_gpu(device: torch.device) -> None:
+    """Have torch give back the blocks that it keeps for later. That waits for the device."""
+    if (cuda := cuda_of(device)) is not None:
+        with CAPTURING:
+            cuda.empty_cache()
 
 
 def may_run_operators() -> bool:

@@ -4,6 +4,7 @@ Each group says what happens if torch takes it away.
 """
 
 import operator
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -97,6 +98,13 @@ def unfused_attention(*arguments: object, **options: object) -> Float[Tensor, ".
 def cpu_flash_attention(*arguments: object, **options: object) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
     """SDPA's own kernel, which also gives the log of each softmax's denominator. There is no fallback."""
     return torch._scaled_dot_product_flash_attention_for_cpu(*arguments, **options)  # pyright: ignore
+
+
+def dynamo_settings(**settings: object) -> AbstractContextManager[object]:
+    """If this breaks, fusing fails, and CUDA graphs hold the plain operators."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(settings)
 
 
 def in_forward_ad() -> bool:

@@ -21,7 +21,7 @@ from torch import Tensor
 from fdecode.core.base.cuda import Streams
 from fdecode.core.base.errors import OutOfMemory
 from fdecode.core.base.locks import fork_safe_lock, run_if_free
-from fdecode.core.base.memory import is_out_of_memory, may_run_operators, return_to_system
+from fdecode.core.base.memory import is_out_of_memory, may_run_operators, return_to_gpu, return_to_system
 from fdecode.core.base.torch_internals import inference_mode
 from fdecode.core.base.transfers import CPU
 from fdecode.core.cache.allocator import Allocator, Holder
@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _SMALL = 256  # tokens: a pool that has never held more does not shrink
 _LEAST_ROOM = 512  # tokens, if so many may follow
+_MOST_IDLE = 2**29  # bytes of old buffers that a GPU keeps while the pool grows
 _NO_SLOTS = np.zeros((1, 0), np.int64)
 
 _pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
@@ -168,15 +169,20 @@ class Pool:
             return
         capacity = max(old + old // 4, needed + min(budget, max(needed // 2, _LEAST_ROOM)))
         try:
+            freed = 0  # the old buffers are too small to be used again
             for index in list(self.current()):
-                self._allocate(index, self.buffers[index], capacity)
+                freed += self.buffers[index].nbytes
+                device = self._allocate(index, self.buffers[index], capacity).device
+                if device != CPU and freed >= _MOST_IDLE:
+                    return_to_gpu(device)
+                    freed = 0
         except OutOfMemory:
             for index in [index for index, buffer in self.buffers.items() if buffer.shape[1] > old]:
                 self._allocate(index, self.buffers[index], old)
             raise
         allocator.capacity = capacity
         allocator.free = np.concatenate([allocator.free, np.arange(old, capacity)])
-        return_to_system(old * token_bytes(self.buffers))  # the old buffers are too small to be used again
+        return_to_system(freed)
 
     def _allocate(self, index: int, old: Buffer, capacity: int) -> Buffer:
         self.buffers = Buffers(self.buffers | {index: (buffer := _resized(old, capacity))})

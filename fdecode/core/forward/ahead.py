@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool
 
+from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.memory import clear_if_out_of_memory
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced, with_grad
@@ -15,6 +16,7 @@ from fdecode.core.base.transfers import fetch, is_known, mirrored, send
 from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.pool import Pool
+from fdecode.core.cache.slots import Numbers, Table
 from fdecode.core.forward.capability import capability_of, is_packed, serving
 from fdecode.core.forward.forward import check_pair
 from fdecode.core.forward.packed.call import run_plan
@@ -31,7 +33,8 @@ def forward_ahead(model: Model, state: State) -> State:
     """`forward`, if a CUDA graph can be queued before the host has read the state's tokens. Otherwise, the state.
 
     Call it right after appending one token to each row, and before asking whether the rows have finished. It makes the
-    step's one wait, so `to_host` then needs none. A row that has just met an eos or a stop runs one token in vain.
+    step's one wait, so `to_host` then needs none. A row that has just met an eos or a stop, or is the same as
+    another, runs one token in vain.
 
     >>> state = fd.greedy_step(counter, fd.init(counter, [[0]], max_new_tokens=2))
     >>> fd.extend.forward_ahead(counter, state) is state  # on a CPU
@@ -43,31 +46,33 @@ def forward_ahead(model: Model, state: State) -> State:
         return state
     if is_known(state.new_length) or is_traced() or (guess := _guess(state)) is None:
         return state
-    with clear_if_out_of_memory():
-        return with_grad(False, lambda: _run(model, state, guess, check_pair(model, state)))
+    try:
+        with clear_if_out_of_memory():
+            return with_grad(False, lambda: _run(model, state, guess, check_pair(model, state)))
+    except DecodeError:  # `forward` meets it again, unless all rows have finished
+        return state
 
 
 def _guess(state: State) -> State | None:
-    """The state's copy on the host if no row has just ended but by its budget. Its new ids are all 0."""
+    """The state's copy on the host, if no row has just ended but by its budget, and all took different tokens."""
     cache = state.cache
     if cache is None or cache.rows is not None or has_more_than_ids(state) or state.record.keeps_activations:
         return None
-    if (
-        not isinstance(kv := cache.kv, KeyValues)
-        or not isinstance(kv.store, Pool)
-        or (known := known_copy(state)) is None
-    ):
+    if not isinstance(kv := cache.kv, KeyValues) or not isinstance(kv.store, Pool):
         return None
-    assert known.cache is not None
-    cached = known.cache.cached_length
+    if (known := known_copy(state)) is None or known.cache is None:
+        return None
+    cached, (rows, width) = known.cache.cached_length, state.new_ids.shape
     has_run = cached == known.cache.mask.sum(1)  # any other row has padding on the right
     new_length = cached + 1 - known.prompt.length
     is_live = has_run & (new_length < known.max_new_tokens)
-    parents = kv.table[is_live.numpy(), -1]  # rows with the same one might share their token
-    is_plausible = bool(((new_length > 0) & (new_length <= state.new_ids.shape[1]))[is_live].all())
-    if not is_plausible or not len(parents) or len(np.unique(parents)) < len(parents):
+    parents = kv.table[is_live.numpy(), -1]
+    # Rows that are the same so far mostly take the same token, and a call that has waited runs that once.
+    if not len(parents) or 2 * len(np.unique(parents)) <= len(parents):
         return None
-    ids = torch.zeros((), dtype=torch.int64, device="cpu").expand(state.new_ids.shape)
+    if not ((new_length > 0) & (new_length <= width))[is_live].all():
+        return None
+    ids = torch.arange(rows, device="cpu")[:, None].expand(rows, width)
     return evolve(known, new_ids=ids, new_length=new_length, finish_reason=~is_live * int(Finish.STOP))
 
 
@@ -85,12 +90,19 @@ def _run(model: Model, state: State, guess: State, version: WeightsVersion) -> S
             return state
         with reading(state):
             ((logits, ran),) = run_plan(plan, capability, lease, version, WHOLE)
-    known = host_copy(state)
-    if not (known.finished | (live & (known.new_length == guess.new_length))).all():
-        return state  # it had not taken one token in each live row
-    assert logits is not None and ran.cache is not None
+        known = host_copy(state)
+        if not (known.finished | (live & (known.new_length == guess.new_length))).all():
+            return state  # it had not taken one token in each live row
+        assert logits is not None and ran.cache is not None and isinstance(ran.cache.kv, KeyValues)
+        _store_once(ran.cache.kv.table, live.numpy(), known.new_ids.flatten()[places].numpy())
     cache = _without_last(ran.cache, (known.finished & live).numpy())
     return evolve(ran, cache=cache, logits=zero_finished(logits, state), logits_version=version)
+
+
+def _store_once(table: Table, ran: Bool[np.ndarray, "batch"], ids: Numbers) -> None:
+    """Give the rows that were the same, and have taken the same token, one slot for it. No state has the table yet."""
+    _, first, group = np.unique(table[ran, -2] << 32 | ids & 0xFFFFFFFF, return_index=True, return_inverse=True)
+    table[ran, -1] = table[ran, -1][first][group]
 
 
 def _without_last(cache: Cache, rows: Bool[np.ndarray, "batch"]) -> Cache:

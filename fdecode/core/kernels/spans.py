@@ -29,7 +29,11 @@ from jaxtyping import Bool, Int, Int32
 
 SPAN = 256
 HEADER, PER_TOKEN, PER_TASK = 2, 4, 5
-_FEW_QUERIES = 32  # a row with more keeps the GPU busy by its queries, so each task reads all its spans
+_FEW_QUERIES = 32  # a row with no more is always split into its spans
+_BUSY_QUERIES = (
+    512  # those of the other rows keep the GPU busy if they are more, and each task then reads all its spans
+)
+_MOST_PARTIALS = 2**14  # as it does if splitting those rows would need room for more
 
 _PerRow = Int[np.ndarray, "rows"]
 
@@ -48,7 +52,12 @@ def tile_size(dim: int, itemsize: int) -> int:
 
 
 def plan_tasks(
-    rows: Sequence[Int[np.ndarray, "_"]], counts: Sequence[int], tile: int, writes: Sequence[int] = ()
+    rows: Sequence[Int[np.ndarray, "_"]],
+    counts: Sequence[int],
+    tile: int,
+    writes: Sequence[int] = (),
+    *,
+    splits_prefills: bool = True,
 ) -> SpanPlan:
     """The last `counts` slots of the rows are the call's tokens, in order. A task has at most `tile` of them.
 
@@ -56,6 +65,8 @@ def plan_tasks(
     """
     lengths, queries = np.fromiter(map(len, rows), np.int64, len(rows)), np.array(counts, np.int64)
     is_split = queries <= _FEW_QUERIES
+    many = queries[~is_split]
+    is_split |= splits_prefills and many.sum() <= _BUSY_QUERIES and many @ lengths[~is_split] <= _MOST_PARTIALS * SPAN
     seen = (lengths - queries + 1).repeat(queries) + _counting(queries)
     partials = np.where(is_split.repeat(queries), -(-seen // SPAN), 1)
     tokens = np.zeros((max(len(seen), len(writes)), PER_TOKEN), np.int64)

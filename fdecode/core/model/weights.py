@@ -165,11 +165,10 @@ class FixedWeights:
 
 @dataclass(frozen=True)
 class CastWeights:
-    """Live weights, as a model that computes in another type has them. `hooks` are on the twin that it calls."""
+    """Live weights, as a model that computes in another type has them."""
 
     own: Weights
     dtype: torch.dtype
-    hooks: steering.Hooks = field(default_factory=steering.Hooks)
 
     @property
     def size(self) -> int:
@@ -185,7 +184,7 @@ class CastWeights:
         return self.own.checksum()
 
     def watching(self) -> AbstractContextManager[object]:
-        return _both(self.own.watching(), self.hooks.watching())
+        return self.own.watching()
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, dynamo_settings
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.capability import capability_of
 from fdecode.core.forward.model_inputs import sequence_arguments
@@ -33,7 +33,8 @@ from fdecode.tuning.step.constants import parts_of
 
 _NAME = "fdecode_graph"
 _SETTINGS = {"_attn_implementation_internal": _NAME, "_experts_implementation_internal": "grouped_mm"}
-_MOST_PROGRAMS = 256  # that `torch.compile` keeps for the layers of all models. Its own limit is 8
+# The blocks of all models count as one function. A float that is not fixed would be sent from the host.
+_FUSING = {"recompile_limit": 256, "specialize_float": True}
 
 
 def graphs_for(model: Model, *, fuses: bool) -> GraphRunner | str:
@@ -62,9 +63,7 @@ class GraphForward:
         ids, given["position_ids"] = sequence_arguments(given)
         given |= {"input_ids": None if "inputs_embeds" in given else ids}
         given["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # or transformers would look for packed rows
-        settings: Any = torch.compiler.config  # which is no plain module
-        limit = settings.patch(recompile_limit=_MOST_PROGRAMS) if fused else nullcontext()
-        with limit, CapturableOperators():
+        with dynamo_settings(**_FUSING) if fused else nullcontext(), CapturableOperators():
             return self.call.run(twin, given, None, use_cache=False).logits[0]
 
     def _twin(self, tables: Tables, fused: bool) -> nn.Module:

@@ -11,8 +11,7 @@ import torch
 from jaxtyping import Float, Int32, Int64, Shaped
 from torch import Tensor
 
-from fdecode.core.base.cuda import Streams, cuda_of
-from fdecode.core.base.locks import fork_safe_lock
+from fdecode.core.base.cuda import CAPTURING, Streams, cuda_of
 from fdecode.core.base.transfers import send
 from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.kernels.spans import SPAN, SpanPlan
@@ -21,8 +20,6 @@ Inputs: TypeAlias = Mapping[str, Shaped[Tensor, "_tokens ..."]]
 
 MOST_TOKENS = 512  # with more, a GPU takes longer over its kernels than Python does to launch them
 _LEAST_SPANS = 16  # that a graph has room for, for each token
-
-_capturing = fork_safe_lock()  # a capture begins by waiting for the whole device, which would break another
 
 
 class Tables(NamedTuple):
@@ -58,7 +55,7 @@ class Workspace:
         cuda = cuda_of(device)
         assert cuda is not None
         self.device, self.cuda, self.streams = device, cuda, Streams()
-        self.stream, self.pool, self.graphs = cuda.Stream(device), None, weakref.WeakSet[object]()
+        self.graphs = weakref.WeakSet[object]()
         self.logits: dict[torch.dtype, Float[Tensor, "tokens vocab"]] = {}
 
     def output_like(self, logits: Float[Tensor, "tokens vocab"]) -> Float[Tensor, "tokens vocab"]:
@@ -67,22 +64,16 @@ class Workspace:
         return self.logits[logits.dtype][: len(logits)]
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """On the stream that captures, where libraries must have set themselves up beforehand."""
-        caller = self.cuda.current_stream(self.device)
-        self.stream.wait_stream(caller)
-        try:
-            with self.cuda.stream(self.stream):
-                yield
-        finally:
-            caller.wait_stream(self.stream)
-
-    @contextmanager
     def capture(self, graph: object) -> Iterator[None]:
-        """Other threads may go on using the GPU meanwhile."""
+        """Other threads may go on using the GPU meanwhile.
+
+        Nothing but captures runs on its stream. So cuBLAS takes that stream's workspace from the graphs' own pool,
+        where it stays theirs even if torch clears all workspaces, as `torch.compile` does for graphs of its own.
+        """
         if not (others := list(self.graphs)):  # torch refuses a pool whose graphs have all gone
-            self.pool = self.cuda.graph_pool_handle()
-        with _capturing, self.cuda.device(self.device):
+            self.stream, self.pool = self.cuda.Stream(self.device, priority=-1), self.cuda.graph_pool_handle()
+        # After a capture that broke, torch would leave the thread on its stream.
+        with CAPTURING, self.cuda.device(self.device), self.cuda.stream(self.stream):
             collects = gc.isenabled()
             gc.disable()  # freeing some other graph would break the capture
             try:
@@ -108,10 +99,8 @@ class Graph:
         self.inputs = {"input_ids": ids, "position_ids": positions} | self.others
 
     def capture(self, forward: Forward, *, fused: bool) -> None:
-        with self.workspace.aside():
-            logits = forward(self.inputs, self.tables, fused=fused)
-        self.logits = self.workspace.output_like(logits)
-        del logits
+        """A first run lets kernels be compiled and libraries set themselves up."""
+        self.logits = self.workspace.output_like(forward(self.inputs, self.tables, fused=fused))
         with self.workspace.capture(self.graph):
             self.logits.copy_(forward(self.inputs, self.tables, fused=fused))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple, NoReturn, cast
 
@@ -29,6 +31,8 @@ from fdecode.core.model.model import Model
 from fdecode.tuning.graphs.graph import MOST_TOKENS, Forward, Graph, Inputs, Workspace, padded_size, room_for
 from fdecode.tuning.graphs.host_reads import NoHostReads, NotCapturable
 
+_TRIES = 3  # batches for a graph, since rounding may send a token to another expert
+
 
 class _Family(NamedTuple):
     """The graphs for one kind of input, under one setting of autocast and of TF32."""
@@ -36,6 +40,7 @@ class _Family(NamedTuple):
     forms: dict[int, EntryForm]  # of the pool's buffers
     tile: int
     graphs: dict[tuple[int, int], Graph]  # by their tokens and their room
+    misses: Counter[tuple[tuple[int, int], bool]]  # in their trials, and whether fused
 
     def addresses_in(self, buffers: Buffers) -> Int64[np.ndarray, "_"] | None:
         """None if the pool has other types, as when it was begun under another autocast."""
@@ -96,6 +101,7 @@ class GraphRunner:
                     return None
                 if isinstance(graph := self._tried(family, shape, batch, plan), str):
                     self.families[kind] = graph
+                if not isinstance(graph, Graph):
                     return None
                 family.graphs[shape] = graph
             logits = self._replay(family, family.graphs[shape], batch, plan)
@@ -121,10 +127,11 @@ class GraphRunner:
                 self.forward(graph.inputs, graph.tables, fused=False)
         except Exception as error:  # this runs the model's own code, which may raise anything
             return _reason(error)
-        return _Family(forms, next(each.tile for each in cache.attentions if isinstance(each, TritonAttention)), {})
+        tile = next(each.tile for each in cache.attentions if isinstance(each, TritonAttention))
+        return _Family(forms, tile, {}, Counter())
 
-    def _tried(self, family: _Family, shape: tuple[int, int], batch: Batch, plan: SpanPlan) -> Graph | str:
-        """A new graph that has given the module's own logits for the batch, or why there is none."""
+    def _tried(self, family: _Family, shape: tuple[int, int], batch: Batch, plan: SpanPlan) -> Graph | str | None:
+        """A new graph that has given the module's logits for the batch, or why there is none, or None to try again."""
         graph = Graph(self.workspace, *shape, len(family.forms) // 2, _others(batch.inputs))
         batch = batch._replace(kept=[*range(len(batch.ids))])
         try:
@@ -135,10 +142,14 @@ class GraphRunner:
             ours, expected = self._replay(family, graph, batch, plan), self.own_code.run(batch).logits
             if ours is not None and _agree(ours, expected, family):
                 return graph
+            family.misses[shape, self.fuses] += 1
+            if family.misses[shape, self.fuses] < _TRIES:
+                return None
             reason = "a graph gave other logits than its own code"
         if not self.fuses:
             return reason
-        self.fuses, self.why_unfused = False, reason
+        self.fuses, self.why_unfused = False, f"The model has CUDA graphs, but its operators are not fused: {reason}."
+        warnings.warn(self.why_unfused, stacklevel=2)
         return self._tried(family, shape, batch, plan)
 
     def _replay(
@@ -170,8 +181,8 @@ def _reason(error: Exception) -> str:
 
 
 def _agree(ours: Float[Tensor, "tokens vocab"], expected: Float[Tensor, "tokens vocab"], family: _Family) -> bool:
-    """Loosely, since rounding may send a token to another expert. A graph that misreads its inputs is far off."""
+    """Up to rounding, for nine tokens in ten. No token may be wholly off, as it is if a graph misreads its inputs."""
     counts = expected.abs() < 1e4  # some models ban tokens
     error, size = (each.where(counts, 0).norm(dim=1) for each in (ours - expected, expected))
-    tolerance = max(0.05, *(32 * torch.finfo(each.dtype).eps for each in family.forms.values()))
-    return bool((error <= tolerance * size).all())
+    tolerance = max(0.01, *(12 * torch.finfo(each.dtype).eps for each in family.forms.values()))
+    return bool((error <= size).all() & ((error > tolerance * size).sum() <= len(error) // 10))

@@ -83,13 +83,13 @@ def test_a_token_has_the_same_bits_in_a_prefill_a_draft_check_and_any_decode_ste
     row, other = [*range(1, 2 * SPAN + 4)], [*range(1, SPAN + 1), *range(550, 560)]
     query, scoring = torch.randn(2, 16), Scoring(0.5, window, 5.0, torch.tensor([0.0, 3.0]))
 
-    def result(place, *rows):
+    def result(place, *rows, **options):
         queries = torch.randn(1, sum(count for _, count in rows), 2, 16)
         queries[0, place] = query
-        return TritonAttention(segments_of(*rows)).attend(queries, keys, values, scoring)[0, place]
+        return TritonAttention(segments_of(*rows), **options).attend(queries, keys, values, scoring)[0, place]
 
     alone = result(0, (row, 1))
-    assert torch.equal(result(38, ([*row, 590], 40)), alone)
+    assert torch.equal(result(38, ([*row, 590], 40), splits_prefills=False), alone)
     assert torch.equal(result(4, ([*row, 590, 591], 7)), alone)
     assert torch.equal(result(2, (other, 1), ([*row[:-1], 592], 1), (row, 1), ([599], 1)), alone)
 
@@ -100,3 +100,8 @@ def test_a_shared_prompt_is_read_and_sent_once_for_its_rows_in_any_order():
     tasks = numbers[numbers[1] :][: numbers[0] * PER_TASK].reshape(-1, PER_TASK)
     assert sorted(tasks[:, 1].tolist()) == [1] * 32 + [16] * 8
     assert len(numbers) < 2.5 * 4 * SPAN
+
+
+@pytest.mark.parametrize(("queries", "tasks"), [(32, 2 * 64), (48, 3 * 64), (512, 32), (1024, 64)])
+def test_a_few_new_tokens_on_a_long_row_still_make_many_tasks_and_many_make_few_partial_results(queries, tasks):
+    assert plan_for(segments_of((range(1, 64 * SPAN + 1), queries)), 16).numbers[0] == tasks

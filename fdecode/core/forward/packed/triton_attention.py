@@ -22,8 +22,8 @@ _WIDEST = 512  # head
 class TritonAttention:
     name = "Triton"
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
+    def __init__(self, segments: Sequence[Segment], *, splits_prefills: bool = True) -> None:
+        self.segments, self.splits_prefills = segments, splits_prefills
         self.tile = 0  # tokens in a task. The first layer chooses, and any other can follow its plan
         self.plans: dict[torch.device, tuple[Int32[Tensor, "_"], int]] = {}
 
@@ -41,7 +41,7 @@ class TritonAttention:
 
         if (device := queries.device) not in self.plans:
             self.tile = tile_for(queries, keys, values)
-            numbers, partials = plan_for(self.segments, self.tile)
+            numbers, partials = plan_for(self.segments, self.tile, splits_prefills=self.splits_prefills)
             self.plans[device] = send(numbers, device), partials
         plan = send(addresses_of([keys, values]), device), *self.plans[device]
         forms = keys.transpose(0, 1), values.transpose(0, 1)
@@ -58,8 +58,11 @@ def tile_for(queries: Tokens, keys: Buffer, values: Buffer) -> int:
     return max(1, height * len(keys) // queries.shape[2])
 
 
-def plan_for(segments: Sequence[Segment], tile: int, writes: Sequence[int] = ()) -> SpanPlan:
-    return plan_tasks([each.slots for each in segments], [each.queries for each in segments], tile, writes)
+def plan_for(
+    segments: Sequence[Segment], tile: int, writes: Sequence[int] = (), *, splits_prefills: bool = True
+) -> SpanPlan:
+    rows, counts = [each.slots for each in segments], [each.queries for each in segments]
+    return plan_tasks(rows, counts, tile, writes, splits_prefills=splits_prefills)
 
 
 def addresses_of(buffers: Sequence[Buffer]) -> Int64[np.ndarray, "_"]:
@@ -76,12 +79,12 @@ def _check(
     is_capped: bool,
     sink_type: torch.dtype | None,
 ) -> None:
-    """A draft check and a decode step that share a span, beside a prefill."""
+    """A draft check and a decode step that share a span, beside a prefill whose tasks read two."""
     generator, slots = torch.Generator().manual_seed(0), np.random.default_rng(0).permutation(SPAN + 45) + 1
-    shared, first, second, alone = np.split(slots, [SPAN, SPAN + 5, SPAN + 10])
+    shared, first, second, third = np.split(slots, [SPAN, SPAN + 5, SPAN + 10])
     segments = [
         Segment(np.append(shared, first), 2, 0),
-        Segment(alone, 33, 2),
+        Segment(np.append(shared, third), 33, 2),
         Segment(np.append(shared, second), 1, 35),
     ]
     shapes = (1, 36, heads, dims[0]), *((groups, len(slots) + 1, dim) for dim in dims)
@@ -92,6 +95,7 @@ def _check(
     scoring = Scoring(2 * dims[0] ** -0.5, SPAN // 2, 2.0 if is_capped else None, sinks)
     expected = TorchAttention(segments).attend(queries.float(), keys.float(), values.float(), scoring)
     scoring = scoring._replace(sinks=None if sinks is None else sinks.to(device))
-    found = TritonAttention(segments).attend(queries.to(device), keys.to(device), values.to(device), scoring)
+    kernel = TritonAttention(segments, splits_prefills=False)
+    found = kernel.attend(queries.to(device), keys.to(device), values.to(device), scoring)
     tolerance = max(1e-4, 8 * torch.finfo(types[0]).eps)
     torch.testing.assert_close(found.cpu().float(), expected, atol=tolerance, rtol=tolerance)

@@ -100,7 +100,7 @@ def _threshold(scores, weights, totals, results, vocab):
             if weights is None:
                 mass += is_above.to(tl.float32)
             else:
-                mass += tl.where(is_above, tl.load(weights + row * vocab + ids, ids < vocab, 0), 0)
+                mass += tl.load(weights + row * vocab + ids, is_above, 0)  # which is mostly true of few
             above = tl.where(is_above, tl.minimum(above, rank), above)
             below = tl.where(is_below, tl.maximum(below, rank), below)
         reached = tl.sum(mass)
