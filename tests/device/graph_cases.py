@@ -147,6 +147,11 @@ def test_old_states_stay_good_while_the_pool_grows_and_shrinks_and_other_threads
     assert torch.equal(old.logits.cpu(), logits) and counts["wait for a stream"] >= 2 * counts["replay"] > 0
 
 
+def test_the_logits_of_one_replay_outlive_the_next(models):
+    expected, ours = (fd.forward(model, start(model, [[3], [4]]), chunk=1).logits.cpu() for model in models)
+    torch.testing.assert_close(ours, expected)
+
+
 def test_a_draft_check_is_one_replay(models):
     states = [fd.forward(model, start(model)) for model in models]
     expected, _ = (fd.forward_each(model, state, [[8, 9], [9, 8]]) for model, state in zip(models, states, strict=True))
