@@ -81,7 +81,9 @@ class Live:
 
     def _has_code_of(self, version: WeightsVersion) -> bool:
         form = self.form
-        return form is not None and self.version.has_same_code(version) and form.places == _places(form.layers, version)
+        if form is None or not self.version.has_same_code(version):
+            return False
+        return form.casts is None or form.places == _places(form.layers, version)  # a snapshot reads none in place
 
     def _is_updated(self, version: WeightsVersion, begins: bool) -> bool:
         """A write through `.data` is not counted, so a call that begins a state reads every weight that is copied."""

@@ -69,17 +69,17 @@ class Updates:
 
 
 def checksum_of(tensors: Sequence[Shaped[Tensor, "..."]]) -> bytes | None:
-    """Of all their values, by a product with a fixed vector or by sums of their bits. None if one hides its values."""
+    """Of all their values, read by a product with a fixed vector. None if one hides its values."""
     sums = []
     for tensor in (each.data for each in tensors):
         if not is_plain(tensor):
             return None
         rows = torch.atleast_2d(tensor).flatten(1)
-        if rows.is_floating_point() and rows.element_size() > 2:
+        if rows.is_floating_point() and rows.element_size() > 1:
             with torch.autocast(rows.device.type, enabled=False):
                 sums.append((rows @ _irregular(rows.shape[1], rows.dtype, rows.device)).view(torch.uint8))
-        elif rows.element_size() == 2:  # a product in 16 bits would round a small change away
-            sums += [rows.view(torch.int16).sum(axis, dtype=torch.int16).view(torch.uint8) for axis in (0, 1)]
+            if rows.element_size() == 2:  # that product rounds a small change away
+                sums.append(rows.view(torch.int16).sum(1, dtype=torch.int16).view(torch.uint8))
         else:
             sums.append(rows.contiguous().view(torch.uint8).sum(1).view(torch.uint8))
     if not sums:
