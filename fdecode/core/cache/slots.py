@@ -36,13 +36,13 @@ def token_bytes(buffers: Mapping[int, Buffer]) -> int:
 class Index:
     """Indices that every layer of a call uses. They are sent to each device once."""
 
-    def __init__(self, values: list[int], dtype: type = np.int64) -> None:
-        self.values, self.dtype, self.counts_up = values, dtype, values == [*range(len(values))]
+    def __init__(self, values: list[int]) -> None:
+        self.values, self.counts_up = values, values == [*range(len(values))]
         self.sent: dict[torch.device, Tensor] = {}
 
     def on(self, device: torch.device) -> Int[Tensor, "_"]:
         if device not in self.sent:
-            self.sent[device] = send(np.array(self.values, self.dtype), device)
+            self.sent[device] = send(np.array(self.values, np.int64), device)
         return self.sent[device]
 
     def select(self, tensor: Shaped[Tensor, "..."], axis: int = 0) -> Shaped[Tensor, "..."]:

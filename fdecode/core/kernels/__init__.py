@@ -1,1 +1,1 @@
-"""Triton kernels, from tensors to tensors. Only the modules in `triton/` import Triton, and only after `trial.py`."""
+"""Triton kernels, from tensors to tensors. Only `triton/` imports Triton, and that is imported on first use."""

@@ -68,10 +68,8 @@ class GraphForward:
 
     def _twin(self, tables: Tables, fused: bool) -> nn.Module:
         # Autocast keeps its casts of weights that require gradients, and a graph would read those after they are gone.
-        trained = {name: each for name, each in self.call.module.named_parameters() if each.requires_grad}
-        twin = with_params(
-            self.call.module, {name: nn.Parameter(each.detach(), False) for name, each in trained.items()}
-        )
+        trained = [(name, each) for name, each in self.call.module.named_parameters() if each.requires_grad]
+        twin = with_params(self.call.module, {name: nn.Parameter(each.detach(), False) for name, each in trained})
         layers = list(twin.eval().modules())
         experts = [layer for layer in layers if "_experts_implementation" in _names_in_wrapper(type(layer))]
         for layer in (*experts, *filter(reads_attention_setting, layers)):

@@ -20,7 +20,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fdecode.core.base.transfers import send
-from fdecode.core.cache.slots import Block, Index, Numbers, Table
+from fdecode.core.cache.slots import Block, Index, Numbers
 from fdecode.core.forward.packed.batch import Segment
 
 FEW_QUERIES = 32  # with more, a row's attention is bound by arithmetic, and gains nothing from a shared read
@@ -41,14 +41,10 @@ class Span(NamedTuple):
 
 
 class Read:
-    """Some queries, by their index in the call, and the slots that they attend to."""
+    """Spans as one padded batch: their queries, by their index in the call, and their slots.
 
-    def __init__(self, queries: Numbers, table: Table) -> None:
-        self.queries, self.block = Index(queries.tolist()), Block(table)
-
-
-class PaddedRead(Read):
-    """Spans as one padded batch. A span with fewer queries repeats its last one."""
+    A span with fewer queries repeats its last one.
+    """
 
     def __init__(self, spans: Sequence[Span], window: int | None) -> None:
         count, self.window = max(len(span.queries) for span in spans), window
@@ -61,7 +57,7 @@ class PaddedRead(Read):
         for row, span in zip(table, spans, strict=True):
             row[: len(span.keys)] = span.keys
         passed = 0 if window is None else max(0, int(positions.min()) - window + 1)
-        super().__init__(queries.ravel(), table[:, passed:])
+        self.queries, self.block = Index(queries.ravel().tolist()), Block(table[:, passed:])
         self.positions, width = positions - passed, table.shape[1] - passed
         self.sees_all_columns = self.positions.min() >= width
         # If each row's queries are its keys, attention kernels know the mask.
@@ -90,15 +86,10 @@ class PaddedRead(Read):
 
 def plan_reads(segments: Sequence[Segment], window: int | None, *, share: bool) -> tuple[list[Read], list[Read]]:
     """The reads of the tails, in which each query takes part once, and those of the shared prefixes."""
-    tails, levels = plan_spans(segments, share=share)
+    levels, starts = _shared_prefixes([segment for segment in segments if share and segment.queries <= FEW_QUERIES])
+    tails = [span for segment in segments for span in _tails(segment, starts.get(segment.offset, 0))]
     shared = [read for level in levels for read in _batched(level, window) if read.block.table.size]
     return list(_batched(tails, window)), shared
-
-
-def plan_spans(segments: Sequence[Segment], *, share: bool) -> tuple[list[Span], list[list[Span]]]:
-    """The tails, and the shared prefixes at each depth of the rows' tree."""
-    levels, starts = _shared_prefixes([segment for segment in segments if share and segment.queries <= FEW_QUERIES])
-    return [span for segment in segments for span in _tails(segment, starts.get(segment.offset, 0))], levels
 
 
 def _tails(segment: Segment, first: int) -> Iterator[Span]:
@@ -150,9 +141,9 @@ def _batched(spans: Sequence[Span], window: int | None) -> Iterator[Read]:
         queries, keys, own = max(queries, count), max(keys, width), (count + _READ_COST) * width
         padded = (len(batch) + 1) * (queries + _READ_COST) * keys
         if batch and (padded > 1.5 * (needed + own) + _CALL_COST or padded > _MOST_SCORES):
-            yield PaddedRead([spans[each] for each in sorted(batch)], window)
+            yield Read([spans[each] for each in sorted(batch)], window)
             batch, queries, keys, needed = [], count, width, 0
         batch.append(index)
         needed += own
     if batch:
-        yield PaddedRead([spans[each] for each in sorted(batch)], window)
+        yield Read([spans[each] for each in sorted(batch)], window)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from fdecode.core.base.torch_internals import cpu_flash_attention
 from fdecode.core.cache.slots import Buffer, Index, Rows
 from fdecode.core.forward.packed.batch import Scoring, Segment, Tokens
-from fdecode.core.forward.packed.reads import FEW_QUERIES, PaddedRead, Read, plan_reads
+from fdecode.core.forward.packed.reads import FEW_QUERIES, Read, plan_reads
 
 _LEAST_IN_PLACE = 2**18  # floats of keys in a read; for fewer, a gather costs less than sparse matmuls do
 
@@ -35,34 +35,21 @@ class TorchAttention:
     def refusal(self, queries: Tokens, keys: Buffer, values: Buffer, scoring: Scoring) -> str | None:
         return None
 
-    def plan(self, window: int | None) -> tuple[Sequence[Read], Sequence[Read]]:
-        # The fused kernel has no gradient for what merges two reads.
-        return plan_reads(self.segments, window, share=not torch.is_grad_enabled())
-
-    def read(
-        self, read: Read, queries: Tokens, keys: Buffer, values: Buffer, scoring: Scoring, merges: bool
-    ) -> Sequence[Tokens]:
-        """The result for each of the read's queries, and if it `merges`, the log of the softmax's denominator."""
-        assert isinstance(read, PaddedRead)
-        if not torch.is_grad_enabled():
-            return _read(read, queries, keys, values, scoring, merges)
-        # Autograd would keep a copy of a shared prompt for each row. This gathers it again for the backward pass.
-        return checkpoint(_read, read, queries, keys, values, scoring, merges, use_reentrant=False)  # pyright: ignore
-
     def attend(self, queries: Tokens, keys: Buffer, values: Buffer, scoring: Scoring) -> Tokens:
         if scoring.window not in self.plans:
-            tails, shared = self.plan(scoring.window)
+            # The fused kernel has no gradient for what merges two reads.
+            tails, shared = plan_reads(self.segments, scoring.window, share=not torch.is_grad_enabled())
             _, order = np.unique(np.concatenate([tail.queries.values for tail in tails]), return_index=True)
             self.plans[scoring.window] = tails, shared, Index(order.tolist())
         tails, shared, order = self.plans[scoring.window]
         merges = bool(shared) or scoring.sinks is not None
-        parts = zip(*(self.read(tail, queries, keys, values, scoring, merges) for tail in tails), strict=True)
+        parts = zip(*(_results_of(tail, queries, keys, values, scoring, merges) for tail in tails), strict=True)
         results = [order.select(each[0] if len(each) == 1 else torch.cat(each, dim=1), 1) for each in parts]
         if not merges:
             return results[0]
         mixed, total = results[0].to(results[1].dtype), results[1]
         for prefix in shared:
-            more = self.read(prefix, queries, keys, values, scoring, True)
+            more = _results_of(prefix, queries, keys, values, scoring, True)
             if prefix.queries.counts_up and len(prefix.queries.values) == mixed.shape[1]:
                 mixed, total = _merged(mixed, total, *more)
             else:
@@ -73,13 +60,23 @@ class TorchAttention:
         return mixed.to(queries.dtype)
 
 
+def _results_of(
+    read: Read, queries: Tokens, keys: Buffer, values: Buffer, scoring: Scoring, merges: bool
+) -> Sequence[Tokens]:
+    """The result for each of the read's queries, and if it `merges`, the log of the softmax's denominator."""
+    if not torch.is_grad_enabled():
+        return _read(read, queries, keys, values, scoring, merges)
+    # Autograd would keep a copy of a shared prompt for each row. This gathers it again for the backward pass.
+    return checkpoint(_read, read, queries, keys, values, scoring, merges, use_reentrant=False)  # pyright: ignore
+
+
 def _merged(mixed: Tokens, total: Tokens, more: Tokens, its_total: Tokens) -> tuple[Tokens, Tokens]:
     """Attention over the keys of two reads."""
     return mixed.lerp(more.to(mixed.dtype), (its_total - total).sigmoid()), total.logaddexp(its_total)
 
 
 def _read(
-    read: PaddedRead, queries: Tokens, keys: Buffer, values: Buffer, scoring: Scoring, merges: bool
+    read: Read, queries: Tokens, keys: Buffer, values: Buffer, scoring: Scoring, merges: bool
 ) -> Sequence[Tokens]:
     queries = read.queries.select(queries, 1)
     (rows, count), (_, _, heads, dim) = read.positions.shape, queries.shape
@@ -131,7 +128,7 @@ def _is_plain(queries: Rows, keys: Buffer, values: Buffer) -> bool:
 
 
 def _in_place(
-    read: PaddedRead, queries: Rows, keys: Buffer, values: Buffer, bias: Rows | None, scoring: Scoring, merges: bool
+    read: Read, queries: Rows, keys: Buffer, values: Buffer, bias: Rows | None, scoring: Scoring, merges: bool
 ) -> Sequence[Rows]:
     """A decode step's two matmuls as sparse ones, which follow the slots. On a CPU, a gather would double its time."""
     copies, flat = queries.shape[2], queries.flatten(0, 2)
