@@ -80,8 +80,9 @@ def host_copies(states: Sequence[State], also: Shaped[Tensor, "..."] | None = No
 
 def known_copy(state: State) -> State | None:
     """`host_copy` without what `append` changes, or None if even that needs a wait."""
-    empty, cache = torch.zeros(0, dtype=torch.int64, device=CPU), state.cache and evolve(state.cache, pending=None)
-    older = evolve(state, new_ids=empty[None], new_length=empty, finish_reason=empty, cache=cache)
+    zeros = torch.zeros(state.batch_size, dtype=torch.int64, device=CPU)
+    cache = state.cache and evolve(state.cache, pending=None)
+    older = evolve(state, new_ids=zeros[:, None][:, :0], new_length=zeros, finish_reason=zeros, cache=cache)
     older = evolve(older, record=evolve(state.record, per_token={}))
     return _moved(older, fetch) if all(map(is_known, _integers_of([older]))) else None
 
