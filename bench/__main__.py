@@ -14,6 +14,7 @@ SUITES = (
     "live",
     "versus",
     "sharing",
+    "hybrid",
     "pool",
     "research",
     "memory",

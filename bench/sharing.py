@@ -67,12 +67,12 @@ def _start(model: fd.Model, prompt: Ids, budget: int) -> fd.State:
     return fd.forward(model, fd.init(model, prompt, max_new_tokens=budget, eos_token_id=[], seed=0))
 
 
-def growing(model: fd.Model, prompt: Ids) -> Iterator[fd.State]:
+def growing(model: fd.Model, prompt: Ids, span: int = SPAN) -> Iterator[fd.State]:
     """Add a node at a time, to a parent picked at random. The first turn is the prefill."""
-    nodes, generator = [_start(model, prompt, SPAN)], random.Random(0)
+    nodes, generator = [_start(model, prompt, span)], random.Random(0)
     for index in range(NODES):
         yield nodes[-1]
-        parent = fd.next_turn(generator.choice(nodes), [[]], max_new_tokens=SPAN)
+        parent = fd.next_turn(generator.choice(nodes), [[]], max_new_tokens=span)
         nodes.append(fd.run(partial(fd.sample_step, model), fd.reseed(parent, index)))
     yield nodes[-1]
 

@@ -94,6 +94,7 @@ def checks(*, has_graphs: bool, is_tiny: bool) -> Iterator[tuple[str, torch.dtyp
         yield llama, torch.bfloat16, "long forks, fused", partial(forks, make=partial(_with_graphs, compile=True))
     yield "t5-small", torch.bfloat16, "the model", lambda module: fd.testing.check_model(fd.wrap(module))
     yield "Qwen3 30B-A3B", torch.float32, "long forks", forks
+    yield "Qwen3.5 0.8B", torch.float32, "long forks", forks
     yield llama, torch.float32, "long forks", forks
     loops = {"sampling": partial(fd.sample_step, process=_PROCESS), "beams": _beams, "drafts": _assisted}
     for name, step in loops.items():

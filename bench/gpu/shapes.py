@@ -26,6 +26,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         **dict(zip(_SIZES, (151936, 2048, 6144, 48, 32, 4, 128), strict=True)),
         **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     },
+    "Qwen3.5 0.8B": {
+        "model_type": "qwen3_5_text",
+        **dict(zip(_SIZES, (248320, 1024, 3584, 24, 8, 2, 256), strict=True)),
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 16, "tie_word_embeddings": True},
+    },
     "Gemma 3 270M": {
         "model_type": "gemma3_text",
         **dict(zip(_SIZES, (262144, 640, 2048, 18, 4, 1, 256), strict=True)),
@@ -43,7 +48,10 @@ def build(name: str, device: torch.device, dtype: torch.dtype, *, is_tiny: bool,
         settings |= {"num_hidden_layers": depth, "num_decoder_layers": depth}
         kinds = ["sliding_attention", "full_attention"][:depth]
         settings |= {"layer_types": kinds} if "sliding_window" in settings else {}
+    if depth and "linear_num_key_heads" in settings:
+        settings |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     if is_tiny:
+        settings |= dict.fromkeys(settings.keys() & {"linear_num_key_heads", "linear_num_value_heads"}, 1)
         settings |= {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
         settings |= {"num_key_value_heads": 1} if "head_dim" in settings else {}
         settings |= (

@@ -12,6 +12,7 @@ from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.torch_internals import global_hooks
 from fdecode.core.base.tracing import is_traced, with_grad
+from fdecode.core.cache.checkpoints import interval_for, room_for
 from fdecode.core.cache.pool import Pool, pools_of
 from fdecode.core.cache.slots import token_bytes
 from fdecode.core.forward.capability import capability_of, packing_refusal, serving
@@ -41,9 +42,10 @@ class Explanation:
         attention: What reads the KV cache: one of our kernels, or the model's own code.
         precision: The type of the weights, and of the arithmetic if that differs.
         token_bytes: The keys and values of one token, or None if that is not known.
-        used_bytes: Those of the tokens of all the model's living states, also if one state was asked about.
+        used_bytes: The tokens and checkpoints of all the model's living states, also if one state was asked about.
         held_bytes: The size of the pools that they lie in, with the room to grow.
         runner: What `fast` stands for on its device: "fast step", "CUDA graphs" or "fused graphs".
+        checkpoint_bytes: One [checkpoint](models.md#recurrent-layers) of its recurrent layers, or 0.
     """
 
     model: str
@@ -56,6 +58,7 @@ class Explanation:
     used_bytes: int
     held_bytes: int
     runner: str = "fast step"
+    checkpoint_bytes: int = 0
 
     def __repr__(self) -> str:
         token = "not known" if self.token_bytes is None else _size(self.token_bytes)
@@ -66,6 +69,7 @@ class Explanation:
             ("attention", self.attention),
             ("precision", self.precision),
             ("cache, a token", token),
+            *([("checkpoints", _checkpoints(self.checkpoint_bytes))] if self.checkpoint_bytes else []),
             ("cache, in use", f"{_size(self.used_bytes)}, of {_size(self.held_bytes)} held"),
             *(("why", reason) for reason in self.reasons),
         ]
@@ -104,7 +108,8 @@ def _explain(asked: Model, version: WeightsVersion, state: State | None) -> Expl
     used, held = _usage([*pools_of(version.identity), *(store for store in own if isinstance(store, Pool))])
     state = _before_next_call(state) if state is not None and state.batch_size else None
     model = serving(asked, [] if state is None else [state], version)
-    padded = capability_of(model).reason or (state and packing_refusal(state))
+    capability = capability_of(model)
+    padded = capability.reason or (state and packing_refusal(capability, state))
     slow = _why_not_live(model) if model.parts.live else _why_not_fast(model, state, is_packed=not padded)
     attention, size = "the model's own", None
     if pretrained_in(model.parts.module) is not None and model.parts.capability is not None:
@@ -120,7 +125,11 @@ def _explain(asked: Model, version: WeightsVersion, state: State | None) -> Expl
     elif not slow and isinstance(method, Method) and method.compile:
         runner, reasons = (runner, [*reasons, why]) if (why := method.why_unfused()) else ("fused graphs", reasons)
     precision = precision_of(model if model.parts.method else asked)
-    return Explanation(title_of(asked), not unshared, not slow, reasons, attention, precision, size, used, held, runner)
+    sizes, recurrence = (size, used, held), capability.packing.recurrence
+    checkpoint = 0 if recurrence is None else recurrence.state_bytes
+    return Explanation(
+        title_of(asked), not unshared, not slow, reasons, attention, precision, *sizes, runner, checkpoint
+    )
 
 
 def _before_next_call(state: State) -> State:
@@ -196,12 +205,17 @@ def _joined(model: Model, members: list[Explanation]) -> Explanation:
         sum(sizes) if len(sizes) == len(members) else None,
         *_usage(pool for each in leaves_of(model) for pool in pools_of(each.weights.version().identity)),
         fast_runner_on(model.device),
+        max(each.checkpoint_bytes for each in members),
     )
 
 
 def _usage(pools: Iterable[Pool]) -> tuple[int, int]:
     usages = [pool.usage() for pool in set(pools)]
     return sum(used for used, _ in usages), sum(held for _, held in usages)
+
+
+def _checkpoints(size: int) -> str:
+    return f"{_size(size)} each, every {interval_for(size)} tokens, up to {_size(room_for(size) * size)}"
 
 
 def _size(count: int) -> str:

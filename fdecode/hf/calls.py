@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,14 @@ from transformers.utils.generic import ModelOutput
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import transforms
 from fdecode.core.base.transfers import fetch
-from fdecode.core.forward.packed.attention import PackedCache
+from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.code import library_of
 from fdecode.core.model.model import Head, ModelInputs, NeedsMedia, Recorded
 from fdecode.core.public import DecodeError, Signature
 from fdecode.hf.adapters import PeftAdapters, require_adapters
 from fdecode.hf.cache.bridge import LayerKind, OpenCache
 from fdecode.hf.cache.layer_cache import OpaqueCache
+from fdecode.hf.encodings import Encodings
 from fdecode.hf.flash import with_sdpa, would_misread
 from fdecode.hf.functional import UnderTransforms
 from fdecode.hf.head import deferred_head
@@ -49,6 +50,10 @@ class DecoderCall:
     adapters: PeftAdapters | None
     ddp: nn.Module | None  # the wrapper through which a call must go if it builds a graph
     rescaling: tuple[nn.Module, ...]  # its dynamic or long RoPEs
+    encodings: Encodings | None = None
+
+    def remembering(self) -> "DecoderCall":
+        return replace(self, encodings=Encodings())
 
     def __call__(
         self,
@@ -69,12 +74,14 @@ class DecoderCall:
         module, opened, keyword, mask = self.module, None, self.signature.cache_keyword, attention_mask
         if would_misread(self.config, tokens, inputs):
             module = self._without_flash(inputs)
+        elif self.encodings is not None:
+            module = self.encodings.twin(self.surveyor.latest)
         if isinstance(packed := cache, PackedCache):
             if inputs.get("output_hidden_states"):
                 prepare_to_record(self.surveyor.latest)
             # Without a mask, transformers would look for packed rows itself.
             mask = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-            module, cache, use_cache = packed_twin(self.surveyor.latest, cache), None, False
+            module, cache, use_cache = packed_twin(self.surveyor.latest, self.kinds or (), cache), None, False
         elif keyword and use_cache and self.kinds and attention_mask is not None:
             opened = self._open(cache, attention_mask, tokens.shape[1], rewindable, inputs)
             if (across := inputs.get("cross_attention_mask")) is not None:  # older versions want the cached columns too
@@ -109,8 +116,8 @@ class DecoderCall:
         return deferred_head(module, self.decoder_path, self._logits, inputs, self.signature.media)
 
     def _check_all_attended(self, cache: object) -> None:
-        """A layer that ran its own attention has let the rows of a packed call see each other."""
-        missed = len(self.kinds or ()) - len(cache.served) if isinstance(cache, PackedCache) else 0
+        """A layer that ran its own attention or recurrence has let the rows of a packed call see each other."""
+        missed = cache.packing.layers - cache.layers() if isinstance(cache, PackedCache) else 0
         if missed > 0 and any(each.forward is not None for each in self.surveyor.latest.additions()):
             raise DecodeError(
                 f"{missed} of the model's layers did not attend through the packed cache. If a replaced `forward` "

@@ -30,7 +30,8 @@ def deferred_head(
     """`run` gives a module's logits. The result is None unless those follow from the decoder's last hidden state."""
     decoder, results = module.get_submodule(decoder_path), []
     inputs = {name: value for name, value in inputs.items() if name != "logits_to_keep"}
-    without_media = {name: value for name, value in inputs.items() if name not in media}
+    # What runs around the decoder would embed all the tokens again for each slice of logits.
+    least = {name: _first_token(name, value) for name, value in inputs.items() if name not in media}
 
     def result_with(hidden: Float[Tensor, "_ _ _"]) -> ModelOutput:
         return type(results[0])(**{**results[0], "last_hidden_state": hidden})
@@ -40,12 +41,19 @@ def deferred_head(
         return result_with(result.last_hidden_state[:1, :1]) if hasattr(result, "last_hidden_state") else result
 
     def logits_of(hidden: Float[Tensor, "n width"]) -> Shaped[Tensor, "n vocab"]:
-        return run(replaying(lambda *_, **__: result_with(hidden[None])), without_media)[0]
+        return run(replaying(lambda *_, **__: result_with(hidden[None])), least)[0]
 
     replaying = _replacer(_as_it_is_now(module, decoder_path) if torch.is_grad_enabled() else module, decoder_path)
     is_apart = run(_replacer(module, decoder_path)(decode), inputs).shape[:2] == (1, 1) and len(results) == 1
     hidden = getattr(results[0], "last_hidden_state", None) if is_apart else None
     return Head(hidden, logits_of) if hidden is not None and hidden.ndim == 3 else None
+
+
+def _first_token(name: str, value: PyTree) -> PyTree:
+    if value is not None and name == "inputs_embeds":
+        return value[:, :1]
+    is_by_token = name in ("input_ids", "attention_mask", "position_ids") or name.endswith("token_type_ids")
+    return value[..., :1] if is_by_token and value is not None else value
 
 
 def _replacer(module: nn.Module, path: str) -> Callable[[Callable[..., ModelOutput]], nn.Module]:

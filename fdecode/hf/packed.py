@@ -1,47 +1,87 @@
-"""Run a transformers model on packed tokens, through its attention interface."""
+"""Run a transformers model on packed tokens, through its attention interface and its recurrent layers' cache."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import causal_mask_function
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
+from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.cache.slots import Rows
-from fdecode.core.forward.packed.attention import PackedCache
 from fdecode.core.forward.packed.batch import Scoring
-from fdecode.core.model.code import names_in_forward
-from fdecode.hf.twin import Survey, shallow
+from fdecode.core.forward.packed.cache import PackedCache
+from fdecode.hf.cache.bridge import LayerKind
+from fdecode.hf.mixers import is_mixer, mixed
+from fdecode.hf.structure import cache_keyword_of, reads_attention_setting
+from fdecode.hf.twin import Survey, intercepted, shallow
 
 _NAME = "fdecode_packed"
 
 
-class CausalMask(NamedTuple):
+@dataclass(frozen=True)
+class CausalMask:
     """What a layer is given in place of its mask. Some models name their window nowhere else."""
 
     window: int | None
+    ndim, shape = 4, (1, 1, 0, 0)  # a model may hand its mask to an inner model, which looks at these
+
+    def __getitem__(self, index: object) -> "CausalMask":
+        """Layers that cache nothing may run only the last tokens, and cut their mask to those."""
+        return self
 
 
 class OtherMask:
     """It is refused only by a layer that is given it, since a model may build masks that no layer takes."""
 
 
-def packed_twin(survey: Survey, cache: PackedCache) -> nn.Module:
-    """The module, with the attention of `cache` in place of its own."""
+def packed_twin(survey: Survey, kinds: Sequence[LayerKind], cache: PackedCache) -> nn.Module:
+    """The module, with the attention and the recurrent states of `cache` in place of its own."""
     by_config: dict[int, dict[str, object]] = {}
 
     def changes(layer: Any) -> dict[str, object]:
+        if not reads_attention_setting(layer):
+            return intercepted(layer, partial(mixed, cache)) if recurs(layer, kinds) else {}
         if id(config := layer.config) not in by_config:
             by_config[id(config)] = {
-                "config": shallow(config, {"_attn_implementation_internal": _NAME}),
+                "config": with_settings(config, {"_attn_implementation_internal": _NAME}),
                 _NAME: (cache, config._attn_implementation == "eager"),
             }
+        if cache.packing.expands and not isinstance(layer, PreTrainedModel) and cache_keyword_of(type(layer)):
+            return by_config[id(config)] | intercepted(layer, partial(_with_cache, cache))
         return by_config[id(config)]
 
-    return survey.twin(reads_attention_setting, changes)
+    return survey.twin(is_replaced, changes)
+
+
+def is_replaced(layer: nn.Module) -> bool:
+    return reads_attention_setting(layer) or is_mixer(layer)
+
+
+def recurs(mixer: nn.Module, kinds: Sequence[LayerKind]) -> bool:
+    index = vars(mixer)["layer_idx"]
+    return index < len(kinds) and kinds[index].recurrent_states > 0
+
+
+def with_settings(config: PreTrainedConfig, settings: Mapping[str, object]) -> PreTrainedConfig:
+    """A shallow copy. A vision-language model makes its masks from the config of its text model, so that is one too."""
+    parts = {name: part for name in config.sub_configs if isinstance(part := vars(config).get(name), PreTrainedConfig)}
+    own: dict[str, object] = {name: with_settings(part, settings) for name, part in parts.items()}
+    if vars(config).get("use_bidirectional_attention") == "vision":  # an image's tokens never run in a packed call
+        own["use_bidirectional_attention"] = None
+    return shallow(config, own | dict(settings))
+
+
+def _with_cache(
+    cache: PackedCache, layer: nn.Module, call: Callable[..., PyTree], /, *arguments: PyTree, **named: PyTree
+) -> PyTree:
+    """The model itself is given no cache, since it would ask that for the length of its rows."""
+    return call(*arguments, **named | {str(cache_keyword_of(type(layer))): cache})
 
 
 def prepare_to_record(survey: Survey) -> None:
@@ -59,16 +99,15 @@ def _decorators(layer: nn.Module) -> str:
     return " ".join(names)
 
 
-def reads_attention_setting(layer: nn.Module) -> bool:
-    return isinstance(layer, PreTrainedModel) or "ALL_ATTENTION_FUNCTIONS" in names_in_forward(type(layer))
-
-
 def causal_mask(
     mask_function: Callable[..., Bool[Tensor, "..."]],
     local_size: int | None = None,
     use_vmap: bool = False,
+    attention_mask: object = None,
     **_: object,
 ) -> CausalMask | OtherMask:
+    if isinstance(attention_mask, CausalMask):
+        return attention_mask
     if mask_function is causal_mask_function:
         return CausalMask(None)
     if local_size is not None and not use_vmap:
@@ -106,7 +145,10 @@ def _attention(
 ) -> tuple[Float[Tensor, "1 tokens heads dim"], None]:
     (cache, is_eager), scoring = vars(layer)[_NAME], scoring_of(query, attention_mask, **options)
     scoring = scoring._replace(fused=False) if is_eager and torch.is_grad_enabled() else scoring
-    return cache.attend(layer.layer_idx, query.transpose(1, 2), key, value, scoring), None
+    if not (skipped := len(cache.batch.ids) - query.shape[2]):
+        return cache.attend(layer.layer_idx, query.transpose(1, 2), key, value, scoring), None
+    queries = torch.constant_pad_nd(query, (0, 0, skipped, 0)).transpose(1, 2)  # it runs only the last tokens
+    return cache.attend(layer.layer_idx, queries, key, value, scoring)[:, skipped:], None
 
 
 AttentionInterface.register(_NAME, _attention)

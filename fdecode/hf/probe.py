@@ -7,8 +7,10 @@ import torch
 
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.slots import token_bytes
-from fdecode.core.forward.packed.attention import PackedCache, attentions_of
+from fdecode.core.forward.capability import capability_of
+from fdecode.core.forward.packed.attention import attentions_of
 from fdecode.core.forward.packed.batch import trial_batch
+from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.model import Model
 from fdecode.core.model.params import can_run_apart
 from fdecode.hf.twin import Surveyor, without_additions
@@ -41,7 +43,9 @@ def probe(model: Model, *, is_packed: bool) -> Probe:
         with torch.no_grad():
             if is_packed:
                 cache = PackedCache(
-                    trial_batch(Pool(), [2], [1, 2], model.signature.position_offset), attentions_of(model)
+                    trial_batch(Pool(), [2], [1, 2], model.signature.position_offset),
+                    capability_of(model).packing,
+                    attentions_of(model),
                 )
                 call(ids, positions, None, cache)
                 return Probe(_served_by(cache), token_bytes(cache.store.buffers))

@@ -1,6 +1,7 @@
 """Read from a module's structure and signatures what it accepts. No model is known by name."""
 
 import copy
+import functools
 import inspect
 import itertools
 import re
@@ -49,6 +50,16 @@ class Habits:
 def parameter_names(function: Callable[..., object]) -> frozenset[str]:
     parameters = inspect.signature(function).parameters.values()
     return frozenset(each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
+
+
+@functools.cache
+def cache_keyword_of(kind: type[nn.Module]) -> str | None:
+    """The name under which such a layer takes the cache, if it does."""
+    return next((name for name in CACHE_KEYWORDS if name in parameter_names(kind.forward)), None)
+
+
+def reads_attention_setting(layer: nn.Module) -> bool:
+    return isinstance(layer, PreTrainedModel) or "ALL_ATTENTION_FUNCTIONS" in names_in_forward(type(layer))
 
 
 def names_in_layers(module: nn.Module) -> frozenset[str]:
@@ -104,6 +115,11 @@ def cannot_be_cached(module: PreTrainedModel) -> bool:
     """Whether layers keep a recurrence on themselves, count on an image's columns, or group tokens into patches."""
     has_sign = any(vars(layer).keys() & {"recurrent_states", "image_patch_tokens"} for layer in module.modules())
     return has_sign or "patch_lengths" in inputs_of(module.base_model) or _wants_whole_rows(decoder_of(module))
+
+
+def embeds_ids_for_each_layer(module: nn.Module) -> bool:
+    """Given an embedding, such a model lacks those inputs, or searches its whole vocabulary for the id."""
+    return any(path.endswith("per_layer") and hasattr(each, "num_embeddings") for path, each in module.named_modules())
 
 
 def _is_handed_a_mask(decoder: nn.Module) -> bool:

@@ -19,6 +19,7 @@ from fdecode.core.model.params import can_run_apart, unwatched
 from fdecode.core.public import DecodeError, Model, append, forward, forward_each, init
 from fdecode.core.state.state import logits_of
 from fdecode.hf.calls import DecoderCall
+from fdecode.hf.structure import embeds_ids_for_each_layer
 from fdecode.hf.twin import Surveyor
 
 _MENDED = "5.25"  # the census finds transformers' own layers right from this version on
@@ -84,9 +85,9 @@ class EmbedsTrial:
     has_passed: bool
 
     @staticmethod
-    def of(call: DecoderCall, *, is_packed: bool) -> "EmbedsTrial":
-        """A model that is packed has passed a harder trial."""
-        if is_packed:
+    def of(call: DecoderCall, *, has_passed: bool) -> "EmbedsTrial":
+        """A model that is packed may have passed in that trial."""
+        if has_passed:
             _takes_embeds[call.config] = True
         return EmbedsTrial(call, call.config in _takes_embeds)
 
@@ -95,6 +96,8 @@ class EmbedsTrial:
         if self.has_passed:
             return
         refusal = "This model cannot take `append(embeds=)`: it needs the ids of tokens, and not only their embeddings"
+        if embeds_ids_for_each_layer(self.call.module):
+            raise DecodeError(f"{refusal}.")
         try:
             logits = None if torch.compiler.is_compiling() else self._both_ways(model, context)
         except Exception as error:  # this runs the model's own code, which may raise anything

@@ -5,6 +5,7 @@ A twin is a shallow copy of some layers and of those that hold them. It is made 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, repeat
 from operator import contains
@@ -20,11 +21,36 @@ from fdecode.core.model.steering import Hook, is_idle
 
 T = TypeVar("T")
 
+_INTERCEPT = "fdecode_intercept"
+
 
 def shallow(original: T, changes: Mapping[str, object]) -> T:
-    copy = object.__new__(type(original))
-    object.__setattr__(copy, "__dict__", {**vars(original), **changes})
+    own = {**vars(original), **changes}
+    copy = object.__new__(own.pop("__class__", type(original)))
+    object.__setattr__(copy, "__dict__", own)
     return copy
+
+
+def intercepted(layer: nn.Module, intercept: Callable[..., PyTree]) -> dict[str, object]:
+    """The changes that make a twin's calls go to `intercept(layer, call, *arguments, **named)`.
+
+    `call` runs the layer with its hooks and any replaced `forward`.
+    """
+    return {"__class__": _intercepting(type(layer)), _INTERCEPT: intercept}
+
+
+@functools.cache
+def _intercepting(kind: type[nn.Module]) -> type[nn.Module]:
+    def call(layer: nn.Module, /, *arguments: PyTree, **named: PyTree) -> PyTree:
+        return getattr(layer, _INTERCEPT)(layer, functools.partial(kind.__call__, layer), *arguments, **named)
+
+    return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
+
+
+def change(layer: nn.Module, changes: Mapping[str, object]) -> None:
+    """Make the changes in a layer that is a copy already."""
+    for name, value in changes.items():
+        object.__setattr__(layer, name, value)
 
 
 class Addition(NamedTuple):

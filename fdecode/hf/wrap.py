@@ -39,7 +39,8 @@ def wrap_pretrained(
     embeddings = _embeddings(decoder) or inner.get_input_embeddings()
     capability = known or LiveCapability(call, inner, tokenwise_hooks, partial(_trial, module))
     # Trials belong here, and not in the first step.
-    is_packed = not is_traced() and with_grad(False, partial(capability, False)).batching is Batching.PACKED
+    found = None if is_traced() else with_grad(False, partial(capability, False))
+    takes_embeds = found is not None and found.batching is Batching.PACKED and found.packing.takes_embeds
     model = Model(
         call,
         vocab_size=_vocab_size(inner, config),
@@ -58,7 +59,7 @@ def wrap_pretrained(
         prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
         rescaling=rescaling_of(config, virtual) or structure.hashing_of(inner),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),
-        check_embeds=EmbedsTrial.of(call, is_packed=is_packed),
+        check_embeds=EmbedsTrial.of(call, has_passed=takes_embeds),
         capability=capability,
         tokenwise_hooks=tokenwise_hooks,
     )

@@ -13,12 +13,9 @@ from tests.tuning.support import in_float32
 
 TOKEN_BYTES = 2 * 2 * 8 * 4  # of the tiny Llama in float32: layers, keys and values, their width, and its bytes
 CAUSES = {
-    "a convolution": "recurrent layers",
     "chunked attention": "counts the columns",
     "a bias": "trial",
     "a mask of its own": "trial",
-    "attention twice": "each attend once",
-    "a latent cache": "latent attention",
     "a view of the keys": "trial",
 }
 
@@ -44,7 +41,7 @@ def test_a_trial_names_what_it_found(trap):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("t5", "encoder-decoder"), ("mamba", "recurrent"), ("bloom", "`position_ids`"), ("plain", "not a")],
+    [("t5", "encoder-decoder"), ("bloom", "`position_ids`"), ("plain", "not a")],
 )
 def test_a_models_structure_is_named(name, cause):
     assert cause in fd.explain(family(name).model).reasons[0]

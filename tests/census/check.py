@@ -107,7 +107,9 @@ def verdict(name):
                 _compare_embedded(subject, model)
                 with hooked_on(module):
                     _compare(subject, model)
-            return Verdict(SHARED if text and _runs_nothing_twice(text, model) else RIGHT, with_media=media is not None)
+            if text and _runs_nothing_twice(text, model):
+                return Verdict(SHARED, with_media=media is not None)
+            return Verdict(RIGHT, _why_not_shared(model, text), with_media=media is not None)
         except fd.DecodeError as error:
             return Verdict(REFUSED, str(error))
         except Exception as error:
@@ -236,8 +238,19 @@ def _runs_nothing_twice(subject, model):
         return False
     state = subject.start(model, [[5, 6, 7], [5, 6, 8, 9], [10]])
     with tokens_run(subject.module) as counts:
-        fd.forward(model, state)
-    return counts == [6]
+        state = fd.append(fd.forward(model, state), [[3, 4]] * 3)
+        fd.forward(model, fd.rewind(fd.forward(model, state), 1))
+    return counts == [6, 6, 3]
+
+
+def _why_not_shared(model, text):
+    """For a decoder-only class."""
+    if model.is_encoder_decoder:
+        return ""
+    explanation = fd.explain(model)
+    if not explanation.packed:
+        return explanation.reasons[0]
+    return "It is packed, but embeds some tokens twice." if text else "It is packed, but was compared only with media."
 
 
 def _gap(logits, expected):

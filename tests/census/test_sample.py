@@ -12,11 +12,14 @@ SAMPLE = {
     "OlmoForCausalLM": SHARED,
     "MoshiForCausalLM": SHARED,  # its config names a window that its masks lack
     "Phi4MultimodalForCausalLM": SHARED,  # it has towers with position tables of their own
-    "Lfm2ForCausalLM": RIGHT,  # its default config has none of the convolutions that its checkpoints have
+    "Lfm2ForCausalLM": SHARED,  # its default config has none of the convolutions that its checkpoints have
     "RwkvForCausalLM": RIGHT,  # its cache serves one row
     "FSMTForConditionalGeneration": RIGHT,  # it has no causal mask once it has a cache
     "ReformerModelWithLMHead": RIGHT,  # it does arithmetic on its mask
-    "ZambaForCausalLM": RIGHT,  # its scan starts from zero
+    "ZambaForCausalLM": SHARED,  # its scan starts from zero
+    "ZayaForCausalLM": SHARED,  # it records no states, and its mixer is inside its attention
+    "Gemma4ForConditionalGeneration": SHARED,  # its default config has no layers that share a cache
+    "InklingForCausalLM": RIGHT,  # it has convolutions, and a bias that keeps it from being packed
     "DoryForCausalLM": RIGHT,  # it adds layers to its cache
     "Inkling2LoopForCausalLM": RIGHT,  # and so does this, by copying some
     "AriaForConditionalGeneration": SHARED,  # its projector has `in_features`, and mixes an image's patches
@@ -36,5 +39,6 @@ def test_a_family_is_as_the_manual_says(name):
     verdict, kind = check.verdict(name), SAMPLE[name]
     assert verdict.kind == kind, verdict.reason
     assert kind != REFUSED or name in verdict.reason
+    assert kind != RIGHT or verdict.reason or name.startswith("FSMT")
     listed = re.search(rf"^\| {kind.capitalize()} \| \d+ \| (.*) \|$", PAGE.read_text(), re.M)
     assert short(name) + "†" * verdict.with_media in listed[1].split(", ")

@@ -71,6 +71,7 @@ VARIANTS = (
 )
 
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+_SHARED = {"num_kv_shared_layers": 2}
 _LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1}
 # What only one family needs.
 _OWN = {
@@ -81,6 +82,9 @@ _OWN = {
     **{name: {"image_token_index": VOCAB - 1} for name in ("blip-2", "instructblip")},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
+    # The default configs of Gemma 4 have no layers that read another's cache.
+    "gemma4_text": _SHARED,
+    "gemma4": {"text_config": _SHARED | {"use_bidirectional_attention": "vision"}},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     **{name: {"vision_config": {"patch_size": 8}} for name in ("idefics3", "smolvlm", "granite_docling")},
     "glmasr": {"audio_config": {"intermediate_size": 256}},

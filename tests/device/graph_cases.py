@@ -96,6 +96,7 @@ KINDS = {
     "a window and a soft cap": ("gemma2", {"sliding_window": 3, "attn_implementation": "eager"}),
     "experts": ("mixtral", EXPERTS | {"experts_implementation": "eager"}),
     "experts and sinks": ("gpt_oss", EXPERTS | {"sliding_window": 3}),
+    "layers that read another's cache": ("gemma4_text", families.SHARED_LAYERS),
     "a dynamic RoPE": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
 }
 
@@ -145,6 +146,39 @@ def test_old_states_stay_good_while_the_pool_grows_and_shrinks_and_other_threads
         [each.start() for each in threads], [each.join() for each in threads]
     assert [fd.completions(each) for each in results] == [fd.completions(decoded(expected))] * 2
     assert torch.equal(old.logits.cpu(), logits) and counts["wait for a stream"] >= 2 * counts["replay"] > 0
+
+
+RECURRING = {
+    "a gated delta net": ("qwen3_5_text", {"num_hidden_layers": 2, **families.DELTA}),
+    "a convolution": ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}),
+    "Mamba-2 alone": ("mamba2", {"num_heads": 4, "n_groups": 1, "state_size": 4, "chunk_size": 4}),
+}
+
+
+@pytest.mark.parametrize("kind", RECURRING)
+@pytest.mark.rotates(1)
+def test_a_decode_step_of_recurrent_layers_replays_a_graph_and_keeps_its_checkpoints(kind):
+    expected, module = pair(RECURRING[kind][0], **RECURRING[kind][1])
+    fast, plain = fd.optimize(fd.wrap(module)), fd.wrap(expected)
+    assert fd.explain(fast).fast and "only in a decode step" in fd.explain(fast, start(fast)).reasons[0]
+
+    def forked(model):
+        state = fd.select_rows(fd.rewind(decoded(model, tokens=[3, 2]), 1), [1, 0, 1])
+        return fd.forward(model, fd.append(fd.next_turn(state, [[]] * 3, max_new_tokens=2), [8, 9, 10]))
+
+    torch.testing.assert_close(forked(fast).logits.cpu(), forked(plain).logits, atol=1e-4, rtol=0)
+    assert_same(decoded(fast), decoded(plain))  # wider buffers have taken the place of those of two rows
+    with cuda.counting() as counts:
+        assert_same(decoded(fast), decoded(plain))
+    assert (counts["replay"], counts["capture"]) == (2, 0)
+
+
+def test_latent_attention_has_our_kernel_and_says_why_it_has_no_graphs():
+    expected = families.build("deepseek_v3").module.float()
+    model = fd.optimize(fd.wrap(copy.deepcopy(expected).to(DEVICE)))
+    explanation = fd.explain(model)
+    assert (explanation.attention, explanation.fast) == ("Triton", False) and "latent" in explanation.reasons[0]
+    assert_same(decoded(model), decoded(fd.wrap(expected)))
 
 
 def test_the_logits_of_one_replay_outlive_the_next(models):

@@ -14,7 +14,6 @@ from tests.support.loops import greedy
 from tests.support.walk import Walk
 
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_n_groups": 1, "mamba_chunk_size": 4}
-_DELTA = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
 OTHERS = {
     "gpt_neo": causal(
         "gpt_neo", **TOKENS, hidden_size=WIDTH, num_layers=2, num_heads=2, attention_types=[[["global", "local"], 1]]
@@ -33,7 +32,6 @@ OTHERS = {
     ),
     "recurrent_gemma": causal("recurrent_gemma", **LLAMA | {"num_hidden_layers": 3}),
     "falcon_h1": causal("falcon_h1", **LLAMA, **_MAMBA2, mamba_d_ssm=32),
-    "qwen3_5": causal("qwen3_5_text", **LLAMA, **_DELTA, layer_types=["linear_attention", "full_attention"]),
 }
 
 

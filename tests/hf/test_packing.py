@@ -17,7 +17,6 @@ WINDOW = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attent
 QWEN = {"num_experts": 3, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "use_sliding_window": True}
 NO_WINDOW = {"use_sliding_window": False}
 LLAMA4 = {"num_local_experts": 2, "intermediate_size_mlp": 8, "experts_implementation": "eager"}
-LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
 
 TRAPS = {
     "a soft cap": (True, causal("gemma2", **LLAMA, **WINDOW, attn_logit_softcapping=0.5, final_logit_softcapping=2.0)),
@@ -25,12 +24,10 @@ TRAPS = {
     "a mask that no layer takes": (True, causal("qwen2_moe", **LLAMA, **EXPERTS, **QWEN | NO_WINDOW)),
     "a window in the mask alone": (True, causal("qwen2_moe", **LLAMA, **WINDOW, **EXPERTS, **QWEN)),
     "no keywords reach attention": (True, causal("stablelm", **LLAMA, partial_rotary_factor=0.5)),
-    "a convolution": (False, causal("lfm2", **LLAMA, layer_types=["conv", "full_attention"], block_multiple_of=8)),
     "chunked attention": (False, causal("llama4_text", **LLAMA, **LLAMA4, attention_chunk_size=6)),
     "a bias": (False, causal("falcon", **SMALL, alibi=True)),
     "a mask of its own": (False, causal("doge", **LLAMA)),
-    "attention twice": (False, causal("diffllama", **LLAMA | {"num_key_value_heads": 2})),
-    "a latent cache": (False, causal("deepseek_v3", **SMALL, **LATENT, num_key_value_heads=2, intermediate_size=8)),
+    "attention twice": (True, causal("diffllama", **LLAMA | {"num_key_value_heads": 2})),
     "a view of the keys": (False, causal("gpt_neox_japanese", **SMALL)),
 }
 

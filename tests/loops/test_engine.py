@@ -145,12 +145,12 @@ def test_it_keeps_so_many_tokens_of_ended_requests(keep_tokens, reused):
     assert totals == reused
 
 
-def test_a_recurrent_model_takes_only_a_prefix_that_it_can_go_on_from():
+def test_a_recurrent_model_goes_on_from_a_donors_checkpoints():
     tiny = families.family("mamba")
     with fd.Engine(tiny.model, max_tokens=8) as engine, spies.tokens_run(tiny.module) as counts:
         for prompt in (SYSTEM[:12], SYSTEM[:12], SYSTEM[:13]):
             engine.submit(partial(fd.greedy_step, tiny.model), start(tiny.model, prompt, 1)).result(60)
-    assert (max(counts), sum(counts), engine.stats.tokens_reused) == (8, 12 + 12 + 1, 12)
+    assert (max(counts), sum(counts), engine.stats.tokens_reused) == (8, 12 + 1 + 1, 11 + 12)
 
 
 def test_a_result_holds_no_cache_but_its_own():

@@ -80,7 +80,31 @@ _BUILDERS = {
     "own_cache": lambda: toys.Transformer(VOCAB),
     "own_cache_no_axis": lambda: toys.Transformer(VOCAB),
 }
+_FEW_EXPERTS = {"num_experts": 3, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, **_EXPERTS}
+DELTA = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+DELTA |= {"layer_types": ["linear_attention", "full_attention"]}
+MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 16}
+MAMBA2 |= {"layers_block_type": ["linear_attention", "mlp", "full_attention"]}
+LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+SHARED_LAYERS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8, "sliding_window": 4}
+SHARED_LAYERS |= {"layer_types": WINDOW["layer_types"] * 2}
+SHARED_LAYERS |= {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 4}
+_LONG = LLAMA | {"max_position_embeddings": 2048}
+# These have tests of their own, and are not among `ALL`.
+_TODAYS = {
+    "qwen3_5": causal("qwen3_5_text", **_LONG, **DELTA),
+    "qwen3_5_moe": causal("qwen3_5_moe_text", **_LONG, **DELTA, **_FEW_EXPERTS),
+    "qwen3_next": causal("qwen3_next", **_LONG, **DELTA, **_FEW_EXPERTS),
+    "nemotron_h": causal(
+        "nemotron_h", **{name: _LONG[name] for name in _LONG if name != "num_hidden_layers"}, **MAMBA2
+    ),
+    "deepseek_v3": causal("deepseek_v3", **SMALL, **LATENT, num_key_value_heads=2, intermediate_size=8),
+    "gemma4": causal("gemma4_text", **_LONG | SHARED_LAYERS),
+    "qwen2_moe": causal("qwen2_moe", **_LONG, **_FEW_EXPERTS),
+}
 ALL = tuple(_BUILDERS)
+TODAYS = (*_TODAYS, "lfm2")
+_BUILDERS |= _TODAYS
 _PLAIN_TORCH = ("plain", "own_cache", "own_cache_no_axis")
 TRANSFORMERS = tuple(name for name in ALL if name not in _PLAIN_TORCH)
 ENCODER_DECODERS = ("t5", "bart", "whisper")

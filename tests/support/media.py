@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import fdecode as fd
-from tests.support.families import IMAGE, LLAMA, VISION, VOCAB, WIDTH, pad, sensitive
+from tests.support.families import DELTA, IMAGE, LLAMA, VISION, VOCAB, WIDTH, pad, sensitive
 
 VIDEO, TEXT = IMAGE - 1, range(3, IMAGE - 3)
 _BY_TOKEN = (
@@ -162,6 +162,17 @@ _MLLAMA_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers":
 _MLLAMA_VISION |= {"image_size": 4, "patch_size": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
 _MLLAMA_VISION |= {"vision_output_dim": 16, "max_num_tiles": 2, "supported_aspect_ratios": [[1, 1], [1, 2], [2, 1]]}
 
+
+def _qwen3(name, text, **vision):
+    vision |= {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "out_hidden_size": WIDTH, "num_heads": 2}
+    vision |= {"patch_size": 2, "num_position_embeddings": 16}
+    return MediaFamily(
+        _of(name, text_config=LLAMA | text, vision_config=vision, image_token_id=IMAGE, video_token_id=VIDEO),
+        _patches,
+        by_token=lambda ids, _: {"mm_token_type_ids": (ids == IMAGE) + 2 * (ids == VIDEO)},
+    )
+
+
 MEDIA = {
     "llava": MediaFamily(_of("llava", text_config=_LLAMA, vision_config=_CLIP, image_token_index=IMAGE), _picture),
     "idefics3": MediaFamily(
@@ -194,6 +205,8 @@ MEDIA = {
         _patches,
         by_token=lambda ids, _: {"mm_token_type_ids": (ids == IMAGE) + 2 * (ids == VIDEO)},
     ),
+    "qwen3_vl": _qwen3("qwen3_vl", _MROPE, deepstack_visual_indexes=[0]),
+    "qwen3_5": _qwen3("qwen3_5", DELTA),
     "gemma3": MediaFamily(
         _of(
             "gemma3",

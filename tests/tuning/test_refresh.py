@@ -38,7 +38,7 @@ def has_lora(model):
 @pytest.fixture
 def forbid_slow_work(monkeypatch):
     def forbid():
-        for owner, name in ((subprocess, "run"), (Recorder, "__init__"), (capability, "_trial_refusal")):
+        for owner, name in ((subprocess, "run"), (Recorder, "__init__"), (capability, "packing_of")):
             monkeypatch.setattr(owner, name, lambda *_, name=name, **__: pytest.fail(f"{name} was called"))
 
     return forbid

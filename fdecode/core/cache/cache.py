@@ -19,10 +19,11 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, state_dataclass, static, take_rows
 from fdecode.core.base.shapes import last_columns
 from fdecode.core.base.torch_internals import PyTree, tree_flatten, tree_map, tree_map_only, tree_unflatten
-from fdecode.core.base.tracing import on_host, with_grad
-from fdecode.core.base.transfers import fetch, is_known, mirrored, send
+from fdecode.core.base.tracing import is_traced, on_host, with_grad
+from fdecode.core.base.transfers import fetch, fetch_all, is_known, mirrored, send
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.tape import Tape
+from fdecode.core.model.packing import Recurrence
 from fdecode.core.model.weights import WeightsVersion
 
 UNLIMITED = sys.maxsize
@@ -54,6 +55,18 @@ class KVCache(ABC):
     def max_query_length(self) -> int:
         """How many tokens one call may add to it."""
         return UNLIMITED
+
+    def recurrence(self) -> Recurrence | None:
+        """Of the layers that it keeps checkpoints for, if any."""
+        return None
+
+    def reruns(self, back: list[int], width: int) -> list[int]:
+        """How many of each row's last positions a call runs again, if it must drop `back`: all since a checkpoint."""
+        return back
+
+    def can_go_on(self) -> bool:
+        """Whether a call can add to its last position."""
+        return True
 
     def is_table(self) -> bool:
         """Whether it only names its tokens, so that changing it copies nothing."""
@@ -118,7 +131,16 @@ class Cache:
     def reusable(self, most: Int[Tensor, "batch"]) -> Int[Tensor, "batch"]:
         """How many of each row's first tokens a call can go on from, up to `most`."""
         length = self.cached_length.minimum(most)
-        return length if self.left_padding else length.clamp(max=length.min())
+        return self.resumable(length if self.left_padding else length.clamp(max=length.min()))
+
+    def resumable(self, length: Int[Tensor, "batch"]) -> Int[Tensor, "batch"]:
+        """These numbers of cached tokens, each lowered to a checkpoint if the model has recurrent layers."""
+        if is_traced() or self.kv.recurrence() is None or (kv := self.selected_kv()) is None:
+            return length
+        mask, known = fetch_all([self.mask, length])
+        filled = mask.sum(1)
+        reruns = filled.new_tensor(kv.reruns((filled - known).tolist(), mask.shape[1]))
+        return mirrored((filled - reruns).clamp(min=0), length.device)
 
     def forget_after(self, length: Int[Tensor, "batch"]) -> Cache:
         kv, length = self.kv, self.cached_length.minimum(send(length, self.mask.device))

@@ -1,10 +1,11 @@
-"""The self-attention cache of a batch: a table of its rows' tokens, and the store that has their keys and values."""
+"""The KV cache of a batch: a table of its rows' tokens, and the store that has their keys, values and checkpoints."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,13 +14,18 @@ from torch import Tensor
 
 from fdecode.core.base.torch_internals import AttributeKey, PyTree, register_pytree_node
 from fdecode.core.base.tracing import is_traced
-from fdecode.core.base.transfers import fetch, send
-from fdecode.core.cache.cache import UNLIMITED, KVCache, crop_rows
+from fdecode.core.base.transfers import fetch
+from fdecode.core.cache.cache import UNLIMITED, KVCache
+from fdecode.core.cache.checkpoints import Checkpoint, Stack
+from fdecode.core.cache.plain import Plain
 from fdecode.core.cache.pool import Pool
-from fdecode.core.cache.slots import Block, Buffer, Rows, Table, Writes, right_aligned
+from fdecode.core.cache.slots import Block, Buffer, Table, Writes, right_aligned
 from fdecode.core.cache.tape import Tape
+from fdecode.core.model.packing import Recurrence
 
 Store: TypeAlias = Pool | Tape
+
+MOST_RECORDED = 64  # tokens in one scan, which then holds a whole state for each
 
 
 def may_write_in_place() -> bool:
@@ -27,12 +33,9 @@ def may_write_in_place() -> bool:
 
 
 class KeyValues(KVCache):
-    """Selecting, cropping and joining change the table alone.
+    """Selecting, cropping and joining change the table alone. Under a transform it has no store, but a plain form."""
 
-    Transforms need plain batch-first tensors. In that form there is no store, and every change copies.
-    """
-
-    _tensors: dict[int, Rows]  # in the plain form
+    _plain: Plain
 
     def __init__(self, store: Store, table: Table, extends: KeyValues | None = None) -> None:
         self.store: Store | None = store
@@ -41,19 +44,49 @@ class KeyValues(KVCache):
         store.hold(self, extends)
 
     @staticmethod
-    def plain(tensors: PyTree) -> KeyValues:
-        """From `Rows` by index, though a transform may put anything in place of those."""
+    def of(plain: PyTree) -> KeyValues:
+        """From a `Plain`, though a transform may put anything in its place."""
         node = object.__new__(KeyValues)
-        node.store, node._tensors = None, tensors
+        node.store, node._plain = None, plain
         return node
 
-    def tensors(self) -> dict[int, Rows]:
+    def plain(self) -> Plain:
         """Its plain form, which no later write will touch."""
         if self.store is None:
-            return self._tensors
+            return self._plain
         with self.store.lock:
-            block = Block(self.table)
-            return {index: block.gather(buffer) for index, buffer in sorted(self.store.current().items())}
+            block, last = Block(self.table), self.last_checkpoints()
+            tensors = {index: block.gather(buffer) for index, buffer in sorted(self.store.current().items())}
+        return Plain.of(tensors, Stack(last).copies() if last else {}, self.recurrence(), block.table.shape)
+
+    def recurrence(self) -> Recurrence | None:
+        return self._plain.recurrence if self.store is None else self.store.checkpoints.recurrence
+
+    def last_checkpoints(self) -> list[Checkpoint]:
+        """Those after its last position, or none if any is lacking. A row with padding there borrows another's."""
+        assert self.store is not None
+        with self.store.lock:
+            slots, held = self.table[:, -1:].ravel().tolist(), self.store.checkpoints
+            found = [each for slot in slots if (each := held.by_slot.get(slot or max(slots)))] if held.by_slot else []
+        held.await_writes(found)
+        return found if len(found) == len(slots) else []
+
+    def can_go_on(self) -> bool:
+        return self.recurrence() is None or bool(self._plain.states if self.store is None else self.last_checkpoints())
+
+    def reruns(self, back: list[int], width: int) -> list[int]:
+        if self.recurrence() is None:
+            return back
+        if self.store is None:
+            return [width if dropped or not self._plain.states else 0 for dropped in back]
+        with self.store.lock:
+            latest = self.store.checkpoints.latest
+            return [width - latest(row, width - dropped)[0] for row, dropped in zip(self.table, back, strict=True)]
+
+    def max_query_length(self) -> int:
+        if (recurrence := self.recurrence()) is None or recurrence.resumes:
+            return UNLIMITED
+        return MOST_RECORDED if recurrence.records else 1
 
     def _with_table(self, change: Callable[[Table], Table]) -> KeyValues:
         assert self.store is not None
@@ -83,7 +116,7 @@ class KeyValues(KVCache):
 
     def select(self, rows: Int[Tensor, "rows"]) -> KeyValues:
         if self.store is None or is_traced():
-            return KeyValues.plain({index: each[send(rows, each.device)] for index, each in self.tensors().items()})
+            return KeyValues.of(self.plain().select(rows))
         return self._with_table(lambda table: table[fetch(rows).numpy()])
 
     def only(self, kept: Bool[Tensor, "batch width"]) -> KeyValues:
@@ -91,17 +124,14 @@ class KeyValues(KVCache):
 
     def crop(self, back: list[int], width: int, new_width: int) -> KeyValues:
         if self.store is None:
-            return KeyValues.plain(
-                {index: crop_rows(each, back, new_width, 2) for index, each in self._tensors.items()}
-            )
+            return KeyValues.of(self._plain.crop(back, new_width))
         spans = [slice(max(0, width - dropped - new_width), width - dropped) for dropped in back]
         return self._with_table(lambda table: right_aligned(list(map(operator.getitem, table, spans)), new_width))
 
     def blank(self, rows: int, width: int) -> KeyValues:
         if self.store is not None:
             return KeyValues(self.store, np.zeros((rows, width), np.int64))
-        shapes = {index: (rows, each.shape[1], width, each.shape[3]) for index, each in self._tensors.items()}
-        return KeyValues.plain({index: self._tensors[index].new_zeros(shape) for index, shape in shapes.items()})
+        return KeyValues.of(self._plain.blank(rows, width))
 
     def join(self, others: Sequence[KVCache]) -> KeyValues | None:
         parts = [part for part in (self, *others) if isinstance(part, KeyValues)]
@@ -109,16 +139,16 @@ class KeyValues(KVCache):
             return None
         if self.store is None or any(part.store is not self.store for part in parts):
             if is_traced() or all(part.store is None for part in parts):
-                tensors = [part.tensors() for part in parts]
-                return KeyValues.plain({index: torch.cat([each[index] for each in tensors]) for index in tensors[0]})
+                return KeyValues.of(self.plain().join([part.plain() for part in parts[1:]]))
             parts = in_one_store(parts)[1]
         return parts[0]._with_table(lambda _: np.concatenate([part.table for part in parts]))
 
     def __reduce__(self) -> tuple[object, ...]:
         if self.store is None:
-            return KeyValues.plain, ({index: each.clone() for index, each in self._tensors.items()},)
-        buffers, (table,) = _compact([self])
-        return _restored, (buffers, table)
+            return KeyValues.of, (self._plain,)
+        contents, (table,) = _compact([self])
+        alone = {slot: replace(each, place=each.alone()) for slot, each in contents.checkpoints.items()}
+        return _restored, (contents._replace(checkpoints=alone), table)
 
 
 def in_one_store(parts: Sequence[KeyValues], default: Callable[[], Pool] = Pool) -> tuple[Store, list[KeyValues]]:
@@ -141,48 +171,59 @@ def in_one_store(parts: Sequence[KeyValues], default: Callable[[], Pool] = Pool)
     return store, [moved.get(part, part) for part in parts]
 
 
-def _compact(parts: Sequence[KeyValues]) -> tuple[dict[int, Buffer], list[Table]]:
-    """The tokens of parts with one store, each once, and their tables, numbered from 1 in that order."""
-    store = parts[0].store
+class _Contents(NamedTuple):
+    """Some tokens of a store, numbered from 1."""
+
+    buffers: dict[int, Buffer]
+    checkpoints: dict[int, Checkpoint]
+    recurrence: Recurrence | None
+
+
+def _compact(parts: Sequence[KeyValues]) -> tuple[_Contents, list[Table]]:
+    """The tokens of parts with one store, each once, and their tables."""
+    store, recurrence = parts[0].store, parts[0].recurrence()
     if store is None:
-        tensors = parts[0].tensors()
-        rows, _, width, _ = next(iter(tensors.values())).shape
-        table = 1 + np.arange(rows * width).reshape(rows, width)
-        return {index: each.transpose(0, 1).flatten(1, 2) for index, each in tensors.items()}, [table] * len(parts)
+        plain = parts[0].plain()
+        rows, width = plain.shape()
+        buffers = {index: each.transpose(0, 1).flatten(1, 2) for index, each in plain.layers().items()}
+        last = {(row + 1) * width: Checkpoint((plain.states, row), width) for row in range(rows) if plain.states}
+        return _Contents(buffers, last, recurrence), [1 + np.arange(rows * width).reshape(rows, width)] * len(parts)
     with store.lock:
         slots = np.unique(np.concatenate([[0], *(part.table.ravel() for part in parts)]))
-        block = Block(slots[None, 1:])
+        block, checkpoints = Block(slots[None, 1:]), store.checkpoints.among(slots) if recurrence else {}
         buffers = {index: block.gather(buffer)[0] for index, buffer in store.current().items()}
-        return buffers, [np.searchsorted(slots, part.table) for part in parts]
+        return _Contents(buffers, checkpoints, recurrence), [np.searchsorted(slots, part.table) for part in parts]
 
 
-def _copied_to(store: Store, buffers: dict[int, Buffer], tables: Sequence[Table]) -> list[KeyValues]:
+def _copied_to(store: Store, contents: _Contents, tables: Sequence[Table]) -> list[KeyValues]:
     with store.lease() as lease:
         slots = lease.claim(max(int(table.max(initial=0)) for table in tables), lambda: 0)
         writes = Writes(slots.tolist())
-        for index, buffer in buffers.items():
+        for index, buffer in contents.buffers.items():
             store.write(index, writes, buffer)
-        return [KeyValues(store, np.append(0, slots)[table]) for table in tables]
+        copies = [KeyValues(store, np.append(0, slots)[table]) for table in tables]
+        if contents.recurrence is not None:
+            moved = {slots.item(number - 1): each for number, each in contents.checkpoints.items()}
+            store.checkpoints.keep(moved, contents.recurrence)
+        return copies
 
 
-def _restored(buffers: dict[int, Buffer], table: Table) -> KeyValues:
+def _restored(contents: _Contents, table: Table) -> KeyValues:
     with torch.no_grad():
-        return _copied_to(Pool(), buffers, [table])[0]
+        return _copied_to(Pool(), contents, [table])[0]
 
 
 def _children(node: KeyValues) -> list[PyTree]:
-    if node.store is None:
-        return [node._tensors]
-    return [{} if torch.compiler.is_compiling() else node.tensors()]
+    return [Plain({}, {}, None) if node.store is not None and torch.compiler.is_compiling() else node.plain()]
 
 
 def _unflatten(children: Iterable[PyTree], context: None) -> KeyValues:
-    return KeyValues.plain(next(iter(children)))
+    return KeyValues.of(next(iter(children)))
 
 
 register_pytree_node(
     KeyValues,
     lambda node: (_children(node), None),
     _unflatten,
-    flatten_with_keys_fn=lambda node: ([(AttributeKey("_tensors"), *_children(node))], None),  # pyright: ignore
+    flatten_with_keys_fn=lambda node: ([(AttributeKey("_plain"), *_children(node))], None),  # pyright: ignore
 )

@@ -21,10 +21,17 @@ from torch import Tensor
 from fdecode.core.base.cuda import Streams
 from fdecode.core.base.errors import OutOfMemory
 from fdecode.core.base.locks import fork_safe_lock, run_if_free
-from fdecode.core.base.memory import is_out_of_memory, may_run_operators, return_to_gpu, return_to_system
+from fdecode.core.base.memory import (
+    clear_if_out_of_memory,
+    is_out_of_memory,
+    may_run_operators,
+    return_to_gpu,
+    return_to_system,
+)
 from fdecode.core.base.torch_internals import inference_mode
 from fdecode.core.base.transfers import CPU
 from fdecode.core.cache.allocator import Allocator, Holder
+from fdecode.core.cache.checkpoints import Checkpoints
 from fdecode.core.cache.slots import Buffer, Index, Numbers, Writes, token_bytes
 
 T = TypeVar("T")
@@ -97,6 +104,7 @@ class Lease:
             if len(self.store.allocator.free) < count:
                 self.store.make_room(count, budget())
             self.table = self.store.allocator.take(count)[None]
+            self.store.checkpoints.forget(self.table[0])
         return self.table[0]
 
 
@@ -106,7 +114,7 @@ class Pool:
     def __init__(self) -> None:
         self.lock, self.allocator, self.buffers = fork_safe_lock(), Allocator(), Buffers()
         self.leases: set[weakref.ref[Holder]] = set()
-        self.streams = Streams()
+        self.streams, self.checkpoints = Streams(), Checkpoints(self.lock)
 
     def hold(self, holder: Holder, extends: Holder | None = None) -> None:
         with self.lock:  # a sweep under way could see neither it nor what it was derived from
@@ -155,11 +163,25 @@ class Pool:
         with self.lock:
             return result if self.buffers is buffers else kernel(self.buffers)
 
+    def tidy(self, *, ends_call: bool = False) -> None:
+        """Drop checkpoints, if there are over an eighth more than were last kept, or more than the cap has room for."""
+        if (checkpoints := self.checkpoints).by_slot:
+            with self.lock:
+                checkpoints.clock += ends_call
+                if len(checkpoints.by_slot) > checkpoints.next_tidy:
+                    self._tidy()
+
+    def _tidy(self) -> None:
+        if self.checkpoints.by_slot:
+            tables = [holder.table for holder in self.allocator.living() if not isinstance(holder, Lease)]
+            self.checkpoints.tidy(tables, self.allocator.capacity)
+
     def usage(self) -> tuple[int, int]:
-        """The bytes of its living tokens, and of all its slots."""
+        """The bytes of its living tokens, and of all its slots, each with those of its checkpoints."""
         with self.lock:
-            size = token_bytes(self.buffers)
-            return size * (int(self.allocator.sweep().sum()) - 1), size * self.allocator.capacity
+            self._tidy()
+            size, states = token_bytes(self.buffers), len(self.checkpoints.by_slot) * self.checkpoints.state_bytes
+            return size * (int(self.allocator.sweep().sum()) - 1) + states, size * self.allocator.capacity + states
 
     def make_room(self, count: int, budget: int) -> None:
         """Sweep, and grow unless that frees plenty. Buffers move one at a time, so the pool is never held twice."""
@@ -193,13 +215,14 @@ class Pool:
         self.allocator.drop(gone)
         self.leases.discard(gone)
         if self.allocator.until_sweep <= 0 and not self.leases and self.allocator.holders:
-            with contextlib.suppress(OutOfMemory):
+            with contextlib.suppress(OutOfMemory), clear_if_out_of_memory():
                 run_if_free(self.lock, self._shrink)
 
     def _shrink(self) -> None:
         """If two thirds of what it has held are free, move the tokens into a smaller pool, and renumber every table."""
         if self.leases or not may_run_operators():
             return
+        self._tidy()
         allocator, holders = self.allocator, self.allocator.living()
         count = int((used := allocator.sweep()).sum())
         if allocator.highest <= max(_SMALL, 3 * count):
@@ -210,6 +233,8 @@ class Pool:
         changes = [(holder, "table", renumbered.take(holder.table)) for holder in holders]
         changes += [(self, "buffers", buffers), (allocator, "capacity", capacity), (allocator, "highest", count)]
         changes += [(allocator, "free", np.arange(count, capacity)), (allocator, "until_sweep", capacity // 8)]
+        moved = {renumbered.item(slot): each for slot, each in self.checkpoints.by_slot.items() if used[slot]}
+        changes += [(self.checkpoints, "by_slot", moved)]
         list(starmap(setattr, changes))  # no Python runs in between, so no interrupt can leave it half done
         freed, old = len(used) * token_bytes(old), None
         return_to_system(freed)

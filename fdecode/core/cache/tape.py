@@ -11,6 +11,7 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from fdecode.core.cache.allocator import Holder
+from fdecode.core.cache.checkpoints import Checkpoints
 from fdecode.core.cache.slots import Buffer, Numbers, Writes
 
 
@@ -24,7 +25,7 @@ class Tape:
 
     def __init__(self, *, keeps: bool = True) -> None:
         self.buffers: dict[int, Buffer] = {}
-        self.keeps, self.size = keeps, 1
+        self.keeps, self.size, self.checkpoints = keeps, 1, Checkpoints(self.lock)
 
     @property
     def store(self) -> Tape:
@@ -32,6 +33,9 @@ class Tape:
 
     def hold(self, holder: Holder, extends: Holder | None = None) -> None:
         """Nothing is freed before the whole tape is."""
+
+    def tidy(self, *, ends_call: bool = False) -> None:
+        """Autograd holds the states of recurrent layers anyway."""
 
     def lease(self) -> AbstractContextManager[Tape]:
         return nullcontext(self)

@@ -12,6 +12,7 @@ from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.model.model import Batching, Capability, Model, leaves_of
 from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.embeds import embedded_parts
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.state import State
 
@@ -28,10 +29,10 @@ def capability_of(model: Model, *, keeps_cache: bool = True) -> Capability:
 
 
 def is_packed(capability: Capability, state: State) -> bool:
-    return capability.batching is Batching.PACKED and packing_refusal(state) is None
+    return capability.batching is Batching.PACKED and packing_refusal(capability, state) is None
 
 
-def packing_refusal(state: State) -> str | None:
+def packing_refusal(capability: Capability, state: State) -> str | None:
     """Why the state's next call cannot be packed: something that it gives the model is not about single tokens."""
     prompt, cache = state.prompt, state.cache
     if prompt.inputs or prompt.options or prompt.encoder:
@@ -43,16 +44,26 @@ def packing_refusal(state: State) -> str | None:
         )
     if prompt.media and (name := next((name for media in prompt.media for name in media.masks), None)):
         return f"The state's media come with `{name}`, which every call needs."
-    if prompt.block_length is not None:
-        known = host_copy(state)
-        reused = 0 if known.cache is None else known.cache.cached_length.minimum(known.length - 1)
-        if (fetch(prompt.block_length) > reused).any():
-            return (
-                "The state's media, or other tokens that must run together, are not cached yet. Later calls are packed."
-            )
+    if lacks_block(state):
+        return "The state's media, or other tokens that must run together, are not cached yet. Later calls are packed."
+    if not capability.packing.takes_embeds and embedded_parts(state):
+        return "The state has embeddings, and the model reads more from an id than its embedding."
     if cache is not None and not isinstance(cache.kv, KeyValues):
         return "The state's cache holds more than the keys and values of its tokens."
     return None
+
+
+def lacks_block(state: State) -> bool:
+    """Whether the next call must run some row's first tokens that can only run together, such as an image's."""
+    if state.prompt.block_length is None:
+        return False
+    known = host_copy(state)
+    blocks = fetch(state.prompt.block_length)
+    if known.cache is None:
+        return True
+    cached = known.cache.cached_length.minimum(known.length - 1)
+    # A finished row runs nothing, so it needs no checkpoint.
+    return bool((blocks > known.cache.resumable(cached).where(~known.finished, cached)).any())
 
 
 def serving(model: Model, states: Sequence[State], version: WeightsVersion) -> Model:

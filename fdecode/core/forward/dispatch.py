@@ -14,8 +14,16 @@ from fdecode.core.base.memory import clear_if_out_of_memory
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_traced, transforms, with_grad
 from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.cache.checkpoints import CacheUnusable
 from fdecode.core.cache.pool import note_owner
-from fdecode.core.forward.capability import capability_of, check_traceable, is_packed, quick_operators, serving
+from fdecode.core.forward.capability import (
+    capability_of,
+    check_traceable,
+    is_packed,
+    lacks_block,
+    quick_operators,
+    serving,
+)
 from fdecode.core.forward.encoder import ensure_encoded
 from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed.call import run_packed
@@ -24,6 +32,7 @@ from fdecode.core.forward.padded.call import run_padded
 from fdecode.core.forward.padded.chunks import padded_tokens, run_in_chunks, run_part
 from fdecode.core.forward.rescaled import is_rescaled, run_by_scale
 from fdecode.core.forward.rows import WHOLE, Chunk
+from fdecode.core.forward.shared_media import run_blocks, shared_blocks
 from fdecode.core.model.model import Batching, Capability, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copy
@@ -45,8 +54,15 @@ def run_model(
     limit: int = UNLIMITED,
 ) -> list[Result]:
     """Run the states up to their `wanted` tokens (their last, if None), in order, until `limit` tokens have run."""
-    with clear_if_out_of_memory():
+
+    def run(states: Sequence[State]) -> list[Result]:
         return in_grad_mode(model, lambda: _run(serving(model, states, version), states, version, wanted, chunk, limit))
+
+    with clear_if_out_of_memory():
+        try:
+            return run(states)
+        except CacheUnusable:
+            return run([evolve(state, cache=None) for state in states])
 
 
 def in_grad_mode(model: Model, run: Callable[[], T]) -> T:
@@ -82,7 +98,17 @@ def _run(
         own = [states[index] for index in group]
         _try_new_hooks(model, own, version)
         if packs:
-            done, ran = run_packed(model, capability, own, version, wanted, _chunk_for(own, chunk, limit, packs), left)
+            done, ran = run_packed(
+                model, capability, own, version, wanted, _chunk_for(capability, own, chunk, limit, packs), left
+            )
+        elif shared := shared_blocks(model, capability, own[0], wanted):
+            if (ran := shared.tokens) > left and left < limit:
+                continue
+            with quick_operators(model, capability):
+                result = run_blocks(lambda rows, _: run_padded(model, rows, version), own[0], shared)
+                if result.logits is None and (limit == UNLIMITED or lacks_block(result.state)):
+                    result = _run_alone(model, version, capability, chunk, result.state, wanted, False)
+            done = [result]
         elif limit < UNLIMITED and not is_rescaled(model, own[0]):
             with quick_operators(model, capability):
                 done, ran = run_part(model, own[0], version, left, must_advance=left == limit)
@@ -114,7 +140,7 @@ def _run_alone(
 ) -> Result:
     """Rows of a RoPE that `is_scaled` are never cut into chunks, since the first would look short to the model."""
     packs = is_packed(capability, state)
-    chunk = WHOLE if is_scaled else _chunk_for([state], size, UNLIMITED, packs)
+    chunk = WHOLE if is_scaled else _chunk_for(capability, [state], size, UNLIMITED, packs)
     if packs:
         return run_packed(model, capability, [state], version, wanted, chunk, UNLIMITED)[0][0]
     if not chunk.by_row:
@@ -153,10 +179,12 @@ def missing_tokens(model: Model, state: State, version: WeightsVersion) -> int:
     return Plan(model, [state]).size if packs else padded_tokens(state)
 
 
-def _chunk_for(states: Sequence[State], size: int | None, limit: int, packs: bool) -> Chunk:
+def _chunk_for(capability: Capability, states: Sequence[State], size: int | None, limit: int, packs: bool) -> Chunk:
     """By default there are no chunks if they would change the record, nor for a tape, which takes tokens in order."""
     if size is not None:
         return Chunk(size, by_row=False)
+    if (recurrence := capability.packing.recurrence) is not None and not recurrence.resumes:
+        return WHOLE  # a second chunk would have to go token by token
     is_whole = limit < UNLIMITED or torch.is_grad_enabled() or any(state.record.keeps_activations for state in states)
     return WHOLE if is_whole else _GPU_CHUNK if packs and cuda_of(states[0].device) else _DEFAULT_CHUNK
 

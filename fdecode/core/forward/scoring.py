@@ -20,7 +20,9 @@ from fdecode.core.forward.model_inputs import as_logits
 from fdecode.core.forward.packed import call as packed
 from fdecode.core.forward.padded import call as padded
 from fdecode.core.forward.rescaled import scales_at, tokens_by_scale
-from fdecode.core.model.model import Batching, Model, check_model
+from fdecode.core.forward.shared_media import Turns, run_blocks, shared_blocks, turns_of
+from fdecode.core.model.model import Batching, Model, amend, check_model
+from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.read import last_tokens
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.settings import Range, RowSetting, Setting
@@ -154,9 +156,42 @@ def _uncached_logits(
         return lambda places: combined_logits(model, [logits_at(places) for logits_at in members])
     encoder = state.prompt.encoder
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
+    state = _with_shared_blocks(model, state, version, wanted)
     if is_packed(capability := capability_of(model, keeps_cache=False), state):
-        head, rows = packed.run_to_head(model, capability, state, wanted, ends.tolist())
+        head, rows = packed.run_to_head(model, capability, state, version, wanted, ends.tolist())
+    elif turns := turns_of(model, state):
+        return _logits_in_turns(turns, state, wanted, ends)
     else:
         head, rows = padded.run_to_head(model, state, version, wanted, defers_head=capability.batching > Batching.WHOLE)
     hidden, rows = head.hidden.flatten(0, 1), rows.flatten()
     return lambda places: as_logits(model, head.logits_of(hidden[rows[places].to(hidden.device)]))
+
+
+def _with_shared_blocks(
+    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"]
+) -> State:
+    """The state with its media in its cache, if rows share them and the rest of the pass can then be packed."""
+    if not state.prompt.media or (capability := capability_of(model)).batching is not Batching.PACKED:
+        return state
+    recurrence, shared = capability.packing.recurrence, shared_blocks(model, capability, state, wanted)
+    if shared is None or (recurrence is not None and not recurrence.resumes):
+        return state
+    model = amend(model, differentiable=torch.is_grad_enabled())
+    cached = run_blocks(lambda rows, _: padded.run_padded(model, rows, version), state, shared).state
+    return cached if is_packed(capability, cached) else state
+
+
+def _logits_in_turns(
+    turns: Turns, state: State, wanted: Int[Tensor, "batch wanted"], ends: Int[Tensor, "batch"]
+) -> _LogitsAt:
+    parts = [_uncached_logits(turns.model, select_rows(state, rows), wanted[rows], ends[rows]) for rows in turns.groups]
+    found = {row: (group, place) for group, rows in enumerate(turns.groups) for place, row in enumerate(rows)}
+    table, width = wanted.new_tensor([found[row] for row in range(len(found))]), wanted.shape[1]
+
+    def logits_at(places: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
+        groups, rows = table[places // width].unbind(1)
+        own = rows * width + places % width
+        logits = torch.cat([parts[group](own[groups == group]) for group in groups.unique().tolist()])
+        return logits[groups.argsort(stable=True).argsort()]
+
+    return logits_at

@@ -15,6 +15,7 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import PyTree, global_hooks, uncompiled
 from fdecode.core.base.tracing import autocast_type, with_grad
 from fdecode.core.model.fingerprint import Fingerprint, fingerprint_of, joint_fingerprint, rounded
+from fdecode.core.model.packing import Packing
 from fdecode.core.model.signature import Signature, signature_of
 from fdecode.core.model.special_tokens import SpecialTokens
 from fdecode.core.model.weights import Weights, WeightsVersion, name_of, weights_of
@@ -93,6 +94,7 @@ class Capability(NamedTuple):
     batching: Batching
     reason: str | None  # why its calls are not packed, in a plain sentence with any remedy
     hooks: str | None  # the first hook or replaced `forward` that a call runs, if any
+    packing: Packing = Packing()
 
 
 @runtime_checkable

@@ -79,13 +79,16 @@ def trim(state: State, *, cache: bool = False) -> State:
 def rewind_limit(state: State) -> int:
     """How many tokens can be rewound before the next `forward` has to recompute the cache. Often there is no limit.
 
-    Recurrent layers keep only a short history, and some caches cannot be cropped at all.
+    Some caches cannot be cropped at all. Recurrent layers have no limit, since they go on from a checkpoint.
 
     >>> fd.extend.rewind_limit(fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))) > 10**9
     True
     """
     check_state(state)
-    return UNLIMITED if state.cache is None else state.cache.kv.max_rewind(state.cache.mask.shape[1])
+    if (cache := state.cache) is None:
+        return UNLIMITED
+    # The tokens after a checkpoint could not run in one call.
+    return 0 if cache.kv.max_query_length() == 1 else cache.kv.max_rewind(cache.mask.shape[1])
 
 
 def cached_length(state: State) -> Int[Tensor, "batch"]:
@@ -102,7 +105,7 @@ def cached_length(state: State) -> Int[Tensor, "batch"]:
         return torch.zeros_like(state.new_length)
     length, needs_logits = cache.cached_length, state.logits is None
     if cache.pending or (cache.pending is not None and not needs_logits) or not state.batch_size:
-        return length
+        return cache.resumable(length) if state.batch_size else length
     length = cache.reusable(state.length - (needs_logits & ~state.finished).long())
-    limit = rewind_limit(state)
+    limit = cache.kv.max_rewind(cache.mask.shape[1])
     return length if limit == UNLIMITED else length * (cache.mask.sum(1) - length <= limit).all()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import field
+from itertools import repeat
 
 import torch
 from jaxtyping import Int, Shaped
@@ -35,6 +36,28 @@ class Media:
     def shapes(self) -> Hashable:
         """Rows that agree in this can be given to the model in one call."""
         return tuple(sorted((name, each.shape[1:], each.dtype) for name, each in (self.inputs | self.masks).items()))
+
+
+def same_media(media: Sequence[Media]) -> list[int]:
+    """For each row, the first that has the same media. A row that has none is its own first."""
+    firsts: dict[Media, int] = {}  # the forks of a row have one object
+    alike: dict[Hashable, list[Media]] = {}
+    for row, each in enumerate(media):
+        if each not in firsts and each.inputs:
+            tensors = each.inputs | each.masks
+            key = (
+                *((name, own.shape, own.dtype, own.sum().item()) for name, own in sorted(tensors.items())),
+                each.together,
+            )
+            candidates = alike.setdefault(key, [])
+            found = (other for other in candidates if all(map(_equals, tensors.items(), repeat(other))))
+            firsts[each] = firsts.get(next(found, each), row)
+            candidates.append(each)
+    return [firsts.get(each, row) for row, each in enumerate(media)]
+
+
+def _equals(named: tuple[str, Shaped[Tensor, "..."]], other: Media) -> bool:
+    return torch.equal(named[1], (other.inputs | other.masks)[named[0]])
 
 
 def fit_one_call(media: Sequence[Media], signature: Signature) -> bool:

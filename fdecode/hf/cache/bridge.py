@@ -10,11 +10,12 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache, LinearAttentionLayer
 
-from fdecode.core.cache.keyvalues import KeyValues
-from fdecode.core.forward.padded.extension import PlainExtension, extend
+from fdecode.core.cache.keyvalues import MOST_RECORDED, KeyValues
+from fdecode.core.forward.padded.extension import extend
+from fdecode.core.model.packing import Recurrence
 from fdecode.hf.cache.layer_cache import Cross, LayerCache
 from fdecode.hf.cache.layers import AttentionLayer, HybridLayer, filled_layer
-from fdecode.hf.cache.recurrent import KEEPS_HISTORY, LONGEST_HISTORY, collect
+from fdecode.hf.cache.recurrent import KEEPS_HISTORY, collect, restore
 from fdecode.hf.structure import cannot_be_cached, names_in_layers, names_in_source
 
 _WINDOWED_MASK = re.compile("create_(sliding_window_causal_mask|chunked_causal_mask|masks_for_generate)")
@@ -36,7 +37,7 @@ class LayerKind:
     window: int | None = None
     recurrent_states: int = 0
     across: bool = False  # it attends to images in place of the row
-    resumes: bool = True  # several tokens at once go on from its recurrent state
+    records: bool = True  # it can take several tokens one by one, and give its recurrent state after each
 
 
 def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
@@ -49,6 +50,8 @@ def layer_kinds(module: Any) -> tuple[LayerKind, ...] | None:
         return None
     names = names_in_layers(module)
     across = getattr(text_config, "cross_attention_layers", None) or ()
+    if (across or module.config.is_encoder_decoder) and any(isinstance(each, LinearAttentionLayer) for each in layers):
+        return None
     # A config may name a window that the model's own masks do not have.
     has_windows = any(_WINDOWED_MASK.match(name) for name in names_in_source(module))
     kinds = tuple(
@@ -84,13 +87,11 @@ class OpenCache:
         has_encoder: bool,
         uses_sdpa: bool,
     ) -> None:
-        self.past = past = LayerCache(past, None, None) if isinstance(past, KeyValues) else past
+        attention, self.past_cross = (past.attention, past.cross) if isinstance(past, LayerCache) else (past, None)
+        self.is_prefill, self.records = past is None, all(kind.records for kind in kinds)
         self.mask, self.has_encoder, self.query, self.images = mask, has_encoder, query, images
-        self.resumes = all(kind.resumes for kind in kinds)
         self.across: dict[int, DynamicLayer] = {}
-        attention, self.extension = None if past is None else past.attention, PlainExtension(None, mask, query)
-        if any(kind.attends for kind in kinds):
-            self.extension = extend(attention, mask, query, splits=uses_sdpa and mask.is_cpu)
+        self.extension = extend(attention, mask, query, splits=uses_sdpa and mask.is_cpu)
         self.recurrent: dict[int, LinearAttentionLayer] = {}
         self.own = DynamicCache()
         self.own.layers = [self._layer(index, kind, mask.shape[1] - query) for index, kind in enumerate(kinds)]
@@ -112,29 +113,28 @@ class OpenCache:
         return layer
 
     def _image_layer(self, index: int) -> DynamicLayer:
-        cross = None if self.past is None else self.past.cross
+        cross = self.past_cross
         if cross is None or 2 * index not in cross.slots or (cross.per_image and not self.images):
             return DynamicLayer()
         end = cross.per_image and cross.per_image * self.images  # the rest is left from a join with other rows
         return filled_layer(cross.slots[2 * index][:, :, :end], cross.slots[2 * index + 1][:, :, :end])
 
     def _prepare_recurrent(self, query: int, rewindable: int) -> int:
-        history = recorded = min(rewindable, LONGEST_HISTORY)
-        if self.past is not None and self.past.recurrent is not None:
-            self.past.recurrent.restore(self.recurrent)
-            # For the tokens that it does not record, Mamba's scan starts from zero, not from the cached state.
-            recorded = query if query > 1 else history
+        """Returns for how many positions before the last the layers will record their states."""
+        restore(self.recurrent, self.extension.states())
         if not KEEPS_HISTORY:
             return 0
-        if recorded:
-            for layer in self.recurrent.values():
-                layer.activate_past_recording(recurrent_states_to_keep=recorded)
+        history = recorded = min(rewindable, MOST_RECORDED, query - 1)
+        if not self.is_prefill and 1 < query <= MOST_RECORDED:
+            recorded = query  # for the tokens that it does not record, Mamba's scan starts from zero
+        for layer in self.recurrent.values() if recorded else ():
+            layer.activate_past_recording(recurrent_states_to_keep=recorded)
         return history
 
     def _cross_cache(self) -> DynamicCache:
         self.cross = DynamicCache()
-        if self.past is not None and self.past.cross is not None:
-            tensors = self.past.cross.for_reading()
+        if self.past_cross is not None:
+            tensors = self.past_cross.for_reading()
             self.cross.layers = list(map(filled_layer, tensors[::2], tensors[1::2]))
         return self.cross
 
@@ -143,14 +143,16 @@ class OpenCache:
         used = any(isinstance(layer, AttentionLayer) and layer.is_used for layer in self.own.layers)
         if not used and not self.recurrent:
             return None
-        start = self.past.recurrent if self.past is not None and self.history == self.query else None
-        recurrent = collect(self.recurrent, self.history, start, resumes=self.resumes) if self.recurrent else None
-        attention, cross = self.extension.finish(), self._closed_cross()
-        return attention if recurrent is None and cross is None else LayerCache(attention, recurrent, cross)
+        history, recurrence = collect(self.recurrent, self.history), None
+        if history:
+            scans = any(kind == "scan" for _, kind, _ in history[0])
+            recurrence = Recurrence(scans, resumes=self.records and not scans, records=self.records)
+        attention, cross = self.extension.finish(history, recurrence), self._closed_cross()
+        return attention if cross is None else LayerCache(attention, cross)
 
     def _closed_cross(self) -> Cross | None:
-        if self.past is not None or not (self.has_encoder or self.across):
-            return None if self.past is None else self.past.cross
+        if not self.is_prefill or not (self.has_encoder or self.across):
+            return self.past_cross
         layers = dict(enumerate(self.cross.layers)) if self.has_encoder else self.across
         pairs = {index: (layer.keys, layer.values) for index, layer in layers.items() if layer.is_initialized}
         slots: dict[int, Any] = {2 * index + part: pair[part] for index, pair in pairs.items() for part in (0, 1)}

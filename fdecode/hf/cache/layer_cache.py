@@ -12,12 +12,11 @@ from torch import Tensor
 
 from fdecode.core.base.pytrees import evolve, take_rows
 from fdecode.core.base.shapes import only_swaps_copies, stack_padded
-from fdecode.core.cache.cache import UNLIMITED, KVCache, join_rows
+from fdecode.core.cache.cache import UNLIMITED, KVCache
 from fdecode.core.cache.keyvalues import KeyValues, Store, may_write_in_place
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.padded.split import SplitRows, find_sharing
 from fdecode.extend import state_dataclass, static
-from fdecode.hf.cache.recurrent import Recurrent
 
 
 @state_dataclass
@@ -59,38 +58,28 @@ class Cross:
 
 @state_dataclass
 class LayerCache(KVCache):
-    """For models that cache more than self-attention's keys and values, all in layers of kinds that we know."""
+    """For models that also attend across, to an encoder's output or to images."""
 
     attention: KeyValues
-    recurrent: Recurrent | None
-    cross: Cross | None
+    cross: Cross
 
     def max_rewind(self, width: int) -> int:
-        return UNLIMITED if self.recurrent is None else self.recurrent.history
+        return UNLIMITED
 
     def stores(self) -> list[Store]:
         return self.attention.stores()
 
-    def max_query_length(self) -> int:
-        return UNLIMITED if self.recurrent is None else self.recurrent.longest_query
-
     def select(self, rows: Int[Tensor, "rows"]) -> KVCache:
-        cross = None if self.cross is None else self.cross.select(rows)
-        return LayerCache(self.attention.select(rows), take_rows(self.recurrent, rows), cross)
+        return LayerCache(self.attention.select(rows), self.cross.select(rows))
 
     def crop(self, back: list[int], width: int, new_width: int) -> KVCache:
-        recurrent = None if self.recurrent is None else self.recurrent.crop(back)
-        return evolve(self, attention=self.attention.crop(back, width, new_width), recurrent=recurrent)
+        return evolve(self, attention=self.attention.crop(back, width, new_width))
 
     def join(self, others: Sequence[Any]) -> KVCache | None:
-        parts = [self, *others]
-        recurrent, cross = None, None
-        if self.recurrent is not None:
-            recurrent = join_rows([part.recurrent for part in parts])
-        if self.cross is not None and (cross := self.cross.join([part.cross for part in others])) is None:
+        if (cross := self.cross.join([part.cross for part in others])) is None:
             return None
         attention = self.attention.join([part.attention for part in others])
-        return None if attention is None else LayerCache(attention, recurrent, cross)
+        return None if attention is None else LayerCache(attention, cross)
 
 
 @state_dataclass

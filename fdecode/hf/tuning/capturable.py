@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.integrations import moe  # noqa: F401 (it defines the fallback)
@@ -14,6 +14,12 @@ from fdecode.tuning.graphs.host_reads import NotCapturable
 
 
 class CapturableOperators(TorchFunctionMode):
+    """`mask` is the call's attention mask, which is all ones."""
+
+    def __init__(self, mask: Bool[Tensor, "1 tokens"]) -> None:
+        super().__init__()
+        self.mask = mask
+
     def __torch_function__(
         self, func: Callable[..., PyTree], types: object, args: PyTree = (), kwargs: PyTree = None
     ) -> PyTree:
@@ -21,6 +27,8 @@ class CapturableOperators(TorchFunctionMode):
             return _grouped(*args, **kwargs)
         if func is Tensor.__setitem__ and _is_masked_fill(*args):
             return args[0].masked_fill_(*args[1:])
+        if func in (Tensor.__eq__, Tensor.eq) and args[0] is self.mask and isinstance(args[1], int):
+            return torch.tensor(args[1] == 1, device="cpu")  # recurrent layers ask whether there is padding
         return func(*args, **kwargs or {})
 
 

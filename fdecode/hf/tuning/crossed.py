@@ -53,7 +53,7 @@ class CrossedCall:
         source_mask: Shaped[Tensor, "batch source"] | None,
     ) -> tuple[Float[Tensor, "batch query vocab"], LayerCache] | None:
         (rows, query), real = ids.shape, mask.numpy()
-        if not isinstance(cache, LayerCache) or cache.cross is None or not real[:, -query:].all():
+        if not isinstance(cache, LayerCache) or not real[:, -query:].all():
             return None
         extension, paddings = PooledExtension(cache.attention, mask, query, splits=False), real.argmax(1)
         tables = zip(extension.result.table, paddings.tolist(), strict=True)
@@ -67,7 +67,7 @@ class CrossedCall:
             output := self.step.run(batch, _crossing(cache.cross, source_mask if self.masks_encoder else None, query))
         ) is None:
             return None
-        return output.logits.view(rows, query, -1), evolve(cache, attention=extension.finish())
+        return output.logits.view(rows, query, -1), evolve(cache, attention=extension.result)
 
 
 def _crossing(cross: Cross, mask: Shaped[Tensor, "batch source"] | None, query: int) -> Crossing:

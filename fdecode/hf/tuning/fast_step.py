@@ -13,13 +13,14 @@ from torch import Tensor
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.pool import Pool
-from fdecode.core.forward.packed.attention import PackedCache
 from fdecode.core.forward.packed.batch import trial_batch
+from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.model import Batching, Capability, Model, ModelInputs, amend
+from fdecode.core.model.packing import Packing
 from fdecode.core.model.signature import is_placeholder
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.capability import is_close
+from fdecode.hf.packing_trial import is_close
 from fdecode.hf.tuning.crossed import CrossedCall
 from fdecode.hf.tuning.record import Encoded, record_step
 from fdecode.tuning.native.kernels import Kernels
@@ -44,6 +45,10 @@ def find_step(model: Model, capability: Capability, parts: Parts, kernels: Kerne
         return f"it has {capability.hooks}, and hooks and replaced `forward`s need its own code"
     if capability.batching < (Batching.CHUNKS if call.is_encoder_decoder else Batching.PACKED):
         return f"its calls are not packed. {str(capability.reason).rstrip('.')}"
+    packing = capability.packing
+    if packing.recurrence or packing.expands or packing.owners:
+        layers = "recurrent layers" if packing.recurrence else "latent attention" if packing.expands else None
+        return f"it has {layers or 'layers that read the cache of another'}, which the fast step lacks"
     reasons = []
     for counts_positions in (False, True)[: 1 + call.is_encoder_decoder]:
         try:
@@ -72,7 +77,7 @@ def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int)
     ours, own = (trial_batch(Pool(), _LENGTHS, ids[0].tolist(), call.signature.position_offset) for _ in range(2))
     our_kv, own_kv = (KeyValues(each.store, np.array([each.slots])) for each in (ours, own))
     output = Program(step.recording, parts, kernels).run(ours)
-    expected = call(ids, torch.tensor([own.positions]), None, PackedCache(own))[0]
+    expected = call(ids, torch.tensor([own.positions]), None, PackedCache(own, Packing()))[0]
     _compare(output and (output.logits[None], our_kv), (expected, own_kv))
     return step
 
@@ -87,7 +92,7 @@ def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_siz
     positions = torch.arange(length).expand(2, -1) + call.signature.position_offset
     first, rest = positions.split([2, length - 2], 1) if "position_ids" in call.signature else (None, None)
     cache = call(ids[:, :2], first, mask[:, :2], None, **inputs)[1]
-    if not isinstance(cache, LayerCache) or cache.cross is None:
+    if not isinstance(cache, LayerCache):
         raise Unsupported("it does not cache the encoder's keys and values")
     encoded = Encoded(hidden[:1], [each[:1] for each in cache.cross.slots.values()])
     step = Step(*record_step(call, encoded, counts_positions=counts_positions))
@@ -105,6 +110,6 @@ def _some_ids(count: int, vocab_size: int, call: DecoderCall) -> Int[Tensor, "1 
 
 def _compare(ours: tuple[PyTree, KeyValues] | None, expected: tuple[PyTree, KeyValues]) -> None:
     """Each has the logits, and what the layers cached."""
-    given, wanted = ([each[0], *each[1].tensors().values()] if each else [] for each in (ours, expected))
+    given, wanted = ([each[0], *each[1].plain().tensors.values()] if each else [] for each in (ours, expected))
     if len(given) != len(wanted) or not all(map(is_close, given, wanted)):
         raise Unsupported("its recording gave other results than its own code")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -23,10 +23,12 @@ from fdecode.core.kernels.spans import SPAN
 from fdecode.core.model.model import Batching, Model
 from fdecode.core.model.params import can_run_apart, with_params
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.packed import causal_mask, reads_attention_setting, scoring_of
+from fdecode.hf.mixers import is_mixer, mixed
+from fdecode.hf.packed import causal_mask, recurs, scoring_of, with_settings
 from fdecode.hf.rope import rescaling_layers, unscaled
+from fdecode.hf.structure import reads_attention_setting
 from fdecode.hf.tuning.capturable import CapturableOperators
-from fdecode.hf.twin import shallow
+from fdecode.hf.twin import change, intercepted
 from fdecode.tuning.graphs.graph import Inputs, Tables
 from fdecode.tuning.graphs.runner import GraphRunner
 from fdecode.tuning.step.constants import parts_of
@@ -47,23 +49,27 @@ def graphs_for(model: Model, *, fuses: bool) -> GraphRunner | str:
         return f"its calls are not packed. {str(capability.reason).rstrip('.')}"
     if not can_run_apart(call.module):
         return "its weights are split over several processes"
-    return GraphRunner(model, GraphForward(call), fuses=fuses)
+    if capability.packing.expands:
+        return "its attention expands all the cached tokens in each call, as latent attention does, so no size is fixed"
+    return GraphRunner(model, GraphForward(call, capability.packing.owners), fuses=fuses)
 
 
 class GraphForward:
     """Runs a new twin each time, so that a graph never reads a tensor that an earlier run has left on a layer."""
 
-    def __init__(self, call: DecoderCall) -> None:
-        self.call = dataclasses.replace(call, rescaling=())
+    def __init__(self, call: DecoderCall, owners: Mapping[int, int]) -> None:
+        self.call, self.owners = dataclasses.replace(call, rescaling=()), owners
         self.held = parts_of(call.module)  # so that a buffer that is replaced by an equal one stays where it is
 
     def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool) -> Float[Tensor, "tokens vocab"]:
         twin = self._twin(tables, fused)
         given: dict[str, PyTree] = {name: each[None] for name, each in inputs.items()}
-        ids, given["position_ids"] = sequence_arguments(given)
+        ids, positions = sequence_arguments(given)
+        given["position_ids"] = positions if "position_ids" in self.call.signature else None
         given |= {"input_ids": None if "inputs_embeds" in given else ids}
-        given["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # or transformers would look for packed rows
-        with dynamo_settings(**_FUSING) if fused else nullcontext(), CapturableOperators():
+        mask = torch.ones_like(ids, dtype=torch.bool)
+        given["attention_mask"] = mask if tables.addresses else None  # or attention would look for packed rows
+        with dynamo_settings(**_FUSING) if fused else nullcontext(), CapturableOperators(mask):
             return self.call.run(twin, given, None, use_cache=False).logits[0]
 
     def _twin(self, tables: Tables, fused: bool) -> nn.Module:
@@ -73,13 +79,18 @@ class GraphForward:
         layers = list(twin.eval().modules())
         experts = [layer for layer in layers if "_experts_implementation" in _names_in_wrapper(type(layer))]
         for layer in (*experts, *filter(reads_attention_setting, layers)):
-            vars(layer)["config"] = shallow(layer.config, _SETTINGS)
-            if isinstance(index := vars(layer).get("layer_idx"), int) and index < len(tables.addresses):
-                vars(layer)[_NAME] = tables.addresses[index].detach(), tables.plan
+            vars(layer)["config"] = with_settings(vars(layer)["config"], _SETTINGS)
+            # A layer that reads another's cache writes the same keys and values there again.
+            if (index := self.owners.get(own := vars(layer).get("layer_idx", -1), own)) in tables.addresses:
+                vars(layer)[_NAME] = tables.addresses[index], tables.plan
+        mixers = {layer for layer in layers if is_mixer(layer) and recurs(layer, self.call.kinds or ())}
+        for layer in mixers:
+            change(layer, intercepted(layer, partial(mixed, tables.states)))
         for layer in rescaling_layers(twin):
             unscaled(layer)
         for stack in (each for each in layers if fused and isinstance(each, nn.ModuleList)):
-            for block in (each for each in stack if any(_NAME in vars(part) for part in each.modules())):
+            attending = (each for each in stack if any(_NAME in vars(part) for part in each.modules()))
+            for block in (each for each in attending if mixers.isdisjoint(each.modules())):
                 vars(block)["forward"] = partial(_compiled(), block)
         return twin
 

@@ -18,8 +18,8 @@ from fdecode.core.forward.packed.batch import Tokens
 from fdecode.core.model.params import with_params
 from fdecode.hf.cache.layers import filled_layer
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.packed import CausalMask, OtherMask, causal_mask, reads_attention_setting, scoring_of
-from fdecode.hf.twin import shallow
+from fdecode.hf.packed import CausalMask, OtherMask, causal_mask, scoring_of, with_settings
+from fdecode.hf.structure import reads_attention_setting
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.step.constants import parts_of
 from fdecode.tuning.step.recorder import Recorder, Recording
@@ -71,7 +71,7 @@ class _Run:
             if isinstance(layer, BlockedLinear):
                 vars(layer)["forward"] = functools.partial(self.recorder.linear, layer)
             elif reads_attention_setting(layer):
-                vars(layer).update({"config": shallow(layer.config, settings), _NAME: self})
+                vars(layer).update({"config": with_settings(vars(layer)["config"], settings), _NAME: self})
 
     def attend(
         self, layer: Any, queries: Tokens, keys: Rows, values: Rows, mask: object, options: dict[str, Any]
@@ -140,7 +140,7 @@ def _mask(
 ) -> CausalMask | OtherMask | _EncoderMask | None:
     if mask_function is bidirectional_mask_function:
         return None if attention_mask is None else _EncoderMask()
-    return causal_mask(mask_function, **options)
+    return causal_mask(mask_function, attention_mask=attention_mask, **options)
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -14,7 +14,9 @@ from torch import Tensor
 from fdecode.core.base.cuda import CAPTURING, Streams, cuda_of
 from fdecode.core.base.transfers import send
 from fdecode.core.forward.packed.batch import Batch
+from fdecode.core.forward.packed.recurrence import PackedRecurrence
 from fdecode.core.kernels.spans import SPAN, SpanPlan
+from fdecode.tuning.graphs.states import FixedStates
 
 Inputs: TypeAlias = Mapping[str, Shaped[Tensor, "_tokens ..."]]
 
@@ -23,10 +25,11 @@ _LEAST_SPANS = 16  # that a graph has room for, for each token
 
 
 class Tables(NamedTuple):
-    """What attention reads in a graph."""
+    """What attention and recurrent layers read in a graph."""
 
-    addresses: Int64[Tensor, "_layers 4"]
+    addresses: dict[int, Int64[Tensor, "4"]]  # by layer
     plan: Int32[Tensor, "_"]
+    states: FixedStates
 
 
 @runtime_checkable
@@ -88,13 +91,16 @@ class Workspace:
 class Graph:
     """It runs `size` tokens. All that it reads of a batch lies in one buffer, so that a step sends one array."""
 
-    def __init__(self, workspace: Workspace, size: int, room: int, layers: int, others: Inputs) -> None:
+    def __init__(
+        self, workspace: Workspace, size: int, room: int, layers: Sequence[int], others: Inputs, states: FixedStates
+    ) -> None:
         self.workspace, self.size, self.graph = workspace, size, workspace.cuda.CUDAGraph()
-        sizes = [8 * layers, 2 * size, 2 * size, room * SPAN]
+        sizes = [8 * len(layers), 2 * size, 2 * size, room * SPAN]
         self.numbers = torch.zeros(sum(sizes), dtype=torch.int32, device=workspace.device)
         *wide, plan = (each.detach() for each in self.numbers.split(sizes))
         addresses, ids, positions = (each.view(torch.int64) for each in wide)
-        self.tables = Tables(addresses.view(layers, 4), plan)  # all zeros, which makes every token padding
+        by_layer = {layer: addresses[4 * at : 4 * at + 4].detach() for at, layer in enumerate(layers)}
+        self.tables = Tables(by_layer, plan, states)  # all zeros, which makes every token padding
         self.others = {name: each.new_zeros(size, *each.shape[1:]) for name, each in others.items()}
         self.inputs = {"input_ids": ids, "position_ids": positions} | self.others
 
@@ -104,15 +110,22 @@ class Graph:
         with self.workspace.capture(self.graph):
             self.logits.copy_(forward(self.inputs, self.tables, fused=fused))
 
-    def replay(self, batch: Batch, plan: SpanPlan, addresses: Int64[np.ndarray, "_"]) -> Float[Tensor, "tokens vocab"]:
+    def replay(
+        self, batch: Batch, plan: SpanPlan, addresses: Int64[np.ndarray, "_"], step: PackedRecurrence | None
+    ) -> Float[Tensor, "tokens vocab"]:
         """The logits of all the batch's tokens, which the next replay of any graph overwrites."""
         count, (workspace, device) = len(batch.ids), (self.workspace, self.workspace.device)
         tokens = np.zeros((2, self.size), np.int64)
         tokens[0, :count], tokens[1, :count] = batch.ids, batch.positions
         numbers = np.concatenate([addresses.view(np.int32), tokens.ravel().view(np.int32), plan.numbers])
-        workspace.streams.join(device, [self.numbers, self.logits, *self.others.values()])
+        states = self.tables.states
+        workspace.streams.join(device, [self.numbers, self.logits, *self.others.values(), *states.buffers.values()])
         self.numbers[: len(numbers)].copy_(send(numbers, device))
         for name, given in batch.inputs.items():
             self.inputs[name][:count].copy_(given)
+        if step is not None:
+            states.load(step)
         self.graph.replay()
+        if step is not None:
+            states.unload(step)
         return self.logits[:count]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple, NoReturn, cast
+from dataclasses import dataclass, field
+from typing import NoReturn, cast
 
 import numpy as np
 import torch
@@ -21,26 +22,38 @@ from fdecode.core.cache.pool import Buffers, EntryForm, Pool, form_of
 from fdecode.core.cache.slots import Index
 from fdecode.core.forward.capability import capability_of
 from fdecode.core.forward.model_inputs import as_logits
-from fdecode.core.forward.packed.attention import PackedCache, attentions_of
-from fdecode.core.forward.packed.batch import Batch, trial_batch
+from fdecode.core.forward.packed.batch import Batch, Segment, trial_batch
 from fdecode.core.forward.packed.planner import Plan
+from fdecode.core.forward.packed.recurrence import PackedRecurrence
 from fdecode.core.forward.packed.runner import ModuleRunner, Output, rescaling_refusal
 from fdecode.core.forward.packed.triton_attention import TritonAttention, addresses_of, plan_for
 from fdecode.core.kernels.spans import SpanPlan
 from fdecode.core.model.model import Model
 from fdecode.tuning.graphs.graph import MOST_TOKENS, Forward, Graph, Inputs, Workspace, padded_size, room_for
 from fdecode.tuning.graphs.host_reads import NoHostReads, NotCapturable
+from fdecode.tuning.graphs.states import FixedStates, is_decode_step
 
 _TRIES = 3  # batches for a graph, since rounding may send a token to another expert
 
 
-class _Family(NamedTuple):
+@dataclass
+class _Family:
     """The graphs for one kind of input, under one setting of autocast and of TF32."""
 
     forms: dict[int, EntryForm]  # of the pool's buffers
     tile: int
-    graphs: dict[tuple[int, int], Graph]  # by their tokens and their room
-    misses: Counter[tuple[tuple[int, int], bool]]  # in their trials, and whether fused
+    states: FixedStates  # which its graphs share
+    graphs: dict[tuple[int, int], Graph] = field(default_factory=dict)  # by their tokens and their room
+    misses: Counter[tuple[tuple[int, int], bool]] = field(default_factory=Counter)  # in trials, and whether fused
+
+    def new_graph(self, workspace: Workspace, size: int, room: int, inputs: Inputs) -> Graph:
+        """If the states' buffers are too small for it, the graphs that read those go with them."""
+        if self.states.buffers and self.states.rows < size:
+            self.graphs.clear()
+            self.states = self.states.resized(0)
+            self.states = self.states.resized(size)
+        layers = [index // 2 for index in sorted(self.forms)[::2]]
+        return Graph(workspace, size, room, layers, _others(inputs), self.states)
 
     def addresses_in(self, buffers: Buffers) -> Int64[np.ndarray, "_"] | None:
         """None if the pool has other types, as when it was begun under another autocast."""
@@ -59,9 +72,20 @@ class GraphRunner:
         self.model, self.forward, self.own_code = model, forward, ModuleRunner(model, capability_of(model))
         self.workspace, self.lock = Workspace(model.device), fork_safe_lock()
         self.families: dict[Hashable, _Family | str] = {}  # or why there is none
-        self.fuses, self.why_unfused = fuses, None
+        self.fuses, self.why_unfused, self.recurrence = fuses, None, self.own_code.capability.packing.recurrence
         for tokens in (1, 2)[: 1 + fuses]:  # `torch.compile` has one program for one token, and one for more
-            self.run(trial_batch(Pool(), [tokens], [1] * tokens, model.signature.position_offset))
+            self.run(self._first_batch(tokens))
+
+    @torch.no_grad()
+    def _first_batch(self, tokens: int) -> Batch:
+        """For recurrent layers, the second tokens of so many rows."""
+        offset = self.model.signature.position_offset
+        if self.recurrence is None:
+            return trial_batch(Pool(), [tokens], [1] * tokens, offset)
+        rows, own = trial_batch(Pool(), [2] * tokens, [1, 1] * tokens, offset), [*range(tokens)]
+        segments = [Segment(each.slots, 1, row) for row, each in enumerate(rows.segments)]
+        second = rows.ids[1::2], rows.positions[1::2], rows.slots[1::2], segments, own, rows.store
+        return Batch(*second, checkpoints=self.own_code.run(rows).checkpoints)
 
     def __deepcopy__(self, memo: dict[int, object]) -> GraphRunner:
         return self  # it keeps alive the weights that it reads
@@ -79,6 +103,9 @@ class GraphRunner:
             return "The state records hidden states, which a CUDA graph does not keep. Leave them out of `record`."
         if plan.size > MOST_TOKENS:
             return f"The call has {plan.size} tokens, and CUDA graphs take up to {MOST_TOKENS}."
+        rows = (row for job in plan.jobs for row in job.rows if row.places)
+        if self.recurrence is not None and not all(row.start and len(row.places) == 1 for row in rows):
+            return "A row has several tokens to run, or its first. A graph runs recurrent layers only in a decode step."
         fault = self.fault(plan.inputs)
         return rescaling_refusal(plan) or (fault and without_graphs(fault))
 
@@ -87,6 +114,8 @@ class GraphRunner:
 
     def run(self, batch: Batch) -> Output | None:
         if len(batch.ids) > MOST_TOKENS or not isinstance(pool := batch.store, Pool):
+            return None
+        if self.recurrence is not None and not is_decode_step(batch):
             return None
         # Tensors made in inference mode could not be written outside it.
         with self.lock, inference_mode(False), torch.no_grad():
@@ -104,8 +133,7 @@ class GraphRunner:
                 if not isinstance(graph, Graph):
                     return None
                 family.graphs[shape] = graph
-            logits = self._replay(family, family.graphs[shape], batch, plan)
-        return None if logits is None else Output(logits)
+            return self._replay(family, family.graphs[shape], batch, plan)
 
     def _kind(self, inputs: Inputs) -> Hashable:
         shapes = frozenset((name, each.shape[1:], each.dtype) for name, each in _others(inputs).items())
@@ -115,24 +143,26 @@ class GraphRunner:
         """Run one token as `wrap` would, to see what the layers cache and whether our kernel reads it."""
         model = self.model
         batch = trial_batch(pool := Pool(), [1], [1], model.signature.position_offset)
-        cache = PackedCache(batch, attentions_of(model))
+        cache = self.own_code.cache_for(batch)
         self.own_code.call(batch._replace(inputs={name: each[:1] for name, each in inputs.items()}), cache)
         if (reason := cache.refusals.get(TritonAttention.name)) is not None:
             return f"they need our Triton attention, but {reason}"
         forms = {index: form_of(each) for index, each in pool.buffers.items()}
-        graph = Graph(self.workspace, 2, 2, len(forms) // 2, _others(inputs))
+        tile = next(each.tile for each in cache.attentions if isinstance(each, TritonAttention))
+        states = next((each.place[0] for each in cache.checkpoints().values()), {})
+        family = _Family(forms, max(1, tile), FixedStates(states))
+        graph = family.new_graph(self.workspace, 2, 2, inputs)
         try:
             self.forward(graph.inputs, graph.tables, fused=False)  # kernels are tried in their first use
             with NoHostReads():
                 self.forward(graph.inputs, graph.tables, fused=False)
         except Exception as error:  # this runs the model's own code, which may raise anything
             return _reason(error)
-        tile = next(each.tile for each in cache.attentions if isinstance(each, TritonAttention))
-        return _Family(forms, tile, {}, Counter())
+        return family
 
     def _tried(self, family: _Family, shape: tuple[int, int], batch: Batch, plan: SpanPlan) -> Graph | str | None:
         """A new graph that has given the module's logits for the batch, or why there is none, or None to try again."""
-        graph = Graph(self.workspace, *shape, len(family.forms) // 2, _others(batch.inputs))
+        graph = family.new_graph(self.workspace, *shape, batch.inputs)
         batch = batch._replace(kept=[*range(len(batch.ids))])
         try:
             graph.capture(self.forward, fused=self.fuses)
@@ -140,7 +170,7 @@ class GraphRunner:
             reason = _reason(error)
         else:
             ours, expected = self._replay(family, graph, batch, plan), self.own_code.run(batch).logits
-            if ours is not None and _agree(ours, expected, family):
+            if ours is not None and _agree(ours.logits, expected, family):
                 return graph
             family.misses[shape, self.fuses] += 1
             if family.misses[shape, self.fuses] < _TRIES:
@@ -152,17 +182,17 @@ class GraphRunner:
         warnings.warn(self.why_unfused, stacklevel=2)
         return self._tried(family, shape, batch, plan)
 
-    def _replay(
-        self, family: _Family, graph: Graph, batch: Batch, plan: SpanPlan
-    ) -> Float[Tensor, "kept vocab"] | None:
+    def _replay(self, family: _Family, graph: Graph, batch: Batch, plan: SpanPlan) -> Output | None:
+        step = self.recurrence and PackedRecurrence(batch, self.recurrence)
+
         def launch(buffers: Buffers) -> Float[Tensor, "tokens vocab"] | None:
             addresses = family.addresses_in(buffers)
-            return None if addresses is None else graph.replay(batch, plan, addresses)
+            return None if addresses is None else graph.replay(batch, plan, addresses, step)
 
         if (shared := cast(Pool, batch.store).run_kernel(family.forms, launch, self.model.device)) is None:
             return None
         logits = as_logits(self.model, Index(batch.kept).select(shared))
-        return logits.clone() if logits is shared else logits
+        return Output(logits.clone() if logits is shared else logits, (), {} if step is None else step.made)
 
 
 def without_graphs(fault: str) -> str:
@@ -184,5 +214,6 @@ def _agree(ours: Float[Tensor, "tokens vocab"], expected: Float[Tensor, "tokens 
     """Up to rounding, for nine tokens in ten. No token may be wholly off, as it is if a graph misreads its inputs."""
     counts = expected.abs() < 1e4  # some models ban tokens
     error, size = (each.where(counts, 0).norm(dim=1) for each in (ours - expected, expected))
-    tolerance = max(0.01, *(12 * torch.finfo(each.dtype).eps for each in family.forms.values()))
+    stored = [*family.forms.values(), *family.states.buffers.values()]
+    tolerance = max(0.01, *(12 * torch.finfo(each.dtype).eps for each in stored))
     return bool((error <= size).all() & ((error > tolerance * size).sum() <= len(error) // 10))

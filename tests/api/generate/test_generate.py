@@ -153,6 +153,8 @@ def test_max_length_on_a_padded_batch_warns_of_the_difference():
 def test_a_prefill_runs_in_chunks_of_the_given_size(name):
     module, ids = family(name).module, torch.randint(3, 40, (2, 30))
     with tokens_run(module) as counts:
+        fd.wrap(module)  # its trial is no prefill
+        counts.clear()
         chunked = fd.generate(module, ids, max_new_tokens=3, prefill_chunk_size=8)
     assert max(counts) == 8
     assert torch.equal(chunked, fd.generate(module, ids, max_new_tokens=3))

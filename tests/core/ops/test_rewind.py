@@ -1,7 +1,5 @@
 """`rewind`, and how far it is cheap."""
 
-import pytest
-
 import fdecode as fd
 from tests.support.families import family
 from tests.support.spies import calls_to, token_counts
@@ -13,9 +11,8 @@ def test_a_rewind_reopens_only_the_rows_that_it_shortens():
     assert fd.rewind(state, [1, 0]).finish_reason.tolist() == [fd.Finish.NONE, fd.Finish.LENGTH]
 
 
-@pytest.mark.parametrize("name", ["mamba", "own_cache_no_axis"])
-def test_a_rewind_recomputes_only_past_its_limit(name):
-    tiny = family(name)
+def test_a_rewind_recomputes_only_past_its_limit():
+    tiny = family("own_cache_no_axis")
     state = fd.init(tiny.model, **tiny.batch(tiny.rows([20])), max_new_tokens=20, eos_token_id=[])
     state = fd.forward_each(tiny.model, fd.forward(tiny.model, fd.append(state, [[3] * 9])), [[4, 5, 6]])[-1]
     limit = fd.extend.rewind_limit(state)

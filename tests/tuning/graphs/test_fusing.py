@@ -13,6 +13,7 @@ from fdecode.core.forward.packed.triton_attention import addresses_of, plan_for
 from fdecode.core.kernels.spans import SPAN
 from fdecode.hf.tuning import graphs
 from fdecode.tuning.graphs.graph import Tables
+from fdecode.tuning.graphs.states import FixedStates
 from tests.support.adapters import adapted
 from tests.support.kernels import interpreted
 from tests.tuning.support import in_float32
@@ -34,13 +35,14 @@ def test_blocks_of_one_kind_share_two_programs_which_give_the_modules_logits(nam
         compiled = torch.compile(graphs._own_forward, dynamic=True, fullgraph=True, backend=backend)
         monkeypatch.setattr(graphs, "_compiled", lambda: compiled)
     model = fd.wrap(MODULES[name]())
-    forward, before = graphs.GraphForward(model.fn), counters["stats"]["unique_graphs"]
+    forward, before = graphs.GraphForward(model.fn, {}), counters["stats"]["unique_graphs"]
     for tokens, room in ((1, 2), (2, 4), (3, 8), (1, 4)):
         batch = trial_batch(pool := Pool(), [tokens], [5, 6, 7][:tokens], model.signature.position_offset)
         expected = ModuleRunner(model, capability_of(model)).run(batch).logits
         stored, numbers = [each.clone() for each in pool.buffers.values()], plan_for(batch.segments, 8, batch.slots)[0]
         plan = torch.nn.functional.pad(torch.from_numpy(numbers), (0, room * SPAN - len(numbers)))
-        tables = Tables(torch.from_numpy(addresses_of([*pool.buffers.values()])).view(-1, 4), plan)
+        addresses = torch.from_numpy(addresses_of([*pool.buffers.values()])).view(-1, 4)
+        tables = Tables({layer: each.detach() for layer, each in enumerate(addresses)}, plan, FixedStates({}))
         inputs = {"input_ids": torch.tensor(batch.ids), "position_ids": torch.tensor(batch.positions)}
         for fused in (False, True):
             [each.zero_() for each in pool.buffers.values()]

@@ -1,6 +1,6 @@
 """The tokens of one packed call, as the planner hands them to a runner, and a layer to its attention."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from fdecode.core.cache.checkpoints import Checkpoint
 from fdecode.core.cache.keyvalues import Store
 from fdecode.core.cache.slots import Numbers
 
@@ -41,6 +42,10 @@ class Batch(NamedTuple):
     store: Store
     inputs: Mapping[str, Shaped[Tensor, "_tokens ..."]] = MappingProxyType({})  # beside or in place of the above
     records: bool = False  # whether hidden states are wanted
+    # For recurrent layers:
+    checkpoints: Mapping[int, Checkpoint] = MappingProxyType({})  # that its rows go on from, by slot
+    parents: Collection[int] = ()  # the slots that rows go on from, in this batch or a later one
+    keeps_cache: bool = True
 
 
 def trial_batch(store: Store, lengths: Sequence[int], ids: list[int], first_position: int) -> Batch:

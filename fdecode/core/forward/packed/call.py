@@ -51,14 +51,20 @@ def run_plan(
     """The `lease` must have been held since before the plan was made."""
     model, wanted, logits, hidden, row_of, ran = plan.model, plan.wanted, [], [], {}, []
     runners = [runner for runner in runners_of(model, capability) if runner.refusal(plan) is None]
-    for places, batch in plan.batches(lease, chunk):
+    recurrence = capability.packing.recurrence
+    for places, batch in plan.batches(lease, chunk, recurs=recurrence is not None):
         note_call(len(places))
+        lease.store.tidy()
         output = _first(runners, lambda runner, batch=batch: runner.run(batch))
+        if recurrence is not None:
+            plan.hand_on(batch, output.checkpoints)
+            lease.store.checkpoints.keep(output.checkpoints, recurrence)
         for token in batch.kept:
             row_of[places[token]] = len(row_of)
         logits.append(output.logits)
         hidden.append(output.hidden_states)
         ran += places
+    lease.store.tidy(ends_call=True)
     scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
     results = []
     for index, job in enumerate(plan.jobs):
@@ -72,19 +78,26 @@ def run_plan(
 
 
 def run_to_head(
-    model: Model, capability: Capability, state: State, wanted: Int[Tensor, "batch wanted"], ends: list[int]
+    model: Model,
+    capability: Capability,
+    state: State,
+    version: WeightsVersion,
+    wanted: Int[Tensor, "batch wanted"],
+    ends: list[int],
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
-    """One pass of a state with no cache, which keeps none. Also returns where in its result each wanted token is."""
-    plan = Plan(model, [state], wanted, ends=ends)
+    """One pass over what the state lacks, keeping no cache. Also returns where in its result each wanted token is."""
+    store, states = (None, [state]) if state.cache is None else _in_one_store(model, [state], version)
 
-    def run(runner: Runner) -> Head | None:
-        with (Tape(keeps=False) if runner.differentiable else Pool()).lease() as lease:
-            ((_, batch),) = plan.batches(lease, WHOLE)
+    def run(runner: Runner) -> tuple[Head, Int[Tensor, "batch wanted"]] | None:
+        with (store or (Tape(keeps=False) if runner.differentiable else Pool())).lease() as lease:
+            if runner.refusal(plan := Plan(model, states, wanted, ends=ends)) is not None:
+                return None
+            ((_, batch),) = plan.batches(lease, WHOLE, recurs=capability.packing.recurrence is not None)
             note_call(plan.size)
-            return runner.run_to_head(batch)
+            head, places = runner.run_to_head(batch), [row.places_of(row.wanted) for row in plan.jobs[0].rows]
+        return head and (head, send(np.array(places), wanted.device))
 
-    head = _first([runner for runner in runners_of(model, capability) if runner.refusal(plan) is None], run)
-    return head, send(np.array([row.places_of(row.wanted) for row in plan.jobs[0].rows]), wanted.device)
+    return _first(runners_of(model, capability), run)
 
 
 def _first(runners: Sequence[Runner], run: Callable[[Runner], T | None]) -> T:
@@ -126,7 +139,7 @@ def _with_hidden_states(
     state: State, job: Job, ran: list[int], calls: Sequence[Sequence[Float[Tensor, "1 _ _"]]]
 ) -> State:
     """They are laid out as a padded call would have them: a prefill's padding is on the left."""
-    index = job.index()
+    index = job.index(with_reruns=False)
     if job.state.cache is None:
         index = index + np.array([[len(row.ids)] for row in job.rows]) - index.shape[1]
     places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])

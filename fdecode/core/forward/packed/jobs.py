@@ -9,6 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.transfers import fetch
+from fdecode.core.cache.checkpoints import CacheUnusable, Checkpoint
 from fdecode.core.cache.keyvalues import KeyValues, Store
 from fdecode.core.cache.slots import Numbers, Table, right_aligned
 from fdecode.core.state.identity import token_identities
@@ -26,7 +27,9 @@ class Row:
     ids: list[int]
     wanted: list[int]  # the indices of the tokens whose logits count
     places: list[int]  # in the plan, of each token that runs
-    shared: int = 0  # how many of the first of those an earlier row runs for it
+    first: int  # the first token that it lacks or wants. Recurrent layers may have to start before it
+    checkpoint: Checkpoint | None  # from which those go on
+    shared: int = 0  # how many of the first of its places an earlier row runs for it
 
     def places_of(self, indices: list[int]) -> list[int]:
         """Where its tokens at these indices run, or -1."""
@@ -52,24 +55,32 @@ class Job:
             cached, self.paddings = cache.cached_length.tolist(), cache.mask.numpy().argmax(1).tolist()
         needed = [[length - 1] for length in self.lengths] if wanted is None else fetch(wanted).tolist()
         self.rows: list[Row] = []
-        new_ids = known.new_ids.numpy()
+        new_ids, store = known.new_ids.numpy(), None if self.kv is None else self.kv.store
+        held = store.checkpoints if store is not None and store.checkpoints.recurrence else None
+        blocks = [0] * len(cached) if known.prompt.block_length is None else known.prompt.block_length.tolist()
         for row, is_finished in enumerate(known.finish_reason.tolist()):
-            start, given, padding = min(cached[row], needed[row][0]), prompt_lengths[row], self.paddings[row]
-            end = ends[row] if ends else start if is_finished and not self.records else self.lengths[row]
+            first, given, padding = min(cached[row], needed[row][0]), prompt_lengths[row], self.paddings[row]
+            end = ends[row] if ends else first if is_finished and not self.records else self.lengths[row]
+            slots = (
+                _NOTHING if self.kv is None or store is None else self.kv.table[row, padding : padding + cached[row]]
+            )
+            start, checkpoint = (first, None) if held is None or end <= first else held.latest(slots, first)
+            if start < min(end, blocks[row]):
+                raise CacheUnusable  # an image's tokens cannot run again without it
             ids = known.prompt.ids[row, start - given :][: end - start].tolist() if start < given else []
             ids += new_ids[row, max(0, start - given) : max(0, end - given)].tolist()
-            slots = _NOTHING if self.kv is None else self.kv.table[row, padding : padding + cached[row]]
-            self.rows.append(Row(slots, start, ids, needed[row], []))
+            self.rows.append(Row(slots, start, ids, needed[row], [], first, checkpoint))
 
     def postpone_logits(self) -> None:
         """Leave out each row's last token, since its logits could not be kept."""
         for row in self.rows:
-            row.ids, row.wanted = row.ids[:-1], []
+            row.ids, row.wanted = row.ids[:-1] if row.start + len(row.ids) - 1 > row.first else [], []
 
-    def index(self) -> Table:
+    def index(self, *, with_reruns: bool = True) -> Table:
         """The indices of the tokens that each row runs, and then of others, as padding."""
-        width = max(1, *(len(row.ids) for row in self.rows))
-        return np.add.outer([row.start for row in self.rows], np.arange(width))
+        starts = [row.start if with_reruns else row.first for row in self.rows]
+        width = max(1, *(row.start + len(row.ids) - start for row, start in zip(self.rows, starts, strict=True)))
+        return np.add.outer(starts, np.arange(width))
 
     def identities(self) -> Int[np.ndarray, "batch query features"]:
         return token_identities(self.known, torch.from_numpy(self.index()))

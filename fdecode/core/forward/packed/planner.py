@@ -7,7 +7,7 @@ w x      y
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from fdecode.core.base.prefixes import Prefixes
 from fdecode.core.base.transfers import send
 from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.cache.checkpoints import Checkpoint
 from fdecode.core.cache.pool import Lease
 from fdecode.core.cache.slots import Index
 from fdecode.core.cache.tape import Tape
@@ -45,7 +46,9 @@ class Plan:
         limit: int = UNLIMITED,
         known: Sequence[State] | None = None,  # the states' copies on the host
     ) -> None:
-        self.model, self.wanted = model, wanted
+        self.model, self.wanted, self.keeps_cache = model, wanted, ends is None
+        self.checkpoints: dict[int, Checkpoint] = {}  # by slot, those that the batches to come go on from
+        self.parents = Counter[int]()  # by slot, how many rows of those go on from there
         self.jobs = [
             Job(*pair, wanted, ends) for pair in zip(states, known or host_copies(states, wanted), strict=True)
         ]
@@ -63,7 +66,7 @@ class Plan:
     def _place(self, limit: int) -> list[int]:
         """Give the rows their places, in order. Returns how many are taken after each job."""
         # Rows can share tokens only if they have the same one before those, which stands for all before it.
-        parents = [row.slots.item(row.start - 1) if row.start else 0 for job in self.jobs for row in job.rows]
+        parents = [_parent(row, 0) for job in self.jobs for row in job.rows]
         shared = [] if len(set(parents)) == len(parents) else [each for each, n in Counter(parents).items() if n > 1]
         siblings, parents = {parent: Prefixes[Row]() for parent in shared}, iter(parents)
         taken, totals = 0, []
@@ -105,15 +108,19 @@ class Plan:
         plain = {"input_ids"} if self.jobs[0].state.prompt.positions is not None else {"input_ids", "position_ids"}
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0].keys() - plain}
 
-    def batches(self, lease: Lease | Tape, chunk: Chunk) -> Iterator[tuple[list[int], Batch]]:
+    def batches(self, lease: Lease | Tape, chunk: Chunk, *, recurs: bool = False) -> Iterator[tuple[list[int], Batch]]:
         """Give each job its new table, and yield the batches that fill it, each after the places of its tokens.
 
-        The jobs then count their tokens as cached, so only a plan of states with no cache can do this again.
+        The jobs then count their tokens as cached, so a plan does this only once.
         """
         rows = [row for job in self.jobs for row in job.rows]
         wanted = {place for row in rows for place in row.places_of(row.wanted)}
         slots, offset = self._claim(lease, rows), self.model.signature.position_offset
-        for parts in _cut(rows, chunk):
+        calls = _cut(rows, chunk)
+        if recurs:
+            self.checkpoints = {_parent(row, 0): row.checkpoint for row in rows if row.places and row.checkpoint}
+            self.parents = Counter(_parent(row, first) for parts in calls for row, first, _ in parts)
+        for parts in calls:
             places, ids, positions, segments = [], [], [], []
             for row, first, end in parts:
                 segments.append(Segment(row.slots[: row.start + end], end - first, len(places)))
@@ -122,17 +129,36 @@ class Plan:
                 positions += range(offset + row.start + first, offset + row.start + end)
             written, kept = [slots[place] for place in places], [at for at, each in enumerate(places) if each in wanted]
             inputs = {name: Index(places).select(each) for name, each in self.inputs.items()}
-            yield places, Batch(ids, positions, written, segments, kept, lease.store, inputs, self.records)
+            recurrent = self.checkpoints, self.parents, self.keeps_cache
+            yield places, Batch(ids, positions, written, segments, kept, lease.store, inputs, self.records, *recurrent)
+
+    def hand_on(self, batch: Batch, made: Mapping[int, Checkpoint]) -> None:
+        """Hold the checkpoints that later batches need, so that the cap cannot drop them, and no others."""
+        self.parents -= Counter(
+            each.slots.item(-each.queries - 1) for each in batch.segments if len(each.slots) > each.queries
+        )
+        self.checkpoints = {
+            slot: each for slot, each in (self.checkpoints | dict(made)).items() if slot in self.parents
+        }
 
     def _claim(self, lease: Lease | Tape, rows: list[Row]) -> list[int]:
-        """The slot to write for each place. A cached token runs again for its logits, but only autograd stores it."""
-        reruns = [row for row in rows if row.places and not row.shared and row.start < len(row.slots)]
-        stored = {} if torch.is_grad_enabled() else {row.places[0]: row.slots.item(row.start) for row in reruns}
+        """The slot to write for each place. Cached tokens that run again keep theirs, and only autograd stores them."""
+        stored: dict[int, int] = {}
+        for row in () if torch.is_grad_enabled() else [row for row in rows if row.start < len(row.slots)]:
+            own = dict(zip(row.places, row.slots[row.start :].tolist(), strict=False))
+            # A slot stands for all before it, so a row that shares another's slots for those cannot keep its own.
+            if all(stored.get(place) == own.get(place) for place in row.places[: row.shared]):
+                stored |= own
         new = iter(lease.claim(self.size - len(stored), lambda: sum(job.budget() for job in self.jobs)).tolist())
         slots = [stored.get(place) or next(new) for place in range(self.size)]
         for job in self.jobs:
             job.take_slots(lease.store, slots)
         return [0 if place in stored else slot for place, slot in enumerate(slots)] if stored else slots
+
+
+def _parent(row: Row, count: int) -> int:
+    """The slot before the rest of its tokens, once it has run so many. That is 0 at the start of a row."""
+    return row.slots.item(row.start + count - 1) if row.start + count else 0
 
 
 def has_more_than_ids(state: State) -> bool:

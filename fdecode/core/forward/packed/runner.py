@@ -1,5 +1,7 @@
 """What runs a batch. The module's own code always can; a snapshot may have a faster runner."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -8,11 +10,13 @@ from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.transfers import mirrored, send
+from fdecode.core.cache.checkpoints import Checkpoint
 from fdecode.core.cache.slots import Index
 from fdecode.core.forward.capability import quick_operators
 from fdecode.core.forward.model_inputs import as_logits, sequence_arguments
-from fdecode.core.forward.packed.attention import PackedCache, attentions_of
+from fdecode.core.forward.packed.attention import attentions_of
 from fdecode.core.forward.packed.batch import Batch
+from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.model.model import Capability, Head, Model, as_head
 
@@ -20,6 +24,7 @@ from fdecode.core.model.model import Capability, Head, Model, as_head
 class Output(NamedTuple):
     logits: Float[Tensor, "_kept _vocab"]
     hidden_states: tuple[Float[Tensor, "1 _tokens _width"], ...] = ()  # by layer, if the batch records them
+    checkpoints: Mapping[int, Checkpoint] = MappingProxyType({})  # that its recurrent layers have made, by slot
 
 
 @runtime_checkable
@@ -71,18 +76,22 @@ class ModuleRunner:
             flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(np.array(kept), self.model.device)
             kept = [*range(len(kept))]
         with quick_operators(self.model, self.capability):
-            logits, _, recorded = self.call(batch, self._cache(batch), **flags)
-        return Output(as_logits(self.model, Index(kept).select(logits[0])), recorded.get("hidden_states", ()))
+            logits, _, recorded = self.call(batch, cache := self.cache_for(batch), **flags)
+        logits = as_logits(self.model, Index(kept).select(logits[0]))
+        return Output(logits, recorded.get("hidden_states", ()), cache.checkpoints())
 
     def run_to_head(self, batch: Batch) -> Head:
-        return as_head(self.call(batch, self._cache(batch), defer_head=True)[0])
+        return as_head(self.call(batch, self.cache_for(batch), defer_head=True)[0])
 
-    def _cache(self, batch: Batch) -> PackedCache:
-        return PackedCache(batch, attentions_of(self.model))
+    def cache_for(self, batch: Batch) -> PackedCache:
+        on_cpu = self.model.device.type == "cpu"
+        return PackedCache(batch, self.capability.packing, attentions_of(self.model), on_cpu=on_cpu)
 
     def call(self, batch: Batch, cache: PackedCache, **flags: object) -> tuple[PyTree, ...]:
         model = self.model
-        inputs = {"position_ids": send(np.array(batch.positions), model.device), **batch.inputs}
+        inputs = dict(batch.inputs)
+        if "position_ids" in model.signature and "position_ids" not in inputs:
+            inputs["position_ids"] = send(np.array(batch.positions), model.device)
         if "inputs_embeds" not in inputs and "input_ids" not in inputs:
             inputs["input_ids"] = send(np.array(batch.ids), model.device)
         inputs = {name: each[None] for name, each in inputs.items()} | flags

@@ -10,13 +10,14 @@ from fdecode.core.base.pytrees import evolve, mark_dynamic
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_traced, require_values
-from fdecode.core.base.transfers import fetch_all, mirrored, send
+from fdecode.core.base.transfers import fetch, fetch_all, mirrored, send
 from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.model_inputs import as_logits, sequence_arguments, token_inputs
 from fdecode.core.forward.padded.media import media_groups, needs_several_calls, run_with_stand_ins, runs_media_first
 from fdecode.core.forward.padded.plan import CallPlan, plan_call, plan_prefill
 from fdecode.core.forward.rows import run_apart
+from fdecode.core.forward.shared_media import turns_of
 from fdecode.core.model.model import Head, Model, ModelInputs, NeedsMedia, Recorded, as_head
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import first_tokens
@@ -33,6 +34,9 @@ def run_padded(
     """For the logits at each row's `wanted` indices, or at its last."""
     state = _pad_for_compile(state) if state.cache is None else without_stale_tokens(state, adapted_from(model, state))
     plan = plan_call(model, state, wanted)
+    if plan.kv is None and (turns := turns_of(model, state)):
+        state = evolve(state, cache=None)
+        return run_apart(lambda rows, own: run_padded(turns.model, rows, version, own), state, turns.groups, wanted)
     if plan.kv is None and needs_several_calls(model, state):
         return _prefill_media(model, evolve(state, cache=None), version, wanted)
     try:
@@ -75,10 +79,24 @@ def _run_planned(
         cache = Cache(kv, plan.mask, length, pending, version, model.signature.left_padding, model.differentiable)
         if (starts := adapted_from(model, state)) is not None:
             cache = evolve(cache, adapted_from=starts)
+        if not is_traced() and kv.recurrence() is not None:
+            cache = _with_checkpoints_at_ends(cache, state)
     if recorded:
         positions = plan.index.where((plan.index >= 0) & (plan.index < length[:, None]), -1)
         state = evolve(state, record=evolve(state.record, **recorded, positions=positions))
     return Result(logits.select(1, 0) if wants_last else logits, evolve(state, cache=cache))
+
+
+def _with_checkpoints_at_ends(cache: Cache, state: State) -> Cache:
+    """A row keeps the last checkpoint in its table, so that must not be one of the padding on its right."""
+    if not cache.kv.is_table():
+        return cache
+    mask = fetch(cache.mask)
+    if (padding := mask.cumsum(1) > host_copy(state).length[:, None]).any():
+        cache = evolve(cache, kv=cache.kv.only(mask & ~padding))
+    for store in cache.kv.stores():
+        store.tidy(ends_call=True)
+    return cache
 
 
 def run_to_head(

@@ -1,4 +1,6 @@
-"""The self-attention cache during a padded call, in which the model does its own attention."""
+"""The KV cache during a padded call, in which the model does its own attention."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -6,10 +8,13 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from fdecode.core.base.transfers import fetch
+from fdecode.core.cache.checkpoints import TRAIL, CacheUnusable, Checkpoint, Stack, States, bytes_of, interval_for
 from fdecode.core.cache.keyvalues import KeyValues, in_one_store, may_write_in_place
+from fdecode.core.cache.plain import Plain
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.slots import Block, Rows, Writes
 from fdecode.core.forward.padded.split import SplitRows, find_sharing
+from fdecode.core.model.packing import Recurrence
 
 _LIKELY_TOKENS = 16  # for each row, that a pool which must grow gets room for. A padded call knows no budgets
 
@@ -22,7 +27,7 @@ class PooledExtension:
         assert isinstance(store, Pool)
         self.store, self.lease, self.query, self.splits = store, store.lease(), query, splits
         self.past = parts[0] if parts else KeyValues(self.store, np.zeros((len(mask), 0), np.int64))
-        real = fetch(mask)[:, -query:].numpy()
+        real, self.lengths = fetch(mask)[:, -query:].numpy(), fetch(mask).sum(1)
         self.slots = slots = np.zeros(real.shape, np.int64)
         slots[real] = self.lease.claim(int(real.sum()), lambda: len(real) * _LIKELY_TOKENS)
         self.result, self.writes = self.past.extended(slots), Writes(slots.ravel().tolist())
@@ -55,7 +60,29 @@ class PooledExtension:
             buffer = self.store.current().get(index) if table.size else None
         return None if buffer is None else Block(table).read(buffer)
 
-    def finish(self) -> KeyValues:
+    def states(self) -> States:
+        """Copies of the recurrent states that the call goes on from, or none in a prefill."""
+        if not self.past.table.size:
+            return {}
+        if not (last := self.past.last_checkpoints()):
+            raise CacheUnusable
+        for checkpoint, is_real in zip(last, self.past.table[:, -1], strict=True):
+            if is_real:
+                checkpoint.go_on(self.store.checkpoints.clock)
+        self.store.tidy()
+        return Stack(last).copies()
+
+    def finish(self, history: Sequence[States], recurrence: Recurrence | None) -> KeyValues:
+        """`history` has the recurrent states after the last position, and after some before it."""
+        if recurrence is not None:
+            interval, trail, made = interval_for(bytes_of(history[0])), max(TRAIL, len(history) - 1), {}
+            for back, states in enumerate(history):
+                rows = zip(self.slots[:, -1 - back].tolist(), (self.lengths - back).tolist(), strict=True)
+                for row, (slot, length) in enumerate(rows):
+                    ends_prompt = self.query > 1 and len(history) == 1
+                    made[slot] = Checkpoint((states, row), length, trail, ends_prompt or length % interval == 0)
+            made.pop(0, None)
+            self.store.checkpoints.keep(made, recurrence)
         return self.result
 
 
@@ -63,7 +90,8 @@ class PlainExtension:
     """The same by concatenation, which transforms and autograd can follow."""
 
     def __init__(self, past: KeyValues | None, mask: Bool[Tensor, "batch width"], query: int) -> None:
-        self.tensors, self.query = {} if past is None else dict(past.tensors()), query
+        self.past = Plain({}, {}, None) if past is None else past.plain()
+        self.tensors, self.query, self.shape, self.is_prefill = self.past.layers(), query, mask.shape, past is None
         self.real = mask[:, None, :, None] if past is None else None
 
     def add(self, index: int, new: Rows, window: int | None) -> Rows:
@@ -77,8 +105,13 @@ class PlainExtension:
     def held(self, index: int) -> Rows | None:
         return self.tensors.get(index)
 
-    def finish(self) -> KeyValues:
-        return KeyValues.plain(self.tensors)
+    def states(self) -> States:
+        if not self.past.states and not self.is_prefill:
+            raise CacheUnusable
+        return {name: each.clone() for name, each in self.past.states.items()}
+
+    def finish(self, history: Sequence[States], recurrence: Recurrence | None) -> KeyValues:
+        return KeyValues.of(Plain.of(self.tensors, history[0] if history else {}, recurrence, self.shape))
 
 
 Extension = PooledExtension | PlainExtension

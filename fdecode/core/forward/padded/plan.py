@@ -52,7 +52,8 @@ def _plan(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | None
     cache, plan = state.cache, None
     if cache is not None and not (torch.compiler.is_compiling() and cache.kv.stores()):
         # After `select_rows`, the slower path can drop padding that no row needs any more.
-        if cache.pending and wanted is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any()):
+        is_step = cache.pending and wanted is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any())
+        if cache.pending and is_step and cache.kv.can_go_on():
             plan = _plan_decode(cache, cache.pending)
         elif not is_traced():
             plan = _plan_after_edits(model, state, cache, state.length - 1 if wanted is None else wanted[:, 0])
@@ -95,6 +96,7 @@ def _plan_after_edits(model: Model, state: State, cache: Cache, first_needed: In
     busy = reused < length
     if not busy.any():
         busy, reused = ~busy, length - 1
+    reused = cache.resumable(reused).where(busy, reused)
     if model.signature.left_padding:
         # Rows with nothing to run keep their right padding if that spares moving them.
         back = filled - reused
@@ -104,6 +106,8 @@ def _plan_after_edits(model: Model, state: State, cache: Cache, first_needed: In
     kept, block_length = filled - back, state.prompt.block_length
     if not kept.any() or (block_length is not None and (kept < block_length).any()):
         return None
+    if cache.kv.recurrence() and ((cache.resumable(kept) < kept) | (kept == 0))[busy].any():
+        return None  # a recurrent state cannot skip the padding of a row that starts anew
     kv, cached = _cropped(cache, back.tolist(), int(kept.max()))
     query = int((length - kept).max())
     aligned = bool(((length - kept == query) | state.finished).all())
