@@ -94,7 +94,7 @@ class LiveCapability:
         if not self.call.signature.cache_keyword:
             return "It takes no cache that can be followed, so each call runs whole rows."
         if not self.call.kinds:
-            return "It has a cache class, or cached layers, of its own kind."
+            return "It has a cache class, or cached layers, of its own kind, as sparse attention with an index does."
         if caches_graph and self.inner.training and self.inner.is_gradient_checkpointing:
             return (
                 "Its layers run again in the backward pass, and so can keep no cache. Call `.eval()` on it to decode."

@@ -31,6 +31,8 @@ class CausalMask:
     window: int | None
     ndim, shape = 4, (1, 1, 0, 0)  # a model may hand its mask to an inner model, which looks at these
 
+    __iter__ = None  # or Python would iterate over it without end
+
     def __getitem__(self, index: object) -> "CausalMask":
         """Layers that cache nothing may run only the last tokens, and cut their mask to those."""
         return self

@@ -26,6 +26,7 @@ from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.model.packing import Packing, Recurrence
 from fdecode.hf.calls import DecoderCall
+from fdecode.hf.packed import CausalMask
 from fdecode.hf.structure import embeds_ids_for_each_layer
 from fdecode.hf.twin import Surveyor, without_additions
 from fdecode.hf.wrappers import inner_model
@@ -58,6 +59,10 @@ def _reason(error: Exception) -> str:
         return str(error)
     if isinstance(error, NotImplementedError):
         return f"In a packed trial, {error}."
+    if CausalMask.__name__ in str(error):
+        return (
+            "In a packed trial, it read its attention mask itself, and not through transformers' attention interface."
+        )
     return f"A packed trial raised {type(error).__name__}: {error!s:.200}"
 
 
