@@ -215,7 +215,8 @@ def _usage(pools: Iterable[Pool]) -> tuple[int, int]:
 
 
 def _checkpoints(size: int) -> str:
-    return f"{_size(size)} each, every {interval_for(size)} tokens, up to {_size(room_for(size) * size)}"
+    cap = _size(room_for(size) * size)
+    return f"{_size(size)} each, every {interval_for(size)} tokens; up to {cap}, and one for each running row"
 
 
 def _size(count: int) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fdecode.core.base.torch_internals import own_forward_hooks
+from fdecode.core.model.code import reads_weight_of
 from fdecode.core.model.rebinding import rebind
 from fdecode.tuning.layers.adapters import deep_copy, merged_lora, only_calls_its_base
 from fdecode.tuning.layers.linear import Layout, lay_out_linear
@@ -59,20 +60,21 @@ def snapshot(
 
 
 def _replacements(
-    layer: nn.Module, rules: Sequence[TuningRule], replaced: Container[int]
+    layer: nn.Module, rules: Sequence[TuningRule], replaced: Container[int], *, may_merge: bool = True
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
     if id(layer) in replaced:
         return
     if _is_plain(layer):
-        plain = _without_lora(layer)
+        plain = _without_lora(layer) if may_merge else layer
         replacement = next((each for rule in rules if _is_plain(plain) and (each := rule(plain)) is not None), None)
         if replacement is not None or plain is not layer:
             yield layer, deep_copy(plain) if replacement is None else replacement
             return
     # An adapter's own matrices stay as they were trained, and some adapters read or edit the layer that they adapt.
-    adapted = [layer.get_submodule("base_layer")] if only_calls_its_base(layer) else []
-    for child in adapted if hasattr(layer, "base_layer") else layer.children():
-        yield from _replacements(child, rules, replaced)
+    adapted = [("base_layer", layer.get_submodule("base_layer"))] if only_calls_its_base(layer) else []
+    for name, child in adapted if hasattr(layer, "base_layer") else layer.named_children():
+        # Code that takes a layer's weight for itself does not see its adapter, and must not in the snapshot either.
+        yield from _replacements(child, rules, replaced, may_merge=not reads_weight_of(type(layer), name))
 
 
 def _without_lora(layer: nn.Module) -> nn.Module:

@@ -123,3 +123,24 @@ def test_a_rewind_past_the_last_checkpoint_after_an_image_runs_the_image_again()
     check(tiny, [row], fd.rewind(state, 3))
     for each in fd.forward_each(tiny.model, fd.with_logits(state, None), [[5, 6]]):
         check(tiny, [row], each)
+
+
+@towers
+def test_a_new_question_about_a_donors_image_does_not_run_the_image(name):
+    tiny = MEDIA[name]
+    row = tiny.row(1)
+    first, second = (with_text(row, [], [*range(3, 23), last, 5, 6, 7]) for last in (3, 4))
+    state = fd.with_cache(begin(tiny, [second]), fd.forward(tiny.model, begin(tiny, [first])))
+    with encoded(tiny.module, TOWERS[name]) as counts:
+        fd.forward(tiny.model, state)
+    assert counts == []
+    check(tiny, [second], state)
+
+
+def test_a_late_image_costs_short_rows_no_padding():
+    tiny = MEDIA["qwen3_5"]
+    rows = [with_text(tiny.row(1), [5] * 120, []), *(tiny.row(1) for _ in range(7))]
+    with fd.extend.count_calls() as calls:
+        state = fd.forward(tiny.model, begin(tiny, rows))
+    assert calls.tokens < 4 * len(rows[0].prompt)
+    check(tiny, rows, state)

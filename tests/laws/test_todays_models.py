@@ -4,13 +4,14 @@ import copy
 import pickle
 from functools import partial
 
+import peft
 import pytest
 import torch
 from torch.utils._pytree import tree_map
 
 import fdecode as fd
 from tests.laws.test_nothing_twice import assert_logits, start, words
-from tests.support.families import TODAYS, assert_close, build, family
+from tests.support.families import LLAMA, SHARED_LAYERS, TODAYS, assert_close, build, causal, family
 from tests.support.loops import LOOPS, run_together
 from tests.support.spies import hooked_on, tokens_run
 from tests.support.walk import Walk
@@ -134,3 +135,22 @@ def test_ids_are_not_made_embeddings_beside_a_state_that_has_some():
     assert_logits(tiny, fd.forward_all(tiny.model, [embedded, start(tiny.model, [5, 6])])[1])
     with pytest.raises(fd.DecodeError, match="embeds"):
         fd.forward(tiny.model, fd.append(start(tiny.model, [5, 6]), [3], embeds=embeds[:, 0] + 1))
+
+
+def test_hidden_states_with_an_axis_for_streams_are_recorded_as_the_model_gives_them():
+    settings = LLAMA | SHARED_LAYERS | {"laurel_rank": 2, "activation_sparsity_pattern": [0.0] * 4}
+    tiny = build("gemma3n", builder=causal("gemma3n_text", **settings))
+    state = fd.forward(tiny.model, start(tiny.model, [[3, 4, 5], [3, 4, 6]], record="hidden_states"))
+    assert fd.explain(tiny.model).packed
+    for ours, expected in zip(
+        state.record.hidden_states, tiny.module(state.ids, output_hidden_states=True).hidden_states, strict=True
+    ):
+        assert_close(ours, expected)
+
+
+def test_a_snapshot_leaves_out_an_adapter_that_the_model_never_calls():
+    config = peft.LoraConfig(target_modules=["dt_proj", "in_proj"], r=2, init_lora_weights=False)
+    module = peft.get_peft_model(build("jamba").module.float(), config).eval()
+    snapshot = fd.optimize(fd.wrap(module))
+    logits = fd.forward(snapshot, start(snapshot, words(9))).logits
+    torch.testing.assert_close(logits, module(torch.tensor([words(9)])).logits[:, -1], atol=1e-3, rtol=1e-3)

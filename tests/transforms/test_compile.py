@@ -85,3 +85,15 @@ def test_inductor_samples_the_eager_tokens_and_old_states_stay_good():
     assert_close(states[-1].record.processed_logprobs, eager.record.processed_logprobs)
     for done in (states[-1], fd.run(compiled, states[3]), fd.run(step, states[3])):
         assert fd.completions(done) == fd.completions(eager)
+
+
+@pytest.mark.parametrize("name", ["lfm2", slow("qwen3_5"), slow("mamba")])
+def test_a_step_of_recurrent_layers_compiles_whole_and_eager_steps_go_on_from_it(name):
+    tiny = family(name)
+    state = expected = start(tiny, steps=4, eos_token_id=[])
+    for step in [torch.compile(fd.sample_step, fullgraph=True, backend="eager")] * 2:
+        state = step(tiny.model, state)
+    with fd.extend.count_calls() as counts:
+        state = fd.run(partial(fd.sample_step, tiny.model), state)
+    assert fd.completions(state) == fd.completions(fd.run(partial(fd.sample_step, tiny.model), expected))
+    assert counts.tokens == 2 * 2

@@ -47,7 +47,7 @@ def bytes_of(states: States) -> int:
 
 
 class CacheUnusable(Exception):
-    """A call cannot go on from a cache after all, as when another thread has just dropped its checkpoint."""
+    """A call cannot go on from a cache after all, for lack of a checkpoint. The arguments say whose, by index."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,12 +57,14 @@ class Checkpoint:
     trail: int = TRAIL  # how many of the tokens before it keep theirs, while it is a row's last
     lasts: bool = False  # whether it is kept once its row has gone on
     is_continued: bool = False
+    is_reserved: bool = False  # for a call that was cut short. Until one goes on from it, it is outside the cap
     made: int = 0  # the call that last ended at it
     used: int = 0  # and that which last did so or went on from it
 
     def go_on(self, clock: int, *, begins_turn: bool = False) -> None:
         """It lasts if it ends a turn, or if it is a fork: another row has gone on from it before."""
-        self.lasts, self.is_continued, self.used = self.lasts or begins_turn or self.is_continued, True, clock
+        self.lasts = self.lasts or begins_turn or self.is_continued
+        self.is_continued, self.is_reserved, self.used = True, False, clock
 
     def alone(self) -> tuple[States, int]:
         """A place that keeps no other row alive."""
@@ -115,10 +117,10 @@ class Checkpoints:
                 self.streams.join(device, tensors)
 
     def keep(self, made: Mapping[int, Checkpoint], recurrence: Recurrence) -> None:
-        """Only a packed call's `recurrence` comes from a trial, so that is not replaced by a padded call's guess."""
+        """A `recurrence` that a trial has found takes the place of a padded call's guess."""
         self.await_writes(made.values())
         with self.lock:
-            if self.recurrence is None or recurrence.state_bytes:
+            if self.recurrence is None or recurrence.is_tried:
                 self.recurrence = recurrence
             for slot, checkpoint in made.items():
                 kept = self.by_slot.setdefault(slot, checkpoint)
@@ -147,14 +149,16 @@ class Checkpoints:
             is_running = self.clock - last.made <= _RUNNING
             (running if is_running else spare).add(chain[-1])
             (trails if is_running else spare).update(trail)
+        running.update(slot for slot in previous if by_slot[slot].is_reserved)
         # Trails are kept for all the rows that run or for none, since a part of a call's rows would have to be copied.
         trails = trails - running if 2 * len(trails - running) <= room else set[int]()
         spare = spare.union(slot for slot in previous if by_slot[slot].lasts) - running - trails
         kept = running | trails | spare
         if len(trails) + len(spare) > room:
             self._evict(kept, spare, previous, len(trails) + len(spare) - room * 7 // 8)
-        self.by_slot, self.next_tidy = {slot: by_slot[slot] for slot in kept}, min(len(kept) * 9 // 8, room)
-        del by_slot
+        for slot in by_slot.keys() - kept:
+            del by_slot[slot]
+        self.next_tidy = min(len(kept) * 9 // 8, room + min(len(running), room // 4))
         self._free_other_rows()
 
     def _chains(self, tables: Sequence[Table], capacity: int) -> Iterator[list[int]]:
@@ -173,7 +177,8 @@ class Checkpoints:
             own, before = self.by_slot[slot], previous[slot]
             while before and before not in kept:
                 before = previous[before]
-            return (own.length - (before and self.by_slot[before].length)) / (1 + self.clock - own.used)
+            tokens = own.length - self.by_slot[before].length if before else own.length
+            return tokens / (1 + self.clock - own.used)
 
         queue = sorted((worth(slot), slot) for slot in spare)
         while count and queue:

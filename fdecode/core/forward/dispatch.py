@@ -16,6 +16,7 @@ from fdecode.core.base.tracing import is_traced, transforms, with_grad
 from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.cache.checkpoints import CacheUnusable
 from fdecode.core.cache.pool import note_owner
+from fdecode.core.forward.blocks import blocks_of, run_blocks
 from fdecode.core.forward.capability import (
     capability_of,
     check_traceable,
@@ -32,7 +33,6 @@ from fdecode.core.forward.padded.call import run_padded
 from fdecode.core.forward.padded.chunks import padded_tokens, run_in_chunks, run_part
 from fdecode.core.forward.rescaled import is_rescaled, run_by_scale
 from fdecode.core.forward.rows import WHOLE, Chunk
-from fdecode.core.forward.shared_media import run_blocks, shared_blocks
 from fdecode.core.model.model import Batching, Capability, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copy
@@ -54,15 +54,8 @@ def run_model(
     limit: int = UNLIMITED,
 ) -> list[Result]:
     """Run the states up to their `wanted` tokens (their last, if None), in order, until `limit` tokens have run."""
-
-    def run(states: Sequence[State]) -> list[Result]:
-        return in_grad_mode(model, lambda: _run(serving(model, states, version), states, version, wanted, chunk, limit))
-
     with clear_if_out_of_memory():
-        try:
-            return run(states)
-        except CacheUnusable:
-            return run([evolve(state, cache=None) for state in states])
+        return in_grad_mode(model, lambda: _run(serving(model, states, version), states, version, wanted, chunk, limit))
 
 
 def in_grad_mode(model: Model, run: Callable[[], T]) -> T:
@@ -98,14 +91,20 @@ def _run(
         own = [states[index] for index in group]
         _try_new_hooks(model, own, version)
         if packs:
-            done, ran = run_packed(
-                model, capability, own, version, wanted, _chunk_for(capability, own, chunk, limit, packs), left
-            )
-        elif shared := shared_blocks(model, capability, own[0], wanted):
-            if (ran := shared.tokens) > left and left < limit:
+            try:
+                size = _chunk_for(capability, own, chunk, limit, packs)
+                done, ran = run_packed(model, capability, own, version, wanted, size, left)
+            except CacheUnusable as error:  # nothing has run yet
+                own = [evolve(state, cache=None) if at in error.args else state for at, state in enumerate(own)]
+                if left < limit:  # those states wait until they go first
+                    done, ran = [Result(None, state) for state in own], 0
+                else:
+                    done, ran = _run(model, own, version, wanted, chunk, limit), left
+        elif blocks := blocks_of(model, capability, own[0], wanted):
+            if (ran := blocks.tokens) > left and left < limit:
                 continue
             with quick_operators(model, capability):
-                result = run_blocks(lambda rows, _: run_padded(model, rows, version), own[0], shared)
+                result = run_blocks(model, own[0], version, blocks)
                 if result.logits is None and (limit == UNLIMITED or lacks_block(result.state)):
                     result = _run_alone(model, version, capability, chunk, result.state, wanted, False)
             done = [result]
@@ -142,7 +141,10 @@ def _run_alone(
     packs = is_packed(capability, state)
     chunk = WHOLE if is_scaled else _chunk_for(capability, [state], size, UNLIMITED, packs)
     if packs:
-        return run_packed(model, capability, [state], version, wanted, chunk, UNLIMITED)[0][0]
+        try:
+            return run_packed(model, capability, [state], version, wanted, chunk, UNLIMITED)[0][0]
+        except CacheUnusable:
+            return run_padded(model, evolve(state, cache=None), version, wanted)
     if not chunk.by_row:
         return run_in_chunks(model, state, version, chunk)
     # Inputs that are not tensors may have an entry for each row, and media may have to run together.

@@ -13,14 +13,15 @@ from fdecode.core.base.convert import check_vocabulary
 from fdecode.core.base.pytrees import evolve, take_rows, tensors_in
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.forward.activated import scoring_passes
+from fdecode.core.forward.blocks import blocks_of, run_blocks
 from fdecode.core.forward.capability import capability_of, check_traceable, is_packed
 from fdecode.core.forward.encoder import encode, ensure_encoded
 from fdecode.core.forward.members import combined_logits, members_of
 from fdecode.core.forward.model_inputs import as_logits
 from fdecode.core.forward.packed import call as packed
 from fdecode.core.forward.padded import call as padded
+from fdecode.core.forward.padded.turns import Turns, turns_of
 from fdecode.core.forward.rescaled import scales_at, tokens_by_scale
-from fdecode.core.forward.shared_media import Turns, run_blocks, shared_blocks, turns_of
 from fdecode.core.model.model import Batching, Model, amend, check_model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.read import last_tokens
@@ -173,11 +174,10 @@ def _with_shared_blocks(
     """The state with its media in its cache, if rows share them and the rest of the pass can then be packed."""
     if not state.prompt.media or (capability := capability_of(model)).batching is not Batching.PACKED:
         return state
-    recurrence, shared = capability.packing.recurrence, shared_blocks(model, capability, state, wanted)
-    if shared is None or (recurrence is not None and not recurrence.resumes):
+    recurrence, blocks = capability.packing.recurrence, blocks_of(model, capability, state, wanted)
+    if blocks is None or not blocks.are_shared or (recurrence is not None and not recurrence.resumes):
         return state
-    model = amend(model, differentiable=torch.is_grad_enabled())
-    cached = run_blocks(lambda rows, _: padded.run_padded(model, rows, version), state, shared).state
+    cached = run_blocks(amend(model, differentiable=torch.is_grad_enabled()), state, version, blocks).state
     return cached if is_packed(capability, cached) else state
 
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType
 
 from torch import nn
@@ -28,6 +29,13 @@ def extends_library(kind: type) -> bool:
 def names_in_forward(kind: type) -> frozenset[str]:
     """The globals and attributes that a class's `forward` names, and those of its base classes."""
     return frozenset(name for each in forwards_of(kind) for name in names_in(each.__code__))
+
+
+@functools.cache
+def reads_weight_of(kind: type, child: str) -> bool:
+    """Whether a class's `forward` takes a child layer's weight for itself, and so may go around that layer."""
+    code = [each.argval for forward in forwards_of(kind) for each in dis.get_instructions(forward)]
+    return (child, "weight") in pairwise(code)
 
 
 def forwards_of(kind: type) -> list[FunctionType]:

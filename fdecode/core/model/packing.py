@@ -10,7 +10,11 @@ class Recurrence(NamedTuple):
     scans: bool = True  # some have a state beside the last inputs of a convolution
     resumes: bool = False  # a scan over several tokens goes on from a state, where some would start from zero
     records: bool = False  # on request, a scan takes its last tokens one by one, and gives the state after each
-    state_bytes: int = 0  # of one row in all layers, if that is known
+    state_bytes: int = 0  # of one row in all layers. Only a trial finds this
+
+    @property
+    def is_tried(self) -> bool:
+        return self.state_bytes > 0
 
 
 class Packing(NamedTuple):

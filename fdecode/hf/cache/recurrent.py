@@ -28,19 +28,29 @@ def restore(layers: Mapping[int, LinearAttentionLayer], states: States) -> None:
 
 def collect(layers: Mapping[int, LinearAttentionLayer], history: int) -> list[States]:
     """Their states after the last position, and after each of `history` before it if they have recorded those."""
-    parts = [(index, part, layer) for index, layer in layers.items() for part in range(layer.number_of_states)]
-    scans = [(index, part, layer) for index, part, layer in parts if layer.is_recurrent_states_initialized[part]]
-    if history and any(len(layer.recurrent_states_history[part]) <= history for _, part, layer in scans):
+    scans = [
+        (layer, part)
+        for layer in layers.values()
+        for part, is_set in layer.is_recurrent_states_initialized.items()
+        if is_set
+    ]
+    if history and any(len(layer.recurrent_states_history[part]) <= history for layer, part in scans):
         history = 0  # this model does not record
-    found: list[States] = [{} for _ in range(history + 1)]
-    for back, states in enumerate(found):
-        for index, part, layer in parts:
-            if layer.is_conv_states_initialized[part]:
-                states[index, "conv", part] = last_inputs(layer.conv_states[part], layer.conv_kernel_size[part], back)
-            if layer.is_recurrent_states_initialized[part]:
-                own = layer.recurrent_states_history[part][-back] if back else layer.recurrent_states[part]
-                states[index, "scan", part] = own
-    return [dict(sorted(states.items())) for states in found if states]
+    found = [_states(layers, back) for back in range(history + 1)]
+    return found if found[0] else []
+
+
+def _states(layers: Mapping[int, LinearAttentionLayer], back: int) -> States:
+    """In the order of their names."""
+    states: States = {}
+    for index, layer in layers.items():
+        for part in (part for part, is_set in layer.is_conv_states_initialized.items() if is_set):
+            states[index, "conv", part] = last_inputs(layer.conv_states[part], layer.conv_kernel_size[part], back)
+        for part in (part for part, is_set in layer.is_recurrent_states_initialized.items() if is_set):
+            states[index, "scan", part] = (
+                layer.recurrent_states_history[part][-back] if back else layer.recurrent_states[part]
+            )
+    return states
 
 
 def last_inputs(seen: Shaped[Tensor, "rows channels _"], size: int, back: int) -> Shaped[Tensor, "rows channels _"]:

@@ -50,7 +50,7 @@ class _Family:
         """If the states' buffers are too small for it, the graphs that read those go with them."""
         if self.states.buffers and self.states.rows < size:
             self.graphs.clear()
-            self.states = self.states.resized(0)
+            self.states = self.states.resized(0)  # which frees the old ones first
             self.states = self.states.resized(size)
         layers = [index // 2 for index in sorted(self.forms)[::2]]
         return Graph(workspace, size, room, layers, _others(inputs), self.states)

@@ -184,3 +184,41 @@ def test_tokens_that_run_again_are_not_in_the_record():
     record = fd.forward(tiny.model, fd.rewind(state, 6)).record
     assert record.positions.tolist() == [[14]]
     assert_close(record.hidden_states[-1][0, 0], state.record.hidden_states[-1][0, 14])
+
+
+def in_parts(tiny, state, limit):
+    """The tokens that `forward_all` runs. Other calls come between its own."""
+    total, other = 0, start(tiny.model, [3])
+    for _ in range(40):
+        with tokens_run(tiny.module) as counts:
+            (state,) = fd.forward_all(tiny.model, [state], max_tokens=limit)
+        total += sum(counts)
+        if state.logits is not None:
+            assert_logits(tiny, state)
+            return total
+        for _ in range(3):
+            fd.forward(tiny.model, other)
+    pytest.fail("it makes no progress")
+
+
+def test_a_rewind_that_runs_more_than_the_limit_of_a_call_is_finished_in_several():
+    tiny = family("lfm2")
+    assert in_parts(tiny, fd.rewind(decoded(tiny.model, words(9), 40), 10), 8) == 30
+
+
+def test_a_prefill_of_more_rows_than_the_cap_has_room_for_runs_each_token_once(room):
+    room(2)
+    tiny = build("lfm2")
+    assert in_parts(tiny, start(tiny.model, [[3 + row, *words(11)] for row in range(10)]), 10) == 10 * 12
+
+
+def test_a_scan_that_cannot_resume_takes_whole_rows_in_a_prefill_and_in_a_training_pass():
+    tiny, lengths = build("jamba"), []
+    tiny.module.model.layers[0].mamba.register_forward_hook(lambda _, __, output: lengths.append(output.shape[1]))
+    model, prompts = fd.wrap(tiny.module, tokenwise_hooks=True), [[1, 3 + row, *words(20 + row)] for row in range(12)]
+    state = fd.forward(model, start(model, prompts))
+    assert sorted(lengths) == list(map(len, prompts))
+    assert_logits(tiny, state)
+    lengths.clear()
+    assert_close(fd.token_logprobs(model, fd.append(state, [5] * 12))[:, 0], state.logits.log_softmax(-1)[:, 5])
+    assert sorted(lengths) == [24, 28, 32, 40]

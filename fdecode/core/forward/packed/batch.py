@@ -1,6 +1,6 @@
 """The tokens of one packed call, as the planner hands them to a runner, and a layer to its attention."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     records: bool = False  # whether hidden states are wanted
     # For recurrent layers:
     checkpoints: Mapping[int, Checkpoint] = MappingProxyType({})  # that its rows go on from, by slot
-    parents: Collection[int] = ()  # the slots that rows go on from, in this batch or a later one
+    parents: Mapping[int, int] = MappingProxyType({})  # by slot, how many rows go on from it, here or in a later batch
     keeps_cache: bool = True
 
 

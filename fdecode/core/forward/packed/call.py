@@ -13,6 +13,7 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import autocast_type, host_array
 from fdecode.core.base.transfers import mirrored, send
 from fdecode.core.cache.cache import Cache
+from fdecode.core.cache.checkpoints import CacheUnusable
 from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
 from fdecode.core.cache.pool import Lease, Pool, pool_for
 from fdecode.core.cache.slots import Index
@@ -49,6 +50,8 @@ def run_plan(
     plan: Plan, capability: Capability, lease: Lease | Tape, version: WeightsVersion, chunk: Chunk
 ) -> list[Result]:
     """The `lease` must have been held since before the plan was made."""
+    if stuck := [index for index, job in enumerate(plan.jobs) if job.reruns_block]:
+        raise CacheUnusable(*stuck)
     model, wanted, logits, hidden, row_of, ran = plan.model, plan.wanted, [], [], {}, []
     runners = [runner for runner in runners_of(model, capability) if runner.refusal(plan) is None]
     recurrence = capability.packing.recurrence
@@ -64,6 +67,8 @@ def run_plan(
         logits.append(output.logits)
         hidden.append(output.hidden_states)
         ran += places
+    for job in plan.jobs[plan.complete :] if recurrence is not None else ():
+        job.reserve_checkpoints(lease.store.checkpoints)
     lease.store.tidy(ends_call=True)
     scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
     results = []
@@ -136,7 +141,7 @@ def _cache(model: Model, job: Job, version: WeightsVersion) -> Cache | None:
 
 
 def _with_hidden_states(
-    state: State, job: Job, ran: list[int], calls: Sequence[Sequence[Float[Tensor, "1 _ _"]]]
+    state: State, job: Job, ran: list[int], calls: Sequence[Sequence[Float[Tensor, "..."]]]
 ) -> State:
     """They are laid out as a padded call would have them: a prefill's padding is on the left."""
     index = job.index(with_reruns=False)
@@ -144,10 +149,16 @@ def _with_hidden_states(
         index = index + np.array([[len(row.ids)] for row in job.rows]) - index.shape[1]
     places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
     tokens = np.argsort(ran)[places].ravel().tolist()
-    layers = (_joined([part[0] for part in layer]) for layer in zip(*calls, strict=True))
-    hidden = tuple(_take(layer, tokens).unflatten(0, places.shape) for layer in layers)
+    hidden = tuple(_laid_out(layer, tokens, places.shape) for layer in zip(*calls, strict=True))
     positions = send(np.where(places >= 0, index, -1), state.device)
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
+
+
+def _laid_out(parts: Sequence[Float[Tensor, "..."]], tokens: list[int], shape: Sequence[int]) -> Float[Tensor, "..."]:
+    """One layer's hidden states. A model with several residual streams may have those on an axis before the batch."""
+    if len(parts[0]) > 1:
+        return torch.stack([_laid_out(streams, tokens, shape) for streams in zip(*parts, strict=True)])
+    return _take(_joined([part[0] for part in parts]), tokens).unflatten(0, shape)
 
 
 def _take(tensor: Shaped[Tensor, "_ width"], rows: list[int]) -> Shaped[Tensor, "_ width"]:

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.transfers import fetch
-from fdecode.core.cache.checkpoints import CacheUnusable, Checkpoint
+from fdecode.core.cache.checkpoints import Checkpoint, Checkpoints
 from fdecode.core.cache.keyvalues import KeyValues, Store
 from fdecode.core.cache.slots import Numbers, Table, right_aligned
 from fdecode.core.state.identity import token_identities
@@ -55,6 +55,7 @@ class Job:
             cached, self.paddings = cache.cached_length.tolist(), cache.mask.numpy().argmax(1).tolist()
         needed = [[length - 1] for length in self.lengths] if wanted is None else fetch(wanted).tolist()
         self.rows: list[Row] = []
+        self.reruns_block = False  # whether a row would go back into tokens that only run together, such as an image's
         new_ids, store = known.new_ids.numpy(), None if self.kv is None else self.kv.store
         held = store.checkpoints if store is not None and store.checkpoints.recurrence else None
         blocks = [0] * len(cached) if known.prompt.block_length is None else known.prompt.block_length.tolist()
@@ -65,8 +66,7 @@ class Job:
                 _NOTHING if self.kv is None or store is None else self.kv.table[row, padding : padding + cached[row]]
             )
             start, checkpoint = (first, None) if held is None or end <= first else held.latest(slots, first)
-            if start < min(end, blocks[row]):
-                raise CacheUnusable  # an image's tokens cannot run again without it
+            self.reruns_block |= start < min(end, blocks[row])
             ids = known.prompt.ids[row, start - given :][: end - start].tolist() if start < given else []
             ids += new_ids[row, max(0, start - given) : max(0, end - given)].tolist()
             self.rows.append(Row(slots, start, ids, needed[row], [], first, checkpoint))
@@ -74,7 +74,14 @@ class Job:
     def postpone_logits(self) -> None:
         """Leave out each row's last token, since its logits could not be kept."""
         for row in self.rows:
-            row.ids, row.wanted = row.ids[:-1] if row.start + len(row.ids) - 1 > row.first else [], []
+            row.ids, row.wanted = row.ids[:-1], []
+
+    def reserve_checkpoints(self, held: Checkpoints) -> None:
+        """For a job that was cut short. If the cap could drop what its first rows have run, it might never finish."""
+        for row in self.rows:
+            checkpoint = held.latest(row.slots, len(row.slots))[1] if row.places else row.checkpoint
+            if checkpoint is not None:
+                checkpoint.is_reserved = True
 
     def index(self, *, with_reruns: bool = True) -> Table:
         """The indices of the tokens that each row runs, and then of others, as padding."""

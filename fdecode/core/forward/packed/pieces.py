@@ -10,7 +10,8 @@ A piece ends wherever a state is needed. Pieces of one length whose states are r
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ def pieces_of(batch: Batch, recurrence: Recurrence) -> Iterator[list[Piece]]:
     while runs:
         reaches = {run: run.reach(recurrence, ends[run]) for run in runs if run.done or run.parent in known}
         assert reaches, "the planner starts each row at a checkpoint"
-        if len(set(reaches.values())) > _MOST_LENGTHS:
+        if recurrence.resumes and len(set(reaches.values())) > _MOST_LENGTHS:
             step = 1 << (max(reaches.values()).bit_length() - 1)
             reaches = {run: step for run, reach in reaches.items() if reach >= step}
         calls: dict[tuple[int, bool], list[Piece]] = {}
@@ -93,63 +94,78 @@ def pieces_of(batch: Batch, recurrence: Recurrence) -> Iterator[list[Piece]]:
         runs = [run for run in runs if run.done < len(run.tokens)]
 
 
-def _run_of(segment: Segment, start: int, tokens: list[int]) -> _Run:
-    return _Run(segment.slots.item(start - 1) if start else 0, start, tokens, segment.slots[start:].tolist())
+def _run_of(segment: Segment, start: int, places: Mapping[int, int]) -> _Run:
+    """From `start`, which may be among the tokens that another row runs for it. `places` has those, by their slots."""
+    slots = segment.slots[start:].tolist()
+    shared = [places[slot] for slot in slots[: -segment.queries]]
+    own = range(segment.offset, segment.offset + segment.queries)
+    return _Run(segment.slots.item(start - 1) if start else 0, start, [*shared, *own], slots)
+
+
+def _places(batch: Batch) -> dict[int, int]:
+    slots = (slot for each in batch.segments for slot in each.slots[-each.queries :].tolist())
+    return {slot: token for token, slot in enumerate(slots)}
 
 
 def _runs(batch: Batch, recurrence: Recurrence) -> list[_Run]:
-    """Each stops at its end and wherever another row goes on, and as far as the cap allows, where one may later."""
-    runs, kept, interval = [], set(batch.kept), interval_for(recurrence.state_bytes)
-    lasting, trails = list[tuple[_Run, int]](), list[tuple[_Run, int, Stop]]()
+    runs, parents, places = [], Counter(batch.parents), {} if recurrence.resumes else _places(batch)
     for segment in batch.segments:
-        (_, count, offset), start = segment, len(segment.slots) - segment.queries
-        runs.append(run := _run_of(segment, start, [*range(offset, offset + count)]))
-        checked = len(kept.intersection(run.tokens))
-        is_prompt = count > 1 and checked == 1
-        trail = checked if TRAIL < checked <= MOST_RECORDED else TRAIL
-        run.stop_at(count, Stop(is_prompt or (start + count) % interval == 0, trail))
+        start = len(segment.slots) - segment.queries
+        # A scan that cannot resume is quicker over a short shared prefix again than over the rest token by token.
+        if places and 0 < start < segment.queries and all(slot in places for slot in segment.slots[:start].tolist()):
+            parents[segment.slots.item(start - 1)] -= 1
+            start = 0
+        runs.append(_run_of(segment, start, places))
+    _add_stops(runs, batch, +parents, recurrence)
+    return runs
+
+
+def _add_stops(runs: list[_Run], batch: Batch, parents: Container[int], recurrence: Recurrence) -> None:
+    """Each stops at its end and wherever another row goes on, and as far as the cap allows, where one may later."""
+    kept, interval = set(batch.kept), interval_for(recurrence.state_bytes)
+    lasting, trails = list[tuple[_Run, int]](), list[tuple[_Run, int, Stop]]()
+    for run in runs:
+        count, wanted = len(run.tokens), len(kept.intersection(run.tokens))
+        is_draft, is_prompt = wanted > 1, count > 1 and wanted == 1
+        trail = wanted if TRAIL < wanted <= MOST_RECORDED else TRAIL
+        run.stop_at(count, Stop(is_prompt or (run.start + count) % interval == 0, trail))
         if run.parent in batch.checkpoints:
-            batch.checkpoints[run.parent].go_on(batch.store.checkpoints.clock, begins_turn=count > 1 >= checked)
+            batch.checkpoints[run.parent].go_on(batch.store.checkpoints.clock, begins_turn=count > 1 and not is_draft)
         if count == 1:
             continue
-        for end in (end for end, slot in enumerate(run.slots[:-1], 1) if slot in batch.parents):
-            run.stop_at(end, Stop(lasts=checked <= 1))
-        if rerun := next((end for end, token in enumerate(run.tokens) if batch.slots[token]), 0):
-            lasting += [(run, rerun)] * (rerun > TRAIL + trail)  # where it was rewound to, or left a donor
+        for end in (end for end, slot in enumerate(run.slots[:-1], 1) if slot in parents):
+            run.stop_at(end, Stop(lasts=not is_draft))
+        # Tokens that run again are stored already. After those, the row was rewound or left its donor.
+        reruns = next((at for at, token in enumerate(run.tokens) if batch.slots[token]), 0)
+        if reruns > TRAIL + trail:
+            lasting.append((run, reruns))
         if recurrence.resumes or run.parent:  # or the rest would have to go token by token
-            lasting += [(run, end) for end in range(interval - start % interval, count, interval)]
-        for back in range(1, min(count, 1 + trail)) if checked else ():
-            trails.append((run, count - back, Stop(is_prompt and back == 1)))
+            lasting += [(run, end) for end in range(interval - run.start % interval, count, interval)]
+        if wanted:
+            trails += [(run, count - back, Stop(is_prompt and back == 1)) for back in range(1, min(count, 1 + trail))]
     room = 0 if torch.is_grad_enabled() else room_for(recurrence.state_bytes)
     for run, end in lasting[:room]:
         run.stop_at(end, Stop(lasts=True))
     for run, end, stop in trails if 2 * len(trails) <= room else ():
         run.stop_at(end, stop)
-    return runs
 
 
 def _runs_of_a_pass(batch: Batch, recurrence: Recurrence) -> list[_Run]:
     """Rows part only on a grid, and run the few shared tokens after that again. So all pieces have even lengths.
 
     That keeps them off a layer's path for one token, whose GPU kernels have no backward pass. A scan that cannot
-    resume runs whole rows.
+    resume runs whole rows, which are padded by up to a quarter so that fewer lengths differ.
     """
-    places = {slot: token for token, slot in enumerate(_slots_of(batch))}
-    runs = []
+    places, runs = _places(batch), []
     for segment in batch.segments:
-        slots = segment.slots.tolist()
-        cached = next(at for at, slot in enumerate(slots) if slot in places)
-        shared = len(slots) - segment.queries - cached
-        start = cached + (shared - shared % _GRID if recurrence.resumes else 0)
-        runs.append(run := _run_of(segment, start, [places[slot] for slot in slots[start:]]))
-        if len(run.tokens) % 2:
-            run.tokens.append(run.tokens[-1])
-            run.slots.append(0)
+        cached = next(at for at, slot in enumerate(segment.slots.tolist()) if slot in places)
+        shared = len(segment.slots) - segment.queries - cached
+        runs.append(run := _run_of(segment, cached + (shared - shared % _GRID if recurrence.resumes else 0), places))
+        multiple = 2 if recurrence.resumes else 1 << max(1, len(run.tokens).bit_length() - 3)
+        padding = -len(run.tokens) % multiple
+        run.tokens += run.tokens[-1:] * padding
+        run.slots += [0] * padding
     parents = {run.parent for run in runs} - {0}
     for run in runs:
         run.stops = {end: Stop() for end, slot in enumerate(run.slots, 1) if slot in parents}
     return runs
-
-
-def _slots_of(batch: Batch) -> list[int]:
-    return [slot for segment in batch.segments for slot in segment.slots[-segment.queries :].tolist()]

@@ -23,7 +23,7 @@ from fdecode.core.model.model import Capability, Head, Model, as_head
 
 class Output(NamedTuple):
     logits: Float[Tensor, "_kept _vocab"]
-    hidden_states: tuple[Float[Tensor, "1 _tokens _width"], ...] = ()  # by layer, if the batch records them
+    hidden_states: tuple[Float[Tensor, "..."], ...] = ()  # `[1, tokens, width]` by layer, if the batch records them
     checkpoints: Mapping[int, Checkpoint] = MappingProxyType({})  # that its recurrent layers have made, by slot
 
 

@@ -12,12 +12,13 @@ from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_traced, require_values
 from fdecode.core.base.transfers import fetch, fetch_all, mirrored, send
 from fdecode.core.cache.cache import Cache, as_kv_cache
+from fdecode.core.cache.checkpoints import CacheUnusable
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.model_inputs import as_logits, sequence_arguments, token_inputs
 from fdecode.core.forward.padded.media import media_groups, needs_several_calls, run_with_stand_ins, runs_media_first
 from fdecode.core.forward.padded.plan import CallPlan, plan_call, plan_prefill
+from fdecode.core.forward.padded.turns import turns_of
 from fdecode.core.forward.rows import run_apart
-from fdecode.core.forward.shared_media import turns_of
 from fdecode.core.model.model import Head, Model, ModelInputs, NeedsMedia, Recorded, as_head
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import first_tokens
@@ -41,6 +42,8 @@ def run_padded(
         return _prefill_media(model, evolve(state, cache=None), version, wanted)
     try:
         return _run_planned(model, state, version, wanted, plan)
+    except CacheUnusable:  # another thread has just dropped a checkpoint
+        pass
     except NeedsMedia:
         if plan.kv is None or not state.prompt.media or any(runs_media_first(model, state)):
             raise

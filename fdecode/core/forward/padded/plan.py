@@ -52,8 +52,8 @@ def _plan(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | None
     cache, plan = state.cache, None
     if cache is not None and not (torch.compiler.is_compiling() and cache.kv.stores()):
         # After `select_rows`, the slower path can drop padding that no row needs any more.
-        is_step = cache.pending and wanted is None and (cache.rows is None or is_traced() or cache.mask[:, 0].any())
-        if cache.pending and is_step and cache.kv.can_go_on():
+        is_tight = cache.rows is None or is_traced() or cache.mask[:, 0].any()
+        if cache.pending and wanted is None and is_tight and cache.kv.can_go_on():
             plan = _plan_decode(cache, cache.pending)
         elif not is_traced():
             plan = _plan_after_edits(model, state, cache, state.length - 1 if wanted is None else wanted[:, 0])
