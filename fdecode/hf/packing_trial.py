@@ -6,6 +6,7 @@ One row runs between two rows of NaN, which would show the least leak. It runs i
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -46,8 +47,8 @@ class _Outcome(NamedTuple):
 def packing_of(call: DecoderCall) -> Packing | str:
     """How the module is packed, or why it cannot be."""
     try:
-        with torch.no_grad():
-            return _Trial(call).packing()
+        with torch.no_grad(), closing(_Trial(call)) as trial:
+            return trial.packing()
     except Exception as error:  # this runs the model's own code, which may raise anything
         return _reason(error)
 
@@ -70,11 +71,15 @@ class _Trial:
     def __init__(self, call: DecoderCall) -> None:
         module = without_additions(call.module)
         embed = cast(PreTrainedModel, inner_model(module)).get_input_embeddings()
-        weight, self.embed = cast(Tensor, embed.weight), embed.forward
+        weight, self.table, self.embed = cast(Tensor, embed.weight), embed, embed.forward
         vars(embed)["forward"] = self._embedded
         self.call = replace(call, module=module, surveyor=Surveyor(module))
         self.ids = torch.arange(2 * _HALF, device=weight.device)[None] * (len(weight) // (3 * _HALF)) + 1
         self.positions = torch.arange(2 * _HALF, device=weight.device)[None] + call.signature.position_offset
+
+    def close(self) -> None:
+        """Or a cycle would keep the weights alive until Python next collects garbage."""
+        del vars(self.table)["forward"]
 
     def _embedded(self, ids: Int[Tensor, "*shape"], *others: object) -> Float[Tensor, "*shape width"]:
         embeds = self.embed(ids, *others)

@@ -1,5 +1,7 @@
 """Which models are packed. Those with a trap must be right, whether or not they are."""
 
+import gc
+import weakref
 from contextlib import nullcontext
 
 import peft
@@ -141,3 +143,12 @@ def test_lora_with_gradient_checkpointing_is_packed_and_gets_its_gradients(reent
         gradients.append(torch.cat([each.grad.flatten() for each in weights]))
         module.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": reentrant})
     assert_close(*gradients)
+
+
+def test_the_trial_keeps_no_weights_alive():
+    gc.disable()
+    try:
+        weight = weakref.ref(build("qwen3_5").module.get_input_embeddings().weight)
+        assert weight() is None
+    finally:
+        gc.enable()

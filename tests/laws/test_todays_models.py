@@ -118,7 +118,8 @@ def test_a_copy_of_a_state_goes_on_from_its_cache(name, duplicate):
     twin = duplicate(fd.append(fd.select_rows(both, [1]), [3]))
     with tokens_run(tiny.module) as counts:
         state = fd.forward(tiny.model, fd.concat_rows([twin, fd.append(both, [4, 5])]))
-    assert counts == [3]
+        fd.forward_all(tiny.model, [twin, fd.append(both, [4, 5])], max_tokens=3)
+    assert counts == [3, 3]
     assert_logits(tiny, state)
 
 

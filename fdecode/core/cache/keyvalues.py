@@ -59,6 +59,13 @@ class KeyValues(KVCache):
             tensors = {index: block.gather(buffer) for index, buffer in sorted(self.store.current().items())}
         return Plain.of(tensors, Stack(last).copies() if last else {}, self.recurrence(), block.table.shape)
 
+    def slots(self) -> Table:
+        """Its table. In the plain form, every position counts as a token of its own."""
+        if self.store is not None:
+            return self.table
+        rows, width = self._plain.shape()
+        return 1 + np.arange(rows * width).reshape(rows, width)
+
     def recurrence(self) -> Recurrence | None:
         return self._plain.recurrence if self.store is None else self.store.checkpoints.recurrence
 
@@ -187,7 +194,7 @@ def _compact(parts: Sequence[KeyValues]) -> tuple[_Contents, list[Table]]:
         rows, width = plain.shape()
         buffers = {index: each.transpose(0, 1).flatten(1, 2) for index, each in plain.layers().items()}
         last = {(row + 1) * width: Checkpoint((plain.states, row), width) for row in range(rows) if plain.states}
-        return _Contents(buffers, last, recurrence), [1 + np.arange(rows * width).reshape(rows, width)] * len(parts)
+        return _Contents(buffers, last, recurrence), [parts[0].slots()] * len(parts)
     with store.lock:
         slots = np.unique(np.concatenate([[0], *(part.table.ravel() for part in parts)]))
         block, checkpoints = Block(slots[None, 1:]), store.checkpoints.among(slots) if recurrence else {}

@@ -97,7 +97,9 @@ def test_images_run_only_with_the_prompt_and_new_tokens_are_as_in_transformers(n
     inputs = tiny.batch(tiny.rows([3])) | {"max_new_tokens": 5, "min_new_tokens": 5, "suppress_tokens": [IMAGE]}
     with calls_to(tiny.module) as calls:
         ours = fd.generate(tiny.module, **inputs)
-    assert ["pixel_values" in call for call in calls] == [True] + [False] * 4
+    assert ["pixel_values" in call for call in calls] == [True] + [False] * (
+        4 + (name == "llava")
+    )  # its text is packed
     assert torch.equal(ours, tiny.module.generate(**inputs))
 
 

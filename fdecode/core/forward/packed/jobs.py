@@ -57,14 +57,13 @@ class Job:
         self.rows: list[Row] = []
         self.reruns_block = False  # whether a row would go back into tokens that only run together, such as an image's
         new_ids, store = known.new_ids.numpy(), None if self.kv is None else self.kv.store
+        table = None if self.kv is None else self.kv.slots()
         held = store.checkpoints if store is not None and store.checkpoints.recurrence else None
         blocks = [0] * len(cached) if known.prompt.block_length is None else known.prompt.block_length.tolist()
         for row, is_finished in enumerate(known.finish_reason.tolist()):
             first, given, padding = min(cached[row], needed[row][0]), prompt_lengths[row], self.paddings[row]
             end = ends[row] if ends else first if is_finished and not self.records else self.lengths[row]
-            slots = (
-                _NOTHING if self.kv is None or store is None else self.kv.table[row, padding : padding + cached[row]]
-            )
+            slots = _NOTHING if table is None else table[row, padding : padding + cached[row]]
             start, checkpoint = (first, None) if held is None or end <= first else held.latest(slots, first)
             self.reruns_block |= start < min(end, blocks[row])
             ids = known.prompt.ids[row, start - given :][: end - start].tolist() if start < given else []
