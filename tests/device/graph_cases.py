@@ -10,6 +10,7 @@ import torch
 
 import fdecode as fd
 from bench.gpu import stand_in, waits
+from fdecode.hf.cache.recurrent import KEEPS_HISTORY
 from tests.support import families
 from tests.support.families import LLAMA, causal
 from tests.support.loops import LOOPS, run_together
@@ -157,6 +158,7 @@ RECURRING = {
 
 @pytest.mark.parametrize("kind", RECURRING)
 @pytest.mark.rotates(1)
+@pytest.mark.skipif(not KEEPS_HISTORY, reason="older recurrent layers are not packed")
 def test_a_decode_step_of_recurrent_layers_replays_a_graph_and_keeps_its_checkpoints(kind):
     expected, module = pair(RECURRING[kind][0], **RECURRING[kind][1])
     fast, plain = fd.optimize(fd.wrap(module)), fd.wrap(expected)

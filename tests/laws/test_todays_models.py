@@ -155,3 +155,11 @@ def test_a_snapshot_leaves_out_an_adapter_that_the_model_never_calls():
     snapshot = fd.optimize(fd.wrap(module))
     logits = fd.forward(snapshot, start(snapshot, words(9))).logits
     torch.testing.assert_close(logits, module(torch.tensor([words(9)])).logits[:, -1], atol=1e-3, rtol=1e-3)
+
+
+def test_with_an_older_transformers_recurrent_layers_are_right_and_say_why_they_are_slower(monkeypatch):
+    for user in ("capability", "cache.bridge"):
+        monkeypatch.setattr(f"fdecode.hf.{user}.KEEPS_HISTORY", False)
+    tiny = build("qwen3_5")
+    assert "Upgrade transformers" in fd.explain(tiny.model).reasons[0]
+    Walk(tiny, 0).go(8)

@@ -79,7 +79,9 @@ class KeyValues(KVCache):
         return found if len(found) == len(slots) else []
 
     def can_go_on(self) -> bool:
-        return self.recurrence() is None or bool(self._plain.states if self.store is None else self.last_checkpoints())
+        if self.recurrence() is None:
+            return True
+        return len(self._plain.states if self.store is None else self.last_checkpoints()) > 0
 
     def reruns(self, back: list[int], width: int) -> list[int]:
         if self.recurrence() is None:
