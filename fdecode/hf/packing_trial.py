@@ -219,5 +219,6 @@ def _owners(packed: Plain, padded: Plain) -> dict[int, int]:
 
 
 def is_close(ours: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> bool:
-    tolerance = max(1e-3, 16 * torch.finfo(expected.dtype).eps) * expected.abs().max()
+    least = 1e-3 if expected.is_cpu else 1e-2  # a GPU's kernels for scans may compute float32 in TF32
+    tolerance = max(least, 16 * torch.finfo(expected.dtype).eps) * expected.abs().max()
     return ours.shape == expected.shape and bool((ours - expected).abs().max() <= tolerance)

@@ -2,17 +2,21 @@
 
 import contextlib
 import ctypes
+import mmap
 import sys
 import traceback
 from types import TracebackType
 
 import torch
+from jaxtyping import Shaped
+from torch import Tensor
 
 from fdecode.core.base.cuda import CAPTURING, cuda_of
 from fdecode.core.base.errors import OutOfMemory
 from fdecode.core.base.torch_internals import dispatch_modes
 from fdecode.core.base.tracing import is_traced
 
+_WORTH_MAPPING = 2**18  # bytes
 _WORTH_RETURNING = 2**25  # bytes
 
 
@@ -42,6 +46,18 @@ def return_to_system(freed: int) -> None:
     if freed >= _WORTH_RETURNING:
         with contextlib.suppress(AttributeError, OSError, TypeError):  # there is no glibc
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_worth_mapping(tensor: Shaped[Tensor, "..."]) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _WORTH_MAPPING and not tensor.requires_grad
+
+
+def lasting_copy(tensor: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+    """A large one gets pages of its own. In glibc's heap it would leave a hole that no tensor of its size fits."""
+    if not is_worth_mapping(tensor):
+        return tensor.clone()
+    pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def return_to_gpu(device: torch.device) -> None:

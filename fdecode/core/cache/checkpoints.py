@@ -18,6 +18,7 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from fdecode.core.base.cuda import Streams
+from fdecode.core.base.memory import is_worth_mapping, lasting_copy, return_to_system
 from fdecode.core.cache.slots import Numbers, Table
 from fdecode.core.model.packing import Recurrence
 
@@ -26,7 +27,7 @@ StateName: TypeAlias = tuple[int, str, int]
 
 States: TypeAlias = dict[StateName, Shaped[Tensor, "_rows ..."]]
 
-MOST_BYTES, LEAST_ROOM = 10**9, 32  # the cap is so many bytes, or so many checkpoints if that is more
+MOST_BYTES, LEAST_ROOM = 900 * 10**6, 32  # the cap is so many bytes, or so many checkpoints if that is more
 TRAIL = 2  # those before a row's last: after a rewind by one, the token before that runs again for its logits
 _RUNNING = 8  # calls. A row's last checkpoint, if one of those made it, is not counted and never dropped
 
@@ -57,6 +58,7 @@ class Checkpoint:
     trail: int = TRAIL  # how many of the tokens before it keep theirs, while it is a row's last
     lasts: bool = False  # whether it is kept once its row has gone on
     is_continued: bool = False
+    is_copied_out: bool = False
     is_reserved: bool = False  # for a call that was cut short. Until one goes on from it, it is outside the cap
     made: int = 0  # the call that last ended at it
     used: int = 0  # and that which last did so or went on from it
@@ -69,7 +71,7 @@ class Checkpoint:
     def alone(self) -> tuple[States, int]:
         """A place that keeps no other row alive."""
         states, row = self.place
-        return {name: each[row : row + 1].clone() for name, each in states.items()}, 0
+        return {name: lasting_copy(each[row : row + 1]) for name, each in states.items()}, 0
 
 
 class Stack:
@@ -154,12 +156,14 @@ class Checkpoints:
         trails = trails - running if 2 * len(trails - running) <= room else set[int]()
         spare = spare.union(slot for slot in previous if by_slot[slot].lasts) - running - trails
         kept = running | trails | spare
-        if len(trails) + len(spare) > room:
-            self._evict(kept, spare, previous, len(trails) + len(spare) - room * 7 // 8)
+        excess = len(trails) + len(spare) - room * 7 // 8 if len(trails) + len(spare) > room else 0
+        if excess:
+            self._evict(kept, spare, previous, excess)
         for slot in by_slot.keys() - kept:
             del by_slot[slot]
         self.next_tidy = min(len(kept) * 9 // 8, room + min(len(running), room // 4))
-        self._free_other_rows()
+        self._copy_out(spare)
+        return_to_system(excess * self.state_bytes)
 
     def _chains(self, tables: Sequence[Table], capacity: int) -> Iterator[list[int]]:
         """For each row that has any, the slots of its checkpoints."""
@@ -189,13 +193,18 @@ class Checkpoints:
                 kept.remove(slot)
                 count -= 1
 
-    def _free_other_rows(self) -> None:
-        """Copy out those whose tensors also hold rows that have been dropped."""
+    def _copy_out(self, spare: set[int]) -> None:
+        """Those whose tensors also hold rows that have been dropped, and large ones that may now rest for long."""
         counts = Counter(id(each.place[0]) for each in self.by_slot.values())
-        apart = [each for each in self.by_slot.values() if counts[id(each.place[0])] < _rows_of(each.place[0])]
-        self.await_writes(apart)
-        for checkpoint in sorted(apart, key=lambda each: id(each.place[0])):
-            checkpoint.place = checkpoint.alone()
+
+        def must_move(slot: int, states: States) -> bool:
+            rests = slot in spare and any(map(is_worth_mapping, states.values())) and _rows_of(states) == 1
+            return rests or counts[id(states)] < _rows_of(states)
+
+        own = [each for slot, each in self.by_slot.items() if not each.is_copied_out and must_move(slot, each.place[0])]
+        self.await_writes(own)
+        for checkpoint in sorted(own, key=lambda each: id(each.place[0])):
+            checkpoint.place, checkpoint.is_copied_out = checkpoint.alone(), True
 
 
 def _rows_of(states: States) -> int:

@@ -222,3 +222,12 @@ def test_a_scan_that_cannot_resume_takes_whole_rows_in_a_prefill_and_in_a_traini
     lengths.clear()
     assert_close(fd.token_logprobs(model, fd.append(state, [5] * 12))[:, 0], state.logits.log_softmax(-1)[:, 5])
     assert sorted(lengths) == [24, 28, 32, 40]
+
+
+def test_large_checkpoints_that_rest_in_pages_of_their_own_stay_good(monkeypatch):
+    monkeypatch.setattr("fdecode.core.base.memory._WORTH_MAPPING", 1)
+    tiny = build("qwen3_5")
+    state = decoded(tiny.model, words(9), 12)
+    resting = [each for each in state.cache.kv.store.checkpoints.by_slot.values() if each.is_copied_out]
+    assert resting and not any(own.untyped_storage().resizable() for each in resting for own in each.place[0].values())
+    assert cost(tiny, fd.append(fd.rewind(pickle.loads(pickle.dumps(state)), 12), [3])) == [1]
