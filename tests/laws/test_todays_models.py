@@ -45,7 +45,7 @@ def test_a_training_pass_has_the_gradients_of_rows_alone(name, checkpointing):
     tiny = build(name)
     prompts = [words(21)] * 4 + [words(21)[:18], [5]]
     new = [[3, 4, 5, 6], [3, 4, 7, 8], [3, 9, 9, 9], [4, 4, 4, 4], [6, 6, 6, 6], [7, 8, 9, 3]]
-    state, weights = fd.append(start(tiny.model, prompts, [4, 4, 2, 1, 3, 4]), new), [*tiny.module.parameters()]
+    state, weights = fd.append(start(tiny.model, prompts, [4, 4, 3, 1, 2, 4]), new), [*tiny.module.parameters()]
     rows = [
         tiny.module(ids[mask][None]).logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(own)), own]
         for ids, mask, prompt, own in zip(state.ids, state.mask, prompts, fd.completions(state), strict=True)

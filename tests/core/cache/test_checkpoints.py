@@ -160,9 +160,10 @@ def test_with_no_room_chunks_and_any_program_are_still_right(name, room, monkeyp
     Walk(tiny, 1).go(10)
 
 
-def test_a_slot_that_is_used_again_has_lost_its_checkpoint():
+def test_a_slot_that_is_used_again_has_lost_its_checkpoint(monkeypatch):
+    monkeypatch.setattr(checkpoints.Checkpoints, "tidy", lambda *_: None)  # which mostly gets there first
     tiny = build("lfm2")
-    root = fd.forward(tiny.model, start(tiny.model, words(300), 60))
+    root = fd.forward(tiny.model, start(tiny.model, words(30), 12))
     for seed in range(40):
         state = fd.forward(tiny.model, fd.append(root, [words(3 + seed % 5, seed)]))
         assert_logits(tiny, fd.forward(tiny.model, fd.append(fd.rewind(state, seed % 3), [5])))
