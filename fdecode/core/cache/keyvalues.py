@@ -74,7 +74,8 @@ class KeyValues(KVCache):
         assert self.store is not None
         with self.store.lock:
             slots, held = self.table[:, -1:].ravel().tolist(), self.store.checkpoints
-            found = [each for slot in slots if (each := held.by_slot.get(slot or max(slots)))] if held.by_slot else []
+            some = max(slots, default=0)
+            found = [each for slot in slots if (each := held.by_slot.get(slot or some))]
         held.await_writes(found)
         return found if len(found) == len(slots) else []
 

@@ -56,4 +56,4 @@ def _states(layers: Mapping[int, LinearAttentionLayer], back: int) -> States:
 def last_inputs(seen: Shaped[Tensor, "rows channels _"], size: int, back: int) -> Shaped[Tensor, "rows channels _"]:
     """A convolution's state, `back` tokens before the last that it has seen. It keeps no others alive."""
     seen = seen[..., : seen.shape[-1] - back][..., -size:]
-    return torch.constant_pad_nd(seen, (size - seen.shape[-1], 0)).clone(memory_format=torch.contiguous_format)
+    return torch.constant_pad_nd(seen, (size - seen.shape[-1], 0)).contiguous()  # padding always copies

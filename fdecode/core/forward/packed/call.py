@@ -57,7 +57,8 @@ def run_plan(
     recurrence = capability.packing.recurrence
     for places, batch in plan.batches(lease, chunk, recurs=recurrence is not None):
         note_call(len(places))
-        lease.store.tidy()
+        if recurrence is not None:
+            lease.store.tidy()
         output = _first(runners, lambda runner, batch=batch: runner.run(batch))
         if recurrence is not None:
             plan.hand_on(batch, output.checkpoints)
@@ -67,9 +68,10 @@ def run_plan(
         logits.append(output.logits)
         hidden.append(output.hidden_states)
         ran += places
-    for job in plan.jobs[plan.complete :] if recurrence is not None else ():
-        job.reserve_checkpoints(lease.store.checkpoints)
-    lease.store.tidy(ends_call=True)
+    if recurrence is not None:
+        for job in plan.jobs[plan.complete :]:
+            job.reserve_checkpoints(lease.store.checkpoints)
+        lease.store.tidy(ends_call=True)
     scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
     results = []
     for index, job in enumerate(plan.jobs):

@@ -27,7 +27,8 @@ class PooledExtension:
         assert isinstance(store, Pool)
         self.store, self.lease, self.query, self.splits = store, store.lease(), query, splits
         self.past = parts[0] if parts else KeyValues(self.store, np.zeros((len(mask), 0), np.int64))
-        real, self.lengths = fetch(mask)[:, -query:].numpy(), fetch(mask).sum(1)
+        self.mask = fetch(mask)
+        real = self.mask[:, -query:].numpy()
         self.slots = slots = np.zeros(real.shape, np.int64)
         slots[real] = self.lease.claim(int(real.sum()), lambda: len(real) * _LIKELY_TOKENS)
         self.result, self.writes = self.past.extended(slots), Writes(slots.ravel().tolist())
@@ -76,10 +77,10 @@ class PooledExtension:
         """`history` has the recurrent states after the last position, and after some before it."""
         if recurrence is not None:
             interval, trail, made = interval_for(bytes_of(history[0])), max(TRAIL, len(history) - 1), {}
+            lengths, ends_prompt = self.mask.sum(1), self.query > 1 and len(history) == 1
             for back, states in enumerate(history):
-                rows = zip(self.slots[:, -1 - back].tolist(), (self.lengths - back).tolist(), strict=True)
+                rows = zip(self.slots[:, -1 - back].tolist(), (lengths - back).tolist(), strict=True)
                 for row, (slot, length) in enumerate(rows):
-                    ends_prompt = self.query > 1 and len(history) == 1
                     made[slot] = Checkpoint((states, row), length, trail, ends_prompt or length % interval == 0)
             made.pop(0, None)
             self.store.checkpoints.keep(made, recurrence)

@@ -51,15 +51,18 @@ def plan_call(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | 
 def _plan(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | None) -> CallPlan:
     cache, plan = state.cache, None
     if cache is not None and not (torch.compiler.is_compiling() and cache.kv.stores()):
-        # After `select_rows`, the slower path can drop padding that no row needs any more.
-        is_tight = cache.rows is None or is_traced() or cache.mask[:, 0].any()
-        if cache.pending and wanted is None and is_tight and cache.kv.can_go_on():
+        if cache.pending and wanted is None and _is_tight(cache) and cache.kv.can_go_on():
             plan = _plan_decode(cache, cache.pending)
         elif not is_traced():
             plan = _plan_after_edits(model, state, cache, state.length - 1 if wanted is None else wanted[:, 0])
     if plan is None or not _fits(model, plan):
         return plan_prefill(model, state, model.signature.left_padding)
     return plan
+
+
+def _is_tight(cache: Cache) -> bool:
+    """After `select_rows`, the slower path can drop padding that no row needs any more."""
+    return cache.rows is None or is_traced() or bool(cache.mask[:, 0].any())
 
 
 def _fits(model: Model, plan: CallPlan) -> bool:
