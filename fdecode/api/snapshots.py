@@ -26,7 +26,7 @@ from fdecode.core.model.weights import FixedWeights, name_of, placed_in
 from fdecode.core.public import DecodeError, Model
 from fdecode.tuning.graphs.runner import GraphRunner, without_graphs
 from fdecode.tuning.layers.blocked import Blocking
-from fdecode.tuning.layers.linear import Layout
+from fdecode.tuning.layers.linear import Layouts
 from fdecode.tuning.layers.packed import pack
 from fdecode.tuning.layers.quantized import Quantizing, quantize_with_torch, quantize_with_torchao
 from fdecode.tuning.native.build import load_kernels
@@ -118,14 +118,14 @@ def laid_out(model: Model, method: Method, *, consume: bool = False) -> tuple[Mo
         (model, _), consume = twin_in(model, method.dtype, owns=True), True
     found = method.kernels or kernels_for(model.device, method.compile is not False)
     kernels, module = found if isinstance(found, Kernels) else None, cast(nn.Module, model.parts.module)
-    layout = _layout(model, kernels, method.bits)
+    layouts = _layouts(model, kernels, method.bits)
     if pretrained_in(module) is None:
-        tuned, findings = with_module(model, snapshot(cast(nn.Module, uncompiled(module)), layout)), None
+        tuned, findings = with_module(model, snapshot(cast(nn.Module, uncompiled(module)), layouts.linear)), None
     else:
         from fdecode.hf.tuning.snapshot import snapshot_pretrained
 
-        tuned, findings = snapshot_pretrained(model.parts, layout, kernels, method.findings, consume)
-    if isinstance(layout, Quantizing) and not layout.count:
+        tuned, findings = snapshot_pretrained(model.parts, layouts, kernels, method.findings, consume)
+    if isinstance(layouts.linear, Quantizing) and not layouts.linear.count:
         raise DecodeError("`quantize` found no plain `nn.Linear` or `Conv1D` layers without hooks in this model.")
     return tuned, dataclasses.replace(method, kernels=found, findings=findings)
 
@@ -165,11 +165,13 @@ def kernels_for(device: torch.device, compiles: bool) -> Kernels | str:
         return str(error)
 
 
-def _layout(model: Model, kernels: Kernels | None, bits: int | None) -> Layout:
+def _layouts(model: Model, kernels: Kernels | None, bits: int | None) -> Layouts:
+    blocking, on_cpu = kernels and Blocking(kernels), model.device.type == "cpu"
     if bits is None:
-        return pack if kernels is None else Blocking(kernels)
-    fallback = quantize_with_torch if model.device.type == "cpu" else quantize_with_torchao
-    return Quantizing(fallback if kernels is None else Blocking(kernels), bits, model.vocab_size)
+        return Layouts(pack) if blocking is None else Layouts(blocking, blocking.at_any_size)
+    fallback = quantize_with_torch if on_cpu else quantize_with_torchao
+    layout = Quantizing(fallback if blocking is None else blocking.at_any_size, bits, model.vocab_size)
+    return Layouts(layout, layout if on_cpu else None)  # on a GPU, a layer for each expert could be in no graph
 
 
 def _bytes_of(model: Model) -> int:

@@ -12,7 +12,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import causal_mask_function
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
-from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.packed.batch import Scoring
 from fdecode.core.forward.packed.cache import PackedCache
@@ -54,9 +53,7 @@ def packed_twin(survey: Survey, kinds: Sequence[LayerKind], cache: PackedCache) 
                 "config": with_settings(config, {"_attn_implementation_internal": _NAME}),
                 _NAME: (cache, config._attn_implementation == "eager"),
             }
-        if cache.packing.expands and not isinstance(layer, PreTrainedModel) and cache_keyword_of(type(layer)):
-            return by_config[id(config)] | intercepted(layer, partial(_with_cache, cache))
-        return by_config[id(config)]
+        return by_config[id(config)] | given_cache(layer, cache) if cache.packing.expands else by_config[id(config)]
 
     return survey.twin(is_replaced, changes)
 
@@ -79,11 +76,11 @@ def with_settings(config: PreTrainedConfig, settings: Mapping[str, object]) -> P
     return shallow(config, own | dict(settings))
 
 
-def _with_cache(
-    cache: PackedCache, layer: nn.Module, call: Callable[..., PyTree], /, *arguments: PyTree, **named: PyTree
-) -> PyTree:
-    """The model itself is given no cache, since it would ask that for the length of its rows."""
-    return call(*arguments, **named | {str(cache_keyword_of(type(layer))): cache})
+def given_cache(layer: nn.Module, cache: object) -> dict[str, object]:
+    """The changes that hand a layer this cache. A whole model gets none, since it would ask for its rows' length."""
+    if isinstance(layer, PreTrainedModel) or (keyword := cache_keyword_of(type(layer))) is None:
+        return {}
+    return intercepted(layer, lambda _, call, /, *arguments, **named: call(*arguments, **named | {keyword: cache}))
 
 
 def prepare_to_record(survey: Survey) -> None:

@@ -62,6 +62,12 @@ def reads_attention_setting(layer: nn.Module) -> bool:
     return isinstance(layer, PreTrainedModel) or "ALL_ATTENTION_FUNCTIONS" in names_in_forward(type(layer))
 
 
+def is_experts(layer: nn.Module) -> bool:
+    """transformers adds its choice of how to run experts around their class's own `forward`."""
+    forward = type(layer).forward
+    return inspect.isfunction(forward) and "_experts_implementation" in forward.__code__.co_names
+
+
 def names_in_layers(module: nn.Module) -> frozenset[str]:
     return frozenset().union(*map(names_in_forward, set(map(type, module.modules()))))
 

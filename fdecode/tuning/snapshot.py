@@ -25,12 +25,13 @@ def snapshot(
     rules: Sequence[TuningRule] = (),
     siblings: Iterable[Sequence[nn.Module]] = (),
     *,
+    spared: Iterable[nn.Module] = (),
     consume: bool = False,
 ) -> nn.Module:
     """A deep copy in eval mode. Replaced layers are never copied first, so the weights are not held three times.
 
-    Linear layers get `layout`. Each group of `siblings` is expected to read one input. With `consume`, the module
-    loses each layer's parameters as that is replaced, so they are not held twice either.
+    Linear layers get `layout`, unless they are `spared`. Each group of `siblings` is expected to read one input. With
+    `consume`, the module loses each layer's parameters as that is replaced, so they are not held twice either.
     """
     # deepcopy looks each object up here before it copies it.
     replacements: dict[int, nn.Module] = {}
@@ -45,6 +46,8 @@ def snapshot(
                 parameter.data = parameter.new_empty(0)
 
     with torch.no_grad():
+        for layer in filter(_is_plain, spared):
+            replacements[id(layer)] = deep_copy(_without_lora(layer))
         for layers in siblings:
             is_new = not any(id(layer) in replacements for layer in layers)
             if is_new and all(map(_is_plain, layers)) and (parts := merge([*map(_without_lora, layers)], layout)):

@@ -81,6 +81,7 @@ class OperatorWatcher(_python_dispatch.TorchDispatchMode):
 
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many watch this thread. There is no fallback
 to_copy, to_scalar = torch.ops.aten._to_copy, torch.ops.aten._local_scalar_dense  # what `.to` and `.item` run
+softmax = torch.ops.aten._softmax
 
 
 # What `nn.functional.grouped_mm` calls. If that changes, experts run on torch's kernel, and may get no CUDA graphs.

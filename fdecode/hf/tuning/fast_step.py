@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +12,12 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, tree_leaves
+from fdecode.core.cache.checkpoints import Checkpoint, Stack
 from fdecode.core.cache.keyvalues import KeyValues
+from fdecode.core.cache.plain import Plain
 from fdecode.core.cache.pool import Pool
-from fdecode.core.forward.packed.batch import trial_batch
+from fdecode.core.forward.packed.batch import Batch, trial_batch
 from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.model import Batching, Capability, Model, ModelInputs, amend
 from fdecode.core.model.packing import Packing
@@ -23,6 +27,7 @@ from fdecode.hf.calls import DecoderCall
 from fdecode.hf.packing_trial import is_close
 from fdecode.hf.tuning.crossed import CrossedCall
 from fdecode.hf.tuning.record import Encoded, record_step
+from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.native.kernels import Kernels
 from fdecode.tuning.step.constants import Parts
 from fdecode.tuning.step.program import Program
@@ -30,6 +35,7 @@ from fdecode.tuning.step.recorder import Recording
 from fdecode.tuning.step.tracer import Unsupported
 
 _LENGTHS = (7, 3)  # of the rows in the check
+_TRIES = 3
 
 
 class Step(NamedTuple):
@@ -45,16 +51,16 @@ def find_step(model: Model, capability: Capability, parts: Parts, kernels: Kerne
         return f"it has {capability.hooks}, and hooks and replaced `forward`s need its own code"
     if capability.batching < (Batching.CHUNKS if call.is_encoder_decoder else Batching.PACKED):
         return f"its calls are not packed. {str(capability.reason).rstrip('.')}"
-    packing = capability.packing
-    if packing.recurrence or packing.expands or packing.owners:
-        layers = "recurrent layers" if packing.recurrence else "latent attention" if packing.expands else None
-        return f"it has {layers or 'layers that read the cache of another'}, which the fast step lacks"
+    if call.is_encoder_decoder:
+        ways = [partial(_checked_across, counts_positions=each) for each in (False, True)]
+    else:
+        # Rounding may send a token to another expert, so a model with those has further tries.
+        tries = _TRIES if any(isinstance(each, BlockedStack) for each in parts.values()) else 1
+        ways = [partial(_checked, packing=capability.packing, seed=seed) for seed in range(tries)]
     reasons = []
-    for counts_positions in (False, True)[: 1 + call.is_encoder_decoder]:
+    for way in ways:
         try:
-            if call.is_encoder_decoder:
-                return _checked_across(call, parts, kernels, model.vocab_size, counts_positions)
-            return _checked(call, parts, kernels, model.vocab_size)
+            return way(call, parts, kernels, model.vocab_size)
         except Unsupported as reason:
             reasons.append(str(reason))
         except Exception as error:  # this runs the model's own code, which may raise anything
@@ -70,16 +76,24 @@ def with_step(model: Model, step: Step, parts: Parts, kernels: Kernels) -> Model
     return amend(model, parts=dataclasses.replace(model.parts, runners=(program,)))
 
 
-def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int) -> Step:
+def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int, packing: Packing, seed: int) -> Step:
     """Run two rows in one call, both ways."""
-    step = Step(*record_step(call))
-    ids = _some_ids(sum(_LENGTHS), vocab_size, call)
+    ids = _some_ids(sum(_LENGTHS), vocab_size, call, seed)
     ours, own = (trial_batch(Pool(), _LENGTHS, ids[0].tolist(), call.signature.position_offset) for _ in range(2))
-    our_kv, own_kv = (KeyValues(each.store, np.array([each.slots])) for each in (ours, own))
+    positions = torch.tensor([own.positions]) if "position_ids" in call.signature else None
+    logits = call(ids, positions, None, cache := PackedCache(own._replace(kept=[]), packing))[0]
+    expected = _cached(own, cache.checkpoints())
+    step = Step(*record_step(call, packing, expected.states))
     output = Program(step.recording, parts, kernels).run(ours)
-    expected = call(ids, torch.tensor([own.positions]), None, PackedCache(own, Packing()))[0]
-    _compare(output and (output.logits[None], our_kv), (expected, own_kv))
+    _compare(output and (output.logits[None], _cached(ours, output.checkpoints)), (logits, expected))
     return step
+
+
+def _cached(batch: Batch, checkpoints: Mapping[int, Checkpoint]) -> Plain:
+    """All its keys and values, and the states after its first row."""
+    last = checkpoints.get(batch.slots[_LENGTHS[0] - 1])
+    tensors = KeyValues(batch.store, np.array([batch.slots])).plain().layers()
+    return Plain(tensors, {} if last is None else Stack([last]).copies(), None)
 
 
 def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int, counts_positions: bool) -> Step:
@@ -95,21 +109,21 @@ def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_siz
     if not isinstance(cache, LayerCache):
         raise Unsupported("it does not cache the encoder's keys and values")
     encoded = Encoded(hidden[:1], [each[:1] for each in cache.cross.slots.values()])
-    step = Step(*record_step(call, encoded, counts_positions=counts_positions))
+    step = Step(*record_step(call, Packing(), {}, encoded, counts_positions=counts_positions))
     crossed = CrossedCall(call, Program(step.recording, parts, kernels), step.masks_encoder)
     ours = crossed.stepped(ids[:, 2:], rest, mask, cache, source_mask)
     logits, cache, _ = call(ids[:, 2:], rest, mask, cache, **inputs)
-    _compare(ours and (ours[0], ours[1].attention), (logits, cache.attention))
+    _compare(ours and (ours[0], ours[1].attention.plain()), (logits, cache.attention.plain()))
     return step
 
 
-def _some_ids(count: int, vocab_size: int, call: DecoderCall) -> Int[Tensor, "1 count"]:
-    ids = torch.randint(vocab_size, (1, count), generator=torch.Generator().manual_seed(0))
+def _some_ids(count: int, vocab_size: int, call: DecoderCall, seed: int = 0) -> Int[Tensor, "1 count"]:
+    ids = torch.randint(vocab_size, (1, count), generator=torch.Generator().manual_seed(seed))
     return ids.masked_fill(is_placeholder(call.signature, ids), 0)
 
 
-def _compare(ours: tuple[PyTree, KeyValues] | None, expected: tuple[PyTree, KeyValues]) -> None:
+def _compare(ours: tuple[PyTree, Plain] | None, expected: tuple[PyTree, Plain]) -> None:
     """Each has the logits, and what the layers cached."""
-    given, wanted = ([each[0], *each[1].plain().tensors.values()] if each else [] for each in (ours, expected))
+    given, wanted = tree_leaves(ours), tree_leaves(expected)
     if len(given) != len(wanted) or not all(map(is_close, given, wanted)):
         raise Unsupported("its recording gave other results than its own code")

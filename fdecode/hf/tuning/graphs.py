@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -26,7 +25,7 @@ from fdecode.hf.calls import DecoderCall
 from fdecode.hf.mixers import is_mixer, mixed
 from fdecode.hf.packed import causal_mask, recurs, scoring_of, with_settings
 from fdecode.hf.rope import rescaling_layers, unscaled
-from fdecode.hf.structure import reads_attention_setting
+from fdecode.hf.structure import is_experts, reads_attention_setting
 from fdecode.hf.tuning.capturable import CapturableOperators
 from fdecode.hf.twin import change, intercepted
 from fdecode.tuning.graphs.graph import Inputs, Tables
@@ -77,8 +76,7 @@ class GraphForward:
         trained = [(name, each) for name, each in self.call.module.named_parameters() if each.requires_grad]
         twin = with_params(self.call.module, {name: nn.Parameter(each.detach(), False) for name, each in trained})
         layers = list(twin.eval().modules())
-        experts = [layer for layer in layers if "_experts_implementation" in _names_in_wrapper(type(layer))]
-        for layer in (*experts, *filter(reads_attention_setting, layers)):
+        for layer in (*filter(is_experts, layers), *filter(reads_attention_setting, layers)):
             vars(layer)["config"] = with_settings(vars(layer)["config"], _SETTINGS)
             # A layer that reads another's cache writes the same keys and values there again.
             if (index := self.owners.get(own := vars(layer).get("layer_idx", -1), own)) in tables.addresses:
@@ -93,11 +91,6 @@ class GraphForward:
             for block in (each for each in attending if mixers.isdisjoint(each.modules())):
                 vars(block)["forward"] = partial(_compiled(), block)
         return twin
-
-
-def _names_in_wrapper(kind: type[nn.Module]) -> tuple[str, ...]:
-    """transformers adds its choice of experts around a class's own `forward`."""
-    return kind.forward.__code__.co_names if inspect.isfunction(kind.forward) else ()
 
 
 def _own_forward(block: nn.Module, *arguments: PyTree, **named: PyTree) -> PyTree:

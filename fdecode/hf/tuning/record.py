@@ -1,4 +1,4 @@
-"""Record a transformers model's step, through its attention interface."""
+"""Record a transformers model's step, through its attention interface and the cache of its layers."""
 
 from __future__ import annotations
 
@@ -8,22 +8,27 @@ from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.masking_utils import bidirectional_mask_function
 
+from fdecode.core.cache.checkpoints import States
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.packed.batch import Tokens
+from fdecode.core.model.packing import Packing
 from fdecode.core.model.params import with_params
 from fdecode.hf.cache.layers import filled_layer
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.packed import CausalMask, OtherMask, causal_mask, scoring_of, with_settings
+from fdecode.hf.mixers import MixerCache, is_mixer
+from fdecode.hf.packed import CausalMask, OtherMask, causal_mask, given_cache, recurs, scoring_of, with_settings
 from fdecode.hf.structure import reads_attention_setting
+from fdecode.hf.twin import change
 from fdecode.tuning.layers.blocked import BlockedLinear
+from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.step.constants import parts_of
 from fdecode.tuning.step.recorder import Recorder, Recording
-from fdecode.tuning.step.tracer import Unsupported
+from fdecode.tuning.step.tracer import Seen, Unsupported
 
 _NAME = "fdecode_recorded"
 _LONGEST = 4096  # an encoder-decoder is recorded at this length, so that its position bias has every distance up to it
@@ -58,20 +63,50 @@ class _OwnLayer(DynamicLayer):
         return _LONGEST, 0
 
 
+class _RecordedStates(MixerCache):
+    """What a recurrent layer is given as its cache."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(None, 0)
+        self.recurrent, self.unseen = recorder.recurrent, recorder.unseen
+
+    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
+        return True
+
+    def update_conv_state(self, new: Seen, layer_idx: int, state_idx: int = 0, *_: object, **__: object) -> Seen:
+        self.recurrent.convolved = layer_idx, "conv", state_idx
+        return new
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Seen:
+        return self.unseen(self.recurrent.begin_scan, (layer_idx, "scan", state_idx))
+
+    def update_recurrent_state(self, new: Any, layer_idx: int, state_idx: int = 0) -> Seen:
+        self.recurrent.end_scan((layer_idx, "scan", state_idx), new)
+        return new
+
+
 class _Run:
     """The run that is recorded. It finds out which cache each call of attention reads."""
 
-    def __init__(self, module: nn.Module, encoded: Encoded | None) -> None:
-        self.module = with_params(module, {})  # a shallow copy, since a model may store things on itself as it runs
-        self.recorder, self.encoded = Recorder(parts_of(self.module)), encoded
-        self.own, self.masks_encoder = list[_OwnLayer](), False
+    def __init__(self, call: DecoderCall, packing: Packing, states: States, encoded: Encoded | None) -> None:
+        self.module = with_params(
+            call.module, {}
+        )  # a shallow copy, since a model may store things on itself as it runs
+        self.recorder = recorder = Recorder(parts_of(self.module), states)
+        self.packing, self.encoded, self.own, self.masks_encoder = packing, encoded, list[_OwnLayer](), False
         # With a pad id, some models look at the ids to warn of a missing mask.
         settings = {"_attn_implementation_internal": _NAME, "pad_token_id": None}
         for layer in self.module.modules():
             if isinstance(layer, BlockedLinear):
-                vars(layer)["forward"] = functools.partial(self.recorder.linear, layer)
+                vars(layer)["forward"] = functools.partial(recorder.linear, layer)
+            elif isinstance(layer, BlockedStack):
+                vars(layer)["forward"] = functools.partial(recorder.experts, layer)
             elif reads_attention_setting(layer):
                 vars(layer).update({"config": with_settings(vars(layer)["config"], settings), _NAME: self})
+                if packing.expands:
+                    change(layer, given_cache(layer, recorder))
+            elif is_mixer(layer) and recurs(layer, call.kinds or ()):
+                change(layer, given_cache(layer, _RecordedStates(recorder)))
 
     def attend(
         self, layer: Any, queries: Tokens, keys: Rows, values: Rows, mask: object, options: dict[str, Any]
@@ -90,6 +125,10 @@ class _Run:
             keys, values = self.own[index].new
         if index is None or (bias is not None and bias.shape != (1, queries.shape[2], 1, _LONGEST)):
             raise Unsupported("its attention takes keys or a bias of its own making")
+        if (owner := self.packing.owners.get(index)) is not None:
+            index = owner
+        elif not self.packing.expands:
+            self.recorder.store(index, keys, values)
         return self.recorder.attend(index, queries, keys, values, scoring_of(queries, mask, **options), bias)
 
     def _is_zero(self, bias: Float[Tensor, "..."]) -> bool:
@@ -106,13 +145,19 @@ class _Run:
 
 
 def record_step(
-    call: DecoderCall, encoded: Encoded | None = None, *, counts_positions: bool = False
+    call: DecoderCall,
+    packing: Packing,
+    states: States,
+    encoded: Encoded | None = None,
+    *,
+    counts_positions: bool = False,
 ) -> tuple[Recording, bool]:
     """The recording, and whether cross-attention honours the encoder's mask.
 
-    A decoder that `counts_positions` takes its position from the length of its cache, which is then a tensor.
+    The `states` are examples of what its recurrent layers keep. A decoder that `counts_positions` takes its position
+    from the length of its cache, which is then a tensor.
     """
-    run = _Run(call.module, encoded)
+    run = _Run(call, packing, states, encoded)
     recorder = run.recorder
     cache = encoded and run.cache(len(call.kinds or ()), counts_positions=counts_positions)
     with recorder.tracer:

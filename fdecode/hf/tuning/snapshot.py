@@ -15,7 +15,8 @@ from fdecode.hf.tuning.rules import tuned_copy
 from fdecode.hf.wrap import wrap_pretrained
 from fdecode.hf.wrappers import inner_model
 from fdecode.tuning.layers.blocked import BlockedLinear
-from fdecode.tuning.layers.linear import Layout
+from fdecode.tuning.layers.experts import BlockedStack
+from fdecode.tuning.layers.linear import Layouts
 from fdecode.tuning.native.attention import NativeAttention
 from fdecode.tuning.native.kernels import Kernels
 from fdecode.tuning.step.constants import outline, parts_of
@@ -30,10 +31,10 @@ class Findings(NamedTuple):
 
 
 def snapshot_pretrained(
-    original: ModelParts, layout: Layout, kernels: Kernels | None, findings: Findings | None, consume: bool
+    original: ModelParts, layouts: Layouts, kernels: Kernels | None, findings: Findings | None, consume: bool
 ) -> tuple[Model, Findings]:
     assert original.module is not None
-    copy = tuned_copy(cast(nn.Module, uncompiled(original.module)), layout, consume)
+    copy = tuned_copy(cast(nn.Module, uncompiled(original.module)), layouts, consume)
     if kernels is not None:  # which choose their own precision
         drop_trainers(copy)
     parts, inner = parts_of(copy), inner_model(copy)
@@ -53,6 +54,6 @@ def snapshot_pretrained(
     # Rounded inputs magnify the least difference, so they are for models whose usual calls all take the fast step.
     if not model.is_encoder_decoder and not model.signature.media:
         for layer in copy.modules():
-            if isinstance(layer, BlockedLinear):
+            if isinstance(layer, BlockedLinear | BlockedStack):
                 layer.use_integers()
     return with_step(model, findings.step, parts, kernels), findings

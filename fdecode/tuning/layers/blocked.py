@@ -80,9 +80,14 @@ class Blocking:
         self.kernels, self.arena = kernels, Arena()
 
     def __call__(
+        self, weight: Float[Tensor, "outputs inputs"], bias: Float[Tensor, "outputs"] | None
+    ) -> BlockedLinear | None:
+        return self.at_any_size(weight, bias) if is_worth_laying_out(weight) else None
+
+    def at_any_size(
         self, weight: Float[Tensor, "outputs inputs"], bias: Float[Tensor, "outputs"] | None, bits: int | None = None
     ) -> BlockedLinear | None:
-        fits = is_worth_laying_out(weight) and weight.dtype in FORMATS if bits is None else is_plain_weight(weight)
+        fits = is_plain_weight(weight) and (bits is not None or weight.dtype in FORMATS)
         return BlockedLinear(weight, bias, self.kernels, self.arena, bits) if fits else None
 
 

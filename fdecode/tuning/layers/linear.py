@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import torch
 from jaxtyping import Float
@@ -38,6 +38,11 @@ class LaidOutLinear(nn.Module):
 
 Layout: TypeAlias = Callable[[Float[Tensor, "outputs inputs"], Float[Tensor, "outputs"] | None], nn.Module | None]
 """Makes a layer of a weight and a bias, or gives None where the default kernel should stay."""
+
+
+class Layouts(NamedTuple):
+    linear: Layout
+    expert: Layout | None = None  # without one, experts stay as they are
 
 
 class LazyWeight(Tensor):

@@ -10,6 +10,13 @@ from torch import Tensor
 _CHUNK, _LINE = 2**25, 64  # bytes
 
 
+def huge_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every Linux
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 class Arena:
     """Hands out room in order, from chunks that are each freed with the last tensor in them."""
 
@@ -20,9 +27,6 @@ class Arena:
         size = 4 * torch.Size(shape).numel()
         if size > len(self.left):
             # Chunks grow with the model, so that a small one is not charged for a huge page that it barely uses.
-            memory = mmap.mmap(-1, max(size, min(self.used, _CHUNK)), access=mmap.ACCESS_COPY)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every Linux
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self.left = torch.frombuffer(memory, dtype=torch.uint8)
+            self.left = torch.frombuffer(huge_pages(max(size, min(self.used, _CHUNK))), dtype=torch.uint8)
         taken, self.left, self.used = self.left[:size], self.left[size + -size % _LINE :], self.used + size
         return taken.view(torch.int32).view(shape)

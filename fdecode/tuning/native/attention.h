@@ -19,6 +19,8 @@ struct Scoring {
   const float* sinks;  // for each head, or null
   const float* bias;   // `[heads][bias_length + SPAN]`, or null. A token's own position has entry `bias_length - 1`
   int64_t bias_length;
+  int64_t
+      is_latent;  // a key is then what the two buffers have for a token, side by side, and a value is the first part
 };
 
 struct Attention {
@@ -28,8 +30,10 @@ struct Attention {
   float* results;
   int64_t tokens, query_stride, result_stride;
 
-  const Buffer& keys() const { return tables.buffers[scoring.buffer]; }
-  const Buffer& values() const { return tables.buffers[scoring.buffer + 1]; }
+  const Buffer& buffer(int which) const { return tables.buffers[scoring.buffer + which]; }
+  int64_t groups() const { return buffer(0).heads; }
+  int64_t key_dim() const { return buffer(0).dim + (scoring.is_latent ? buffer(1).dim : 0); }
+  int64_t value_dim() const { return buffer(!scoring.is_latent).dim; }
 };
 
 // One head of one token. Its sums are relative to its highest score so far.
@@ -44,7 +48,7 @@ struct Query {
 struct Span {
   int64_t start, length;
   int count, tokens[MOST_TOKENS];
-  const char *keys[SPAN], *values[SPAN];
+  const char* rows[2][SPAN];  // in each of the two buffers
 };
 
 // How far a task has come: the tokens that still wait for the positions from `start` on.
@@ -79,23 +83,26 @@ void multiply(int rows, const float* const* a, const float* b, int64_t count, in
 // Some tokens' attention through one head of keys and values, in a worker's scratch memory.
 class HeadAttention {
   const Attention& job;
-  const int64_t head, copies, width;  // `copies` heads of queries share this head. `width` is that of a padded value
-  float *const keys, *const values;   // of one span: `[dim][SPAN]` and `[SPAN][width]`
+  const int64_t first_head, copies, group;  // `copies` heads of queries, which all read this group of keys
+  const int64_t width;                      // of a padded value
+  float *const keys, *const values;         // of one span: `[dim][SPAN]` and `[SPAN][width]`
   Query* const queries;
 
  public:
-  HeadAttention(const Attention& job, int64_t head, char* scratch)
+  HeadAttention(const Attention& job, int64_t first_head, int64_t copies, char* scratch)
       : job(job),
-        head(head),
-        copies(job.scoring.heads / job.keys().heads),
-        width(padded(job.values().dim, TILE_WIDTH)),
+        first_head(first_head),
+        copies(copies),
+        group(first_head * job.groups() / job.scoring.heads),
+        width(padded(job.value_dim(), TILE_WIDTH)),
         keys((float*)scratch),
-        values(keys + padded(job.keys().dim, LANES) * SPAN),
+        values(keys + (job.key_dim() + LANES) * SPAN),
         queries((Query*)(values + SPAN * width)) {}
 
   static int64_t scratch_bytes(const Attention& job) {
-    const int64_t row = padded(greater(job.keys().dim, job.values().dim), TILE_WIDTH) * sizeof(float);
-    return 2 * SPAN * row + MOST_TOKENS * job.scoring.heads / job.keys().heads * (sizeof(Query) + row);
+    const int64_t row = padded(job.value_dim(), TILE_WIDTH) * sizeof(float);
+    const int64_t queries = lesser(job.tokens, MOST_TOKENS) * job.scoring.heads / job.groups();
+    return SPAN * ((job.key_dim() + LANES) * sizeof(float) + row) + queries * (sizeof(Query) + row);
   }
 
   void run(int64_t first_token, int count) {
@@ -118,8 +125,8 @@ class HeadAttention {
 
  private:
   const Query& begin(int64_t index, int64_t token, float* all_sums) {
-    const int64_t own = head * copies + index % copies, end = job.tables.lengths[token], window = job.scoring.window;
-    const float* query = job.queries + token * job.query_stride + own * job.keys().dim;
+    const int64_t own = first_head + index % copies, end = job.tables.lengths[token], window = job.scoring.window;
+    const float* query = job.queries + token * job.query_stride + own * job.key_dim();
     float* sums = all_sums + index * width;
     for (int64_t at = 0; at < width; at += LANES) store(sums + at, Floats{});
     // A sink is a first key with no value. Without one the highest score starts finite, so that no NaN arises.
@@ -148,7 +155,7 @@ class HeadAttention {
     }
     for (int key = 0; key < span.length; key++) {
       const int64_t slot = job.tables.slot(leader, start + key);
-      span.keys[key] = job.keys().row(slot, head), span.values[key] = job.values().row(slot, head);
+      for (int which = 0; which < 2; which++) span.rows[which][key] = job.buffer(which).row(slot, group);
     }
   }
 
@@ -160,8 +167,9 @@ class HeadAttention {
   }
 
   void load_span(const Span& span, const Span& next) {
-    const Buffer &of_keys = job.keys(), &of_values = job.values();
-    if (of_keys.format == FLOAT32 && of_values.format == FLOAT32 && of_keys.dim % LANES == 0 && of_values.dim == width)
+    const Buffer &first = job.buffer(0), &second = job.buffer(1);
+    const bool is_whole = first.dim % LANES == 0 && second.dim % LANES == 0 && job.value_dim() == width;
+    if (first.format == FLOAT32 && second.format == FLOAT32 && is_whole)
       load_span(span, next, [](const Buffer&, const char* row, int64_t at) { return load((const float*)row + at); });
     else
       load_span(span, next, [](const Buffer& from, const char* row, int64_t at) {
@@ -171,27 +179,36 @@ class HeadAttention {
 
   template <class Read>
   void load_span(const Span& span, const Span& next, Read read) {
-    const Buffer of_keys = job.keys(), of_values = job.values();
+    const int last = job.scoring.is_latent, which = !last;  // the buffers of a key's last part, and of a value
+    for (int part = 0; part <= last; part++) load_keys(span, next, part, read);
+    const Buffer from = job.buffer(which);
     const int64_t length = span.length, width = this->width;
-    float *keys = this->keys, *values = this->values;
+    float* values = this->values;
+    for (int key = 0; key < length; key++)
+      for (int64_t at = 0; at < width; at += LANES) {
+        store(values + key * width + at, read(from, span.rows[which][key], at));
+        if (key < next.length) __builtin_prefetch(next.rows[which][key] + at * bytes_of(from.format), 0, 2);
+      }
+  }
+
+  template <class Read>
+  INLINE void load_keys(const Span& span, const Span& next, int which, Read read) {
+    const Buffer from = job.buffer(which);
+    const int64_t length = span.length;
+    float* keys = this->keys + which * job.buffer(0).dim * SPAN;
     for (int key = 0; key < SPAN; key += LANES)
-      for (int64_t at = 0; at < of_keys.dim; at += LANES) {
+      for (int64_t at = 0; at < from.dim; at += LANES) {
         Floats square[LANES] = {};
         if (key < length) {
 #pragma GCC unroll 16
           for (int lane = 0; lane < LANES; lane++)
-            square[lane] = read(of_keys, span.keys[lesser(key + lane, length - 1)], at);
+            square[lane] = read(from, span.rows[which][lesser(key + lane, length - 1)], at);
           transpose(square);
         }
 #pragma GCC unroll 16
         for (int lane = 0; lane < LANES; lane++) store(keys + (at + lane) * SPAN + key, square[lane]);
         for (int lane = key; lane < lesser(key + LANES, next.length); lane++)
-          __builtin_prefetch(next.keys[lane] + at * bytes_of(of_keys.format), 0, 2);
-      }
-    for (int key = 0; key < length; key++)
-      for (int64_t at = 0; at < width; at += LANES) {
-        store(values + key * width + at, read(of_values, span.values[key], at));
-        if (key < next.length) __builtin_prefetch(next.values[key] + at * bytes_of(of_values.format), 0, 2);
+          __builtin_prefetch(next.rows[which][lane] + at * bytes_of(from.format), 0, 2);
       }
   }
 
@@ -209,7 +226,7 @@ class HeadAttention {
         seen = greater(seen, lesser(span.length, tile[row]->end - span.start));
         if (++copy == copies) copy = 0, token++;
       }
-      multiply(rows, vectors, keys, job.keys().dim, SPAN, weights, nullptr);
+      multiply(rows, vectors, keys, job.key_dim(), SPAN, weights, nullptr);
       for (int row = 0; row < rows; row++) kept[row] = weigh(*tile[row], scores[row], span.start);
       multiply(rows, weights, values, seen, width, sums, kept);
     }
@@ -244,20 +261,22 @@ class HeadAttention {
   }
 
   void finish(const Query& query, int64_t token) const {
-    const int64_t dim = job.values().dim;
+    const int64_t dim = job.value_dim();
     const Floats inverse = 1 / total(query.weights);
     float* result = job.results + token * job.result_stride + query.head * dim;
     for (int64_t at = 0; at < dim; at += LANES) store_some(result + at, load(query.sums + at) * inverse, dim - at);
   }
 };
 
-// A task is one head for a run of tokens. Runs are as long as they can be while every worker has an equal share.
+// A task is one group of heads for a run of tokens. Runs are as long as they can be while every worker has an equal
+// share, and a group is split only if some worker would have none.
 inline void attention(Worker& worker, const Attention& job) {
-  const int64_t heads = job.keys().heads;
-  int64_t runs = pieces(job.tokens, MOST_TOKENS);
-  while (runs < job.tokens && heads * runs % worker.team_size && heads * runs < 4 * worker.team_size) runs++;
-  worker.share(heads * runs, [&](int64_t task) {
+  int64_t groups = job.groups(), runs = pieces(job.tokens, MOST_TOKENS);
+  while (groups * runs < worker.team_size && job.scoring.heads % (2 * groups) == 0) groups *= 2;
+  while (runs < job.tokens && groups * runs % worker.team_size && groups * runs < 4 * worker.team_size) runs++;
+  const int64_t copies = job.scoring.heads / groups;
+  worker.share(groups * runs, [&](int64_t task) {
     const int64_t run = task % runs, first = run * job.tokens / runs;
-    HeadAttention(job, task / runs, worker.scratch).run(first, (run + 1) * job.tokens / runs - first);
+    HeadAttention(job, task / runs * copies, copies, worker.scratch).run(first, (run + 1) * job.tokens / runs - first);
   });
 }

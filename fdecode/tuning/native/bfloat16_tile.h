@@ -6,8 +6,6 @@
 #include "float_tile.h"
 
 #if defined(__AVX512BW__) && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
-#include <immintrin.h>
-
 struct BFloat16Tile {
   using Weights = Group<BFLOAT16>;
   static constexpr int MOST_ROWS = 12;

@@ -35,3 +35,5 @@ INLINE Floats error_function(Floats x) {
 
 INLINE Floats gelu(Floats x) { return 0.5f * x * (1 + error_function(x * 0.707106781f)); }
 INLINE Floats gelu_tanh(Floats x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
+
+INLINE float softplus(float x) { return x > 20 ? x : __builtin_log1pf(__builtin_expf(x)); }

@@ -1,10 +1,6 @@
 // A few rows times one block of a quantized weight, in integers. Each group of each row is rounded to 8 bits by itself.
 #pragma once
 
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
-
 #include "functions.h"
 #include "inputs.h"
 

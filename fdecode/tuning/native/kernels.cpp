@@ -1,8 +1,9 @@
-// What Python calls: one linear layer, or a whole program.
+// What Python calls: one layer, or a whole program.
 
-#include "elementwise.h"
-#include "matmul.h"
+#include "experts.h"
 #include "program.h"
+#include "recurrence.h"
+#include "selection.h"
 
 namespace {
 
@@ -15,12 +16,13 @@ struct Call {
   float* spaces[SPACES];
   Tables tables[2];        // of self-attention, and of cross-attention
   const int64_t* written;  // the slot of each token, or 0 if it is stored already
+  Forest forest;
 
   int64_t stride(Operand operand) const { return operand.space < BODY ? 0 : program.floats[operand.space]; }
   float* first(Operand operand) const { return spaces[operand.space] + operand.offset; }
 
   Matmul matmul_of(const Instruction& in) const {
-    return {program.matrices[in.index], first(in.a), first(in.result), tokens, stride(in.a), stride(in.result)};
+    return {*program.matrices[in.index], first(in.a), first(in.result), tokens, stride(in.a), stride(in.result)};
   }
 
   Attention attention_of(const Instruction& in) const {
@@ -28,23 +30,55 @@ struct Call {
     return {scoring, tables[scoring.tables], first(in.a), first(in.result), tokens, stride(in.a), stride(in.result)};
   }
 
+  Routed routed_of(const Instruction& in) const {
+    const auto [count, chosen, step] = in.sizes;
+    return {program.matrices[in.index],
+            count,
+            chosen,
+            tokens,
+            first(in.a),
+            first(in.b),
+            first(in.result),
+            stride(in.a),
+            stride(in.b),
+            stride(in.result),
+            step};
+  }
+
+  Recurrence recurrence_of(const Instruction& in) const {
+    return {program.states[in.index], forest, first(in.a), first(in.result), stride(in.a), stride(in.result)};
+  }
+
+  int64_t scratch_bytes(const Instruction& in) const {
+    switch (in.op) {
+      case MATMUL: return matmul_scratch_bytes(program.matrices[in.index]->inputs);
+      case ROUTE: return routed_scratch_bytes(routed_of(in));
+      case CONVOLVE: return Strip::bytes(program.states[in.index], CHANNELS);
+      case SCAN: return Strip::bytes(program.states[in.index], SCAN_WIDTH);
+      case ATTEND: return HeadAttention::scratch_bytes(attention_of(in));
+      default: return 0;
+    }
+  }
+
   int64_t scratch_bytes(const Instruction* in, const Instruction* end) const {
     int64_t bytes = program.floats[LOCAL] * sizeof(float);
     for (; in < end; in++)
-      if (in->op == MATMUL) bytes = greater(bytes, matmul_scratch_bytes(program.matrices[in->index].inputs));
-      else if (in->op == ATTEND) bytes = greater(bytes, HeadAttention::scratch_bytes(attention_of(*in)));
+      if (in->op <= ATTEND) bytes = greater(bytes, scratch_bytes(*in));
     return bytes;
   }
 
   void run(Worker& worker, const Instruction* in, const Instruction* end) const {
-    while (in < end && !worker.was_stopped()) {
-      if (in->op == MATMUL) matmul(worker, matmul_of(*in++));
-      else if (in->op == ATTEND) attention(worker, attention_of(*in++));
-      else in = run_stage(worker, in, end);
-    }
+    for (; in < end && !worker.was_stopped(); in++) switch (in->op) {
+        case MATMUL: matmul(worker, matmul_of(*in)); break;
+        case ROUTE: routed_matmul(worker, routed_of(*in)); break;
+        case CONVOLVE: convolve(worker, recurrence_of(*in), first(in->b)); break;
+        case SCAN: scan(worker, recurrence_of(*in)); break;
+        case ATTEND: attention(worker, attention_of(*in)); break;
+        default: in = run_stage(worker, in, end) - 1;
+      }
   }
 
-  // Runs the instructions up to the next matmul or attention, a token at a time, so that their numbers stay in cache.
+  // Runs instructions until one takes all tokens. They go a token at a time, so that its numbers stay in cache.
   const Instruction* run_stage(Worker& worker, const Instruction* begin, const Instruction* limit) const {
     const Instruction* end = begin;
     while (end < limit && end->op > ATTEND) end++;
@@ -65,12 +99,16 @@ struct Call {
     auto place = [&](const Operand& operand) { return Strided{own[operand.space] + operand.offset, operand.strides}; };
     const Operands all{in.sizes, place(in.result), place(in.a), place(in.b)};
     switch (in.op) {
-      case EMBED: return embed(program.matrices[in.index], *all.a.data, all.result.data);
+      case EMBED: return embed(*program.matrices[in.index], *all.a.data, all.result.data);
       case EXPECT: return *all.a.data == *all.b.data;
       case WRITE:
         if (written[token]) tables[0].buffers[in.index].write(written[token], all.a.data);
         break;
       case DOT: dot_products(all); break;
+      case TOP: top_indices(all, in.index); break;
+      case TAKE: take(all, in.index); break;
+      case PUT: put(all, in.index); break;
+      case REPLACE: replace(all); break;
       case COPY: map(all, [](Floats a, Floats) { return a; }); break;
       case ADD: map(all, [](Floats a, Floats b) { return a + b; }); break;
       case SUBTRACT: map(all, [](Floats a, Floats b) { return a - b; }); break;
@@ -79,6 +117,7 @@ struct Call {
       case MAXIMUM: map(all, [](Floats a, Floats b) { return (a > b) | (a != a) ? a : b; }); break;
       case MINIMUM: map(all, [](Floats a, Floats b) { return (a < b) | (a != a) ? a : b; }); break;
       case GREATER: map_singly(all, [](float a, float b) { return a > b; }); break;
+      case EQUAL: map_singly(all, [](float a, float b) { return a == b; }); break;
       case POWER: map_singly(all, [](float a, float b) { return __builtin_powf(a, b); }); break;
       case HYPOT: map_singly(all, [](float a, float b) { return __builtin_hypotf(a, b); }); break;
       case ROOT: map_singly(all, [](float a, float) { return __builtin_sqrtf(a); }); break;
@@ -90,10 +129,10 @@ struct Call {
       case TANH: map(all, [](Floats a, Floats) { return hyperbolic_tangent(a); }); break;
       case SIGMOID: map(all, [](Floats a, Floats) { return sigmoid(a); }); break;
       case SILU: map(all, [](Floats a, Floats) { return a * sigmoid(a); }); break;
+      case SOFTPLUS: map_singly(all, [](float a, float) { return softplus(a); }); break;
       case GELU: map(all, [](Floats a, Floats) { return gelu(a); }); break;
       case GELU_TANH: map(all, [](Floats a, Floats) { return gelu_tanh(a); }); break;
-      case MATMUL:
-      case ATTEND: break;
+      default: break;
     }
     return true;
   }
@@ -116,6 +155,14 @@ extern "C" Status fdecode_linear(const Matrix* matrix, const float* x, float* y,
   return run_team(matmul_scratch_bytes(matrix->inputs), [&](Worker& worker) { matmul(worker, job); });
 }
 
+// `x` is `[tokens][chosen][inputs]`, or `[tokens][inputs]` if it `is_common`. All three are contiguous.
+extern "C" Status fdecode_route(const Matrix* experts, const float* x, const float* choices, float* y, int64_t count,
+                                int64_t tokens, int64_t chosen, int64_t is_common) {
+  const int64_t step = is_common ? 0 : experts->inputs, x_stride = is_common ? experts->inputs : chosen * step;
+  const Routed job{experts, count, chosen, tokens, x, choices, y, x_stride, chosen, chosen * experts->outputs, step};
+  return run_team(routed_scratch_bytes(job), [&](Worker& worker) { routed_matmul(worker, job); });
+}
+
 // One layer's attention. `queries` and `results` are contiguous, and `buffers` are its keys and its values.
 extern "C" Status fdecode_attend(const Scoring* scoring, const Buffer* buffers, const int64_t* slots,
                                  const int64_t* starts, const int64_t* lengths, const float* queries, float* results,
@@ -128,10 +175,11 @@ extern "C" Status fdecode_attend(const Scoring* scoring, const Buffer* buffers, 
 
 // Runs instructions `first` to `end`. `columns` has a row of `tokens` entries for each of: ids, positions, the slots
 // to write, and the starts and lengths of self-attention and then, if `cross_buffers` is given, of cross-attention. A
-// token's first two floats in `body` are its id and its position. If `body` is null, it is not kept.
+// token's first two floats in `body` are its id and its position. If `body` is null, it is not kept. `trees` has
+// a forest's number of trees, its bounds and its pieces, if the model has recurrent layers.
 extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end, int64_t tokens, float* body,
                               float* logits, const int64_t* columns, const int64_t* slots, const Buffer* buffers,
-                              const int64_t* cross_slots, const Buffer* cross_buffers) {
+                              const int64_t* cross_slots, const Buffer* cross_buffers, const int64_t* trees) {
   const int64_t* floats = program->floats;
   const Memory own(tokens * ((body ? 0 : floats[BODY]) + (logits ? floats[TAIL] : 0)) * sizeof(float));
   if (!own.data) return OUT_OF_MEMORY;
@@ -141,7 +189,9 @@ extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end
   for (int64_t token = 0; token < tokens && first == 0; token++)
     for (int input = 0; input < 2; input++) body[token * floats[BODY] + input] = column(input)[token];
   const Tables self{buffers, slots, column(3), column(4)}, cross{cross_buffers, cross_slots, column(5), column(6)};
-  const Call call{*program, tokens, {program->constants, nullptr, body, tail, logits}, {self, cross}, column(2)};
+  const Forest forest = trees ? Forest{*trees, trees + 1, (const Piece*)(trees + *trees + 2)} : Forest{};
+  const Call call{*program,      tokens,    {program->constants, nullptr, body, tail, logits},
+                  {self, cross}, column(2), forest};
   const Instruction *begin = program->instructions + first, *limit = program->instructions + end;
   return run_team(call.scratch_bytes(begin, limit), [&](Worker& worker) { call.run(worker, begin, limit); });
 }

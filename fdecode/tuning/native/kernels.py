@@ -13,8 +13,9 @@ Space = IntEnum("Space", "CONSTANT LOCAL BODY TAIL LOGITS", start=0)
 Status = IntEnum("Status", "DONE STOPPED OUT_OF_MEMORY", start=0)
 Operator = IntEnum(
     "Operator",
-    "MATMUL ATTEND EMBED WRITE EXPECT DOT COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM GREATER POWER HYPOT "
-    "ROOT FLOOR LOG EXP SIN COS TANH SIGMOID SILU GELU GELU_TANH",
+    "MATMUL ROUTE CONVOLVE SCAN ATTEND EMBED WRITE EXPECT DOT TOP TAKE PUT REPLACE "
+    "COPY ADD SUBTRACT MULTIPLY DIVIDE MAXIMUM MINIMUM GREATER EQUAL POWER HYPOT "
+    "ROOT FLOOR LOG EXP SIN COS TANH SIGMOID SILU SOFTPLUS GELU GELU_TANH",
     start=0,
 )
 
@@ -42,8 +43,12 @@ class Scoring(ctypes.Structure):
         *_fields(c_int64, "tables buffer heads window"),
         *_fields(c_double, "scale softcap"),
         *_fields(c_void_p, "sinks bias"),
-        ("bias_length", c_int64),
+        *_fields(c_int64, "bias_length is_latent"),
     )
+
+
+class StateForm(ctypes.Structure):
+    _fields_ = _fields(c_int64, "offset heads depth width format is_transposed corrects")
 
 
 class Operand(ctypes.Structure):
@@ -55,7 +60,7 @@ class Instruction(ctypes.Structure):
 
 
 class Program(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "instructions matrices scorings constants"), ("floats", c_int64 * len(Space)))
+    _fields_ = (*_fields(c_void_p, "instructions matrices scorings states constants"), ("floats", c_int64 * len(Space)))
 
 
 class Kernels:
@@ -63,10 +68,12 @@ class Kernels:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.block: int = library.fdecode_block()
-        self.linear, self.attend, self.run = library.fdecode_linear, library.fdecode_attend, library.fdecode_run
+        self.linear, self.route = library.fdecode_linear, library.fdecode_route
+        self.attend, self.run = library.fdecode_attend, library.fdecode_run
+        self.route.argtypes = [*[c_void_p] * 4, *[c_int64] * 4]
         self.attend.argtypes = [*[c_void_p] * 7, c_int64]
         self.linear.argtypes = [*[c_void_p] * 3, c_int64]
-        self.run.argtypes = [c_void_p, *[c_int64] * 3, *[c_void_p] * 7]
+        self.run.argtypes = [c_void_p, *[c_int64] * 3, *[c_void_p] * 8]
 
     def __deepcopy__(self, memo: dict[int, object]) -> Kernels:
         return self

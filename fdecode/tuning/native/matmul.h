@@ -17,23 +17,34 @@ struct Matmul {
   int64_t rows, x_stride, y_stride;
 };
 
+struct Row {
+  const float* x;
+  float* y;
+};
+
+// Some rows of a matmul. The first block that they are multiplied by copies their inputs into a worker's scratch.
+struct Panel {
+  const Matrix* matrix;
+  int count;
+  bool is_copied;
+  Row rows[PANEL];
+};
+
 constexpr int64_t matmul_scratch_bytes(int64_t inputs) { return PANEL * padded(inputs, GROUP) * sizeof(float); }
 
 // Tiles are compiled for a few heights. The rows that one has too many are zeros.
 constexpr int height_for(int rows) { return rows <= 2 ? rows : rows <= 8 ? padded(rows, 2) : 12; }
 
 template <class Tile, int ROWS = Tile::MOST_ROWS>
-void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t first_row, int rows, int64_t block,
+void run_tile(const Matrix& matrix, const Row* rows, int count, const typename Tile::Inputs* inputs, int64_t block,
               int64_t ahead) {
   if constexpr (ROWS > 1) {
     constexpr int SHORTER = ROWS == 2 ? 1 : ROWS == 12 ? 8 : ROWS - 2;
-    if (rows <= SHORTER) return run_tile<Tile, SHORTER>(job, inputs, first_row, rows, block, ahead);
+    if (count <= SHORTER) return run_tile<Tile, SHORTER>(matrix, rows, count, inputs, block, ahead);
   }
-  const Matrix& matrix = job.matrix;
   const int64_t groups = pieces(matrix.inputs, GROUP), output = block * BLOCK;
-  for (int row = 0; row < rows; row++)
-    for (int at = 0; at < BLOCK; at += CACHE_LINE / 4)
-      __builtin_prefetch(job.y + (first_row + row) * job.y_stride + output + at, 1);
+  for (int row = 0; row < count; row++)
+    for (int at = 0; at < BLOCK; at += CACHE_LINE / 4) __builtin_prefetch(rows[row].y + output + at, 1);
   Floats sums[ROWS][2];
 #pragma GCC unroll 24
   for (int each = 0; each < 2 * ROWS; each++)
@@ -42,8 +53,8 @@ void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t fi
   float results[ROWS][BLOCK];
 #pragma GCC unroll 24
   for (int each = 0; each < 2 * ROWS; each++) store(results[each / 2] + each % 2 * LANES, sums[each / 2][each % 2]);
-  for (int row = 0; row < rows; row++) {
-    float* to = job.y + (first_row + row) * job.y_stride + output;
+  for (int row = 0; row < count; row++) {
+    float* to = rows[row].y + output;
     if (output + BLOCK <= matrix.outputs) std::memcpy(to, results[row], sizeof results[row]);
     else std::memcpy(to, results[row], (matrix.outputs - output) * sizeof(float));
   }
@@ -51,45 +62,72 @@ void run_tile(const Matmul& job, const typename Tile::Inputs* inputs, int64_t fi
 
 // Lays a tile's inputs out as `[groups][height]`.
 template <class Tile>
-void copy_inputs(const Matmul& job, typename Tile::Inputs* inputs, int64_t first_row, int rows) {
-  const Matrix matrix = job.matrix;
-  for (int row = 0, height = height_for(rows); row < height; row++) {
-    const float* from = job.x + (first_row + row) * job.x_stride;
+void copy_inputs(const Matrix matrix, const Row* rows, int count, typename Tile::Inputs* inputs) {
+  for (int row = 0, height = height_for(count); row < height; row++) {
+    const float* from = rows[lesser(row, count - 1)].x;
     for (int64_t group = 0; group * GROUP < matrix.inputs; group++) {
       InputGroup values;
-      read_group<Tile::Weights::FORMAT>(values, matrix, from, row < rows ? matrix.inputs : 0, group);
+      read_group<Tile::Weights::FORMAT>(values, matrix, from, row < count ? matrix.inputs : 0, group);
       inputs[group * height + row].fill(values);
     }
   }
 }
 
-// A task is one panel of rows times one block. A worker copies a panel's inputs, tile by tile, when it first meets it.
 template <class Tile>
-void run_matmul(Worker& worker, const Matmul& job) {
-  const int64_t blocks = pieces(job.matrix.outputs, BLOCK), groups = pieces(job.matrix.inputs, GROUP);
-  const int64_t tiles = pieces(job.rows, Tile::MOST_ROWS), panels = pieces(job.rows, PANEL);
-  const int64_t height = height_for(pieces(job.rows, greater(tiles, 1)));
-  int64_t copied = -1;
-  worker.share(panels * blocks, [&](int64_t task) {
-    const int64_t panel = task / blocks, first = panel * tiles / panels, end = (panel + 1) * tiles / panels;
-    auto* inputs = (typename Tile::Inputs*)worker.scratch;
-    for (int64_t tile = first; tile < end; tile++, inputs += groups * height) {
-      const int64_t first_row = tile * height, rows = lesser(height, job.rows - first_row);
-      if (copied != panel) copy_inputs<Tile>(job, inputs, first_row, rows);
-      run_tile<Tile>(job, inputs, first_row, rows, task % blocks,
-                     tile == first ? READ_AHEAD : groups * Tile::Weights::BYTES);
-    }
-    copied = panel;
-  });
+void run_tiles(Panel& panel, int64_t block, char* scratch) {
+  const Matrix& matrix = *panel.matrix;
+  const int64_t groups = pieces(matrix.inputs, GROUP);
+  const int height = height_for(pieces(panel.count, pieces(panel.count, Tile::MOST_ROWS)));
+  auto* inputs = (typename Tile::Inputs*)scratch;
+  for (int first = 0; first < panel.count; first += height, inputs += groups * height) {
+    const int count = lesser(height, panel.count - first);
+    if (!panel.is_copied) copy_inputs<Tile>(matrix, panel.rows + first, count, inputs);
+    run_tile<Tile>(matrix, panel.rows + first, count, inputs, block,
+                   first ? groups * Tile::Weights::BYTES : READ_AHEAD);
+  }
+  panel.is_copied = true;
+}
+
+inline auto tiles_for(const Matrix& matrix) {
+  const bool rounds = matrix.rounds_inputs;
+  switch (matrix.format) {
+    case BFLOAT16: return rounds ? run_tiles<BFloat16Tile> : run_tiles<FloatTile<BFLOAT16>>;
+    case FLOAT16: return run_tiles<FloatTile<FLOAT16>>;
+    case INT8: return rounds ? run_tiles<IntegerTile<INT8>> : run_tiles<FloatTile<INT8>>;
+    case INT4: return rounds ? run_tiles<IntegerTile<INT4>> : run_tiles<FloatTile<INT4>>;
+    default: return run_tiles<FloatTile<FLOAT32>>;
+  }
+}
+
+// One worker's part in a matmul. Its tasks are numbered through the blocks of the outputs, panel by panel.
+struct Panels {
+  const int64_t blocks;
+  char* const scratch;
+  int64_t current = -1;
+  Panel panel;
+
+  Panels(const Matrix& matrix, const Worker& worker) : blocks(pieces(matrix.outputs, BLOCK)), scratch(worker.scratch) {}
+
+  // `describe(index, panel)` fills in a panel.
+  template <class Describe>
+  void run(int64_t task, Describe describe) {
+    if (task / blocks != current) describe(current = task / blocks, panel), panel.is_copied = false;
+    tiles_for (*panel.matrix)(panel, task % blocks, scratch);
+  }
+};
+
+// Where panel `index` of so many rows begins. Panels are about equal, and have whole tiles.
+constexpr int64_t panel_start(int64_t index, int64_t rows) {
+  return lesser(rows, index * pieces(rows, 12) / pieces(rows, PANEL) * 12);
 }
 
 inline void matmul(Worker& worker, const Matmul& job) {
-  const bool rounds = job.matrix.rounds_inputs;
-  switch (job.matrix.format) {
-    case FLOAT32: return run_matmul<FloatTile<FLOAT32>>(worker, job);
-    case BFLOAT16: return (rounds ? run_matmul<BFloat16Tile> : run_matmul<FloatTile<BFLOAT16>>)(worker, job);
-    case FLOAT16: return run_matmul<FloatTile<FLOAT16>>(worker, job);
-    case INT8: return (rounds ? run_matmul<IntegerTile<INT8>> : run_matmul<FloatTile<INT8>>)(worker, job);
-    case INT4: return (rounds ? run_matmul<IntegerTile<INT4>> : run_matmul<FloatTile<INT4>>)(worker, job);
-  }
+  auto describe = [&](int64_t index, Panel& panel) {
+    const int64_t first = panel_start(index, job.rows);
+    panel.matrix = &job.matrix, panel.count = panel_start(index + 1, job.rows) - first;
+    for (int row = 0; row < panel.count; row++)
+      panel.rows[row] = {job.x + (first + row) * job.x_stride, job.y + (first + row) * job.y_stride};
+  };
+  Panels panels(job.matrix, worker);
+  worker.share(pieces(job.rows, PANEL) * panels.blocks, [&](int64_t task) { panels.run(task, describe); });
 }

@@ -5,6 +5,10 @@
 #include <cstring>
 #include <utility>
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 
 #if defined(__AVX512BW__)
@@ -46,15 +50,35 @@ INLINE void store(void* to, Vector vector) {
 template <class Vector = Floats>
 INLINE Vector load_some(const void* from, int64_t count) {
   if (count >= LANES) return load<Vector>(from);
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(Vector) == 64) return (Vector)_mm512_maskz_loadu_ps((1u << count) - 1, from);
+  else return (Vector)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
+#else
   Vector vector{};
   std::memcpy(&vector, from, count * sizeof vector[0]);
   return vector;
+#endif
 }
 
 template <class Vector>
 INLINE void store_some(void* to, Vector vector, int64_t count) {
   if (count >= LANES) return store(to, vector);
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(Vector) == 64) _mm512_mask_storeu_ps(to, (1u << count) - 1, (__m512)vector);
+  else _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)vector);
+#else
   std::memcpy(to, &vector, count * sizeof vector[0]);
+#endif
+}
+
+// For what will not be read soon. A plain store would first read its line from memory.
+INLINE void store_past_cache(float* to, Floats vector) {
+#if defined(__AVX512BW__)
+  if ((uintptr_t)to % sizeof vector == 0) return _mm512_stream_ps(to, vector);
+#elif defined(__AVX2__)
+  if ((uintptr_t)to % sizeof vector == 0) return _mm256_stream_ps(to, vector);
+#endif
+  store(to, vector);
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -87,6 +111,10 @@ INLINE Words to_float16(Floats x) {
 INLINE Words to_bfloat16(Floats x) {
   const Words bits = (Words)x;
   return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
+}
+
+INLINE Floats rounded_to(Format format, Floats x) {
+  return format == FLOAT32 ? x : format == BFLOAT16 ? (Floats)(to_bfloat16(x) << 16) : from_float16(to_float16(x));
 }
 
 // `count` numbers from `from[at]` on, or the first LANES of them.

@@ -13,7 +13,9 @@ from fdecode.tuning.step.constants import Recipe
 from fdecode.tuning.step.tracer import Line, Unsupported, Value
 
 _LINE = 16  # floats in a cache line
-_FOR_ALL_TOKENS, _MAY_DECLINE = (Operator.MATMUL, Operator.ATTEND), (Operator.EMBED, Operator.EXPECT)
+_CACHING = Operator.CONVOLVE, Operator.SCAN, Operator.ATTEND
+_FOR_ALL_TOKENS, _MAY_DECLINE = (Operator.MATMUL, Operator.ROUTE, *_CACHING), (Operator.EMBED, Operator.EXPECT)
+_WITH_EFFECTS = Operator.WRITE, *_CACHING, *_MAY_DECLINE
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +43,13 @@ class _Room:
 
 
 def assemble(lines: Sequence[Line], inputs: Value, logits: Value) -> Code:
-    uses: dict[Value, list[int]] = {inputs: [0]}
+    lines, uses = _needed(lines, logits), {inputs: [0]}
     for index, line in enumerate(lines):
         for place in line.places:
             uses.setdefault(place.value, []).append(index)
-    body = 1 + max((index for index, line in enumerate(lines) if line.op is Operator.ATTEND), default=len(lines))
+    body = 1 + max((index for index, line in enumerate(lines) if line.op in _CACHING), default=len(lines))
     if logits not in uses or uses[logits][0] < body or any(line.op in _MAY_DECLINE for line in lines[body:]):
-        raise Unsupported("its logits do not follow from its last attention by arithmetic alone")
+        raise Unsupported("its logits do not follow from its last layer that caches by arithmetic alone")
     spaces = _spaces(lines, uses, body) | {inputs: Space.BODY, logits: Space.LOGITS}
 
     rooms, spans, ending = [_Room() for _ in Space], dict[Value, tuple[int, int]](), list[tuple[int, int, Value]]()
@@ -69,6 +71,16 @@ def assemble(lines: Sequence[Line], inputs: Value, logits: Value) -> Code:
     # With an odd number of cache lines for each token, the rows of a matmul fall into different sets of the cache.
     floats = [constant_floats, *(room.size | _LINE for room in rooms[Space.LOCAL : Space.LOGITS]), logits.size]
     return Code(instructions, body, floats, constants)
+
+
+def _needed(lines: Sequence[Line], logits: Value) -> list[Line]:
+    """Without those whose results nothing reads."""
+    read, needed = {logits}, []
+    for line in reversed(lines):
+        if line.op in _WITH_EFFECTS or line.places[0].value in read:
+            read.update(place.value for place in line.places)
+            needed.append(line)
+    return needed[::-1]
 
 
 def _spaces(lines: Sequence[Line], uses: dict[Value, list[int]], body: int) -> dict[Value, Space]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial
 from types import ModuleType
@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
-from fdecode.core.base.torch_internals import PyTree, TorchOperator, registries, tree_leaves, tree_map
+from fdecode.core.base.torch_internals import PyTree, registries, tree_leaves, tree_map
 from fdecode.tuning.layers.linear import LazyWeight
 
 _DEEPEST = 6  # how far into a layer's attributes its settings are looked for
@@ -29,7 +29,7 @@ class Named:
 class Derived:
     """Result number `index` of an operator, which is `given` arguments and options that may hold recipes too."""
 
-    def __init__(self, operator: TorchOperator, given: PyTree, index: int) -> None:
+    def __init__(self, operator: Callable[..., PyTree], given: PyTree, index: int) -> None:
         self.operator, self.given, self.index = operator, given, index
 
 
@@ -38,7 +38,9 @@ Recipe: TypeAlias = Named | Derived | Shaped[Tensor, "..."]
 
 
 class Weight(NamedTuple):
-    """An embedding's table, or the `[inputs, outputs]` operand of a matmul that is in no layer of ours."""
+    """An embedding's table, or the `[inputs, outputs]` operand of a matmul that is in no layer of ours, or a stack
+    of those.
+    """
 
     recipe: Recipe
     is_table: bool

@@ -1,13 +1,14 @@
-"""The operators of torch that a fast step knows, each in terms of its instructions."""
+"""The operators of torch that compute, as far as a fast step knows them, each in terms of its instructions."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fdecode.core.base.torch_internals import PyTree, to_copy, to_scalar
+from fdecode.core.base.torch_internals import softmax, to_copy
 from fdecode.tuning.native.kernels import Operator as Op
 from fdecode.tuning.step.constants import Weight
+from fdecode.tuning.step.selections import SELECTIONS
 from fdecode.tuning.step.tracer import Lowering, Seen, Tracer, Unsupported
 
 aten = torch.ops.aten
@@ -23,8 +24,44 @@ def _elementwise(op: Op, *constant: float, swapped: bool = False) -> Lowering:
     return lower
 
 
+def _negated(op: Op) -> Lowering:
+    def lower(tracer: Tracer, result: Seen, a: Seen, b: Seen | float) -> None:
+        tracer.map(Op.SUBTRACT, result, 1, tracer.map(op, result, a, b))
+
+    return lower
+
+
+def _or_equal(*, swapped: bool) -> Lowering:
+    def lower(tracer: Tracer, result: Seen, *operands: Seen | float) -> None:
+        tracer.map(Op.GREATER, result, *operands[::-1] if swapped else operands)
+        tracer.map(Op.MAXIMUM, result, result, tracer.map(Op.EQUAL, torch.empty_like(result), *operands))
+
+    return lower
+
+
+def _logical(op: Op, *constant: float) -> Lowering:
+    def lower(tracer: Tracer, result: Seen, *operands: Seen) -> None:
+        if any(getattr(each, "dtype", None) is not torch.bool for each in operands):
+            raise Unsupported("it computes with the bits of integers")
+        tracer.map(op, result, *operands, *constant)
+
+    return lower
+
+
+def _filled(value: float) -> Lowering:
+    return lambda tracer, result, *_, **__: tracer.map(Op.COPY, result, value)
+
+
+def _softplus(tracer: Tracer, result: Seen, source: Seen, beta: float = 1, threshold: float = 20) -> None:
+    if (beta, threshold) != (1, 20):
+        raise Unsupported("it uses softplus with further options")
+    tracer.map(Op.SOFTPLUS, result, source)
+
+
 def _copy(tracer: Tracer, result: Seen, source: Seen, **_: object) -> None:
-    if not result.is_floating_point() and source.dtype is not result.dtype and result.dtype is not torch.int64:
+    if result.dtype is torch.bool and source.dtype is not torch.bool:
+        return _negated(Op.EQUAL)(tracer, result, source, 0)
+    if not result.is_floating_point() and result.dtype not in (source.dtype, torch.int64, torch.int32):
         raise Unsupported(f"it casts to {result.dtype}")
     if source.is_floating_point() and not result.is_floating_point():
         raise Unsupported("it rounds floats to integers")
@@ -68,8 +105,10 @@ def _stack(tracer: Tracer, result: Seen, parts: Sequence[Seen], dim: int = 0) ->
 
 
 def _dot(tracer: Tracer, result: Seen, a: Seen, b: Seen | float, axes: Sequence[int] | None) -> Seen:
-    if [axis % a.ndim for axis in axes or ()] != [a.ndim - 1]:
-        raise Unsupported("it sums over another axis than the last")
+    """The sum of `a * b` over one axis. A tensor `b` has the shape of `a`."""
+    if not axes or len(axes) > 1:
+        raise Unsupported("it sums over several axes")
+    a, b = (tracer.moved(each, axes[0]) if isinstance(each, Tensor) else each for each in (a, b))  # pyright: ignore
     return tracer.map(Op.DOT, result.view(*a.shape[:-1], 1), a, b)
 
 
@@ -82,7 +121,7 @@ def _sum(
 def _mean(
     tracer: Tracer, result: Seen, source: Seen, axes: Sequence[int] | None = None, *_: object, **__: object
 ) -> None:
-    _dot(tracer, result, source, 1 / source.shape[-1], axes)
+    _dot(tracer, result, source, result.numel() / source.numel(), axes)
 
 
 def _norm(
@@ -112,11 +151,19 @@ def _layer_norm(
             tracer.map(op, result, result, operand)
 
 
+def _softmax(tracer: Tracer, result: Seen, source: Seen, axis: int, _: bool) -> None:
+    tracer.map(Op.SUBTRACT, result, source, tracer.run(aten.amax.default, source, [axis], True))
+    tracer.map(Op.EXP, result, result)
+    tracer.map(Op.DIVIDE, result, result, tracer.run(aten.sum.dim_IntList, result, [axis], True))
+
+
 def _matmul(tracer: Tracer, result: Seen, a: Seen, b: Seen) -> None:
     if a.shape[-1] == 1:  # an outer product, as of a rotation's frequencies and the position
         tracer.map(Op.MULTIPLY, result, a, b)
     elif b.ndim == 2 and not tracer.varies(b):
         tracer.multiply(Op.MATMUL, Weight(tracer.recipe_of(b), is_table=False), result, a, len(b))
+    elif a.shape[-2] == 1 and tracer.varies(a) and tracer.varies(b):  # a weighted sum, as of the experts' results
+        _dot(tracer, result, b, a.mT.expand(b.shape), [-2])
     else:
         raise Unsupported("it multiplies two matrices outside attention")
 
@@ -126,37 +173,6 @@ def _matmul_with_bias(tracer: Tracer, result: Seen, bias: Seen, a: Seen, b: Seen
         raise Unsupported("it uses addmm with further options")
     _matmul(tracer, result, a, b)
     tracer.map(Op.ADD, result, result, bias)
-
-
-def _embedding(tracer: Tracer, result: Seen, table: Seen, ids: Seen, *_: object) -> None:
-    tracer.multiply(Op.EMBED, Weight(tracer.recipe_of(table), is_table=True), result, ids, 1)
-
-
-def _index(tracer: Tracer, result: Seen, table: Seen, indices: Sequence[Seen | None]) -> None:
-    if table.ndim != 2 or len(indices) != 1 or indices[0] is None or indices[0].dtype is torch.bool:
-        raise Unsupported("it indexes a tensor by another")
-    _embedding(tracer, result, table, indices[0])
-
-
-def _extreme(tracer: Tracer, result: PyTree, source: Seen, *others: object) -> None:
-    """The largest position, say, of which one token has only one."""
-    if others or source.numel() != 1:
-        raise Unsupported("it looks for the largest or smallest of its values")
-    tracer.map(Op.COPY, result, source.view(result.shape))
-
-
-def _branch(tracer: Tracer, outcome: object, condition: Seen) -> None:
-    """The step holds for tokens that take the same branch. It declines a call with any other."""
-    if condition.dtype is not torch.bool or condition.numel() != 1:
-        raise Unsupported("it reads values in Python")
-    tracer.call(Op.EXPECT, 0, None, condition, float(bool(outcome)))
-
-
-def _where(tracer: Tracer, result: Seen, condition: Seen, first: Seen, second: Seen) -> None:
-    if any(tracer.varies(each) or (each.shape, each.dtype) != (result.shape, result.dtype) for each in (first, second)):
-        raise Unsupported("it uses the operator `aten.where`")
-    _branch(tracer, condition.all(), condition)
-    tracer.equate(result, first if condition else second)
 
 
 _IN_PLACE_TOO: dict[str, Lowering] = {
@@ -169,6 +185,13 @@ _IN_PLACE_TOO: dict[str, Lowering] = {
     "relu": _elementwise(Op.MAXIMUM, 0),
     "gt": _elementwise(Op.GREATER),
     "lt": _elementwise(Op.GREATER, swapped=True),
+    "eq": _elementwise(Op.EQUAL),
+    "ne": _negated(Op.EQUAL),
+    "bitwise_and": _logical(Op.MULTIPLY),
+    "bitwise_or": _logical(Op.MAXIMUM),
+    "bitwise_not": _logical(Op.EQUAL, 0),
+    "clamp_min": _elementwise(Op.MAXIMUM),
+    "clamp_max": _elementwise(Op.MINIMUM),
     "sqrt": _elementwise(Op.ROOT),
     **{
         name: _elementwise(Op[name.upper()])
@@ -198,10 +221,11 @@ LOWERINGS: dict[object, Lowering] = {
     aten.mm: _matmul,
     aten.bmm: _matmul,
     aten.addmm: _matmul_with_bias,
-    aten.embedding: _embedding,
-    aten.index: _index,
-    aten.max: _extreme,
-    aten.min: _extreme,
-    aten.where: _where,
-    to_scalar: _branch,
+    aten.ge: _or_equal(swapped=False),
+    aten.le: _or_equal(swapped=True),
+    aten.softplus: _softplus,
+    softmax: _softmax,
+    **dict.fromkeys((aten.zeros_like, aten.new_zeros, aten.empty_like, aten.new_empty, aten.zero_), _filled(0)),
+    **dict.fromkeys((aten.ones_like, aten.new_ones), _filled(1)),
+    **SELECTIONS,
 }

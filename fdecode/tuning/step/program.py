@@ -5,26 +5,34 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from ctypes import addressof
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError
+from fdecode.core.cache.checkpoints import Checkpoint
 from fdecode.core.cache.pool import Buffers, Pool
 from fdecode.core.cache.slots import Numbers, Rows
 from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import Output, rescaling_refusal
 from fdecode.core.model.model import Head
+from fdecode.core.model.packing import Recurrence
 from fdecode.tuning.layers.blocked import BlockedLinear
+from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.native import kernels as native
+from fdecode.tuning.native.arena import Arena
 from fdecode.tuning.native.attention import as_bytes, describe, flat_tables, is_readable
 from fdecode.tuning.native.kernels import FORMATS, Kernels, Space, Status
+from fdecode.tuning.step.blocks import Blocks
 from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight, follow
+from fdecode.tuning.step.forest import Forest
 from fdecode.tuning.step.recorder import AttentionCall, Recording
 from fdecode.tuning.step.tracer import Unsupported
+
+T = TypeVar("T", bound=ctypes.Structure | ctypes.c_void_p)
 
 _MOST_IDS = 2**24  # past this, a float32 no longer tells integers apart
 
@@ -44,17 +52,19 @@ class Program:
     differentiable = False
 
     def __init__(self, recording: Recording, parts: Parts, kernels: Kernels) -> None:
+        self.blocks, self.arena = Blocks(recording.states), Arena()
+        self.recurrence = Recurrence(resumes=True, state_bytes=self.blocks.size)
         self.recording, self.kernels, self.code, self.held = recording, kernels, recording.code, list[object]()
         constants = torch.zeros(self.code.floats[Space.CONSTANT], dtype=torch.float32, device="cpu")
         for offset, recipe in self.code.constants:
             constant = follow(recipe, parts).flatten()
             constants[offset : offset + len(constant)] = constant
-        matrices = _array(native.Matrix, [self._matrix(each, parts) for each in recording.matrices])
+        matrices = _array(ctypes.c_void_p, [addressof(self._matrix(each, parts)) for each in recording.matrices])
         scorings = _array(native.Scoring, [self._scoring(each, parts) for each in recording.attention])
         self.longest = min((each.bias_length for each in scorings if each.bias), default=_MOST_IDS)
         layers = [each for each in self.held if isinstance(each, BlockedLinear)]
         self.most_tokens = min((layer.most_rows for layer in layers), default=_MOST_IDS)
-        arrays = self.code.instructions, matrices, scorings
+        arrays = self.code.instructions, matrices, scorings, _array(native.StateForm, self.blocks.forms)
         self.program = native.Program(*map(addressof, arrays), self._address(constants), tuple(self.code.floats))
         self.held.append(arrays)
         self.address, self.name = addressof(self.program), object()  # a pool may outlive it, so it is known by this
@@ -66,14 +76,20 @@ class Program:
         self.held.append(tensor := tensor.detach().contiguous())
         return tensor.data_ptr()
 
-    def _matrix(self, source: Named | Weight, parts: Parts) -> native.Matrix:
+    def _matrix(self, source: Named | Weight, parts: Parts) -> native.Matrix | ctypes.Array[native.Matrix]:
         part = follow(source if isinstance(source, Named) else source.recipe, parts)
         if isinstance(source, Weight):
             if type(part) not in (Tensor, nn.Parameter) or part.dtype not in FORMATS or len(part) > _MOST_IDS:
                 raise Unsupported("one of its weights is not a plain tensor of float32, bfloat16 or float16")
             if source.is_table:
-                return native.Matrix(self._address(part), None, None, *part.shape, FORMATS[part.dtype])
-            part = BlockedLinear(part.T, None, self.kernels)
+                self.held.append(
+                    table := native.Matrix(self._address(part), None, None, *part.shape, FORMATS[part.dtype])
+                )
+                return table
+            layers = [
+                BlockedLinear(each.T, None, self.kernels, self.arena) for each in part.reshape(-1, *part.shape[-2:])
+            ]
+            part = layers[0] if part.ndim == 2 else BlockedStack(layers)
         self.held.append(part)
         return part.matrix
 
@@ -85,8 +101,8 @@ class Program:
 
         scale, window, softcap, *_ = call.scoring
         length = 0 if call.bias is None else follow(call.bias, parts).shape[-1]
-        settings = call.is_cross, 2 * call.layer, call.heads, window or 0, scale, softcap or 0
-        return native.Scoring(*settings, address(call.sinks), address(call.bias), length)
+        settings = call.is_cross, call.buffer, call.heads, window or 0, scale, softcap or 0
+        return native.Scoring(*settings, address(call.sinks), address(call.bias), length, call.is_latent)
 
     def refusal(self, plan: Plan) -> str | None:
         if plan.records:
@@ -96,23 +112,21 @@ class Program:
         return rescaling_refusal(plan) or autocast_refusal()
 
     def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
-        if len(batch.kept) < len(batch.ids):
-            head = self.run_to_head(batch, crossing)
-            return None if head is None else Output(self._tail(head.hidden[0, batch.kept]))
-        logits = self._floats(len(batch.ids), Space.LOGITS)
-        is_done = self._run_on(batch, crossing, len(self.code.instructions), None, logits.data_ptr())
-        return Output(logits) if is_done else None
+        keeps_all = len(batch.kept) == len(batch.ids)
+        result = self._floats(len(batch.ids), Space.LOGITS if keeps_all else Space.BODY)
+        if (made := self._run_on(batch, crossing, result, is_logits=keeps_all)) is None:
+            return None
+        return Output(result if keeps_all else self._tail(result[batch.kept]), (), made)
 
-    def run_to_head(self, batch: Batch, crossing: Crossing | None = None) -> Head | None:
-        """Its head is all that follows the last attention."""
+    def run_to_head(self, batch: Batch) -> Head | None:
+        """Its head is all that follows the last layer that attends or recurs."""
         hidden = self._floats(len(batch.ids), Space.BODY)
-        is_done = self._run_on(batch, crossing, self.code.body, hidden.data_ptr(), None)
-        return Head(hidden[None], self._tail) if is_done else None
+        return None if self._run_on(batch, None, hidden, is_logits=False) is None else Head(hidden[None], self._tail)
 
     def _tail(self, hidden: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocab"]:
         """The logits, from a copy of some tokens' hidden values, which this overwrites."""
         logits, (first, end) = self._floats(len(hidden), Space.LOGITS), (self.code.body, len(self.code.instructions))
-        rest = hidden.data_ptr(), logits.data_ptr(), *[None] * 5
+        rest = hidden.data_ptr(), logits.data_ptr(), *[None] * 6
         native.check_memory(self.kernels.run(self.address, first, end, len(hidden), *rest))
         return logits
 
@@ -120,33 +134,47 @@ class Program:
         return torch.empty(tokens, self.code.floats[space], dtype=torch.float32, device="cpu")
 
     def _run_on(
-        self, batch: Batch, crossing: Crossing | None, end: int, hidden: int | None, logits: int | None
-    ) -> bool:
+        self, batch: Batch, crossing: Crossing | None, result: Float[Tensor, "tokens width"], *, is_logits: bool
+    ) -> dict[int, Checkpoint] | None:
+        """Fill in the logits, or the values that the tail reads. Gives the new checkpoints, or None if it declines."""
         if len(batch.ids) > self.most_tokens or not isinstance(batch.store, Pool):
-            return False
+            return None
         (slots, starts, lengths), across = flat_tables(batch.segments), (None, None)
         columns = batch.ids + batch.positions + batch.slots + starts + lengths
         if crossing is not None:
             if not all(map(is_readable, crossing.encoded)) or max(lengths) > self.longest:
-                return False
+                return None
             columns += crossing.starts + crossing.lengths
             across = crossing.slots.tobytes(), describe(crossing.encoded)
-        arguments = self.address, 0, end, len(batch.ids), hidden, logits, as_bytes(columns), slots
+        forest = Forest(batch, self.recurrence, self.blocks) if self.blocks.size else None
+        end, results = (
+            (len(self.code.instructions), (None, result.data_ptr()))
+            if is_logits
+            else (self.code.body, (result.data_ptr(), None))
+        )
+        arguments = self.address, 0, end, len(batch.ids), *results, as_bytes(columns), slots
 
         def kernel(buffers: Buffers) -> bool:
             addresses = self._addresses_of(buffers)
-            return bool(addresses) and _is_done(self.kernels.run(*arguments, addresses, *across))
+            return addresses is not None and _is_done(
+                self.kernels.run(*arguments, addresses, *across, forest and forest.numbers)
+            )
 
-        return batch.store.run_kernel(self.recording.forms, kernel)
+        if not batch.store.run_kernel(self.recording.forms, kernel):
+            return None
+        return {} if forest is None else forest.made
 
     def _addresses_of(self, buffers: Buffers) -> object:
-        """They are empty if the kernels cannot read one of the buffers."""
-        if (addresses := buffers.addresses.get(self.name)) is None:
-            forms, own = self.recording.forms, [buffers[index] for index in sorted(buffers)]
-            if [each.shape[::2] for each in own] != [forms[index][:2] for index in sorted(forms)]:
+        """None if the kernels cannot read one of the buffers."""
+        if self.name not in buffers.addresses:
+            forms = self.recording.forms
+            if {index: each.shape[::2] for index, each in buffers.items()} != {
+                at: each[:2] for at, each in forms.items()
+            }:
                 raise DecodeError("The module's layers have other shapes than when its cache was made. Wrap it again.")
-            addresses = buffers.addresses[self.name] = describe(own if all(map(is_readable, own)) else [])
-        return addresses
+            own = [buffers[index] for index in forms]
+            buffers.addresses[self.name] = describe(own) if all(map(is_readable, own)) else None
+        return buffers.addresses[self.name]
 
 
 def autocast_refusal() -> str | None:
@@ -155,7 +183,7 @@ def autocast_refusal() -> str | None:
     return "Autocast is on, and the fast step computes in float32. Call the model outside `torch.autocast`."
 
 
-def _array(kind: type[ctypes.Structure], items: Sequence[ctypes.Structure]) -> ctypes.Array[ctypes.Structure]:
+def _array(kind: type[T], items: Sequence[object]) -> ctypes.Array[T]:
     return (kind * len(items))(*items)
 
 

@@ -1,4 +1,4 @@
-"""Record a module's step. Our linear layers and attention are taken whole, and all else operator by operator."""
+"""Record a module's step. Linear layers, experts and attention are taken whole, and all else operator by operator."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from fdecode.core.cache.checkpoints import StateName, States
 from fdecode.core.cache.pool import EntryForm
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.packed.batch import Scoring, Tokens
 from fdecode.tuning.layers.blocked import BlockedLinear
+from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.native.kernels import Operator
 from fdecode.tuning.step.addresses import Code, assemble
 from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight
+from fdecode.tuning.step.latent import expansion_of
 from fdecode.tuning.step.lowerings import LOWERINGS
+from fdecode.tuning.step.recurrent import RecurrentRecorder, StateUse
 from fdecode.tuning.step.tracer import Seen, Tracer, Unsupported
 
 T = TypeVar("T")
@@ -26,8 +30,9 @@ T = TypeVar("T")
 class AttentionCall(NamedTuple):
     scoring: Scoring  # without its sinks, which are weights
     heads: int
-    layer: int
+    buffer: int  # that of its keys, among those of the recording or of the encoder
     is_cross: bool
+    is_latent: bool
     sinks: Recipe | None
     bias: Recipe | None  # `[1, heads, 1, keys]`, whose last key is the token itself
 
@@ -40,17 +45,17 @@ class Recording:
     matrices: list[Named | Weight]
     attention: list[AttentionCall]
     forms: dict[int, EntryForm]  # of what self-attention caches, by the index of the buffer
+    states: dict[StateName, StateUse]
 
 
 class Recorder:
     """Use `tracer` as a context around a call of the module on `ids` and `positions`, and then `finish`."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.tracer, self.attention, self.forms = (
-            Tracer(parts, LOWERINGS),
-            list[AttentionCall](),
-            dict[int, EntryForm](),
-        )
+    def __init__(self, parts: Parts, states: States | None = None) -> None:
+        self.tracer, self.attention = Tracer(parts, LOWERINGS), list[AttentionCall]()
+        self.forms, self.latents = dict[int, EntryForm](), dict[int, tuple[Rows, Rows]]()  # the latter by layer
+        self.recurrent = RecurrentRecorder(self.tracer, states or {})
+        self.tracer.detour = self.recurrent.detour
         self.inputs = self.tracer.define(torch.tensor([[1, 2]], device="cpu"))
         self.ids: Int[Tensor, "1 1"] = self.inputs[:, :1]
         self.positions: Int[Tensor, "1 1"] = self.inputs[:, 1:]
@@ -72,40 +77,65 @@ class Recorder:
         self.tracer.multiply(Operator.MATMUL, matrix, result, inputs, layer.in_features)
         return result
 
-    def attend(
-        self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring, bias: Seen | None = None
-    ) -> Tokens:
-        """What self-attention runs, given the token's own keys and values."""
+    def experts(self, stack: BlockedStack, inputs: Seen, choices: Seen) -> Seen:
+        """What a `BlockedStack` runs in place of its `forward`."""
+        result, matrices = (
+            self.unseen(BlockedStack.forward, stack, inputs, choices),
+            Named(self.tracer.paths[id(stack)]),
+        )
+        self.unseen(self.tracer.route, matrices, len(stack.layers), result, inputs, choices)
+        return result
+
+    def store(self, layer: int, keys: Rows, values: Rows) -> None:
+        """Cache the token's own keys and values."""
         for index, new in enumerate((keys, values), 2 * layer):
             if index in self.forms or new.shape[0] * new.shape[2] != 1:
                 raise Unsupported("a layer caches more than one key for a token")
+            self.unseen(self.tracer.call, Operator.WRITE, len(self.forms), None, new)
             self.forms[index] = EntryForm(new.shape[1], new.shape[3], new.dtype)
-            self.unseen(self.tracer.call, Operator.WRITE, index, None, new)
-        return self.unseen(self._attend, layer, queries, keys, values, scoring, bias, False)
+
+    def update(self, latent: Rows, rotary: Rows, layer: int, *_: object, **__: object) -> tuple[Rows, Rows]:
+        """As the cache of latent attention. The layer gets copies, so that what it makes of them can be found."""
+        self.store(layer, latent, rotary)
+        self.latents[layer] = self.unseen(self.tracer.copy_of, latent), self.unseen(self.tracer.copy_of, rotary)
+        return self.latents[layer]
+
+    def attend(
+        self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring, bias: Seen | None = None
+    ) -> Tokens:
+        """What self-attention runs, on the cache of this layer. Of the keys and values it takes only the shapes."""
+        call = self.unseen(self._call, list(self.forms).index(2 * layer), queries, keys, values, scoring, bias)
+        if layer not in self.latents:
+            return self.unseen(self._attend, call, queries, values.shape[3])
+        expansion = self.unseen(expansion_of, self.tracer, self.latents[layer], keys, values)
+        queries, call = self.unseen(expansion.queries, queries), call._replace(is_latent=True)
+        return self.unseen(expansion.results, self.unseen(self._attend, call, queries, expansion.latent))
 
     def attend_across(self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring) -> Tokens:
-        """What cross-attention runs. Of the encoder's keys and values it takes only the shapes."""
-        return self.unseen(self._attend, layer, queries, keys, values, scoring, None, True)
+        """What cross-attention runs."""
+        call = self.unseen(self._call, 2 * layer, queries, keys, values, scoring, None)
+        return self.unseen(self._attend, call._replace(is_cross=True), queries, values.shape[3])
 
-    def _attend(
-        self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring, bias: Seen | None, is_cross: bool
-    ) -> Tokens:
+    def _call(
+        self, buffer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring, bias: Seen | None
+    ) -> AttentionCall:
         (*tokens, heads, dim), given = queries.shape, (scoring.sinks, bias)
         if tokens != [1, 1] or heads % keys.shape[1] or keys.shape[1] != values.shape[1] or dim != keys.shape[3]:
             raise Unsupported("its queries, keys and values do not fit together")
         if scoring.dropout or any(map(self.tracer.varies, given)):
             raise Unsupported("its attention has dropout, or a bias that depends on the token")
         sinks, offsets = (None if each is None else self.tracer.recipe_of(each) for each in given)
-        self.attention.append(AttentionCall(scoring._replace(sinks=None), heads, layer, is_cross, sinks, offsets))
-        result = queries.new_zeros(1, 1, heads, values.shape[3])
-        self.tracer.call(Operator.ATTEND, len(self.attention) - 1, result, queries)
+        return AttentionCall(scoring._replace(sinks=None), heads, buffer, False, False, sinks, offsets)
+
+    def _attend(self, call: AttentionCall, queries: Tokens, value_dim: int) -> Tokens:
+        result = queries.new_zeros(1, 1, call.heads, value_dim)
+        self.tracer.call(Operator.ATTEND, len(self.attention), result, queries)
+        self.attention.append(call)
         return result
 
     def finish(self, logits: Float[Tensor, "1 1 vocab"]) -> Recording:
-        tracer = self.tracer
+        tracer, states = self.tracer, self.recurrent.finish()
         if tracer.place(logits, logits.shape).value.size != logits.numel() or not logits.is_contiguous():
-            logits = tracer.map(Operator.COPY, torch.empty(logits.shape, dtype=torch.float32), logits)
-        if sorted(self.forms) != list(range(len(self.forms))):
-            raise Unsupported("some of its layers do not attend")
+            logits = tracer.copy_of(logits)
         inputs, result = (tracer.place(each, each.shape).value for each in (self.inputs, logits))
-        return Recording(assemble(tracer.lines, inputs, result), tracer.matrices, self.attention, self.forms)
+        return Recording(assemble(tracer.lines, inputs, result), tracer.matrices, self.attention, self.forms, states)

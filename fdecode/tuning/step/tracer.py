@@ -27,8 +27,11 @@ from fdecode.tuning.step.constants import Derived, Named, Parts, Recipe, Weight
 Seen: TypeAlias = Shaped[Tensor, "..."]
 """A tensor of the run that is being followed."""
 
-Lowering: TypeAlias = Callable[..., None]
+Lowering: TypeAlias = Callable[..., object]
 """Given the tracer, an operator's result and its arguments, it writes down the instructions."""
+
+Detour: TypeAlias = Callable[[TorchOperator, PyTree, PyTree], Seen | None]
+"""It may take an operator with its arguments and options, and then gives the result. Otherwise it gives None."""
 
 aten = torch.ops.aten
 
@@ -55,7 +58,7 @@ class Line(NamedTuple):
     """An instruction whose values have no addresses yet. `places` has its result and its two operands."""
 
     op: Operator
-    number: int  # of its matrix, its scoring or its buffer
+    number: int  # the instruction's `index`
     sizes: tuple[int, ...]
     places: tuple[Place, ...]
 
@@ -70,11 +73,13 @@ class Tracer(OperatorWatcher):
         self.recipes: dict[int, Named | Derived | None] = {}  # by the tensor's id; None if it needs no weights
         self.numbers: dict[float, Value] = {}
         self.alive: list[object] = [parts]  # so that no address or id is used twice
+        self.detour: Detour | None = None
 
     def __torch_dispatch__(
         self, func: TorchOperator, types: object, args: PyTree = (), kwargs: PyTree = None
     ) -> PyTree:
-        return self.run(func, *args, **kwargs or {})
+        taken = None if self.detour is None else self.detour(func, args, kwargs or {})
+        return self.run(func, *args, **kwargs or {}) if taken is None else taken
 
     def run(self, operator: TorchOperator, /, *arguments: PyTree, **options: PyTree) -> PyTree:
         given = [each for each in tree_leaves((arguments, options)) if isinstance(each, Tensor)]
@@ -86,8 +91,7 @@ class Tracer(OperatorWatcher):
                 raise Unsupported("it writes what depends on the token into a tensor that does not")
             lowering(self, result, *arguments, **options)
         elif is_in_place(operator) or not all(self._is_view(each, given[0]) for each in tree_leaves(result)):
-            routes = "softmax" in str(operator) or "topk" in str(operator)
-            raise Unsupported(f"it uses the operator `{operator}`{', as mixtures of experts do' if routes else ''}")
+            raise Unsupported(f"it uses the operator `{operator}`")
         return result
 
     def _is_view(self, result: object, source: Seen) -> bool:
@@ -157,13 +161,39 @@ class Tracer(OperatorWatcher):
             self.lines.append(Line(op, 0, sizes, tuple(places)))
         return result
 
-    def call(self, op: Operator, number: int, result: Seen | None, operand: Seen, other: float | None = None) -> None:
-        """Write down an instruction that takes its operand as one run of floats, and gives its result as one."""
+    def along_rows(self, op: Operator, result: Seen, a: Seen, b: Seen, count: int, length: int) -> Seen:
+        """Write down an operator of `native/selection.h`. Its operands differ only in their last axes."""
+        places = [self.place(each, each.shape) for each in (self.define(result), a, b)]
+        sizes, strides = _fewest_axes((*result.shape[:-1], count), [each.strides for each in places], keeps_last=True)
+        places = (each._replace(strides=own) for each, own in zip(places, strides, strict=True))
+        self.lines.append(Line(op, length, sizes, tuple(places)))
+        return result
+
+    def call(
+        self,
+        op: Operator,
+        number: int,
+        result: Seen | None,
+        operand: Seen,
+        other: Seen | float | None = None,
+        sizes: tuple[int, ...] = (0,) * AXES,
+    ) -> None:
+        """Write down an instruction that takes each operand as one run of floats, and gives its result as one."""
         if not self.varies(operand) or not operand.is_contiguous():
-            operand = self.map(Operator.COPY, torch.empty(operand.shape, dtype=torch.float32), operand)
+            operand = self.copy_of(operand)
+        if isinstance(other, Tensor) and self.varies(other) and not other.is_contiguous():
+            other = self.copy_of(other)
         given = (operand if result is None else self.define(result), operand, operand if other is None else other)
         places = (self.place(each, getattr(each, "shape", ()))._replace(strides=(0,) * AXES) for each in given)
-        self.lines.append(Line(op, number, (0,) * AXES, tuple(places)))
+        self.lines.append(Line(op, number, sizes, tuple(places)))
+
+    def moved(self, tensor: Seen, axis: int) -> Seen:
+        """A view with this axis last."""
+        order = [each for each in range(tensor.ndim) if each != axis % tensor.ndim]
+        return self.run(aten.permute.default, tensor, [*order, axis])
+
+    def copy_of(self, source: Seen) -> Seen:
+        return self.map(Operator.COPY, torch.zeros(source.shape, dtype=source.dtype, device="cpu"), source)
 
     def multiply(self, op: Operator, matrix: Named | Weight, result: Seen, operand: Seen, width: int) -> None:
         """Write down a matmul of one vector, or the lookup of one row."""
@@ -171,6 +201,14 @@ class Tracer(OperatorWatcher):
             raise Unsupported("it gives a layer several vectors for one token")
         self.matrices.append(matrix)
         self.call(op, len(self.matrices) - 1, result, operand)
+
+    def route(self, stack: Named | Weight, count: int, result: Seen, operand: Seen, choices: Seen) -> None:
+        """Write down the matmuls by the chosen ones of so many matrices, of one vector or of one for each."""
+        if choices.numel() != choices.shape[-1]:
+            raise Unsupported("it gives its experts several vectors for one token")
+        self.matrices.append(stack)
+        sizes = count, choices.numel(), 0 if operand.numel() == operand.shape[-1] else operand.shape[-1]
+        self.call(Operator.ROUTE, len(self.matrices) - 1, result, operand, choices, sizes)
 
 
 def _fewest_axes(

@@ -144,7 +144,7 @@ def test_with_amx_a_long_prompt_in_bfloat16_goes_to_torchs_matmuls(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("mixtral", "operator"), ("bloom", "position_ids"), ("mamba", "recurrent"), ("own_cache", "only transformers")],
+    [("bloom", "position_ids"), ("mamba", "recurrent"), ("own_cache", "only transformers")],
 )
 def test_other_models_fall_back_and_say_why_when_asked(name, reason, recwarn):
     tiny = in_float32(name)

@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Run:
+class Run:
     """A row's tokens in the batch, of which the first `done` have been given to pieces."""
 
     parent: int
@@ -94,12 +94,19 @@ def pieces_of(batch: Batch, recurrence: Recurrence) -> Iterator[list[Piece]]:
         runs = [run for run in runs if run.done < len(run.tokens)]
 
 
-def _run_of(segment: Segment, start: int, places: Mapping[int, int]) -> _Run:
+def runs_of(batch: Batch, recurrence: Recurrence) -> list[Run]:
+    """For a kernel that can stop after any token: each row's own tokens, whole, after the row that it goes on from."""
+    if batch.keeps_cache:
+        return _runs(batch, recurrence._replace(resumes=True))
+    return _stopped_at_forks([_run_of(each, len(each.slots) - each.queries, {}) for each in batch.segments])
+
+
+def _run_of(segment: Segment, start: int, places: Mapping[int, int]) -> Run:
     """From `start`, which may be among the tokens that another row runs for it. `places` has those, by their slots."""
     slots = segment.slots[start:].tolist()
     shared = [places[slot] for slot in slots[: -segment.queries]]
     own = range(segment.offset, segment.offset + segment.queries)
-    return _Run(segment.slots.item(start - 1) if start else 0, start, [*shared, *own], slots)
+    return Run(segment.slots.item(start - 1) if start else 0, start, [*shared, *own], slots)
 
 
 def _places(batch: Batch) -> dict[int, int]:
@@ -107,7 +114,7 @@ def _places(batch: Batch) -> dict[int, int]:
     return {slot: token for token, slot in enumerate(slots)}
 
 
-def _runs(batch: Batch, recurrence: Recurrence) -> list[_Run]:
+def _runs(batch: Batch, recurrence: Recurrence) -> list[Run]:
     runs, parents, places = [], Counter(batch.parents), {} if recurrence.resumes else _places(batch)
     for segment in batch.segments:
         start = len(segment.slots) - segment.queries
@@ -120,10 +127,10 @@ def _runs(batch: Batch, recurrence: Recurrence) -> list[_Run]:
     return runs
 
 
-def _add_stops(runs: list[_Run], batch: Batch, parents: Container[int], recurrence: Recurrence) -> None:
+def _add_stops(runs: list[Run], batch: Batch, parents: Container[int], recurrence: Recurrence) -> None:
     """Each stops at its end and wherever another row goes on, and as far as the cap allows, where one may later."""
     kept, interval = set(batch.kept), interval_for(recurrence.state_bytes)
-    lasting, trails = list[tuple[_Run, int]](), list[tuple[_Run, int, Stop]]()
+    lasting, trails = list[tuple[Run, int]](), list[tuple[Run, int, Stop]]()
     for run in runs:
         count, wanted = len(run.tokens), len(kept.intersection(run.tokens))
         is_draft, is_prompt = wanted > 1, count > 1 and wanted == 1
@@ -150,7 +157,7 @@ def _add_stops(runs: list[_Run], batch: Batch, parents: Container[int], recurren
         run.stop_at(end, stop)
 
 
-def _runs_of_a_pass(batch: Batch, recurrence: Recurrence) -> list[_Run]:
+def _runs_of_a_pass(batch: Batch, recurrence: Recurrence) -> list[Run]:
     """Rows part only on a grid, and run the few shared tokens after that again. So all pieces have even lengths.
 
     That keeps them off a layer's path for one token, whose GPU kernels have no backward pass. A scan that cannot
@@ -165,6 +172,10 @@ def _runs_of_a_pass(batch: Batch, recurrence: Recurrence) -> list[_Run]:
         padding = -len(run.tokens) % multiple
         run.tokens += run.tokens[-1:] * padding
         run.slots += [0] * padding
+    return _stopped_at_forks(runs)
+
+
+def _stopped_at_forks(runs: list[Run]) -> list[Run]:
     parents = {run.parent for run in runs} - {0}
     for run in runs:
         run.stops = {end: Stop() for end, slot in enumerate(run.slots, 1) if slot in parents}
