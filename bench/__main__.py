@@ -10,6 +10,8 @@ from bench.harness import machine, table
 
 SUITES = (
     "llama",
+    "llama_todays",
+    "architectures",
     "snapshots",
     "live",
     "versus",

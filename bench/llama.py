@@ -11,7 +11,7 @@ import torch
 
 import fdecode as fd
 from bench import llama_cpp
-from bench.cases import Case, through_generate
+from bench.cases import Case, Ids, through_generate
 from bench.harness import Row, Timing, table
 from bench.meters import read_bandwidth, weight_bytes_per_step
 from bench.models import load
@@ -31,16 +31,29 @@ def rows(repeats: int) -> Iterator[Row]:
     for name in MODELS:
         for bits, kinds in RIVALS.items():
             model = load(name).optimized if bits is None else fd.quantize(fd.wrap(load(name).module), bits)
-            for case, steps in CASES:
-                print(f"{name}, {bits or 'all'} bits, {case.name}", file=sys.stderr, flush=True)
-                ids = load(name).prompts(case.batch, case.length)
-                ours = partial(_seconds, partial(through_generate, partial(fd.generate, model), case, ids, steps + 1))
-                rival, theirs = _fastest(name, kinds, case, steps)
-                ours()
-                rounds = [(ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1] for turn in range(repeats)]
-                row = {"model": name, "bits": bits, "case": case.name, "rival": rival}
-                row |= dict(zip(("ours", "theirs"), map(list, zip(*rounds, strict=True)), strict=True))
-                yield row | ({"share": _share(model, ids, steps)} if case.results == 1 and steps else {})
+            yield from beside_llama_cpp(name, model, bits, kinds, load(name).prompts, repeats)
+
+
+def beside_llama_cpp(
+    name: str,
+    model: fd.Model,
+    bits: int | None,
+    kinds: tuple[str, ...],
+    prompts: Callable[[int, int], Ids],
+    repeats: int,
+) -> Iterator[Row]:
+    assert fd.explain(model).fast, fd.explain(model)
+    for case, steps in CASES:
+        ids = prompts(case.batch, case.length)
+        ours = partial(_seconds, partial(through_generate, partial(fd.generate, model), case, ids, steps + 1))
+        rival, theirs = _fastest(name, kinds, case, steps)
+        ours()
+        rounds = [(ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1] for turn in range(repeats)]
+        row = {"model": name, "bits": bits, "case": case.name, "rival": rival}
+        row |= dict(zip(("ours", "theirs"), map(list, zip(*rounds, strict=True)), strict=True))
+        row |= {"share": _share(model, ids, steps)} if case.results == 1 and steps else {}
+        print(row, file=sys.stderr, flush=True)
+        yield row
 
 
 def _seconds(run: Callable[[], object]) -> float:

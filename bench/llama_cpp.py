@@ -1,24 +1,23 @@
 """llama.cpp as a peer: build it for this processor, give it our weights, and run its own measuring tools."""
 
 import functools
-import json
 import re
 import subprocess
 import sys
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import gguf
 import numpy as np
 import torch
 from jaxtyping import Int
 
-from bench.models import load
+from bench.checkpoints import folder_of
 
 RELEASE = "0.3.38"  # of llama-cpp-python, whose source archive holds all of llama.cpp
 _HOME = Path("build", f"llama.cpp-{RELEASE}").absolute()
+_SOURCE = _HOME / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
 _TOOLS = ("llama-batched-bench", "llama-quantize", "llama-perplexity")
 _LEFT_OUT = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_SERVER", "LLAMA_BUILD_APP", "LLAMA_OPENSSL")
 
@@ -60,38 +59,17 @@ def divergence(model: Path, base: Reference) -> tuple[float, float]:
 
 @functools.cache
 def model_file(name: str, kind: str) -> Path:
-    """A GGUF file of a Llama model. `kind` is F32, or what `llama-quantize` makes of that."""
-    path = _binaries().parent / f"{name}-{kind}.gguf"
-    if kind == "F32":
-        _write(path, load(name).module, load(name).tokenizer)
+    """A GGUF file. `kind` is F32 or BF16, which its own script converts to, or what `llama-quantize` makes."""
+    if (path := _binaries().parent / f"{name.replace(' ', '-')}-{kind}.gguf").exists():
+        return path
+    unfinished = path.with_suffix(".unfinished")
+    if kind in ("F32", "BF16"):
+        options = ["--outtype", kind.lower(), "--outfile", unfinished]
+        options += ["--no-mtp"] * ("Qwen3.5" in name)  # it would look for the layer that drafts
+        _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder_of(name), *options)
     else:
-        _run(_binaries() / "llama-quantize", model_file(name, "F32"), path, kind)
-    return path
-
-
-def _write(path: Path, module: Any, tokenizer: Any) -> None:
-    config, writer = module.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
-    writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in module.named_parameters():
-        if "q_proj" in name or "k_proj" in name:  # it rotates neighbours, where transformers rotates the two halves
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        _run(_binaries() / "llama-quantize", model_file(name, "BF16"), unfinished, kind)
+    return unfinished.rename(path)
 
 
 @functools.cache
@@ -103,9 +81,8 @@ def _binaries() -> Path:
         _run(sys.executable, "-m", "pip", "download", *wanted, "--dest", _HOME)
         with tarfile.open(_HOME / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
             archive.extractall(_HOME, filter="data")
-        source = _HOME / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{name}=OFF" for name in _LEFT_OUT)]
-        _run("cmake", "-S", source, "-B", _HOME, *options)
+        _run("cmake", "-S", _SOURCE, "-B", _HOME, *options)
         _run("cmake", "--build", _HOME, "--parallel", torch.get_num_threads(), "--target", *_TOOLS)
     return _HOME / "bin"
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fdecode.tuning.layers.blocked import BlockedLinear
+from fdecode.tuning.layers.experts import Stack
 from fdecode.tuning.layers.merged import MergedPart
 
 _STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
@@ -53,13 +54,20 @@ def peak_bytes(run: Callable[[], object]) -> int:
 
 
 def weight_bytes_per_step(module: Any) -> int:
-    """The stored size of the linear layers that one more token runs through, in a snapshot's module."""
+    """The stored size of the linear layers and the experts that one more token runs through, in a snapshot's module."""
     sizes: list[int] = []
     # Merged layers call one matmul between them, and each counts its share of it.
     stored = {layer: layer.stored_bytes for layer in module.modules() if isinstance(layer, BlockedLinear)}
     for part in (layer for layer in module.modules() if isinstance(layer, MergedPart)):
         stored[part] = stored[part.whole] * part.out_features // part.whole.out_features
-    hooks = [layer.register_forward_hook(lambda layer, *_: sizes.append(stored[layer])) for layer in stored]
+    hooks = [
+        layer.register_forward_hook(
+            lambda layer, given, _: sizes.append(layer.layers[0].stored_bytes * given[1].numel())
+        )
+        for layer in module.modules()
+        if isinstance(layer, Stack)
+    ]
+    hooks += [layer.register_forward_hook(lambda layer, *_: sizes.append(stored[layer])) for layer in stored]
     totals = []
     for count in (1, 2):
         module.generate(torch.tensor([[5, 6]]), min_new_tokens=count, max_new_tokens=count, pad_token_id=0)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fdecode.api.casts import twin_in
-from fdecode.api.wrap import pretrained_in, with_module, wrap
+from fdecode.api.wrap import pretrained_in, with_module
 from fdecode.core.base.cuda import cuda_of
 from fdecode.core.base.memory import return_to_system
 from fdecode.core.base.torch_internals import inference_mode, uncompiled
@@ -29,6 +29,7 @@ from fdecode.tuning.layers.blocked import Blocking
 from fdecode.tuning.layers.linear import Layouts
 from fdecode.tuning.layers.packed import pack
 from fdecode.tuning.layers.quantized import Quantizing, quantize_with_torch, quantize_with_torchao
+from fdecode.tuning.layers.tables import Table
 from fdecode.tuning.native.build import load_kernels
 from fdecode.tuning.native.kernels import Kernels
 from fdecode.tuning.snapshot import snapshot
@@ -75,7 +76,9 @@ class Method:
 
 def into_snapshot(module: nn.Module, method: Method) -> Model:
     """A snapshot that takes each layer's weights from a transformers model as it goes, and so leaves that spoilt."""
-    model = wrap(module)
+    from fdecode.hf.wrap import untried
+
+    model = untried(module, pretrained_in(module))  # a trial would read all the weights, and the snapshot has its own
     # Live weights would keep the memory of every parameter alive, to watch it.
     model = amend(model, weights=FixedWeights(model.weights.version(), model.weights.size, model.weights.placement()))
     tuned = build_snapshot(model, method, consume=True)
@@ -177,4 +180,5 @@ def _layouts(model: Model, kernels: Kernels | None, bits: int | None) -> Layouts
 def _bytes_of(model: Model) -> int:
     assert model.parts.module is not None
     stored = sum(getattr(layer, "stored_bytes", 0) for layer in model.parts.module.modules())
-    return stored + sum(each.nbytes for each in model.parts.module.parameters())
+    tables = {id(each): each.stored.nbytes for each in parts_of(model.parts.module).values() if isinstance(each, Table)}
+    return stored + sum(tables.values()) + sum(each.nbytes for each in model.parts.module.parameters())

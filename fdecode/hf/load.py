@@ -9,22 +9,26 @@ import torch
 import transformers
 from jaxtyping import Shaped
 from torch import Tensor, nn
-from transformers.utils import GENERATION_CONFIG_NAME
-from transformers.utils.hub import cached_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from fdecode.core.public import DecodeError
 from fdecode.hf.checkpoints import check_complete, some_of
+from fdecode.hf.weight_files import deferred_weights, file_of
 from fdecode.text.tokenizer import FastTokenizer
 
 
 def load(name: str, device: torch.device, dtype: str) -> tuple[nn.Module, FastTokenizer]:
-    """The model or PEFT adapter at a hub name or in a folder, and its tokenizer."""
+    """The model or PEFT adapter at a hub name or in a folder, and its tokenizer.
+
+    For a CPU, a model's matrices may still be in their files, from where a snapshot takes them one at a time.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        module, tokenizer = (_adapted if _has(name, ADAPTER_CONFIG_NAME) else _whole)(name, dtype)
-        return module.to(device), tokenizer
+        is_adapter, on_cpu = _has(name, ADAPTER_CONFIG_NAME), device.type == "cpu"
+        module, tokenizer = _adapted(name, dtype) if is_adapter else _whole(name, dtype, defers=on_cpu)
+        return module if on_cpu else module.to(device), tokenizer
     except Exception as error:  # the hub's client, JSON, safetensors and transformers each raise their own kinds
         lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
         cause = " ".join(lines[: 2 if lines[0].endswith(":") else 1])
@@ -41,14 +45,32 @@ def stored_config(name: str) -> dict[str, object]:
     return transformers.PreTrainedConfig.get_config_dict(name, revision=revision)[0]
 
 
-def _whole(name: str, dtype: str, revision: str | None = None, loader: Any = None) -> tuple[Any, Any]:
+def _whole(
+    name: str, dtype: str, revision: str | None = None, loader: Any = None, *, defers: bool = False
+) -> tuple[Any, Any]:
     config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     usual = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     loader = loader or cast(Any, usual)
     lenient = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that we can name what is wrong
-    module, report = loader.from_pretrained(name, revision=revision, dtype=dtype, trust_remote_code=False, **lenient)
+    is_special = any(getattr(config, each, None) for each in ("quantization_config", "transformers_weights"))
+    if defers and not is_special and (weights := deferred_weights(name)) is not None:
+        with torch.device("meta"):  # only to find the class, and its part of the config
+            empty = loader.from_config(config, trust_remote_code=False)
+        source = {"config": empty.config, "state_dict": weights, "generation_config": _generation_config(name)}
+        module, report = type(empty).from_pretrained(None, dtype=dtype, **source, **lenient)
+    else:
+        module, report = loader.from_pretrained(
+            name, revision=revision, dtype=dtype, trust_remote_code=False, **lenient
+        )
     check_complete(module, report)
     return module, _tokenizer(name, revision)
+
+
+def _generation_config(name: str) -> transformers.GenerationConfig:
+    """Older models have their settings in `config.json`."""
+    if _has(name, GENERATION_CONFIG_NAME):
+        return transformers.GenerationConfig.from_pretrained(name)
+    return transformers.GenerationConfig.from_pretrained(name, CONFIG_NAME, _from_model_config=True)
 
 
 def _adapted(name: str, dtype: str) -> tuple[Any, Any]:
@@ -111,5 +133,4 @@ def _tokenizer(name: str, revision: str | None = None) -> Any:
 
 
 def _has(name: str, file: str) -> bool:
-    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(name, file, **quietly) is not None
+    return file_of(name, file) is not None

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from fdecode.core.base.torch_internals import PyTree, uncompiled
 from fdecode.core.base.tracing import is_traced, with_grad
-from fdecode.core.model.model import Batching, Encoder, ModelParts, amend, device_of
+from fdecode.core.model.model import Batching, Capability, Encoder, ModelParts, amend, device_of
 from fdecode.core.model.params import unwatched
 from fdecode.core.model.weights import weights_of
 from fdecode.core.public import DecodeError, Model, Signature, SpecialTokens
@@ -64,6 +64,13 @@ def wrap_pretrained(
         tokenwise_hooks=tokenwise_hooks,
     )
     return amend(model, parts=parts, weights=weights_of(module))
+
+
+def untried(module: nn.Module, inner: PreTrainedModel) -> Model:
+    """A `Model` that is made without running the module. It is for describing that, and not for calling it."""
+    return wrap_pretrained(
+        module, inner, known=FixedCapability(Capability(Batching.WHOLE, "It has not been tried.", None))
+    )
 
 
 def decoder_call(module: nn.Module, inner: PreTrainedModel) -> DecoderCall:

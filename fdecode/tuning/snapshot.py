@@ -10,6 +10,7 @@ from torch import nn
 
 from fdecode.core.base.torch_internals import own_forward_hooks
 from fdecode.core.model.code import reads_weight_of
+from fdecode.core.model.deferred import Deferred
 from fdecode.core.model.rebinding import rebind
 from fdecode.tuning.layers.adapters import deep_copy, merged_lora, only_calls_its_base
 from fdecode.tuning.layers.linear import Layout, lay_out_linear
@@ -42,7 +43,7 @@ def snapshot(
         replacements[id(layer)] = replacement
         for parameter in layer.parameters() if consume else ():
             users[id(parameter)] -= 1
-            if not users[id(parameter)]:  # a tied one is still needed
+            if not users[id(parameter)] and not isinstance(parameter, Deferred):  # a tied one is still needed
                 parameter.data = parameter.new_empty(0)
 
     with torch.no_grad():

@@ -132,7 +132,7 @@ def test_a_snapshot_for_a_command_frees_each_layer_before_it_is_done(monkeypatch
 
     monkeypatch.setattr(copy, "deepcopy", counting)
     snapshot = into_snapshot(module, Method(None))
-    assert alive == [1]  # the embedding
+    assert alive == [0]
     assert torch.equal(fd.generate(snapshot, [[3, 4]], max_new_tokens=4), expected)
 
 

@@ -42,9 +42,9 @@ def tokens_run(module):
             counts.append(ids.numel())
             return super().forward(ids, *others)
 
-    def run_on(program, batch, *others, run=Program._run_on):
+    def run_on(program, batch, *others, run=Program._run_on, **named):
         counts.append(len(batch.ids))
-        return run(program, batch, *others)
+        return run(program, batch, *others, **named)
 
     embedding.__class__ = Counting
     try:

@@ -15,11 +15,13 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import persistent_buffers, uncompiled
+from fdecode.core.model.deferred import Deferred
 from fdecode.core.model.layers import Layers
 from fdecode.core.model.updates import is_plain
 from fdecode.core.model.watcher import Watcher
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PIECE = 2**22  # numbers that are read from a file at a time
 _SETTING = re.compile(r"(^|\.)config\.|attention_scaling$")  # a RoPE derives the latter from keys that may be absent
 _OF_THE_RUN = re.compile("drop|jitter|device|path|dir$|dtype")
 
@@ -45,7 +47,7 @@ def fingerprint_of(module: nn.Module | None) -> Fingerprint | None:
     """None if the weights cannot be read, as in a bare function or a sharded module."""
     digests = {}
     for name, tensor in () if module is None else _weights(module):
-        if not is_plain(tensor) or tensor.element_size() not in _WORDS:
+        if not _is_readable(tensor):
             return None
         if tensor.numel():
             digests[name] = _digest(tensor)
@@ -67,7 +69,7 @@ def _settings(module: nn.Module) -> dict[str, object]:
             if isinstance(scale, int | float):
                 found[f"{path}.scaling.{name}"] = scale
         for name, buffer in persistent_buffers(layer).items():
-            if is_plain(buffer) and buffer.numel() and buffer.element_size() in _WORDS:
+            if _is_readable(buffer) and buffer.numel():
                 found[f"{path}.{name}".lstrip(".")] = _digest(buffer)[:8].hex()
     return found
 
@@ -99,10 +101,18 @@ def _weights(module: nn.Module) -> Iterator[tuple[str, Shaped[Tensor, "..."]]]:
         yield name, tensor
 
 
+def _is_readable(tensor: Shaped[Tensor, "..."]) -> bool:
+    return (is_plain(tensor) or isinstance(tensor, Deferred)) and tensor.element_size() in _WORDS
+
+
 def _digest(tensor: Shaped[Tensor, "..."]) -> bytes:
     """Wrapping sums of the bits, by row and by column: exact on any device, and as fast as reading memory."""
-    word = _WORDS[tensor.element_size()]
-    bits = torch.atleast_2d(tensor.detach()).flatten(1).view(word)
-    # Negating or doubling a whole matrix can wrap to the same sums, so its edges count as well.
-    sums = torch.cat([bits.sum(0, dtype=word), bits.sum(1, dtype=word), bits[0], bits[:, 0]])
+    word, rows = _WORDS[tensor.element_size()], torch.atleast_2d(tensor.detach())
+    pieces = rows.split(max(1, _PIECE * len(rows) // rows.numel())) if isinstance(rows, Deferred) else [rows]
+    by_column, by_row, edges = 0, [], []  # negating or doubling a matrix can wrap to the same sums, so edges count too
+    for bits in (piece.view(word).flatten(1) for piece in pieces):
+        by_column += bits.sum(0, dtype=word)
+        by_row.append(bits.sum(1, dtype=word))
+        edges += [bits[:, 0].clone()] if edges else [bits[0].clone(), bits[:, 0].clone()]
+    sums = torch.cat([cast(Tensor, by_column), *by_row, *edges])
     return hashlib.sha256(f"{list(tensor.shape)}{sums.tolist()}".encode()).digest()

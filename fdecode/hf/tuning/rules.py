@@ -12,6 +12,7 @@ from fdecode.hf.tuning.experts import lay_out_experts, routers_of
 from fdecode.tuning.layers.experts import lay_out_stack
 from fdecode.tuning.layers.linear import Layout, Layouts
 from fdecode.tuning.layers.norms import fuse_rms_norm
+from fdecode.tuning.layers.tables import Narrowing
 from fdecode.tuning.snapshot import snapshot
 
 # transformers' usual names for projections of one input. A wrong guess would cost time, but not change a result.
@@ -42,7 +43,7 @@ def _siblings(module: nn.Module) -> Iterator[list[nn.Module]]:
 def tuned_copy(module: nn.Module, layouts: Layouts, consume: bool) -> nn.Module:
     # In a model of 16 bits, a norm that is kept in float32 casts its result, which the fused one would not.
     is_wide = all(each.itemsize != 2 for each in module.parameters())
-    rules = [partial(_lay_out_conv1d, layouts.linear), _fuse_gelu, *[fuse_rms_norm] * is_wide]
+    rules = [partial(_lay_out_conv1d, layouts.linear), _fuse_gelu, Narrowing(), *[fuse_rms_norm] * is_wide]
     if layouts.expert is not None:
         rules += [partial(lay_out_experts, layouts.expert), partial(lay_out_stack, layouts.expert)]
     return snapshot(module, layouts.linear, rules, _siblings(module), spared=routers_of(module), consume=consume)

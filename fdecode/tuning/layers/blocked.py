@@ -35,7 +35,7 @@ class BlockedLinear(LaidOutLinear):
     ) -> None:
         weight, block = weight.detach(), kernels.block
         (outputs, inputs), dtype = weight.shape, weight.dtype
-        stored = _lossless_format(weight) if bits is None else _INTEGERS[bits]
+        stored = FORMATS[lossless_type(weight)] if bits is None else _INTEGERS[bits]
         words = GROUP * _BITS[stored] // 32 * block + (0 if bits is None else block // 2)
         blocks = (arena or Arena()).words(-(-outputs // block), -(-inputs // GROUP), words)
         count, scales = max(1, _PIECE // inputs // block), None if bits is None else input_scales(weight, bits)
@@ -91,16 +91,16 @@ class Blocking:
         return BlockedLinear(weight, bias, self.kernels, self.arena, bits) if fits else None
 
 
-def _lossless_format(weight: Float[Tensor, "outputs inputs"]) -> Format:
+def lossless_type(weight: Float[Tensor, "outputs inputs"]) -> torch.dtype:
     """Most checkpoints were published in 16 bits, whatever they are loaded as."""
     pieces = weight.split(max(1, _PIECE // weight.shape[1]))
     for dtype in (torch.bfloat16, torch.float16) if weight.dtype is torch.float32 else ():
-        if all(
-            not (piece.to(dtype).float().view(torch.int32) ^ piece.view(torch.int32)).count_nonzero()
-            for piece in pieces
+        words = (piece.view(torch.int32) for piece in pieces)
+        if not any(
+            (each.view(torch.float32).to(dtype).float().view(torch.int32) ^ each).count_nonzero() for each in words
         ):
-            return FORMATS[dtype]
-    return FORMATS[weight.dtype]
+            return dtype
+    return weight.dtype
 
 
 def _lay_out(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, Self, TypeAlias
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import PyTree, make_wrapper_subclass, no_torch_function, tree_map_only
+from fdecode.core.model.deferred import Deferred
 from fdecode.core.public import DecodeError
 
 Restore: TypeAlias = Callable[[], Float[Tensor, "outputs inputs"]]
@@ -51,7 +52,7 @@ class LazyWeight(Tensor):
     restore: Restore
     __torch_function__ = no_torch_function  # pyright: ignore[reportAssignmentType]
 
-    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, restore: Restore) -> LazyWeight:
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, restore: Restore) -> Self:
         weight = make_wrapper_subclass(cls, shape, dtype=dtype)
         weight.restore = restore
         return weight
@@ -64,12 +65,12 @@ class LazyWeight(Tensor):
     def __torch_dispatch__(
         cls, func: Callable[..., PyTree], types: object, args: PyTree = (), kwargs: PyTree = None
     ) -> PyTree:  # pyright: ignore
-        args, kwargs = tree_map_only(cls, lambda weight: weight.dense, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def is_plain_weight(weight: Float[Tensor, "outputs inputs"]) -> bool:
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+    plain = type(weight) in (Tensor, nn.Parameter, Deferred) and weight.layout == torch.strided
     return plain and weight.is_cpu and weight.is_floating_point() and weight.numel() > 0
 
 

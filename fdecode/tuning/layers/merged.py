@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import update_count
-from fdecode.tuning.layers.linear import LaidOutLinear, Layout, LazyWeight
+from fdecode.tuning.layers.linear import LaidOutLinear, Layout, LazyWeight, is_plain_weight
 
 
 class _Pending(threading.local):
@@ -53,9 +53,9 @@ class MergedPart(nn.Module):
 
 def merge(layers: Sequence[nn.Module], layout: Layout) -> list[MergedPart] | None:
     """Stand-ins for plain linear layers of one input size, or None if they cannot be merged."""
-    linear = [layer for layer in layers if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter]
+    linear = [layer for layer in layers if type(layer) is nn.Linear and is_plain_weight(layer.weight)]
     kinds = {(layer.in_features, layer.weight.dtype, layer.weight.device, layer.bias is None) for layer in linear}
-    if len(linear) != len(layers) or len(kinds) != 1 or not linear[0].weight.is_cpu:
+    if len(linear) != len(layers) or len(kinds) != 1:
         return None
     bias = None if linear[0].bias is None else torch.cat([layer.bias for layer in linear])
     whole = layout(torch.cat([layer.weight for layer in linear]), bias)

@@ -59,7 +59,7 @@ def parts_of(module: nn.Module) -> Parts:
         parameters, buffers, _ = registries(layer)
         parts[path] = layer
         for name, each in (vars(layer) | parameters | buffers).items():
-            if isinstance(each, Tensor) and not isinstance(each, LazyWeight):
+            if isinstance(each, Tensor) and type(each) is not LazyWeight:
                 parts[f"{path}.{name}"] = each
     return parts
 

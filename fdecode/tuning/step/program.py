@@ -22,6 +22,7 @@ from fdecode.core.model.model import Head
 from fdecode.core.model.packing import Recurrence
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.experts import BlockedStack
+from fdecode.tuning.layers.tables import Table
 from fdecode.tuning.native import kernels as native
 from fdecode.tuning.native.arena import Arena
 from fdecode.tuning.native.attention import as_bytes, describe, flat_tables, is_readable
@@ -79,6 +80,7 @@ class Program:
     def _matrix(self, source: Named | Weight, parts: Parts) -> native.Matrix | ctypes.Array[native.Matrix]:
         part = follow(source if isinstance(source, Named) else source.recipe, parts)
         if isinstance(source, Weight):
+            part = part.stored if isinstance(part, Table) else part
             if type(part) not in (Tensor, nn.Parameter) or part.dtype not in FORMATS or len(part) > _MOST_IDS:
                 raise Unsupported("one of its weights is not a plain tensor of float32, bfloat16 or float16")
             if source.is_table:

@@ -30,7 +30,21 @@ OPERATORS = {
     "views": lambda x: x[..., 1:].unflatten(-1, (3, 6, 2)).transpose(-1, -3).contiguous()[..., 1:, :] * 2,
     "in place": lambda x: (lambda y: (y[..., 5:9].mul_(3), y[..., :4].copy_(x[..., 9:13]), y)[2])(x.clone()),
     "matmul": lambda x: torch.addmm(torch.arange(5.0), x[0], torch.linspace(0, 1, 185).view(37, 5))[None],
+    "other axes": lambda x: torch.cat([grid(x).sum(-2), grid(x).mean(-2), grid(x).softmax(-2).flatten(2)], -1),
+    "weighted rows": lambda x: (x[..., None, :2] @ x[..., 1:].unflatten(-1, (2, 18)))[..., 0, :],
+    "softmax": lambda x: torch.cat([(30 * x).softmax(-1), functional.softplus(x)], -1),
+    "every second": lambda x: x[..., 1::2] - x[..., :-1:2],
+    "top": lambda x: torch.cat([*x.topk(5), *grid(x).max(-2), grid(x).topk(2).values.sum(-1), grid(x).amax(-1)], -1),
+    "take": lambda x: (2 * x).gather(-1, (-x).topk(3).indices) + torch.arange(37.0).sin()[x.topk(3).indices],
+    "put": lambda x: (
+        torch.zeros_like(x).scatter_(-1, x.topk(4).indices, 3) + x.scatter(-1, x.topk(2).indices, x[..., 7:9])
+    ),
+    "masks": lambda x: x.masked_fill(~x.floor().bool() | (x >= 2), -7) + x.where((x != x.relu()) & (x <= -1), 2 * x),
 }
+
+
+def grid(x):
+    return x[..., 1:].unflatten(-1, (4, 9))
 
 
 def run(program, ids, rows, first=0):
@@ -53,10 +67,15 @@ def program_of(operator, embedding, kernels):
     return Program(recorder.finish(result.reshape(1, 1, -1)), parts, kernels)
 
 
+def attend(recorder, queries, keys, values, *settings):
+    recorder.store(0, keys, values)
+    return recorder.attend(0, queries, keys, values, *settings)
+
+
 def after_attention(operator, *, before=lambda x: None):
     def model(recorder, x):
         before(x)
-        recorder.attend(0, *[x[None]] * 3, Scoring(1.0))
+        attend(recorder, *[x[None]] * 3, Scoring(1.0))
         return operator(x)
 
     return model
@@ -90,7 +109,10 @@ def test_each_operator_gives_torchs_result(kernels):
         (lambda x: x.double(), "float64"),
         (lambda x: x.add(x, alpha=2), "options"),
         (lambda x: torch.addmm(x[0], x[0], torch.eye(37), beta=2), "options"),
-        (lambda x: x[..., 1:].unflatten(-1, (6, 6)).sum(-2), "axis"),
+        (lambda x: x[..., 1:].unflatten(-1, (6, 6)).sum((-2, -1)), "axes"),
+        (lambda x: x.topk(2, largest=False).values, "smallest"),
+        (lambda x: x.scatter(-1, x.topk(2).indices, 2, reduce="add"), "options"),
+        (lambda x: x.topk(2).indices & 1, "bits"),
     ],
 )
 def test_what_cannot_be_recorded_is_named(operator, reason):
@@ -157,7 +179,7 @@ def test_attention_follows_a_tree_of_scattered_tokens(kernels, heads, groups, di
         sinks = torch.full((heads,), -torch.inf) if scoring.sinks is None else scoring.sinks
         return (torch.cat([scores, sinks[:, None, None]], 2).softmax(2)[..., :-1] @ values).flatten().float()
 
-    program = program_of(lambda recorder, x: recorder.attend(0, *split(x), *settings()[::-1]) + 0, embedding, kernels)
+    program = program_of(lambda recorder, x: attend(recorder, *split(x), *settings()[::-1]) + 0, embedding, kernels)
     ours = run(program, np.arange(280), rows)
     for row in (*rows[:9], rows[-1], trunk[:1], trunk[:64], trunk[:65], trunk[:100]):
         torch.testing.assert_close(ours[row[-1]], plain(row), atol=1e-5, rtol=1e-5)
