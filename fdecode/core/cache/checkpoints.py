@@ -140,7 +140,7 @@ class Checkpoints:
         for slot in slots.tolist() if self.by_slot else ():
             self.by_slot.pop(slot, None)
 
-    def tidy(self, tables: Sequence[Table], capacity: int) -> None:
+    def tidy(self, tables: Sequence[Table], capacity: int, coming: int = 0) -> None:
         """Drop those that the rows of these tables have no use for, and then those over the cap."""
         by_slot, room = self.by_slot, room_for(self.state_bytes)
         previous, running, trails, spare = dict[int, int](), set[int](), set[int](), set[int]()
@@ -151,9 +151,11 @@ class Checkpoints:
             is_running = self.clock - last.made <= _RUNNING
             (running if is_running else spare).add(chain[-1])
             (trails if is_running else spare).update(trail)
-        running.update(slot for slot in previous if by_slot[slot].is_reserved)
+        ends, running = running, running.union(slot for slot in previous if by_slot[slot].is_reserved)
         # Trails are kept for all the rows that run or for none, since a part of a call's rows would have to be copied.
-        trails = trails - running if 2 * len(trails - running) <= room else set[int]()
+        # They count as they will be once they have grown, or they would come and go in turn.
+        grown = max(len(trails - running), sum(by_slot[slot].trail for slot in ends - trails))
+        trails = trails - running if 2 * grown <= room else set[int]()
         spare = spare.union(slot for slot in previous if by_slot[slot].lasts) - running - trails
         kept = running | trails | spare
         excess = len(trails) + len(spare) - room * 7 // 8 if len(trails) + len(spare) > room else 0
@@ -161,7 +163,7 @@ class Checkpoints:
             self._evict(kept, spare, previous, excess)
         for slot in by_slot.keys() - kept:
             del by_slot[slot]
-        self.next_tidy = min(len(kept) * 9 // 8, room + min(len(running), room // 4))
+        self.next_tidy = min(len(kept) * 9 // 8 + coming, room + min(len(running), room // 4))
         self._copy_out(spare)
         return_to_system(excess * self.state_bytes)
 

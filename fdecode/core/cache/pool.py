@@ -163,18 +163,18 @@ class Pool:
         with self.lock:
             return result if self.buffers is buffers else kernel(self.buffers)
 
-    def tidy(self, *, ends_call: bool = False) -> None:
-        """Drop checkpoints, if there are over an eighth more than were last kept, or more than the cap has room for."""
+    def tidy(self, *, coming: int = 0, ends_call: bool = False) -> None:
+        """Drop checkpoints, if with those `coming` they pass the cap, or what was last kept by over an eighth."""
         if (checkpoints := self.checkpoints).by_slot:
             with self.lock:
                 checkpoints.clock += ends_call
-                if len(checkpoints.by_slot) > checkpoints.next_tidy:
-                    self._tidy()
+                if len(checkpoints.by_slot) + coming > checkpoints.next_tidy:
+                    self._tidy(coming)
 
-    def _tidy(self) -> None:
+    def _tidy(self, coming: int = 0) -> None:
         if self.checkpoints.by_slot:
             tables = [holder.table for holder in self.allocator.living() if not isinstance(holder, Lease)]
-            self.checkpoints.tidy(tables, self.allocator.capacity)
+            self.checkpoints.tidy(tables, self.allocator.capacity, coming)
 
     def usage(self) -> tuple[int, int]:
         """The bytes of its living tokens, and of all its slots, each with those of its checkpoints."""

@@ -34,7 +34,7 @@ class Tape:
     def hold(self, holder: Holder, extends: Holder | None = None) -> None:
         """Nothing is freed before the whole tape is."""
 
-    def tidy(self, *, ends_call: bool = False) -> None:
+    def tidy(self, *, coming: int = 0, ends_call: bool = False) -> None:
         """Autograd holds the states of recurrent layers anyway."""
 
     def lease(self) -> AbstractContextManager[Tape]:

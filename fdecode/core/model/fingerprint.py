@@ -21,7 +21,7 @@ from fdecode.core.model.updates import is_plain
 from fdecode.core.model.watcher import Watcher
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PIECE = 2**22  # numbers that are read from a file at a time
+_PIECE = 2**20  # numbers that are read from a file at a time
 _SETTING = re.compile(r"(^|\.)config\.|attention_scaling$")  # a RoPE derives the latter from keys that may be absent
 _OF_THE_RUN = re.compile("drop|jitter|device|path|dir$|dtype")
 
@@ -109,10 +109,12 @@ def _digest(tensor: Shaped[Tensor, "..."]) -> bytes:
     """Wrapping sums of the bits, by row and by column: exact on any device, and as fast as reading memory."""
     word, rows = _WORDS[tensor.element_size()], torch.atleast_2d(tensor.detach())
     pieces = rows.split(max(1, _PIECE * len(rows) // rows.numel())) if isinstance(rows, Deferred) else [rows]
-    by_column, by_row, edges = 0, [], []  # negating or doubling a matrix can wrap to the same sums, so edges count too
+    # Negating or doubling a whole matrix can wrap to the same sums, so its edges count as well.
+    by_column, by_row, top, left = 0, [], [], []
     for bits in (piece.view(word).flatten(1) for piece in pieces):
         by_column += bits.sum(0, dtype=word)
-        by_row.append(bits.sum(1, dtype=word))
-        edges += [bits[:, 0].clone()] if edges else [bits[0].clone(), bits[:, 0].clone()]
-    sums = torch.cat([cast(Tensor, by_column), *by_row, *edges])
-    return hashlib.sha256(f"{list(tensor.shape)}{sums.tolist()}".encode()).digest()
+        by_row += bits.sum(1, dtype=word).tolist()
+        top = top or bits[0].tolist()
+        left += bits[:, 0].tolist()
+    sums = [*cast(Tensor, by_column).tolist(), *by_row, *top, *left]
+    return hashlib.sha256(f"{list(tensor.shape)}{sums}".encode()).digest()

@@ -60,23 +60,32 @@ struct Strip {
     });
   }
 
-  void write(char* state) const {
-    if (!form.is_transposed)
-      return each_vector([&](float* own, int64_t at, int64_t n) { put(state, at, load(own), n); });
+  void prefetch(const char* state) const {
+    for (int64_t at = 0; at < count * form.depth * bytes_of(form.format); at += CACHE_LINE)
+      __builtin_prefetch(state + start() + at, 1);
+  }
+
+  // Meanwhile memory fetches from the `source` what a later task will read: of the next head, or the next strip.
+  void write(char* state, const char* source) const {
+    const char* ahead = source + start() + (form.heads > 1 ? form.width : stride) * form.depth * bytes_of(form.format);
+    auto put = [&](int64_t at, Floats x, int64_t n) {
+      __builtin_prefetch(ahead, 0, 2), ahead += lesser(n, LANES) * bytes_of(form.format);
+      if (form.format == FLOAT32 && n >= LANES) store_past_cache((float*)state + at, x);
+      else store_as(form.format, state, at, x, n);
+    };
+    if (!form.is_transposed) return each_vector([&](float* own, int64_t at, int64_t n) { put(at, load(own), n); });
     each_square([&](float* own, int64_t at, int64_t columns, int64_t rows) {
       Floats square[LANES];
 #pragma GCC unroll 16
       for (int lane = 0; lane < LANES; lane++) square[lane] = lane < rows ? load(own + lane * stride) : Floats{};
       transpose(square);
-      for (int lane = 0; lane < lesser(columns, LANES); lane++) put(state, at + lane * form.depth, square[lane], rows);
+      for (int lane = 0; lane < lesser(columns, LANES); lane++) put(at + lane * form.depth, square[lane], rows);
     });
   }
 
  private:
-  INLINE void put(char* state, int64_t at, Floats x, int64_t n) const {
-    if (form.format == FLOAT32 && n >= LANES) store_past_cache((float*)state + at, x);
-    else store_as(form.format, state, at, x, n);
-  }
+  // Where its share of the state's bytes begins. If the state is transposed, those are its own.
+  int64_t start() const { return (head * form.width + first) * form.depth * bytes_of(form.format); }
 
   template <class Visit>
   INLINE void each_vector(Visit visit) const {
@@ -106,8 +115,11 @@ void recur(Worker& worker, const Forest& forest, const StateForm& form, int64_t 
     for (int64_t index = forest.bounds[tree]; index < forest.bounds[tree + 1]; index++) {
       const Piece& piece = forest.pieces[index];
       if (!held || held != piece.from.data) strip.read(piece.from.data ? piece.from.state(form) : nullptr);
+      // A convolution's stores are too narrow to pass the cache, so their lines are fetched too.
+      if (piece.to.data && form.depth < LANES) strip.prefetch(piece.to.state(form));
       for (int64_t token = piece.first; token < piece.end; token++) step(strip, token);
-      if ((held = piece.to.data)) strip.write(piece.to.state(form));
+      if ((held = piece.to.data))
+        strip.write(piece.to.state(form), (piece.from.data ? piece.from : piece.to).state(form));
     }
   });
 }

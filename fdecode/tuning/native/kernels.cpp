@@ -68,7 +68,12 @@ struct Call {
   }
 
   void run(Worker& worker, const Instruction* in, const Instruction* end) const {
-    for (; in < end && !worker.was_stopped(); in++) switch (in->op) {
+    for (const Instruction* next = in; in < end && !worker.was_stopped(); in++) {
+      if (next <= in && tokens <= PANEL) {  // with more, memory is not what a matmul waits for
+        for (next = in + 1; next < end && next->op != MATMUL;) next++;
+        if (next < end) expect(worker, *program.matrices[next->index]);
+      }
+      switch (in->op) {
         case MATMUL: matmul(worker, matmul_of(*in)); break;
         case ROUTE: routed_matmul(worker, routed_of(*in)); break;
         case CONVOLVE: convolve(worker, recurrence_of(*in), first(in->b)); break;
@@ -76,6 +81,7 @@ struct Call {
         case ATTEND: attention(worker, attention_of(*in)); break;
         default: in = run_stage(worker, in, end) - 1;
       }
+    }
   }
 
   // Runs instructions until one takes all tokens. They go a token at a time, so that its numbers stay in cache.

@@ -7,8 +7,9 @@
 #include "integer_tile.h"
 #include "team.h"
 
-constexpr int PANEL = 48;         // rows that share one pass over the weight
-constexpr int READ_AHEAD = 4096;  // bytes
+constexpr int PANEL = 48;            // rows that share one pass over the weight
+constexpr int READ_AHEAD = 4096;     // bytes
+constexpr int MOST_AHEAD = 1 << 19;  // bytes that are fetched before a matmul, and must fit in a core's cache
 
 struct Matmul {
   const Matrix& matrix;
@@ -130,4 +131,11 @@ inline void matmul(Worker& worker, const Matmul& job) {
   };
   Panels panels(job.matrix, worker);
   worker.share(pieces(job.rows, PANEL) * panels.blocks, [&](int64_t task) { panels.run(task, describe); });
+}
+
+// Has the worker fetch the start of its share of this matmul's weight, while it waits for others to get there.
+inline void expect(Worker& worker, const Matrix& matrix) {
+  const int64_t blocks = pieces(matrix.outputs, BLOCK), bytes = block_bytes(matrix);
+  worker.ahead = matrix.weight + pieces(worker.index * blocks, worker.team_size) * bytes;
+  worker.ahead_end = worker.ahead + lesser(MOST_AHEAD, blocks / worker.team_size * bytes);
 }

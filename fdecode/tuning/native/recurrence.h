@@ -31,6 +31,7 @@ inline void convolve(Worker& worker, const Recurrence& job, const float* weight)
       for (int64_t tap = 0; tap < depth; tap++) {
         const Floats input = tap + 1 < depth ? load(strip.data + (tap + 1) * CHANNELS + at) : latest;
         store(strip.data + tap * CHANNELS + at, input);
+        __builtin_prefetch(taps + tap * width + at + CHANNELS, 0, 2);
         sum += input * load_some(taps + tap * width + at, count);
       }
       store_some(job.results + token * job.result_stride + strip.first + at, sum, count);

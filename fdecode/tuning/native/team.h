@@ -36,7 +36,8 @@ struct Worker {
   Counter* const taken;  // for each worker's run: the number of its next task. Tasks are numbered on through the phases
   Counter& finished;
   char* const scratch;
-  int64_t earlier = 0;  // the tasks of past phases
+  int64_t earlier = 0;                                // the tasks of past phases
+  const char *ahead = nullptr, *ahead_end = nullptr;  // what it will read next, and fetches whenever it has to wait
 
   // Takes part in running `task(0)` to `task(count - 1)`, and returns when they are all done.
   template <class Task>
@@ -48,7 +49,9 @@ struct Worker {
       for (int64_t next; begin < end && (next = take(taken[owner], begin, end)) < end; done++) task(next);
       if (done) finished.value.fetch_add(done, std::memory_order_release);
     }
-    for (int spins = 0; !has_finished(count);) spins < 2000 ? (spins++, relax()) : (void)sched_yield();
+    for (int spins = 0; !has_finished(count);)
+      if (ahead < ahead_end) fetch_ahead();
+      else spins < 2000 ? (spins++, relax()) : (void)sched_yield();
     earlier += count;
   }
 
@@ -67,6 +70,10 @@ struct Worker {
       if (next >= end || run.value.compare_exchange_weak(seen, earlier + next + 1, std::memory_order_relaxed))
         return next;
     }
+  }
+
+  void fetch_ahead() {
+    for (int line = 0; line < 8; line++, ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
   }
 
   static void relax() {

@@ -51,3 +51,9 @@ struct Group {
       __builtin_prefetch(start + ahead + word * BYTES / WORDS + byte, 0, 2);
   }
 };
+
+inline int64_t block_bytes(const Matrix& matrix) {
+  constexpr int BYTES[] = {Group<FLOAT32>::BYTES, Group<BFLOAT16>::BYTES, Group<FLOAT16>::BYTES, Group<INT8>::BYTES,
+                           Group<INT4>::BYTES};
+  return BYTES[matrix.format] * pieces(matrix.inputs, GROUP);
+}

@@ -58,7 +58,7 @@ def run_plan(
     for places, batch in plan.batches(lease, chunk, recurs=recurrence is not None):
         note_call(len(places))
         if recurrence is not None:
-            lease.store.tidy()
+            lease.store.tidy(coming=len(batch.segments))
         output = _first(runners, lambda runner, batch=batch: runner.run(batch))
         if recurrence is not None:
             plan.hand_on(batch, output.checkpoints)
