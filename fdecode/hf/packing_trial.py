@@ -5,7 +5,7 @@ One row runs between two rows of NaN, which would show the least leak. It runs i
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -134,18 +134,19 @@ class _Trial:
             found, layers = self._packed(packing := packing._replace(owners=owners))
         if found.logits.isnan().any():
             raise _Refused("Its tokens meet outside attention and recurrence, so one row would reach the next.")
-        if not is_close(found.logits, self.expected.logits):
+        if not self._agree([found.logits], [self.expected.logits]):
             raise _Refused("A packed trial gave other logits, as when a layer goes by a token's place in the call.")
         # Both kinds of call use one cache, so they must store the same things.
-        for ours, theirs in (
-            (found.cache.layers(), self.expected.cache.layers()),
-            (found.cache.states, self.expected.cache.states),
-        ):
-            if ours.keys() != theirs.keys() or not all(is_close(ours[name], theirs[name]) for name in theirs):  # pyright: ignore
-                raise _Refused("Some of its layers do not attend, or do not cache, through transformers' interfaces.")
+        ours, theirs = ({**each.cache.layers(), **each.cache.states} for each in (found, self.expected))
+        if ours.keys() != theirs.keys() or not self._agree([ours[name] for name in theirs], [*theirs.values()]):
+            raise _Refused("Some of its layers do not attend, or do not cache, through transformers' interfaces.")
         if packing.recurrence is not None and packing.recurrence.scans and not self._reads_states(packing):
             raise _Refused("Its recurrent layers do not go on from their states.")
         return packing._replace(layers=layers)
+
+    def _agree(self, ours: list[Float[Tensor, "..."]], expected: list[Float[Tensor, "..."]]) -> bool:
+        may_be_tf32 = self.expected.cache.states and not self.ids.is_cpu  # as in a GPU's kernels for scans
+        return are_close(ours, expected, self.table.weight.dtype, 1e-2 if may_be_tf32 else 1e-3)
 
     def _reads_states(self, packing: Packing) -> bool:
         """A state of NaN must reach the logits. A tolerance would miss a scan that drops a state that fades fast."""
@@ -161,7 +162,7 @@ class _Trial:
             if is_out_of_memory(error):
                 raise
             return False
-        return is_close(logits, self.expected.logits[:_HALF])
+        return self._agree([logits], [self.expected.logits[:_HALF]])
 
     def _packed(self, packing: Packing, *, spoils_states: bool = False) -> tuple[_Outcome, int]:
         """Also returns how many layers were served."""
@@ -218,7 +219,14 @@ def _owners(packed: Plain, padded: Plain) -> dict[int, int]:
     }
 
 
-def is_close(ours: Float[Tensor, "..."], expected: Float[Tensor, "..."]) -> bool:
-    least = 1e-3 if expected.is_cpu else 1e-2  # a GPU's kernels for scans may compute float32 in TF32
-    tolerance = max(least, 16 * torch.finfo(expected.dtype).eps) * expected.abs().max()
-    return ours.shape == expected.shape and bool((ours - expected).abs().max() <= tolerance)
+def are_close(
+    ours: Sequence[Float[Tensor, "..."]],
+    expected: Sequence[Float[Tensor, "..."]],
+    dtype: torch.dtype,
+    least: float = 1e-3,
+) -> bool:
+    """Up to the rounding of the model's `dtype`, since a model of 16 bits keeps some results in 32."""
+    tolerance = max(least, *(16 * torch.finfo(each).eps for each in {dtype, *(each.dtype for each in expected)}))
+    return [each.shape for each in ours] == [each.shape for each in expected] and all(
+        (own - other).abs().max() <= tolerance * other.abs().max() for own, other in zip(ours, expected, strict=True)
+    )

@@ -19,6 +19,10 @@ def table(verdicts):
     for kind in (check.SHARED, check.RIGHT, check.REFUSED, check.UNBUILT, check.WRONG, check.CRASHED):
         names = [short(name) + "†" * verdict.with_media for name, verdict in verdicts.items() if verdict.kind == kind]
         lines.append(f"| {kind.capitalize()} | {len(names)} | {', '.join(names)} |")
+    fast = [short(name) for name, verdict in verdicts.items() if verdict.is_fast]
+    lines.append(
+        f"| Of the right ones, with [the fast step](optimize.md#the-fast-step) | {len(fast)} | {', '.join(fast)} |"
+    )
     return "\n".join([*lines, "", f"`make census`, with transformers {hf.__version__} and torch {torch.__version__}."])
 
 

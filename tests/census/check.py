@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
     kind: str
     reason: str = ""
     with_media: bool = False
+    is_fast: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,10 @@ def verdict(name):
                 _compare_embedded(subject, model)
                 with hooked_on(module):
                     _compare(subject, model)
+            explanation = fd.explain(snapshot)
             if text and _runs_nothing_twice(text, model):
-                return Verdict(SHARED, with_media=media is not None)
-            return Verdict(RIGHT, _why_not_shared(model, text), with_media=media is not None)
+                return Verdict(SHARED, " ".join(explanation.reasons), media is not None, explanation.fast)
+            return Verdict(RIGHT, _why_not_shared(model, text), media is not None, explanation.fast)
         except fd.DecodeError as error:
             return Verdict(REFUSED, str(error))
         except Exception as error:

@@ -42,3 +42,5 @@ def test_a_family_is_as_the_manual_says(name):
     assert kind != RIGHT or verdict.reason or name.startswith("FSMT")
     listed = re.search(rf"^\| {kind.capitalize()} \| \d+ \| (.*) \|$", PAGE.read_text(), re.M)
     assert short(name) + "†" * verdict.with_media in listed[1].split(", ")
+    fast = re.search(r"^\| Of the right ones.* \| (.*) \|$", PAGE.read_text(), re.M)
+    assert (short(name) in fast[1].split(", ")) == verdict.is_fast

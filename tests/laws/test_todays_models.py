@@ -163,3 +163,7 @@ def test_with_an_older_transformers_recurrent_layers_are_right_and_say_why_they_
     tiny = build("qwen3_5")
     assert "Upgrade transformers" in fd.explain(tiny.model).reasons[0]
     Walk(tiny, 0).go(8)
+
+
+def test_a_model_in_16_bits_whose_logits_and_states_have_32_is_packed():
+    assert fd.explain(fd.wrap(build("nemotron_h").module.bfloat16())).packed

@@ -1,8 +1,37 @@
 import warnings
 
 import fdecode as fd
-from tests.support.families import build
+from tests.support.families import LATENT, LLAMA, MAMBA2, SHARED_LAYERS, SMALL, WINDOW, build, causal
 from tests.support.loops import LOOPS, serves
+
+_CHOICE = {"moe_intermediate_size": 8, "experts_implementation": "eager"}
+_GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, **_CHOICE}
+_BLOCKS = {"layers_block_type": ["linear_attention", "moe", "full_attention"], "moe_shared_expert_intermediate_size": 8}
+# One for each way of routing and of storing experts.
+MIXTURES = {
+    "qwen3_moe": causal("qwen3_moe", **LLAMA, **_CHOICE, num_experts=5, num_experts_per_tok=2),
+    "gpt_oss": causal(
+        "gpt_oss", **LLAMA, **WINDOW, num_local_experts=5, num_experts_per_tok=2, experts_implementation="eager"
+    ),
+    "deepseek_v3 with experts": causal(
+        "deepseek_v3",
+        **SMALL,
+        **LATENT,
+        **_GROUPED,
+        num_key_value_heads=2,
+        intermediate_size=8,
+        first_k_dense_replace=1,
+    ),
+    "nemotron_h with experts": causal(
+        "nemotron_h",
+        **{name: LLAMA[name] for name in LLAMA if name != "num_hidden_layers"},
+        **MAMBA2 | _BLOCKS,
+        **_GROUPED,
+    ),
+    "gemma4 with experts": causal(
+        "gemma4_text", **LLAMA | SHARED_LAYERS, **_CHOICE, enable_moe_block=True, num_experts=5, top_k_experts=2
+    ),
+}
 
 
 def assert_loops_agree(tiny, model, lengths=(2, 6, 4)):

@@ -24,7 +24,7 @@ from fdecode.core.model.packing import Packing
 from fdecode.core.model.signature import is_placeholder
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.packing_trial import is_close
+from fdecode.hf.packing_trial import are_close
 from fdecode.hf.tuning.crossed import CrossedCall
 from fdecode.hf.tuning.record import Encoded, record_step
 from fdecode.tuning.layers.experts import BlockedStack
@@ -85,7 +85,7 @@ def _checked(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_size: int,
     expected = _cached(own, cache.checkpoints())
     step = Step(*record_step(call, packing, expected.states))
     output = Program(step.recording, parts, kernels).run(ours)
-    _compare(output and (output.logits[None], _cached(ours, output.checkpoints)), (logits, expected))
+    _compare(call, output and (output.logits[None], _cached(ours, output.checkpoints)), (logits, expected))
     return step
 
 
@@ -113,7 +113,7 @@ def _checked_across(call: DecoderCall, parts: Parts, kernels: Kernels, vocab_siz
     crossed = CrossedCall(call, Program(step.recording, parts, kernels), step.masks_encoder)
     ours = crossed.stepped(ids[:, 2:], rest, mask, cache, source_mask)
     logits, cache, _ = call(ids[:, 2:], rest, mask, cache, **inputs)
-    _compare(ours and (ours[0], ours[1].attention.plain()), (logits, cache.attention.plain()))
+    _compare(call, ours and (ours[0], ours[1].attention.plain()), (logits, cache.attention.plain()))
     return step
 
 
@@ -122,8 +122,7 @@ def _some_ids(count: int, vocab_size: int, call: DecoderCall, seed: int = 0) -> 
     return ids.masked_fill(is_placeholder(call.signature, ids), 0)
 
 
-def _compare(ours: tuple[PyTree, Plain] | None, expected: tuple[PyTree, Plain]) -> None:
+def _compare(call: DecoderCall, ours: tuple[PyTree, Plain] | None, expected: tuple[PyTree, Plain]) -> None:
     """Each has the logits, and what the layers cached."""
-    given, wanted = tree_leaves(ours), tree_leaves(expected)
-    if len(given) != len(wanted) or not all(map(is_close, given, wanted)):
+    if ours is None or not are_close(tree_leaves(ours), tree_leaves(expected), next(call.module.parameters()).dtype):
         raise Unsupported("its recording gave other results than its own code")

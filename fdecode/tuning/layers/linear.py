@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn, Self, TypeAlias
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import PyTree, make_wrapper_subclass, no_torch_function, tree_map_only
@@ -69,7 +69,7 @@ class LazyWeight(Tensor):
         return func(*args, **kwargs)
 
 
-def is_plain_weight(weight: Float[Tensor, "outputs inputs"]) -> bool:
+def is_plain_weight(weight: Shaped[Tensor, "..."]) -> bool:
     plain = type(weight) in (Tensor, nn.Parameter, Deferred) and weight.layout == torch.strided
     return plain and weight.is_cpu and weight.is_floating_point() and weight.numel() > 0
 

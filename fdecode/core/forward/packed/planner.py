@@ -120,6 +120,8 @@ class Plan:
         if recurs:
             self.checkpoints = {_parent(row, 0): row.checkpoint for row in rows if row.places and row.checkpoint}
             self.parents = Counter(_parent(row, first) for parts in calls for row, first, _ in parts)
+            # A row that ends within another's tokens will go on from there.
+            self.parents.update(_parent(row, row.shared) for row in rows if 0 < row.shared == len(row.places))
         for parts in calls:
             places, ids, positions, segments = [], [], [], []
             for row, first, end in parts:
