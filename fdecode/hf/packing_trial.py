@@ -146,7 +146,7 @@ class _Trial:
 
     def _agree(self, ours: list[Float[Tensor, "..."]], expected: list[Float[Tensor, "..."]]) -> bool:
         may_be_tf32 = self.expected.cache.states and not self.ids.is_cpu  # as in a GPU's kernels for scans
-        return are_close(ours, expected, self.table.weight.dtype, 1e-2 if may_be_tf32 else 1e-3)
+        return are_close(ours, expected, cast(Tensor, self.table.weight).dtype, 1e-2 if may_be_tf32 else 1e-3)
 
     def _reads_states(self, packing: Packing) -> bool:
         """A state of NaN must reach the logits. A tolerance would miss a scan that drops a state that fades fast."""

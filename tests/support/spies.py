@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fdecode as fd
+from fdecode.core.model.deferred import Deferred
 from fdecode.tuning.step.program import Program
 
 
@@ -103,7 +104,8 @@ class Memory(TorchDispatchMode):
 
 
 def _dense_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Deferred))
+    return [each for each in tensors if each.layout is torch.strided]
 
 
 def cache_bytes(make_states):

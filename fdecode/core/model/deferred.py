@@ -22,6 +22,7 @@ from fdecode.core.base.torch_internals import (
     to_copy,
     tree_map_only,
 )
+from fdecode.core.base.transfers import CPU
 
 aten = torch.ops.aten
 
@@ -36,7 +37,7 @@ class Deferred(Tensor):
     __torch_function__ = no_torch_function  # pyright: ignore[reportAssignmentType]
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, read: Read) -> Deferred:
-        weight = make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        weight = make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
         weight.read = read
         return weight
 
@@ -75,7 +76,7 @@ class Deferred(Tensor):
 
 def _keeps_rows_apart(operator: object, arguments: PyTree, options: dict[str, PyTree]) -> bool:
     if operator in (aten.detach, aten.alias, aten.clone, to_copy):
-        return options.get("device") in (None, torch.device("cpu"))
+        return options.get("device") in (None, CPU)
     first, *axes = arguments
     if operator is aten.cat:
         return _are_deferred(first) and bool(axes) and axes[0] % first[0].ndim > 0

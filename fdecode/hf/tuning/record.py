@@ -94,8 +94,7 @@ class _Run:
         )  # a shallow copy, since a model may store things on itself as it runs
         self.recorder = recorder = Recorder(parts_of(self.module), states)
         self.packing, self.encoded, self.own, self.masks_encoder = packing, encoded, list[_OwnLayer](), False
-        # With a pad id, some models look at the ids to warn of a missing mask.
-        settings = {"_attn_implementation_internal": _NAME, "pad_token_id": None}
+        settings = {"_attn_implementation_internal": _NAME}
         for layer in self.module.modules():
             if isinstance(layer, BlockedLinear):
                 vars(layer)["forward"] = functools.partial(recorder.linear, layer)
@@ -103,6 +102,7 @@ class _Run:
                 vars(layer)["forward"] = functools.partial(recorder.experts, layer)
             elif reads_attention_setting(layer):
                 vars(layer).update({"config": with_settings(vars(layer)["config"], settings), _NAME: self})
+                vars(layer)["warn_if_padding_and_no_attention_mask"] = lambda *_: None  # which would read the ids
                 if packing.expands:
                     change(layer, given_cache(layer, recorder))
             elif is_mixer(layer) and recurs(layer, call.kinds or ()):

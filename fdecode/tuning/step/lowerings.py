@@ -60,7 +60,8 @@ def _softplus(tracer: Tracer, result: Seen, source: Seen, beta: float = 1, thres
 
 def _copy(tracer: Tracer, result: Seen, source: Seen, **_: object) -> None:
     if result.dtype is torch.bool and source.dtype is not torch.bool:
-        return _negated(Op.EQUAL)(tracer, result, source, 0)
+        _negated(Op.EQUAL)(tracer, result, source, 0)
+        return
     if not result.is_floating_point() and result.dtype not in (source.dtype, torch.int64, torch.int32):
         raise Unsupported(f"it casts to {result.dtype}")
     if source.is_floating_point() and not result.is_floating_point():
@@ -190,6 +191,11 @@ _IN_PLACE_TOO: dict[str, Lowering] = {
     "bitwise_and": _logical(Op.MULTIPLY),
     "bitwise_or": _logical(Op.MAXIMUM),
     "bitwise_not": _logical(Op.EQUAL, 0),
+    "logical_and": _logical(Op.MULTIPLY),
+    "logical_or": _logical(Op.MAXIMUM),
+    "logical_not": _logical(Op.EQUAL, 0),
+    "expm1": lambda tracer, result, x: tracer.map(Op.SUBTRACT, result, tracer.map(Op.EXP, result, x), 1),
+    "log1p": lambda tracer, result, x: tracer.map(Op.LOG, result, tracer.map(Op.ADD, result, x, 1)),
     "clamp_min": _elementwise(Op.MAXIMUM),
     "clamp_max": _elementwise(Op.MINIMUM),
     "sqrt": _elementwise(Op.ROOT),

@@ -104,6 +104,8 @@ class Recorder:
         self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring, bias: Seen | None = None
     ) -> Tokens:
         """What self-attention runs, on the cache of this layer. Of the keys and values it takes only the shapes."""
+        if 2 * layer not in self.forms:
+            raise Unsupported("a layer attends to other keys than those that it has cached")
         call = self.unseen(self._call, list(self.forms).index(2 * layer), queries, keys, values, scoring, bias)
         if layer not in self.latents:
             return self.unseen(self._attend, call, queries, values.shape[3])

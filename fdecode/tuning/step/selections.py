@@ -82,6 +82,16 @@ def _masked_fill(tracer: Tracer, result: Seen, source: Seen, mask: Seen, value: 
     tracer.map(Op.REPLACE, tracer.map(Op.COPY, result, source), value, mask)
 
 
+def _assign(
+    tracer: Tracer, result: Seen, _: Seen, indices: Sequence[Seen | None], value: Seen, adds: bool = False
+) -> None:
+    """As in `ids[is_image] = 0`."""
+    mask, *others = indices
+    if adds or others or value.ndim or mask is None or (mask.dtype, mask.shape) != (torch.bool, result.shape):
+        raise Unsupported("it assigns to a tensor at the indices in another")
+    tracer.map(Op.REPLACE, result, value, mask)
+
+
 def _where(tracer: Tracer, result: Seen, condition: Seen, first: Seen, second: Seen) -> None:
     """A choice between two whole constants, such as a RoPE's frequencies, is a branch."""
     are_whole = all(not tracer.varies(each) and each.shape == result.shape for each in (first, second))
@@ -103,6 +113,7 @@ SELECTIONS: dict[object, Lowering] = {
     aten.min: _only,
     aten.masked_fill: _masked_fill,
     aten.masked_fill_: _masked_fill,
+    aten.index_put_: _assign,
     aten.where: _where,
     to_scalar: _branch,
 }

@@ -87,12 +87,17 @@ class Tracer(OperatorWatcher):
         if not any(map(self.varies, given)):
             self._fold(operator, arguments, options, given, result)
         elif (lowering := self.lowerings.get(operator.overloadpacket)) is not None:
-            if is_in_place(operator) and not self.varies(result):
+            if is_in_place(operator) and not self.varies(result) and not self._is_filled(operator, result):
                 raise Unsupported("it writes what depends on the token into a tensor that does not")
             lowering(self, result, *arguments, **options)
         elif is_in_place(operator) or not all(self._is_view(each, given[0]) for each in tree_leaves(result)):
             raise Unsupported(f"it uses the operator `{operator}`")
         return result
+
+    def _is_filled(self, operator: TorchOperator, result: Seen) -> bool:
+        """Whether it is a tensor of the run's own that has been written whole, so that its old values do not count."""
+        is_whole = result.is_contiguous() and result.nbytes == result.untyped_storage().nbytes()
+        return operator is aten.copy_.default and is_whole and self.is_literal(result)
 
     def _is_view(self, result: object, source: Seen) -> bool:
         return isinstance(result, Tensor) and result.dtype is source.dtype and self.varies(result)

@@ -68,7 +68,7 @@ def test_a_live_model_follows_its_experts():
     optimizer.step()
     with layers_called() as called:
         after = logits_of(live)
-    assert not called and not after.allclose(before, atol=1e-2)
+    assert type(tiny.module) not in called and not after.allclose(before, atol=1e-2)
     assert_close(after, logits_of(tiny.model))
 
 

@@ -45,9 +45,9 @@ def tree_of_rows():
 
 @pytest.mark.parametrize("name", SERVED)
 def test_prompts_steps_drafts_rewinds_and_scores_run_none_of_the_models_code(name):
-    tiny, model = served(name)
+    (tiny, model), rows = served(name), tree_of_rows()
     with layers_called() as called:
-        state = fd.forward(model, start(model, tree_of_rows()))
+        state = fd.forward(model, start(model, rows))
         state = fd.forward(model, fd.append(fd.select_rows(state, [0, 0, 1, 3, 4]), [5, 6, 7, 8, 9]))
         drafts = fd.forward_each(model, state, [[7, 8, 9]] * 5)
         rewound = fd.forward(model, fd.append(fd.rewind(drafts[-1], [4, 1, 0, 2, 3]), [4] * 5))

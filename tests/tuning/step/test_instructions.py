@@ -33,6 +33,8 @@ OPERATORS = {
     "other axes": lambda x: torch.cat([grid(x).sum(-2), grid(x).mean(-2), grid(x).softmax(-2).flatten(2)], -1),
     "weighted rows": lambda x: (x[..., None, :2] @ x[..., 1:].unflatten(-1, (2, 18)))[..., 0, :],
     "softmax": lambda x: torch.cat([(30 * x).softmax(-1), functional.softplus(x)], -1),
+    "near 0": lambda x: x.clamp(max=1).expm1() + (x * x).log1p(),
+    "assignments": lambda x: torch.zeros(x.shape).copy_(x).index_put_([(x > 1).logical_and(x < 3)], torch.tensor(5.0)),
     "every second": lambda x: x[..., 1::2] - x[..., :-1:2],
     "top": lambda x: torch.cat([*x.topk(5), *grid(x).max(-2), grid(x).topk(2).values.sum(-1), grid(x).amax(-1)], -1),
     "take": lambda x: (2 * x).gather(-1, (-x).topk(3).indices) + torch.arange(37.0).sin()[x.topk(3).indices],
