@@ -15,6 +15,7 @@ DEPTHS = {"Qwen3.5 0.8B": 24, "Qwen3 30B-A3B": 4}  # the latter has 48, which wo
 
 
 def folder_of(name: str) -> Path:
+    """It is kept in `build/`, as llama.cpp's files of it are. Delete those after a change to its shape."""
     if name in NAMES:
         return Path(snapshot_download(NAMES[name], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     if not (folder := Path("build", "checkpoints", name.replace(" ", "-")).absolute()).exists():

@@ -35,16 +35,17 @@ def snapshot_of(name: str, bits: int | None) -> fd.Model:
 
 
 def _spread(model: fd.Model) -> float | None:
-    """How many experts a prefill's tokens are spread over: the perplexity of their choices, in the worst layer."""
+    """The perplexity of the choices of experts in the worst layer, of a prompt's tokens or of those that it decodes."""
     module, found = model.parts.module, []
 
     def note(stack: Stack, given: tuple[torch.Tensor, ...], _: object) -> None:
         shares = given[1].flatten().bincount() / given[1].numel()
         found.append(float(torch.special.entr(shares).sum().exp()))
 
+    decoded = fd.generate(model, prompts(8, 32, CPU), min_new_tokens=48, max_new_tokens=48, pad_token_id=0)[:, 32:]
     hooks = [layer.register_forward_hook(note) for layer in module.modules() if isinstance(layer, Stack)]
-    if hooks:
-        module(prompts(1, 512, CPU), logits_to_keep=1)
+    for ids in (prompts(1, 512, CPU), decoded) if hooks else ():
+        module(ids, logits_to_keep=1)
     for hook in hooks:
         hook.remove()
     return min(found, default=None)
@@ -57,5 +58,5 @@ def render(records: list[Row]) -> str:
         lines += (
             [f"{each['model']} has {size:.2f} GB at 4 bits, and loading it takes {peak / 1e9:.2f} GB."] if peak else []
         )
-        lines += [f"A prefill's choices of experts have a perplexity of {spread:.0f} or more."] if spread else []
+        lines += [f"Its choices of experts have a perplexity of at least {spread:.0f}."] if spread else []
     return "\n".join(lines)

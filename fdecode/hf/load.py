@@ -32,6 +32,8 @@ def load(name: str, device: torch.device, dtype: str) -> tuple[nn.Module, FastTo
     except Exception as error:  # the hub's client, JSON, safetensors and transformers each raise their own kinds
         lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
         cause = " ".join(lines[: 2 if lines[0].endswith(":") else 1])
+        if "`CONVERSION` entries" in str(error):  # of a report that is not shown
+            cause = "Some tensors that are joined on loading, such as the experts', are missing or have another shape."
         raise DecodeError(f"Cannot load the model {name!r} from a folder or the hub: {cause}") from error
 
 

@@ -5,7 +5,7 @@ One row runs between two rows of NaN, which would show the least leak. It runs i
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -27,6 +27,7 @@ from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.model.packing import Packing, Recurrence
 from fdecode.hf.calls import DecoderCall
+from fdecode.hf.closeness import are_close
 from fdecode.hf.packed import CausalMask
 from fdecode.hf.structure import embeds_ids_for_each_layer
 from fdecode.hf.twin import Surveyor, without_additions
@@ -145,8 +146,9 @@ class _Trial:
         return packing._replace(layers=layers)
 
     def _agree(self, ours: list[Float[Tensor, "..."]], expected: list[Float[Tensor, "..."]]) -> bool:
-        may_be_tf32 = self.expected.cache.states and not self.ids.is_cpu  # as in a GPU's kernels for scans
-        return are_close(ours, expected, cast(Tensor, self.table.weight).dtype, 1e-2 if may_be_tf32 else 1e-3)
+        # A GPU's kernels for scans may compute float32 in TF32, whatever torch is set to.
+        may_be_tf32 = self.expected.cache.states or torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return are_close(ours, expected, self.call.module, 1e-2 if may_be_tf32 and not self.ids.is_cpu else 1e-3)
 
     def _reads_states(self, packing: Packing) -> bool:
         """A state of NaN must reach the logits. A tolerance would miss a scan that drops a state that fades fast."""
@@ -217,16 +219,3 @@ def _owners(packed: Plain, padded: Plain) -> dict[int, int]:
     return {
         reader // 2: owner // 2 for reader in readers for owner in owners if owner < reader and is_same(reader, owner)
     }
-
-
-def are_close(
-    ours: Sequence[Float[Tensor, "..."]],
-    expected: Sequence[Float[Tensor, "..."]],
-    dtype: torch.dtype,
-    least: float = 1e-3,
-) -> bool:
-    """Up to the rounding of the model's `dtype`, since a model of 16 bits keeps some results in 32."""
-    tolerance = max(least, *(16 * torch.finfo(each).eps for each in {dtype, *(each.dtype for each in expected)}))
-    return [each.shape for each in ours] == [each.shape for each in expected] and all(
-        (own - other).abs().max() <= tolerance * other.abs().max() for own, other in zip(ours, expected, strict=True)
-    )

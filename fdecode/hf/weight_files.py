@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from jaxtyping import Float, Shaped
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, cached_files
 
 from fdecode.core.model.deferred import Deferred
+from fdecode.core.public import DecodeError
 
 _TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -30,13 +31,19 @@ def deferred_weights(name: str) -> dict[str, Shaped[Tensor, "..."]] | None:
         return _weights_in(single)
     if (index := file_of(name, SAFE_WEIGHTS_INDEX_NAME)) is None:
         return None
-    shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-    return {key: weight for path in cached_files(name, shards) or () for key, weight in _weights_in(path).items()}
+    if not (files := json.loads(Path(index).read_bytes()).get("weight_map")):
+        raise DecodeError(f"Its {SAFE_WEIGHTS_INDEX_NAME} names no files.")
+    paths = cached_files(name, sorted(set(files.values()))) or ()
+    return {key: weight for path in paths for key, weight in _weights_in(path).items()}
 
 
 def _weights_in(path: str) -> dict[str, Shaped[Tensor, "..."]]:
     """safetensors checks the file. But it reads a tensor only whole, or maps a file whole, which may not fit."""
-    with safe_open(path, "pt", backend="pread") as checked, open(path, "rb") as file:
+    try:
+        checked = safe_open(path, "pt", backend="pread")
+    except SafetensorError as error:
+        raise DecodeError(f"{Path(path).name} is damaged: {error}") from error
+    with checked, open(path, "rb") as file:
         entries, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
 
         def weight(key: str) -> Shaped[Tensor, "..."]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import fdecode as fd
 from fdecode.api.snapshots import Method, into_snapshot
@@ -71,5 +72,13 @@ def test_settings_that_an_older_model_keeps_in_its_config_are_followed(tmp_path)
 def test_a_file_that_is_cut_short_is_refused(tmp_path):
     folder, file = saved("llama", tmp_path), tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(fd.DecodeError, match="Cannot load"):
+    with pytest.raises(fd.DecodeError, match=r"model\.safetensors is damaged"):
+        load(folder, CPU, "float32")
+
+
+def test_an_expert_of_another_shape_is_refused(tmp_path):
+    folder, file = saved("qwen3_moe", tmp_path), tmp_path / "model.safetensors"
+    changed = {"model.layers.0.mlp.experts.1.up_proj.weight": torch.ones(3, 16, dtype=torch.bfloat16)}
+    save_file({name: each.clone() for name, each in load_file(file).items()} | changed, file)
+    with pytest.raises(fd.DecodeError, match="such as the experts'"):
         load(folder, CPU, "float32")

@@ -151,11 +151,11 @@ class Checkpoints:
             is_running = self.clock - last.made <= _RUNNING
             (running if is_running else spare).add(chain[-1])
             (trails if is_running else spare).update(trail)
-        ends, running = running, running.union(slot for slot in previous if by_slot[slot].is_reserved)
         # Trails are kept for all the rows that run or for none, since a part of a call's rows would have to be copied.
-        # They count as they will be once they have grown, or they would come and go in turn.
-        grown = max(len(trails - running), sum(by_slot[slot].trail for slot in ends - trails))
-        trails = trails - running if 2 * grown <= room else set[int]()
+        # Short ones count at their full length, or they would be kept and dropped in turn.
+        at_full_length = sum(by_slot[slot].trail for slot in running - trails)
+        running.update(slot for slot in previous if by_slot[slot].is_reserved)
+        trails = trails - running if 2 * max(len(trails - running), at_full_length) <= room else set[int]()
         spare = spare.union(slot for slot in previous if by_slot[slot].lasts) - running - trails
         kept = running | trails | spare
         excess = len(trails) + len(spare) - room * 7 // 8 if len(trails) + len(spare) > room else 0

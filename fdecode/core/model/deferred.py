@@ -31,7 +31,7 @@ Read: TypeAlias = Callable[[int, int], Shaped[Tensor, "_rows ..."]]
 
 
 class Deferred(Tensor):
-    """Any operator that it does not put off gets a plain tensor, which is not kept."""
+    """Any operator that it does not put off gets a plain tensor, which is not kept. So its views are copies."""
 
     read: Read
     __torch_function__ = no_torch_function  # pyright: ignore[reportAssignmentType]
@@ -57,10 +57,12 @@ class Deferred(Tensor):
         options, operator = kwargs or {}, func.overloadpacket
         match args:
             case (Deferred() as weight, 0, int(index)) if operator is aten.select:
-                return weight.read(index % len(weight), index % len(weight) + 1)[0].contiguous()
+                return weight.read(at := range(len(weight))[index], at + 1)[0].contiguous()
             case (Deferred() as weight, int(size)) if operator is aten.split:
                 return [weight.rows(at, min(at + size, len(weight))) for at in range(0, len(weight), size)]
-            case (parts,) if operator is aten.stack and _are_deferred(parts):
+            case (parts,) if (
+                operator is aten.stack and _are_deferred(parts) and len({each.shape for each in parts}) == 1
+            ):
                 shape = len(parts), *parts[0].shape
                 return cls(shape, parts[0].dtype, lambda a, b: torch.stack([each.whole() for each in parts[a:b]]))
             case _ if _keeps_rows_apart(operator, args, options):

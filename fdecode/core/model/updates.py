@@ -8,7 +8,7 @@ import functools
 import hashlib
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 import torch
@@ -41,11 +41,16 @@ _optimizer_steps = functools.cache(_OptimizerSteps)
 
 
 class Updates:
-    """Watches some parameters. Two readings differ if they changed in between."""
+    """Watches some parameters. Two readings differ if they changed in between.
 
-    def __init__(self, parameters: Sequence[Shaped[Tensor, "..."]], *, spot_checks: bool) -> None:
+    torch's count is not read for those whose ids are among the `uncounted`.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Shaped[Tensor, "..."]], *, spot_checks: bool, uncounted: Container[int] = ()
+    ) -> None:
         self.parameters, self.optimizers = parameters, _optimizer_steps()
-        self.counted = [each for each in parameters if not each.is_inference()]
+        self.counted = [each for each in parameters if not each.is_inference() and id(each) not in uncounted]
         self.sampled = [each for each in parameters if spot_checks and is_plain(each)]
         self.steps: tuple[int, int] = (-1, 0)
         self.samples: tuple[list[int], list[np.ndarray]] = ([], [])

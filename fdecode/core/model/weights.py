@@ -233,7 +233,9 @@ class _Survey:
         self.layers, skeleton = Layers(module), list(skeleton_of(module))
         self.parameters, self.adapted = self.layers.parameters(), list(adapted_layers(self.layers.layers))
         self.identity = identity_of(skeleton if self.parameters else [module, *skeleton])
-        self.updates = Updates(tensors_among(skeleton), spot_checks=spot_checks)
+        # PEFT's LoRA on a parameter, such as the experts', sets that to itself in each call, which torch counts.
+        reset = {id(cast(Any, each).get_param()) for each in self.layers.layers if "parameter_name" in vars(each)}
+        self.updates = Updates(tensors_among(skeleton), spot_checks=spot_checks, uncounted=reset)
         self.hooks = steering.Hooks(self.layers)
         self.settings = Watcher(self.layers, {place_of(method): method} if method else {}, self.layers.layers)
         self.mixing: dict[Hashable, str | None] = {}  # the latest verdicts, since adapters are switched to and fro

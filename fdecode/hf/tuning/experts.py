@@ -45,8 +45,14 @@ def routers_of(module: nn.Module) -> Iterator[nn.Module]:
     for block in module.modules():
         children = (getattr(each, "get_base_layer", lambda each=each: each)() for each in block.children())
         counts = [getattr(each, "num_experts", 0) for each in children if is_experts(each)]
-        layers = block.modules() if counts else ()
-        yield from (each for each in layers if getattr(each, "out_features", None) in counts)
+        for part in block.children() if counts else ():
+            # A shared expert may be as wide as there are experts, but has more than one layer.
+            layers = [part] if _is_linear(part) else [*filter(_is_linear, part.children())]
+            yield from layers if len(layers) == 1 and layers[0].out_features in counts else ()
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return hasattr(layer, "out_features")
 
 
 def _forward(

@@ -24,10 +24,9 @@ from fdecode.core.model.packing import Packing
 from fdecode.core.model.signature import is_placeholder
 from fdecode.hf.cache.layer_cache import LayerCache
 from fdecode.hf.calls import DecoderCall
-from fdecode.hf.packing_trial import are_close
+from fdecode.hf.closeness import are_close
 from fdecode.hf.tuning.crossed import CrossedCall
 from fdecode.hf.tuning.record import Encoded, record_step
-from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.native.kernels import Kernels
 from fdecode.tuning.step.constants import Parts
 from fdecode.tuning.step.program import Program
@@ -35,7 +34,8 @@ from fdecode.tuning.step.recorder import Recording
 from fdecode.tuning.step.tracer import Unsupported
 
 _LENGTHS = (7, 3)  # of the rows in the check
-_TRIES = 3
+_TRIES = 3  # since on some tokens a model magnifies rounding, as when that changes a choice of experts
+_DISAGREES = "its recording gave other results than its own code"
 
 
 class Step(NamedTuple):
@@ -54,9 +54,7 @@ def find_step(model: Model, capability: Capability, parts: Parts, kernels: Kerne
     if call.is_encoder_decoder:
         ways = [partial(_checked_across, counts_positions=each) for each in (False, True)]
     else:
-        # Rounding may send a token to another expert, so a model with those has further tries.
-        tries = _TRIES if any(isinstance(each, BlockedStack) for each in parts.values()) else 1
-        ways = [partial(_checked, packing=capability.packing, seed=seed) for seed in range(tries)]
+        ways = [partial(_checked, packing=capability.packing, seed=seed) for seed in range(_TRIES)]
     reasons = []
     for way in ways:
         try:
@@ -65,6 +63,8 @@ def find_step(model: Model, capability: Capability, parts: Parts, kernels: Kerne
             reasons.append(str(reason))
         except Exception as error:  # this runs the model's own code, which may raise anything
             reasons.append(f"recording it raised {type(error).__name__}: {error}")
+        if reasons[-1] != _DISAGREES and not call.is_encoder_decoder:
+            break
     return reasons[0]
 
 
@@ -124,5 +124,5 @@ def _some_ids(count: int, vocab_size: int, call: DecoderCall, seed: int = 0) -> 
 
 def _compare(call: DecoderCall, ours: tuple[PyTree, Plain] | None, expected: tuple[PyTree, Plain]) -> None:
     """Each has the logits, and what the layers cached."""
-    if ours is None or not are_close(tree_leaves(ours), tree_leaves(expected), next(call.module.parameters()).dtype):
-        raise Unsupported("its recording gave other results than its own code")
+    if ours is None or not are_close(tree_leaves(ours), tree_leaves(expected), call.module):
+        raise Unsupported(_DISAGREES)

@@ -89,9 +89,8 @@ class _Run:
     """The run that is recorded. It finds out which cache each call of attention reads."""
 
     def __init__(self, call: DecoderCall, packing: Packing, states: States, encoded: Encoded | None) -> None:
-        self.module = with_params(
-            call.module, {}
-        )  # a shallow copy, since a model may store things on itself as it runs
+        # A shallow copy, since a model may store things on itself as it runs.
+        self.module = with_params(call.module, {})
         self.recorder = recorder = Recorder(parts_of(self.module), states)
         self.packing, self.encoded, self.own, self.masks_encoder = packing, encoded, list[_OwnLayer](), False
         settings = {"_attn_implementation_internal": _NAME}

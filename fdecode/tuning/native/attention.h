@@ -19,8 +19,7 @@ struct Scoring {
   const float* sinks;  // for each head, or null
   const float* bias;   // `[heads][bias_length + SPAN]`, or null. A token's own position has entry `bias_length - 1`
   int64_t bias_length;
-  int64_t
-      is_latent;  // a key is then what the two buffers have for a token, side by side, and a value is the first part
+  int64_t is_latent;  // a key is then a token's rows in both buffers, side by side, and a value is the first of them
 };
 
 struct Attention {

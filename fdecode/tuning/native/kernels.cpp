@@ -129,6 +129,8 @@ struct Call {
       case ROOT: map_singly(all, [](float a, float) { return __builtin_sqrtf(a); }); break;
       case FLOOR: map_singly(all, [](float a, float) { return __builtin_floorf(a); }); break;
       case LOG: map_singly(all, [](float a, float) { return __builtin_logf(a); }); break;
+      case LOG1P: map_singly(all, [](float a, float) { return __builtin_log1pf(a); }); break;
+      case EXPM1: map_singly(all, [](float a, float) { return __builtin_expm1f(a); }); break;
       case SIN: map_singly(all, [](float a, float) { return __builtin_sinf(a); }); break;
       case COS: map_singly(all, [](float a, float) { return __builtin_cosf(a); }); break;
       case EXP: map(all, [](Floats a, Floats) { return exponential(a); }); break;

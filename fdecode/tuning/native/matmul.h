@@ -113,7 +113,8 @@ struct Panels {
   template <class Describe>
   void run(int64_t task, Describe describe) {
     if (task / blocks != current) describe(current = task / blocks, panel), panel.is_copied = false;
-    tiles_for (*panel.matrix)(panel, task % blocks, scratch);
+    const auto multiply = tiles_for(*panel.matrix);
+    multiply(panel, task % blocks, scratch);
   }
 };
 

@@ -21,11 +21,11 @@ inline void top_indices(const Operands& operands, int length) {
   });
 }
 
-// result = a[b]
+// result = a[b], where a negative index counts from the end
 inline void take(const Operands& operands, int length) {
   each_row(operands, [&](Line result, Line a, Line b) {
     for (int at = 0; at < operands.sizes[2]; at++)
-      result[at] = b[at] >= 0 && b[at] < length ? a[int(b[at])] : __builtin_nanf("");
+      result[at] = b[at] >= -length && b[at] < length ? a[(int(b[at]) + length) % length] : __builtin_nanf("");
   });
 }
 

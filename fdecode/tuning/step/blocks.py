@@ -6,6 +6,7 @@ import math
 import mmap
 import weakref
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,14 @@ from fdecode.tuning.native.kernels import FORMATS, StateForm
 from fdecode.tuning.step.recurrent import StateUse
 
 _LINE, _WORTH_MAPPING = 64, 2**18  # bytes
+
+
+class _View(NamedTuple):
+    name: StateName
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
 
 
 class Block(States):
@@ -31,13 +40,14 @@ class Block(States):
 
 
 class Blocks:
-    """A decode step drops as many as it makes, and fresh pages cost more than the step's work on them.
+    """Makes the blocks of one program, and uses their memory again.
 
-    So their memory is used again. No more is kept for that than the last call made, nor than is in use.
+    A decode step drops as many as it makes, and fresh pages would cost more than its work on them. No more are kept
+    spare than the last call made, nor than are in use.
     """
 
     def __init__(self, uses: Mapping[StateName, StateUse]) -> None:
-        self.uses, self.forms, self.views = uses, list[StateForm](), list[tuple[StateName, torch.dtype, tuple]]()
+        self.uses, self.forms, self.views = uses, list[StateForm](), list[_View]()
         self.size = self.largest = self.most_spare = 0
         self.lent, self.spare = set[int](), list[mmap.mmap]()
         for name, (shape, dtype, is_transposed, corrects) in uses.items():
@@ -45,7 +55,7 @@ class Blocks:
             sizes = plane[::-1] if is_transposed else plane
             self.forms.append(StateForm(self.size, heads, *sizes, FORMATS[dtype], is_transposed, corrects))
             strides = torch.empty(1, *shape, device="meta").stride()
-            self.views.append((name, dtype, ((1, *shape), strides, self.size // dtype.itemsize)))
+            self.views.append(_View(name, dtype, (1, *shape), strides, self.size // dtype.itemsize))
             size = math.prod(shape) * dtype.itemsize
             self.size, self.largest = self.size + size + -size % _LINE, max(self.largest, size)
         self.dtypes = {use.dtype for use in uses.values()}
@@ -53,7 +63,9 @@ class Blocks:
     def new(self) -> Block:
         memory = np.empty(self.size, np.uint8) if self.size < _WORTH_MAPPING else self._lend()
         flat = {dtype: torch.frombuffer(memory, dtype=dtype) for dtype in self.dtypes}
-        block = Block({name: flat[dtype].as_strided(*layout) for name, dtype, layout in self.views})
+        block = Block(
+            {name: flat[dtype].as_strided(shape, strides, at) for name, dtype, shape, strides, at in self.views}
+        )
         block.address, block.uses = memory.ctypes.data, self.uses
         return block
 

@@ -29,10 +29,8 @@ class Forest:
             for end in sorted({*run.stops, len(run.tokens)}):
                 slot, target = run.slots[end - 1], _NOWHERE
                 if end in run.stops:
-                    made_in[slot], self.places[slot] = (
-                        tree,
-                        (target := self._target(slot, run.start + end, run.stops[end])),
-                    )
+                    target = self._target(slot, run.start + end, run.stops[end])
+                    made_in[slot], self.places[slot] = tree, target
                 trees[tree].append((*source, *target, first + done, first + end))
                 source, done = target, end
         blocks.most_spare = len(self.made)

@@ -19,7 +19,8 @@ def _elementwise(op: Op, *constant: float, swapped: bool = False) -> Lowering:
         operands += constant
         if alpha != 1 or len(operands) > 2 or any(each is not None for each in others.values()):
             raise Unsupported(f"it uses {op.name.lower()} with further options")
-        tracer.map(op, result, *operands[::-1] if swapped else operands)
+        is_or = op is Op.ADD and result.dtype is torch.bool
+        tracer.map(Op.MAXIMUM if is_or else op, result, *operands[::-1] if swapped else operands)
 
     return lower
 
@@ -194,14 +195,12 @@ _IN_PLACE_TOO: dict[str, Lowering] = {
     "logical_and": _logical(Op.MULTIPLY),
     "logical_or": _logical(Op.MAXIMUM),
     "logical_not": _logical(Op.EQUAL, 0),
-    "expm1": lambda tracer, result, x: tracer.map(Op.SUBTRACT, result, tracer.map(Op.EXP, result, x), 1),
-    "log1p": lambda tracer, result, x: tracer.map(Op.LOG, result, tracer.map(Op.ADD, result, x, 1)),
     "clamp_min": _elementwise(Op.MAXIMUM),
     "clamp_max": _elementwise(Op.MINIMUM),
     "sqrt": _elementwise(Op.ROOT),
     **{
         name: _elementwise(Op[name.upper()])
-        for name in ("floor", "log", "exp", "sin", "cos", "tanh", "sigmoid", "silu")
+        for name in ("floor", "log", "log1p", "exp", "expm1", "sin", "cos", "tanh", "sigmoid", "silu")
     },
     "hypot": _elementwise(Op.HYPOT),
     "pow": _power,

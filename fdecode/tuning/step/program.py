@@ -78,22 +78,21 @@ class Program:
         return tensor.data_ptr()
 
     def _matrix(self, source: Named | Weight, parts: Parts) -> native.Matrix | ctypes.Array[native.Matrix]:
-        part = follow(source if isinstance(source, Named) else source.recipe, parts)
-        if isinstance(source, Weight):
-            part = part.stored if isinstance(part, Table) else part
-            if type(part) not in (Tensor, nn.Parameter) or part.dtype not in FORMATS or len(part) > _MOST_IDS:
-                raise Unsupported("one of its weights is not a plain tensor of float32, bfloat16 or float16")
-            if source.is_table:
-                self.held.append(
-                    table := native.Matrix(self._address(part), None, None, *part.shape, FORMATS[part.dtype])
-                )
-                return table
-            layers = [
-                BlockedLinear(each.T, None, self.kernels, self.arena) for each in part.reshape(-1, *part.shape[-2:])
-            ]
-            part = layers[0] if part.ndim == 2 else BlockedStack(layers)
-        self.held.append(part)
-        return part.matrix
+        if isinstance(source, Named):
+            self.held.append(layer := follow(source, parts))
+            return layer.matrix
+        weight = follow(source.recipe, parts)
+        weight = weight.stored if isinstance(weight, Table) else weight
+        if type(weight) not in (Tensor, nn.Parameter) or weight.dtype not in FORMATS or len(weight) > _MOST_IDS:
+            raise Unsupported("one of its weights is not a plain tensor of float32, bfloat16 or float16")
+        if source.is_table:
+            table = native.Matrix(self._address(weight), None, None, *weight.shape, FORMATS[weight.dtype])
+            self.held.append(table)
+            return table
+        stacked = weight if weight.ndim == 3 else weight[None]
+        stack = BlockedStack([BlockedLinear(each.T, None, self.kernels, self.arena) for each in stacked])
+        self.held.append(stack)
+        return stack.matrix
 
     def _scoring(self, call: AttentionCall, parts: Parts) -> native.Scoring:
         def address(recipe: Recipe | None) -> int | None:
@@ -109,8 +108,8 @@ class Program:
     def refusal(self, plan: Plan) -> str | None:
         if plan.records:
             return "The state records hidden states, which the fast step does not keep. Leave them out of `record`."
-        if plan.inputs:
-            return f"The call has `{min(plan.inputs)}`, and the fast step takes only ids at their own positions."
+        if others := [name for name, each in plan.inputs.items() if not _is_as_for_text(name, each)]:
+            return f"The call has `{min(others)}`, and the fast step takes only ids at their own positions."
         return rescaling_refusal(plan) or autocast_refusal()
 
     def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
@@ -142,25 +141,22 @@ class Program:
         if len(batch.ids) > self.most_tokens or not isinstance(batch.store, Pool):
             return None
         (slots, starts, lengths), across = flat_tables(batch.segments), (None, None)
-        columns = batch.ids + batch.positions + batch.slots + starts + lengths
+        positions = batch.inputs["position_ids"][:, 0].tolist() if "position_ids" in batch.inputs else batch.positions
+        columns = batch.ids + positions + batch.slots + starts + lengths
         if crossing is not None:
             if not all(map(is_readable, crossing.encoded)) or max(lengths) > self.longest:
                 return None
             columns += crossing.starts + crossing.lengths
             across = crossing.slots.tobytes(), describe(crossing.encoded)
         forest = Forest(batch, self.recurrence, self.blocks) if self.blocks.size else None
-        end, results = (
-            (len(self.code.instructions), (None, result.data_ptr()))
-            if is_logits
-            else (self.code.body, (result.data_ptr(), None))
-        )
+        end = len(self.code.instructions) if is_logits else self.code.body
+        results = (None, result.data_ptr()) if is_logits else (result.data_ptr(), None)
         arguments = self.address, 0, end, len(batch.ids), *results, as_bytes(columns), slots
+        others = *across, forest and forest.numbers
 
         def kernel(buffers: Buffers) -> bool:
             addresses = self._addresses_of(buffers)
-            return addresses is not None and _is_done(
-                self.kernels.run(*arguments, addresses, *across, forest and forest.numbers)
-            )
+            return addresses is not None and _is_done(self.kernels.run(*arguments, addresses, *others))
 
         if not batch.store.run_kernel(self.recording.forms, kernel):
             return None
@@ -177,6 +173,13 @@ class Program:
             own = [buffers[index] for index in forms]
             buffers.addresses[self.name] = describe(own) if all(map(is_readable, own)) else None
         return buffers.addresses[self.name]
+
+
+def _is_as_for_text(name: str, values: Shaped[Tensor, "tokens ..."]) -> bool:
+    """A processor gives types for text too. Text after an image has one position on all axes of a multimodal RoPE."""
+    if name == "position_ids":
+        return values.ndim == 2 and bool((values == values[:, :1]).all())
+    return name == "mm_token_type_ids" and not values.any()
 
 
 def autocast_refusal() -> str | None:

@@ -79,10 +79,8 @@ class Recorder:
 
     def experts(self, stack: BlockedStack, inputs: Seen, choices: Seen) -> Seen:
         """What a `BlockedStack` runs in place of its `forward`."""
-        result, matrices = (
-            self.unseen(BlockedStack.forward, stack, inputs, choices),
-            Named(self.tracer.paths[id(stack)]),
-        )
+        result = self.unseen(BlockedStack.forward, stack, inputs, choices)
+        matrices = Named(self.tracer.paths[id(stack)])
         self.unseen(self.tracer.route, matrices, len(stack.layers), result, inputs, choices)
         return result
 

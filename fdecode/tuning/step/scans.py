@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree, TorchOperator, is_in_place, to_copy, tree_leaves
 from fdecode.tuning.native.kernels import Operator
-from fdecode.tuning.step.tracer import Seen, Tracer, Unsupported
+from fdecode.tuning.step.tracer import Seen, Tracer, Unsupported, storage_of
 
 aten = torch.ops.aten
 
@@ -67,17 +67,17 @@ class Scan:
 
     def __init__(self, tracer: Tracer, state: Float32[Tensor, "1 heads rows columns"], number: int) -> None:
         self.tracer, self.shape, self.number = tracer, state.shape, number
-        self.terms: dict[int, _Term] = {_storage(state): _Kept()}
+        self.terms: dict[int, _Term] = {storage_of(state): _Kept()}
         self.read: _Updated | None = None  # once the instruction is written down
         self.key_axis = 0
         tracer.alive.append(state)
 
     def detour(self, operator: TorchOperator, arguments: PyTree, options: PyTree) -> Seen | None:
         given = [each for each in tree_leaves((arguments, options)) if isinstance(each, Tensor)]
-        if not any(_storage(each) in self.terms for each in given):
+        if not any(storage_of(each) in self.terms for each in given):
             return self._without_state(operator, arguments, options, given) if self.read is None else None
         self.tracer.alive.append(result := operator(*arguments, **options))
-        if is_in_place(operator) or not isinstance(result, Tensor) or _storage(result) != _storage(given[0]):
+        if is_in_place(operator) or not isinstance(result, Tensor) or storage_of(result) != storage_of(given[0]):
             self._follow(operator.overloadpacket, result, *map(self._term, arguments[:2]), **options)
         return result
 
@@ -88,7 +88,7 @@ class Scan:
         return self.key_axis == 3, self.read.added.rate is not None
 
     def _term(self, argument: PyTree) -> PyTree:
-        return self.terms.get(_storage(argument), argument) if isinstance(argument, Tensor) else argument
+        return self.terms.get(storage_of(argument), argument) if isinstance(argument, Tensor) else argument
 
     def _follow(self, operator: object, result: Seen, a: PyTree, b: PyTree = None, /, **options: object) -> None:
         if operator is aten.mul and isinstance(a, Tensor):
@@ -118,7 +118,7 @@ class Scan:
                 return self._write_down(result, a, b.mT[None], 3)
             case _:
                 raise Unsupported(UNKNOWN)
-        self.terms[_storage(result)] = term
+        self.terms[storage_of(result)] = term
 
     def _without_state(
         self, operator: TorchOperator, arguments: PyTree, options: PyTree, given: list[Seen]
@@ -133,7 +133,7 @@ class Scan:
         narrow = [self._narrowed(each) if isinstance(each, Tensor) else each for each in arguments]
         if operator is aten.mul.Tensor and len(given) == 2 and self._is_outer(*narrow):
             self.tracer.alive.append(result := operator(*arguments))
-            self.terms[_storage(result)] = _Outer((narrow[0], narrow[1]))
+            self.terms[storage_of(result)] = _Outer((narrow[0], narrow[1]))
             return result
         result = self.tracer.run(operator, *narrow, **options)
         return result if result.shape == shape else result.expand(shape)
@@ -167,7 +167,3 @@ class Scan:
         if torch.broadcast_shapes(factor.shape, shape) != tuple(shape) or not self.tracer.varies(factor):
             raise Unsupported(UNKNOWN)
         return factor.expand(shape)[0].select(1 if axis == 3 else 2, 0)
-
-
-def _storage(tensor: Seen) -> int:
-    return tensor.untyped_storage().data_ptr() if type(tensor) is Tensor else 0

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from jaxtyping import Shaped
-from torch import Tensor
+from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import (
     OperatorWatcher,
@@ -71,6 +71,7 @@ class Tracer(OperatorWatcher):
         self.paths = {id(part): path for path, part in reversed(list(parts.items()))}
         self.values: dict[int, Value] = {}  # by the storage's address
         self.recipes: dict[int, Named | Derived | None] = {}  # by the tensor's id; None if it needs no weights
+        self.viewed: set[int] = set()  # storages of constants. A write into one would change more than one tensor
         self.numbers: dict[float, Value] = {}
         self.alive: list[object] = [parts]  # so that no address or id is used twice
         self.detour: Detour | None = None
@@ -108,12 +109,11 @@ class Tracer(OperatorWatcher):
         if torch.Tag.nondeterministic_seeded in operator.tags:
             raise Unsupported("it draws random numbers")
         derived = operator is not aten.lift_fresh.default and not all(map(self.is_literal, given))
-        if (
-            derived
-            and operator is aten.copy_.default
-            and (result.shape, result.dtype) == (given[1].shape, given[1].dtype)
-        ):
+        is_copy = operator is aten.copy_.default and (result.shape, result.dtype) == (given[1].shape, given[1].dtype)
+        if derived and is_copy and storage_of(result) not in self.viewed:
             return self.equate(result, given[1])
+        if operator.is_view:
+            self.viewed.add(storage_of(given[0]))
         if derived and (is_in_place(operator) or not all(isinstance(each, Tensor) for each in tree_leaves(result))):
             raise Unsupported(f"it applies `{operator}` to its weights")
         recipes = tree_map_only(Tensor, self.recipe_of, (arguments, options)) if derived else None
@@ -121,7 +121,7 @@ class Tracer(OperatorWatcher):
             self.recipes[id(each)] = Derived(operator, recipes, index) if derived else None
 
     def varies(self, tensor: object) -> bool:
-        return type(tensor) is Tensor and tensor.untyped_storage().data_ptr() in self.values
+        return type(tensor) is Tensor and storage_of(tensor) in self.values
 
     def is_literal(self, tensor: Seen) -> bool:
         return id(tensor) in self.recipes and self.recipes[id(tensor)] is None
@@ -153,7 +153,7 @@ class Tracer(OperatorWatcher):
         if not self.varies(operand):
             dense = torch.empty(operand.shape, device="meta")
             return Place(Value(dense.numel(), self.recipe_of(operand)), 0, dense.expand(shape).stride())
-        value = self.values[operand.untyped_storage().data_ptr()]
+        value = self.values[storage_of(operand)]
         return Place(value, int(operand.storage_offset()), operand.expand(shape).stride())
 
     def map(self, op: Operator, result: Seen, a: Seen | float, b: Seen | float | None = None) -> Seen:
@@ -214,6 +214,11 @@ class Tracer(OperatorWatcher):
         self.matrices.append(stack)
         sizes = count, choices.numel(), 0 if operand.numel() == operand.shape[-1] else operand.shape[-1]
         self.call(Operator.ROUTE, len(self.matrices) - 1, result, operand, choices, sizes)
+
+
+def storage_of(tensor: Seen) -> int:
+    """Its address. Our stand-ins for weights have none."""
+    return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, nn.Parameter) else 0
 
 
 def _fewest_axes(

@@ -1,5 +1,7 @@
 """Experts in snapshots: their matmuls, their quantization, and their adapters."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import fdecode as fd
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.experts import BlockedStack
-from tests.support.families import LLAMA, assert_close, causal
+from tests.support.families import LLAMA, assert_close, build, causal
 from tests.support.spies import layers_called
 from tests.tuning.support import MIXTURES, in_float32, with_fast_step
 
@@ -60,6 +62,18 @@ def test_a_router_that_is_a_linear_layer_is_not_rounded():
     assert torch.equal(ours.weight + 0, own.weight)
 
 
+def test_a_shared_expert_that_is_as_wide_as_there_are_experts_is_rounded():
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 8}
+    model = fd.quantize(in_float32("qwen2_moe", builder=causal("qwen2_moe", **LLAMA, **sizes)).model, 4)
+    assert "int4" in repr(model.parts.module.model.layers[0].mlp.shared_expert.up_proj)
+
+
+def test_in_bfloat16_a_token_that_rounding_sends_to_another_expert_costs_no_speed():
+    for seed in range(4):
+        tiny = build("gpt_oss", seed, MIXTURES["gpt_oss"])
+        assert fd.explain(fd.optimize(fd.wrap(tiny.module.bfloat16()))).fast
+
+
 def test_a_live_model_follows_its_experts():
     tiny = mixture()
     live = fd.optimize(tiny.model, live=True)
@@ -82,3 +96,5 @@ def test_lora_on_the_experts_is_merged_as_it_is_switched(name):
         assert_close(logits_of(with_fast_step(model)), plain)
     assert_close(logits_of(with_fast_step(model)), logits_of(model))
     assert not plain.allclose(logits_of(model), atol=1e-2)
+    decode = partial(fd.generate, input_ids=torch.tensor(PROMPT), max_new_tokens=4)
+    assert torch.equal(decode(fd.wrap(adapted)), decode(with_fast_step(model)))

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import fdecode as fd
+from fdecode.core.cache import checkpoints
 from fdecode.tuning.step import blocks
 from tests.laws.test_nothing_twice import assert_logits, start, words
-from tests.support.families import DELTA, LLAMA, TODAYS, TOKENS, assert_close, causal
+from tests.support.families import DELTA, LLAMA, TODAYS, TOKENS, assert_close, build, causal
 from tests.support.media import MEDIA
 from tests.support.spies import layers_called, tokens_run
 from tests.support.walk import Walk
@@ -104,13 +105,34 @@ def test_it_and_the_models_own_code_go_on_from_each_others_caches(name, tmp_path
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "qwen2_vl"])
-def test_a_vision_language_class_takes_it_for_text(name):
+def test_a_vision_language_class_takes_it_for_text_and_after_an_image(name):
     family = MEDIA[name]
-    model = with_fast_step(fd.wrap(module := copy.deepcopy(family.module).float()))
+    module, rows = copy.deepcopy(family.module).float(), family.rows((1,), ())
+    model, inputs = with_fast_step(fd.wrap(module)), family.batch(rows)
+    types = {"mm_token_type_ids": torch.zeros(1, 3, dtype=torch.long)} if "mm_token_type_ids" in inputs else {}
+    seen = fd.forward(model, fd.init(model, **inputs, max_new_tokens=3))
     with layers_called() as called:
-        state = fd.forward(model, fd.append(fd.forward(model, start(model, [[3, 4, 5]])), [6]))
+        text = fd.forward(model, fd.append(fd.forward(model, start(model, [[3, 4, 5]], **types)), [6]))
+        seen = fd.forward(model, fd.append(seen, [6, 7]))
     assert not called
-    assert_close(state.logits, module(torch.tensor([[3, 4, 5, 6]])).logits[:, -1])
+    assert_close(text.logits, module(torch.tensor([[3, 4, 5, 6]])).logits[:, -1])
+    assert_close(seen.logits, torch.stack([family.oracle(rows[0], [6]), family.oracle(rows[1], [7])]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h", "lfm2"])
+def test_states_in_16_bits_are_right(name):
+    tiny, row = build(name), words(9)
+    expected = tiny.module.half().double()(torch.tensor([row])).logits[:, -1]
+    ours = logits_after(with_fast_step(fd.wrap(tiny.module.half())), [row], chunk=2)
+    torch.testing.assert_close(ours.double(), expected.double(), atol=0.01, rtol=0)
+
+
+def test_rows_whose_trails_would_pass_the_cap_make_and_drop_one_checkpoint_in_each_step(monkeypatch):
+    monkeypatch.setattr(checkpoints, "MOST_BYTES", 0)
+    _, model = served("qwen3_5")
+    states = fd.iterate(partial(fd.greedy_step, model), start(model, [[3 + row] for row in range(12)], 8))
+    counts = [len(state.cache.kv.store.checkpoints.by_slot) for state in states if state.cache is not None]
+    assert len(counts) > 5 and max(counts) == 2 * 12
 
 
 def test_a_decode_step_uses_the_memory_of_dropped_checkpoints_and_of_no_others(monkeypatch):

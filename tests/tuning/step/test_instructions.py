@@ -13,7 +13,7 @@ from fdecode.tuning.step.program import Program
 from fdecode.tuning.step.recorder import Recorder
 from fdecode.tuning.step.tracer import Unsupported
 
-GAIN = torch.linspace(-1, 2, 37)
+GAIN, EMBEDDING = torch.linspace(-1, 2, 37), nn.Embedding.from_pretrained(torch.ones(9, 37))
 OPERATORS = {
     "arithmetic": lambda x: (2 - x) * x / (x * x + 1) - x[..., 3:4] + (-x) ** 3,
     "powers": lambda x: (
@@ -33,7 +33,8 @@ OPERATORS = {
     "other axes": lambda x: torch.cat([grid(x).sum(-2), grid(x).mean(-2), grid(x).softmax(-2).flatten(2)], -1),
     "weighted rows": lambda x: (x[..., None, :2] @ x[..., 1:].unflatten(-1, (2, 18)))[..., 0, :],
     "softmax": lambda x: torch.cat([(30 * x).softmax(-1), functional.softplus(x)], -1),
-    "near 0": lambda x: x.clamp(max=1).expm1() + (x * x).log1p(),
+    "near 0": lambda x: (x * 1e-8).expm1() * 1e8 + (x * x * 1e-9).log1p() * 1e7,
+    "either": lambda x: ((x > 0) + (x > 1)) * torch.arange(37.0)[x.topk(1).indices - 20],
     "assignments": lambda x: torch.zeros(x.shape).copy_(x).index_put_([(x > 1).logical_and(x < 3)], torch.tensor(5.0)),
     "every second": lambda x: x[..., 1::2] - x[..., :-1:2],
     "top": lambda x: torch.cat([*x.topk(5), *grid(x).max(-2), grid(x).topk(2).values.sum(-1), grid(x).amax(-1)], -1),
@@ -107,6 +108,7 @@ def test_each_operator_gives_torchs_result(kernels):
         (lambda x: x + torch.rand(1), "random"),
         (lambda x: x * GAIN, "not one of its parameters"),
         (lambda x: torch.zeros(1, 1, 37).add_(x), "writes"),
+        (lambda x: x * torch.ones(40)[:37].copy_(EMBEDDING.weight[0]), "to its weights"),
         (lambda x: x.view(torch.int32), "view"),
         (lambda x: x.double(), "float64"),
         (lambda x: x.add(x, alpha=2), "options"),
@@ -119,7 +121,7 @@ def test_each_operator_gives_torchs_result(kernels):
 )
 def test_what_cannot_be_recorded_is_named(operator, reason):
     with pytest.raises(Unsupported, match=reason):
-        program_of(after_attention(operator), nn.Embedding(9, 37), None)
+        program_of(after_attention(operator), EMBEDDING, None)
 
 
 @pytest.mark.usefixtures("three_threads")
