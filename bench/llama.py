@@ -1,6 +1,7 @@
 """Whole requests beside llama.cpp, at each precision."""
 
 import functools
+import math
 import statistics
 import sys
 import time
@@ -69,7 +70,13 @@ def _fastest(name: str, kinds: tuple[str, ...], case: Case, steps: int) -> tuple
         sizes = case.length, steps, case.results, bool(case.samples)
         return partial(llama_cpp.seconds, llama_cpp.model_file(name, kind), *sizes, settings)
 
-    trial = functools.cache(lambda kind, settings: runner(kind, settings)())
+    @functools.cache
+    def trial(kind: str, settings: tuple[str, ...]) -> float:
+        try:
+            return runner(kind, settings)()
+        except llama_cpp.Failed:  # with recurrent layers, it shares a prompt only in a unified cache
+            return math.inf
+
     kind = min(kinds, key=lambda kind: trial(kind, llama_cpp.SETTINGS[0]))
     candidates = llama_cpp.SETTINGS if case.results > 1 else llama_cpp.SETTINGS[::2]
     return kind, runner(kind, min(candidates, key=partial(trial, kind)))

@@ -25,6 +25,10 @@ _LEFT_OUT = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_SERVER", 
 SETTINGS = [("-fa", fused, unified) for fused in ("on", "off") for unified in ("-kvu", "-no-kvu")]
 
 
+class Failed(SystemExit):
+    pass
+
+
 class Reference(NamedTuple):
     """Its float32 logits on a text, in a file. They are for the second half of each row of `ids`."""
 
@@ -94,7 +98,7 @@ def _tool(tool: str, model: Path, *options: object) -> str:
 def _run(*command: object) -> str:
     done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
     if done.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{done.stdout[-2000:]}")
+        raise Failed(f"{command[0]} failed:\n{done.stdout[-2000:]}")
     return done.stdout
 
 

@@ -87,7 +87,7 @@ def test_a_state_with_logits_is_explained_by_its_next_call(snapshot):
     [
         (lambda: in_float32("llama").model, "`fd.optimize(model)`"),
         (lambda: fd.optimize(in_float32("llama").model, compile=False), "compile=False"),
-        (lambda: fd.optimize(in_float32("mixtral").model), "mixtures of experts"),
+        (lambda: fd.optimize(in_float32("mamba").model), "recurrent layers"),
         (lambda: fd.optimize(build("llama").model), "float"),
     ],
 )

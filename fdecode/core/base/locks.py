@@ -20,14 +20,15 @@ def fork_safe_lock() -> AbstractContextManager[object]:
     return lock
 
 
-def run_if_free(lock: AbstractContextManager[object], run: Callable[[], None]) -> None:
-    """Call `run` under the lock, unless any thread holds it. A finalizer may have interrupted its own thread's work."""
+def run_if_free(lock: AbstractContextManager[object], run: Callable[[], bool]) -> bool:
+    """What `run` gives under the lock, or False if any thread holds it. A finalizer may have interrupted its own."""
     held = cast(Any, lock)
-    if not held._is_owned() and held.acquire(blocking=False):
-        try:
-            run()
-        finally:
-            held.release()
+    if held._is_owned() or not held.acquire(blocking=False):
+        return False
+    try:
+        return run()
+    finally:
+        held.release()
 
 
 def _free_all() -> None:

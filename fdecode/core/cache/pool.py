@@ -6,7 +6,6 @@ shrinks. Only that renumbers slots.
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
@@ -214,19 +213,27 @@ class Pool:
         """Python calls this when a table or a lease goes, on any thread and at any point of any code."""
         self.allocator.drop(gone)
         self.leases.discard(gone)
-        if self.allocator.until_sweep <= 0 and not self.leases and self.allocator.holders:
-            with contextlib.suppress(OutOfMemory), clear_if_out_of_memory():
-                run_if_free(self.lock, self._shrink)
+        # Tables that go while it shrinks find the lock taken, so it looks again.
+        while self.allocator.until_sweep <= 0 and not self.leases and self.allocator.holders:
+            try:
+                with clear_if_out_of_memory():
+                    if not run_if_free(self.lock, self._shrink):
+                        return
+            except OutOfMemory:
+                return
 
-    def _shrink(self) -> None:
-        """If two thirds of what it has held are free, move the tokens into a smaller pool, and renumber every table."""
+    def _shrink(self) -> bool:
+        """If two thirds of what it has held are free, move the tokens into a smaller pool, and renumber every table.
+
+        Returns whether it may be worth another try.
+        """
         if self.leases or not may_run_operators():
-            return
+            return False
         self._tidy()
         allocator, holders = self.allocator, self.allocator.living()
         count = int((used := allocator.sweep()).sum())
         if allocator.highest <= max(_SMALL, 3 * count):
-            return
+            return allocator.until_sweep > 0
         kept, renumbered, capacity = Index(np.flatnonzero(used).tolist()), used.cumsum() - 1, count + count // 4
         old = self.current()
         buffers = Buffers({index: _resized(buffer, capacity, kept) for index, buffer in old.items()})
@@ -238,6 +245,7 @@ class Pool:
         list(starmap(setattr, changes))  # no Python runs in between, so no interrupt can leave it half done
         freed, old = len(used) * token_bytes(old), None
         return_to_system(freed)
+        return True
 
 
 def _resized(old: Buffer, capacity: int, kept: Index | None = None) -> Buffer:

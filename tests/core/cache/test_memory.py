@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fdecode as fd
+from fdecode.core.cache import pool
 from tests.core.cache.test_pool import assert_goes_on, start
 from tests.support.families import build
 
@@ -48,6 +49,15 @@ def test_an_idle_engine_holds_little_more_than_it_was_told_to_keep():
         engine.submit(step, start(tiny, [1], budget=0)).result()  # by now it has let go of the others
         explanation = fd.explain(tiny.model)
     assert 0 < explanation.held_bytes <= 4 * 110 * explanation.token_bytes
+
+
+def test_states_that_another_thread_drops_while_the_pool_shrinks_are_given_back_too(monkeypatch):
+    tiny, resized = build("llama"), pool._resized
+    kept, first, second = ([fd.forward(tiny.model, start(tiny, [100] * rows, seed=rows))] for rows in (1, 40, 6))
+    monkeypatch.setattr(pool, "_resized", lambda *given: second.clear() or resized(*given))
+    first.clear()
+    assert not second and fd.explain(tiny.model).held_bytes < 200 * fd.explain(tiny.model).token_bytes
+    assert_goes_on(tiny, kept[0])
 
 
 def test_a_pool_does_not_shrink_under_a_call():

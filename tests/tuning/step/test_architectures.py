@@ -45,6 +45,7 @@ def tree_of_rows():
 
 
 @pytest.mark.parametrize("name", SERVED)
+@pytest.mark.rotates(2, name=[*MIXTURES, "qwen3_5_moe", "lfm2"])
 def test_prompts_steps_drafts_rewinds_and_scores_run_none_of_the_models_code(name):
     (tiny, model), rows = served(name), tree_of_rows()
     with layers_called() as called:
