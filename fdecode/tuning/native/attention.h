@@ -152,9 +152,10 @@ class HeadAttention {
         span.tokens[span.count++] = token,
         span.length = greater(span.length, lesser(SPAN, queries[token * copies].end - start));
     }
+    const Buffer first = job.buffer(0), second = job.buffer(1);
     for (int key = 0; key < span.length; key++) {
       const int64_t slot = job.tables.slot(leader, start + key);
-      for (int which = 0; which < 2; which++) span.rows[which][key] = job.buffer(which).row(slot, group);
+      span.rows[0][key] = first.row(slot, group), span.rows[1][key] = second.row(slot, group);
     }
   }
 
@@ -178,15 +179,17 @@ class HeadAttention {
 
   template <class Read>
   void load_span(const Span& span, const Span& next, Read read) {
-    const int last = job.scoring.is_latent, which = !last;  // the buffers of a key's last part, and of a value
-    for (int part = 0; part <= last; part++) load_keys(span, next, part, read);
+    const int which = !job.scoring.is_latent;  // the buffer of the values
+    load_keys(span, next, 0, read);
+    if (job.scoring.is_latent) load_keys(span, next, 1, read);
     const Buffer from = job.buffer(which);
     const int64_t length = span.length, width = this->width;
+    const char *const *rows = span.rows[which], *const *later = next.rows[which];
     float* values = this->values;
     for (int key = 0; key < length; key++)
       for (int64_t at = 0; at < width; at += LANES) {
-        store(values + key * width + at, read(from, span.rows[which][key], at));
-        if (key < next.length) __builtin_prefetch(next.rows[which][key] + at * bytes_of(from.format), 0, 2);
+        store(values + key * width + at, read(from, rows[key], at));
+        if (key < next.length) __builtin_prefetch(later[key] + at * bytes_of(from.format), 0, 2);
       }
   }
 

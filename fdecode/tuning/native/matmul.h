@@ -27,7 +27,7 @@ struct Row {
 struct Panel {
   const Matrix* matrix;
   int count;
-  bool is_copied;
+  int height;  // of its tiles, or 0 until its inputs have been copied
   Row rows[PANEL];
 };
 
@@ -78,15 +78,16 @@ template <class Tile>
 void run_tiles(Panel& panel, int64_t block, char* scratch) {
   const Matrix& matrix = *panel.matrix;
   const int64_t groups = pieces(matrix.inputs, GROUP);
-  const int height = height_for(pieces(panel.count, pieces(panel.count, Tile::MOST_ROWS)));
+  const bool is_copied = panel.height;
+  if (!is_copied) panel.height = height_for(pieces(panel.count, pieces(panel.count, Tile::MOST_ROWS)));
+  const int height = panel.height;
   auto* inputs = (typename Tile::Inputs*)scratch;
   for (int first = 0; first < panel.count; first += height, inputs += groups * height) {
     const int count = lesser(height, panel.count - first);
-    if (!panel.is_copied) copy_inputs<Tile>(matrix, panel.rows + first, count, inputs);
+    if (!is_copied) copy_inputs<Tile>(matrix, panel.rows + first, count, inputs);
     run_tile<Tile>(matrix, panel.rows + first, count, inputs, block,
                    first ? groups * Tile::Weights::BYTES : READ_AHEAD);
   }
-  panel.is_copied = true;
 }
 
 inline auto tiles_for(const Matrix& matrix) {
@@ -104,7 +105,7 @@ inline auto tiles_for(const Matrix& matrix) {
 struct Panels {
   const int64_t blocks;
   char* const scratch;
-  int64_t current = -1;
+  int64_t first = 0, end = 0;  // the tasks of the panel in hand
   Panel panel;
 
   Panels(const Matrix& matrix, const Worker& worker) : blocks(pieces(matrix.outputs, BLOCK)), scratch(worker.scratch) {}
@@ -112,9 +113,12 @@ struct Panels {
   // `describe(index, panel)` fills in a panel.
   template <class Describe>
   void run(int64_t task, Describe describe) {
-    if (task / blocks != current) describe(current = task / blocks, panel), panel.is_copied = false;
+    if (task < first || task >= end) {
+      describe(task / blocks, panel);
+      first = task / blocks * blocks, end = first + blocks, panel.height = 0;
+    }
     const auto multiply = tiles_for(*panel.matrix);
-    multiply(panel, task % blocks, scratch);
+    multiply(panel, task - first, scratch);
   }
 };
 
