@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import fdecode as fd
+from fdecode.hf.closeness import are_close
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.experts import BlockedStack
-from tests.support.families import LLAMA, assert_close, build, causal
+from tests.support.families import LLAMA, assert_close, causal
 from tests.support.spies import layers_called
 from tests.tuning.support import MIXTURES, in_float32, with_fast_step
 
@@ -68,10 +69,12 @@ def test_a_shared_expert_that_is_as_wide_as_there_are_experts_is_rounded():
     assert "int4" in repr(model.parts.module.model.layers[0].mlp.shared_expert.up_proj)
 
 
-def test_in_bfloat16_a_token_that_rounding_sends_to_another_expert_costs_no_speed():
-    for seed in range(4):
-        tiny = build("gpt_oss", seed, MIXTURES["gpt_oss"])
-        assert fd.explain(fd.optimize(fd.wrap(tiny.module.bfloat16()))).fast
+def test_only_with_experts_in_16_bits_may_a_trial_be_well_off_for_one_token():
+    expected = torch.randn(10, 48, generator=torch.Generator().manual_seed(0))
+    ours = torch.cat([expected[:1] * 1.6, expected[1:]])
+    sparse, dense = mixture().module, in_float32("llama").module
+    assert not are_close([ours], [expected], sparse) and not are_close([ours], [expected], dense.bfloat16())
+    assert are_close([ours], [expected], sparse.bfloat16()) and not are_close([expected * 1.6], [expected], sparse)
 
 
 def test_a_live_model_follows_its_experts():

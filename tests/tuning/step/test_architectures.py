@@ -108,7 +108,9 @@ def test_it_and_the_models_own_code_go_on_from_each_others_caches(name, tmp_path
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "qwen2_vl"])
 def test_a_vision_language_class_takes_it_for_text_and_after_an_image(name):
     family = MEDIA[name]
-    module, rows = copy.deepcopy(family.module).float(), family.rows((1,), ())
+    module, rows = copy.deepcopy(family.module).float(), family.rows((9,), ())
+    if "image_grid_thw" in rows[0].inputs:  # a square one has fewer positions than tokens
+        rows[0].inputs["image_grid_thw"] = torch.tensor([[1, 6, 6]])
     model, inputs = with_fast_step(fd.wrap(module)), family.batch(rows)
     types = {"mm_token_type_ids": torch.zeros(1, 3, dtype=torch.long)} if "mm_token_type_ids" in inputs else {}
     seen = fd.forward(model, fd.init(model, **inputs, max_new_tokens=3))
