@@ -33,6 +33,8 @@ def test_no_loop_changes_its_inputs_the_module_or_its_config(name):
     inputs = tiny.batch(tiny.rows([2, 5], seed))
     if tiny.name in TRANSFORMERS:  # on its first such call, transformers itself adds hooks that stay idle
         tiny.module(**inputs, output_hidden_states=True)
+    if "pixel_values" in inputs:  # and an image tower gets those only when it is asked itself
+        tiny.module.model.vision_tower(inputs["pixel_values"], output_hidden_states=True)
     before = fingerprint(tiny.module, inputs)
     state = fd.forward(tiny.model, fd.init(tiny.model, **inputs, max_new_tokens=3, seed=seed))
     seen = visible(state)
