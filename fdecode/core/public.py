@@ -16,9 +16,10 @@ from fdecode.core.model.special_tokens import SpecialTokens
 from fdecode.core.ops.append import append
 from fdecode.core.ops.choose import greedy, sample
 from fdecode.core.ops.donors import with_cache
-from fdecode.core.ops.fields import with_extras, with_logits, with_stop, without_cache
+from fdecode.core.ops.fields import with_budget, with_extras, with_logits, with_stop, without_cache
 from fdecode.core.ops.insert import insert
 from fdecode.core.ops.join import concat_rows
+from fdecode.core.ops.kept import keep_cache
 from fdecode.core.ops.noise import noise, reseed
 from fdecode.core.ops.read import completions, last_tokens
 from fdecode.core.ops.rewind import rewind

@@ -13,6 +13,7 @@ from fdecode.core.public import DecodeError, Model, State
 from fdecode.extend import check_count, check_model, check_state
 from fdecode.loops.batches import Request, Step, request_for
 from fdecode.loops.donors import Donors
+from fdecode.loops.pauses import Pause
 from fdecode.loops.queue import Queue
 from fdecode.loops.run import Decoding, S, is_finished
 from fdecode.loops.stream import NewText
@@ -109,6 +110,17 @@ class Engine:
         """`run` for threads. The future can be cancelled until it is done."""
         return cast(Future[S], self._send(_request(_checked(step), state), state))
 
+    def paused(self, *, keep_cache: bool = False) -> Pause:
+        """A context manager, plain or async, inside which no model call or step runs, so that the weights may change.
+
+        Entering waits for the call under way. Afterwards the requests go on under the new weights. They compute their
+        caches again, or with `keep_cache` go on from the old ones, as after `fd.keep_cache`. So does a state from
+        before the pause that is only sent later.
+        """
+        if not isinstance(keep_cache, bool):
+            raise DecodeError(f"`keep_cache` must be True or False, got {keep_cache!r:.80}.")
+        return Pause(self._opened(), keep_cache)
+
     @property
     def stats(self) -> Stats:
         """So far: the `.requests` taken, the model's `.calls`, their `.tokens_run`, and `.tokens_reused` instead."""
@@ -156,6 +168,7 @@ class Engine:
 
     def _ask(self, step: Step | None, state: Decoding) -> asyncio.Future[Decoding]:
         thread, loop = self._opened(), asyncio.get_running_loop()
+        thread.check_not_pausing()
         thread.wait_for(loop)  # other tasks may be about to ask too
         future = self._send(_request(step, state), state)
         future.add_done_callback(lambda _: thread.wait_for(loop))
@@ -172,7 +185,7 @@ class _Feed:
         thread.wait_for(self.loop)
 
     def put(self, state: Decoding | None) -> bool:
-        """Returns whether the reader keeps up. If not, the request is paused until it has read this state."""
+        """Returns whether the reader keeps up. If not, the request waits until it has read this state."""
         self.sent += 1
         keeps_up = self.sent - self.read < _AHEAD
         self.thread.wait_for(self.loop)
@@ -181,6 +194,8 @@ class _Feed:
         return keeps_up
 
     async def get(self) -> Decoding | None:
+        if self.states.empty():
+            self.thread.check_not_pausing()
         state, kept_up = await self.states.get()
         self.read += 1
         if not kept_up:

@@ -1,7 +1,7 @@
 """The requests of one loop: those that wait to begin, and those under way, in the order of their turns."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fdecode.core.public import DecodeError, State
 from fdecode.loops.batches import Batch, Request, merge
@@ -56,6 +56,11 @@ class Queue:
             batches, self.running = self.running, []
             for batch in batches:
                 self.put_back(batch, without=[each is request for each in batch.requests])
+
+    def map(self, change: Callable[[Batch], Batch]) -> None:
+        self.running = list(map(change, self.running))
+        for line in (self.runs, self.forwards):
+            line.update({request: change(batch) for request, batch in line.items()})
 
     def clear(self) -> None:
         self.runs, self.forwards, self.running = OrderedDict(), OrderedDict(), []

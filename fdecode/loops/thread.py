@@ -18,6 +18,7 @@ import torch
 from fdecode.core.public import DecodeError
 from fdecode.extend import count_calls
 from fdecode.loops.batches import Request
+from fdecode.loops.pauses import Pause
 from fdecode.loops.run import Decoding
 from fdecode.loops.worker import Client, Watch, Worker
 
@@ -34,16 +35,18 @@ class _Answer(Future[Decoding]):
         self.thread = thread
 
     def result(self, timeout: float | None = None) -> Decoding:
-        self._check()
+        self._check(timeout)
         return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check()
+        self._check(timeout)
         return super().exception(timeout)
 
-    def _check(self) -> None:
+    def _check(self, timeout: float | None) -> None:
         if not self.done():
             self.thread.check_can_answer(would_wait=True)
+            if timeout is None:
+                self.thread.check_not_pausing()
 
 
 class EngineThread:
@@ -53,6 +56,8 @@ class EngineThread:
         self.lock = threading.RLock()  # reentrant, since the garbage collector may cancel a request at any point
         self.futures: set[Future[Decoding]] = set()  # of the requests that have not ended
         self.woken: set[asyncio.AbstractEventLoop] = set()
+        self.pauses: dict[Pause, object] = {}  # each with the task or the thread that is inside it
+        self.entering: set[Future[None]] = set()  # of the pauses that wait for the call under way
         self.requests, self.is_open, self.stopped = 0, True, Future[None]()
         self.stopped.set_running_or_notify_cancel()
         with count_calls() as self.counts:
@@ -76,11 +81,41 @@ class EngineThread:
                 "`fd.forward` or `fd.run` there, or move the request to a coroutine."
             )
 
+    def check_not_pausing(self) -> None:
+        if self.pauses and _caller() in list(self.pauses.values()):
+            raise DecodeError("No request goes on inside `engine.paused()`. Wait for its result after that block.")
+
+    def pause(self, pause: Pause) -> Future[None]:
+        self.check_can_answer(would_wait=True)
+        (is_paused := Future[None]()).set_running_or_notify_cancel()
+
+        def enter() -> None:
+            self.worker.pause(keep_caches=pause.keeps_caches)
+            self.entering.remove(is_paused)
+            is_paused.set_result(None)
+
+        with self.lock:
+            self._check_open()
+            if pause in self.pauses:
+                raise DecodeError("This `engine.paused()` is in use. Call it again for each block.")
+            self.pauses[pause] = _caller()
+            self.entering.add(is_paused)
+            self.inbox.put(enter)
+        return is_paused
+
+    def unpause(self, pause: Pause) -> None:
+        with self.lock:
+            del self.pauses[pause]
+            self.inbox.put(self.worker.unpause)
+
+    def _check_open(self) -> None:
+        if not self.is_open:
+            raise DecodeError("This `Engine` has been closed, since its `with` block has ended. Make another.")
+
     def send(self, request: Request, state: Decoding, watch: Watch | None) -> Future[Decoding]:
         client = Client(_Answer(self), watch)
         with self.lock:
-            if not self.is_open:
-                raise DecodeError("This `Engine` has been closed, since its `with` block has ended. Make another.")
+            self._check_open()
             if len(self.futures) >= self.max_waiting:  # a thread may see a result just before `_on_end` does
                 self.futures = {future for future in list(self.futures) if not future.done()}
             if len(self.futures) >= self.max_waiting:
@@ -132,7 +167,7 @@ class EngineThread:
                 self._let_coroutines_run()
                 for _ in range(self.inbox.qsize()):
                     self.inbox.get()()
-                if self.is_open:
+                if self.is_open and not self.worker.pauses:
                     self.worker.turn()
         except BaseException as error:  # no request's own fault, so nobody may be left waiting
             with self.lock:
@@ -144,7 +179,8 @@ class EngineThread:
             atexit.unregister(self.interrupt)
             self.worker.clear()
             self.inbox, self.woken = SimpleQueue(), set()
-            self.stopped.set_result(None)
+            for future in (*self.entering, self.stopped):
+                future.set_result(None)
 
     def _let_coroutines_run(self) -> None:
         """Their next requests then share one call, and do not trickle in while it runs."""
@@ -158,6 +194,13 @@ class EngineThread:
                     seen = self.inbox.qsize()
         with self.lock:
             self.woken -= loops  # what has just been sent has been waited for
+
+
+def _caller() -> object:
+    """The running task, or else this thread."""
+    with contextlib.suppress(RuntimeError):  # there is no event loop
+        return asyncio.current_task() or threading.current_thread()
+    return threading.current_thread()
 
 
 def _after_hops(count: int, event: threading.Event) -> None:

@@ -9,17 +9,18 @@ from typing import TypeAlias, TypeVar, cast
 
 import torch
 
-from fdecode.core.public import DecodeError, Model, State, forward, forward_all
-from fdecode.extend import cached_length, count_calls, forward_ahead, trim
+from fdecode.core.public import DecodeError, Model, State, forward, forward_all, with_logits, without_cache
+from fdecode.extend import after_update, cached_length, count_calls, forward_ahead, trim
 from fdecode.loops.batches import Batch, Request, records_activations
 from fdecode.loops.donors import Donors
+from fdecode.loops.pauses import map_states
 from fdecode.loops.queue import Queue
 from fdecode.loops.run import Decoding, check_no_row_failed, is_finished, model_of
 from fdecode.processors.failures import collecting
 
 T = TypeVar("T")
 Watch: TypeAlias = Callable[[Decoding], bool]
-"""Is given each state of a request, and says whether to go on or pause."""
+"""Is given each state of a request, and says whether to go on or wait for its reader."""
 
 
 @dataclass(eq=False)
@@ -40,16 +41,20 @@ class Worker:
     def __init__(self, model: Model, queue: Queue, donors: Donors) -> None:
         self.model, self.queue, self.donors = model, queue, donors
         self.clients: dict[Request, Client] = {}
-        self.paused: dict[Request, Batch] = {}  # until their readers have caught up
+        self.parked: dict[Request, Batch] = {}  # until their readers have caught up
         self.tokens_reused, self.is_stepping = 0, False
         self.is_steady = False  # whether the next turn is likely to be for the same one batch as this
+        self.pauses = 0  # blocks of `Engine.paused` that are open
+        self.keeps_caches: bool | None = None  # after the latest of those, if there has been one
 
     @property
     def is_idle(self) -> bool:
-        return len(self.clients) == len(self.paused)
+        return self.pauses > 0 or len(self.clients) == len(self.parked)
 
     def add(self, request: Request, state: Decoding, client: Client) -> None:
         self.clients[request] = client
+        if self.keeps_caches is not None and not self.pauses:  # its owner cannot know that it has missed a pause
+            state = map_states(self._after_update, state)
         request.runs_ahead = isinstance(state, State) and (request.step is None or model_of(request.step) is self.model)
         if not request.runs_ahead or records_activations(state):  # a loan would leave some activations out
             client.borrows = client.lends = False
@@ -63,18 +68,41 @@ class Worker:
             self.queue.add(Batch((request,), state))
 
     def resume(self, request: Request) -> None:
-        if request in self.paused:
-            self.queue.put_back(self.paused.pop(request))
+        if request in self.parked:
+            self.queue.put_back(self.parked.pop(request))
 
     def cancel(self, request: Request) -> None:
         if self.clients.pop(request, None) is not None:
-            self.paused.pop(request, None)
+            self.parked.pop(request, None)
             self.queue.drop(request)
             self.donors.drop(request)
 
+    def pause(self, *, keep_caches: bool) -> None:
+        self.keeps_caches = keep_caches and (not self.pauses or bool(self.keeps_caches))
+        self.pauses += 1
+
+    def unpause(self) -> None:
+        """After the last pause, make every state fit for the weights, whether or not a change to them shows."""
+        self.pauses -= 1
+        if self.pauses:
+            return
+        self.donors.clear()
+        for client in self.clients.values():
+            client.is_new, client.checksum, client.before_loan = True, None, None
+        change = self._after_update if self.keeps_caches else _from_tokens
+
+        def renewed(batch: Batch) -> Batch:
+            return Batch(batch.requests, map_states(change, batch.state))
+
+        self.parked = {request: renewed(batch) for request, batch in self.parked.items()}
+        self.queue.map(renewed)
+
+    def _after_update(self, state: State) -> State:
+        return after_update(self.model, state, keep=bool(self.keeps_caches))
+
     def clear(self) -> None:
         """Let go of every state."""
-        for holder in (self.clients, self.paused, self.queue, self.donors):
+        for holder in (self.clients, self.parked, self.queue, self.donors):
             holder.clear()
 
     def turn(self) -> None:
@@ -205,8 +233,8 @@ class Worker:
                     watch(state)
                 self._finish(request, state)
             elif watch is not None and not watch(batch.only([place]).state):
-                self.paused[request] = Batch((request,), own_state(place))
-        leaves = [is_done or request in self.paused for request, is_done in zip(batch.requests, ended, strict=True)]
+                self.parked[request] = Batch((request,), own_state(place))
+        leaves = [is_done or request in self.parked for request, is_done in zip(batch.requests, ended, strict=True)]
         self.queue.put_back(ahead, without=leaves)
 
     def _keep_apart_unless_one_failed(self, batch: Batch) -> None:
@@ -234,6 +262,10 @@ class Worker:
             else:
                 self.donors.let_go(request)
                 future.set_result(outcome)
+
+
+def _from_tokens(state: State) -> State:
+    return with_logits(without_cache(state), None)
 
 
 def _attempt(run: Callable[[], T]) -> T | BaseException:

@@ -27,7 +27,7 @@ from fdecode.core.model.packing import Recurrence
 from fdecode.core.model.weights import WeightsVersion
 
 UNLIMITED = sys.maxsize
-_PER_ROW = ("mask", "cached_length", "pending", "adapted_from", "rope_scale")
+_PER_ROW = ("mask", "cached_length", "pending", "adapted_from", "rope_scale", "is_kept")
 
 
 class KVCache(ABC):
@@ -105,12 +105,14 @@ class Cache:
     rows: Int[Tensor, "batch"] | None = None  # the row of `kv` that each row reads, if not its own
     adapted_from: Int[Tensor, "batch"] | None = None  # where an activated adapter was switched on, if anywhere
     rope_scale: Int[Tensor, "batch"] | None = None  # at which each row was computed, if any was rescaled
+    is_kept: Bool[Tensor, "batch"] | None = None  # which rows `keep_cache` has carried over from another model, if any
 
     def check_weights(self, version: WeightsVersion) -> None:
         if (difference := self.version.difference(version)) is not None:
             raise DecodeError(
                 f"The cache of this `state` was computed with other weights than `model` has now: {difference}. Keep a "
-                "state for each model, and after a change go on from `fd.without_cache(state)`."
+                "state for each model, and after a change go on from `fd.without_cache(state)`, or keep the old "
+                "cache on purpose with `fd.keep_cache(model, state)`."
             )
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cache:
@@ -153,15 +155,16 @@ class Cache:
         if (kv := self.kv.blank(rows, 1)) is None:
             return None
         mask, length = self.mask.new_zeros(rows, 1), self.cached_length.new_zeros(rows)
-        return evolve(
-            self, kv=kv, mask=mask, cached_length=length, pending=None, rows=None, adapted_from=None, rope_scale=None
-        )
+        return evolve(self, **dict.fromkeys((*_PER_ROW, "rows")) | {"mask": mask, "cached_length": length}, kv=kv)
 
     def switched_on(self) -> Int[Tensor, "batch"]:
         return torch.full_like(self.cached_length, UNLIMITED) if self.adapted_from is None else self.adapted_from
 
     def scales(self) -> Int[Tensor, "batch"]:
         return torch.zeros_like(self.cached_length) if self.rope_scale is None else self.rope_scale
+
+    def kept_rows(self) -> Bool[Tensor, "batch"]:
+        return torch.zeros_like(self.cached_length, dtype=torch.bool) if self.is_kept is None else self.is_kept
 
     def compact(self) -> Cache | None:
         """The cache without the rows and tokens that it no longer reads, or None if it cannot be used without them."""
@@ -262,12 +265,14 @@ def join_caches(caches: Sequence[Cache]) -> Cache | None:
 
     if not width or (kv := with_grad(differentiable, joined)) is None:
         return None
-    is_adapted = any(cache.adapted_from is not None for cache in caches)
-    adapted = torch.cat([cache.switched_on() for cache in caches]) if is_adapted else None
-    is_rescaled = any(cache.rope_scale is not None for cache in caches)
-    scales = torch.cat([cache.scales() for cache in caches]) if is_rescaled else None
-    by_row = {"cached_length": lengths, "pending": None, "rows": None, "adapted_from": adapted, "rope_scale": scales}
-    return evolve(caches[0], kv=kv, mask=last_columns(lengths, width), **by_row)
+    optional = {"adapted_from": Cache.switched_on, "rope_scale": Cache.scales, "is_kept": Cache.kept_rows}
+    by_row = {
+        name: torch.cat([read(cache) for cache in caches])
+        for name, read in optional.items()
+        if any(getattr(cache, name) is not None for cache in caches)
+    }
+    mask = last_columns(lengths, width)
+    return evolve(caches[0], kv=kv, mask=mask, cached_length=lengths, pending=None, rows=None, **by_row)
 
 
 def join_or_blank(caches: Sequence[Cache | None], rows: Sequence[int]) -> Cache | None:

@@ -18,6 +18,7 @@ from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.pool import Pool
 from fdecode.core.cache.slots import Numbers, Table
 from fdecode.core.forward.capability import capability_of, is_packed, serving
+from fdecode.core.forward.dispatch import still_kept
 from fdecode.core.forward.forward import check_pair
 from fdecode.core.forward.packed.call import run_plan
 from fdecode.core.forward.packed.planner import Plan, has_more_than_ids
@@ -89,7 +90,7 @@ def _run(model: Model, state: State, guess: State, version: WeightsVersion) -> S
         if runners_of(model, capability)[0].refusal(plan) is not None:
             return state
         with reading(state):
-            ((logits, ran),) = run_plan(plan, capability, lease, version, WHOLE)
+            logits, ran = still_kept(state, *run_plan(plan, capability, lease, version, WHOLE))
         known = host_copy(state)
         if not (known.finished | (live & (known.new_length == guess.new_length))).all():
             return state  # it had not taken one token in each live row

@@ -55,7 +55,15 @@ def run_model(
 ) -> list[Result]:
     """Run the states up to their `wanted` tokens (their last, if None), in order, until `limit` tokens have run."""
     with clear_if_out_of_memory():
-        return in_grad_mode(model, lambda: _run(serving(model, states, version), states, version, wanted, chunk, limit))
+        ran = in_grad_mode(model, lambda: _run(serving(model, states, version), states, version, wanted, chunk, limit))
+    return list(map(still_kept, states, ran))
+
+
+def still_kept(before: State, result: Result) -> Result:
+    """What a call adds to a cache from `keep_cache` depends on that, and so may not be lent either."""
+    if before.cache is None or before.cache.is_kept is None or (cache := result.state.cache) is None:
+        return result
+    return Result(result.logits, evolve(result.state, cache=evolve(cache, is_kept=before.cache.is_kept)))
 
 
 def in_grad_mode(model: Model, run: Callable[[], T]) -> T:

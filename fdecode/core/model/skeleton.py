@@ -41,6 +41,11 @@ def identity_of(parts: Iterable[object]) -> str:
     return f"{hash(tuple(map(key, parts))):x}"
 
 
+def shapes_of(parts: Iterable[object]) -> int:
+    """Equal for modules that are built alike."""
+    return hash(tuple((part.shape, part.device) if isinstance(part, Tensor) else part for part in parts))
+
+
 def outside_vmap(tensor: Shaped[Tensor, "..."]) -> Shaped[Tensor, "..."]:
     """The tensor inside `vmap`'s wrappers, which are new in each call although the weights are the same."""
     while is_vmapped(tensor):

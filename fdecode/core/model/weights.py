@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import torch
@@ -19,7 +20,7 @@ from fdecode.core.model.code import library_of
 from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.mixing import mixing_layer
 from fdecode.core.model.params import is_on_several_ranks
-from fdecode.core.model.skeleton import identity_of, outside_vmap, skeleton_of, tensors_among
+from fdecode.core.model.skeleton import identity_of, outside_vmap, shapes_of, skeleton_of, tensors_among
 from fdecode.core.model.updates import Updates, checksum_of
 from fdecode.core.model.watcher import NO_READINGS, Readings, Watcher, place_of
 
@@ -46,6 +47,7 @@ class WeightsVersion(NamedTuple):
     contents: str | None = None  # a hash of all weights and settings, which only a snapshot can afford
     members: tuple[WeightsVersion, ...] = ()  # of a combined model
     rules: tuple[str, ...] = ()  # which bear on its logits, and not on its cache
+    shapes: int | None = None  # a hash of the kinds of its layers, and of its tensors' shapes and devices
 
     def difference(self, other: WeightsVersion) -> str | None:
         """Why what was computed under one version is not good under the other, or None if it is."""
@@ -81,6 +83,13 @@ class WeightsVersion(NamedTuple):
             for each in (self, other)
         )
         return mine == theirs and (self.settings is other.settings or self.settings.values == other.settings.values)
+
+    def has_shape_of(self, other: WeightsVersion) -> bool:
+        """Whether the one's cache has the form that the other reads, whatever their values."""
+        if self.members or other.members:
+            pairs = zip(self.members, other.members, strict=False)
+            return len(self.members) == len(other.members) and all(starmap(WeightsVersion.has_shape_of, pairs))
+        return self.identity == other.identity if self.shapes is None else self.shapes == other.shapes
 
     def matches(self, other: WeightsVersion) -> bool:
         return self.difference(other) is None
@@ -233,6 +242,7 @@ class _Survey:
         self.layers, skeleton = Layers(module), list(skeleton_of(module))
         self.parameters, self.adapted = self.layers.parameters(), list(adapted_layers(self.layers.layers))
         self.identity = identity_of(skeleton if self.parameters else [module, *skeleton])
+        self.shapes = shapes_of(skeleton) if self.parameters else None
         # PEFT's LoRA on a parameter, such as the experts', sets that to itself in each call, which torch counts.
         reset = {id(cast(Any, each).get_param()) for each in self.layers.layers if "parameter_name" in vars(each)}
         self.updates = Updates(tensors_among(skeleton), spot_checks=spot_checks, uncounted=reset)
@@ -252,7 +262,9 @@ class _Survey:
         if (switches, settings) not in self.mixing and not is_traced():
             self.mixing = dict(list(self.mixing.items())[-7:]) | {(switches, settings): mixing_layer(self.layers)}
         random, mixing = self.settings.random_layer(), self.mixing.get((switches, settings))
-        return WeightsVersion(self.identity, updates, held, on, switches, *hooks, settings, random, mixing)
+        return WeightsVersion(
+            self.identity, updates, held, on, switches, *hooks, settings, random, mixing, shapes=self.shapes
+        )
 
     def _reading_of(self, adapter: str) -> AdapterVersion:
         identity, updates = self.adapters[adapter]

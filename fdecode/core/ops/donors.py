@@ -33,7 +33,7 @@ def with_cache(state: State, *donors: State) -> State:
 
     Prefixes are the same only if all that went into them is: embeddings, token types, media, the encoder's input
     and the adapter. A donor with no cache gives nothing. One from other weights is refused: here if the state has a
-    cache, and else by `forward`.
+    cache, and else by `forward`. Rows from `keep_cache` neither give nor take.
 
     >>> system = fd.forward(counter, fd.init(counter, [[1, 2, 3]], max_new_tokens=1))
     >>> fd.with_cache(fd.init(counter, [[1, 2, 3, 4]], max_new_tokens=1), system).cache
@@ -44,16 +44,19 @@ def with_cache(state: State, *donors: State) -> State:
     for each in (state, *donors):
         check_runnable(each)
         require_values(each.new_length, "`with_cache`", "Call it before the transform.")
-    donors = tuple(donor for donor in donors if donor.cache is not None and donor.batch_size)
+    donors = tuple(donor for donor in donors if not all(_kept(donor)) and donor.cache is not None)
     _check_same_weights(state, donors)
     if not donors or not state.batch_size:
         return state
     offered, limited = _offers(donors)
     had = [0] * state.batch_size if state.cache is None else state.cache.cached_length.tolist()
     taken: dict[Cache | None, list[_Loan]] = {}
+    kept = _kept(state)
     for row, (context, tokens) in enumerate(_rows(state, state.length.tolist())):
         cache, loan = state.cache, _Loan(row, row, had[row])
-        for length, source in offered[context].matches(tokens, every=limited) if context in offered else ():
+        for length, source in (
+            offered[context].matches(tokens, every=limited) if context in offered and not kept[row] else ()
+        ):
             if length > loan.length and length >= source.least:
                 cache, loan = source.cache, _Loan(row, source.row, length)
         taken.setdefault(cache, []).append(loan)
@@ -62,6 +65,11 @@ def with_cache(state: State, *donors: State) -> State:
         return state
     # A model that takes no left padding keeps equally many tokens of every row.
     return evolve(state, cache=cache) if (cache.cached_length >= cache.cached_length.new_tensor(had)).all() else state
+
+
+def _kept(state: State) -> list[bool]:
+    cache = state.cache
+    return [False] * state.batch_size if cache is None or cache.is_kept is None else cache.is_kept.tolist()
 
 
 def _check_same_weights(state: State, donors: tuple[State, ...]) -> None:
@@ -82,7 +90,8 @@ def _offers(donors: tuple[State, ...]) -> tuple[dict[Hashable, Prefixes[_Source]
         reach, blocks = cache.kv.max_rewind(cache.mask.shape[1]), donor.prompt.block_length
         least = (cache.mask.sum(1) - reach).clamp(min=0)
         least, limited = (least if blocks is None else least.maximum(blocks)).tolist(), limited or reach < UNLIMITED
-        for row, (context, tokens) in enumerate(_rows(donor, cache.cached_length.tolist())):
+        lent = cache.cached_length * ~cache.kept_rows()
+        for row, (context, tokens) in enumerate(_rows(donor, lent.tolist())):
             offered.setdefault(context, Prefixes()).add(tokens, _Source(cache, row, least[row]))
     return offered, limited
 

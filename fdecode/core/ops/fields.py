@@ -4,15 +4,16 @@ from collections.abc import Iterable
 
 import torch
 
-from fdecode.core.base.convert import TensorLike, as_tensor
+from fdecode.core.base.convert import TensorLike, as_counts, as_tensor
 from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import take_columns
+from fdecode.core.base.tracing import is_readable
 from fdecode.core.model.model import Model, check_model
 from fdecode.core.state.per_token import LOGPROBS
 from fdecode.core.state.prompt import EncoderState
 from fdecode.core.state.record import RECORD_FIELDS, Record, record_kinds
-from fdecode.core.state.state import State, Stop, check_state, check_stop, zero_finished
+from fdecode.core.state.state import ENDLESS, Finish, State, Stop, check_state, check_stop, zero_finished
 
 
 def with_stop(state: State, stop: Stop | None) -> State:
@@ -25,6 +26,29 @@ def with_stop(state: State, stop: Stop | None) -> State:
     check_state(state)
     check_stop(stop)
     return evolve(state, stop=stop)
+
+
+def with_budget(state: State, n: TensorLike) -> State:
+    """The state in which each row may choose `n` more tokens: an int, or one for each row.
+
+    It reopens a row that its budget had ended, which goes on as if it had had this budget from the start. A row that
+    ended for another reason stays finished.
+
+    >>> step = partial(fd.greedy_step, counter)
+    >>> state = fd.run(step, fd.init(counter, [[0], [5]], max_new_tokens=1))
+    >>> fd.completions(fd.run(step, fd.with_budget(state, [2, 0])))
+    [[1, 2, 3], [6]]
+    """
+    check_state(state)
+    n = as_counts(n, "n", state.batch_size, state.device)
+    budget, old = state.new_length + n.clamp(max=ENDLESS), state.finish_reason
+    if state.batch_size:
+        state.limits.check_length(state.prompt.length, budget)
+    state = evolve(state, max_new_tokens=budget, finish_reason=old.where(old > int(Finish.LENGTH), (n == 0).long()))
+    if is_readable(old) and torch.equal(state.finish_reason, old):
+        return state
+    # A finished row has no logits, and its cache may end in padding.
+    return evolve(state, logits=None, logits_version=None, cache=state.cache and state.cache.forget_after(state.length))
 
 
 def with_logits(state: State, logits: TensorLike | None) -> State:

@@ -11,9 +11,7 @@ from fdecode.core.base.tracing import is_readable
 from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.turns import as_rows
 from fdecode.core.state.per_token import INSERTED, extended, write
-from fdecode.core.state.state import Finish, State, check_state, mark_sizes
-
-_ENDLESS = 2**62  # a budget that cannot overflow as it grows
+from fdecode.core.state.state import ENDLESS, Finish, State, check_state, mark_sizes
 
 
 def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) -> State:
@@ -37,7 +35,7 @@ def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None) 
     count, is_spent = takes.sum(1), state.new_length >= state.max_new_tokens
     if is_readable(count) and not count.any():
         return state
-    budget = (state.max_new_tokens.clamp(max=_ENDLESS) + count).where(count > 0, state.max_new_tokens)
+    budget = (state.max_new_tokens.clamp(max=ENDLESS) + count).where(count > 0, state.max_new_tokens)
     _check_room(state, count, budget)
     per_token = extended(state.record.per_token, state.new_ids.shape[1], state.new_length, {INSERTED: takes}, takes)
     state = evolve(

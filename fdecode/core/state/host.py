@@ -21,7 +21,7 @@ Ts = TypeVarTuple("Ts")
 
 _OF_STATE = ("new_ids", "new_length", "max_new_tokens", "finish_reason", "pad")
 _OF_PROMPT = ("ids", "length", "origin", "types", "embeds_index", "embeds_length", "positions", "block_length")
-_OF_CACHE = ("mask", "cached_length", "pending", "rows", "adapted_from")
+_OF_CACHE = ("mask", "cached_length", "pending", "rows", "adapted_from", "is_kept")
 
 
 def to_host(*values: *Ts) -> tuple[*Ts]:

@@ -24,6 +24,8 @@ from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Record
 from fdecode.core.state.tracks import Tracked
 
+ENDLESS = 2**62  # a budget that cannot overflow as it grows
+
 
 class Finish(IntEnum):
     """Why a row ended. When one token gives several reasons, the greatest counts.

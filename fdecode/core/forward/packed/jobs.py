@@ -29,6 +29,7 @@ class Row:
     places: list[int]  # in the plan, of each token that runs
     first: int  # the first token that it lacks or wants. Recurrent layers may have to start before it
     checkpoint: Checkpoint | None  # from which those go on
+    is_kept: bool  # whether its cache comes from `keep_cache`
     shared: int = 0  # how many of the first of its places an earlier row runs for it
 
     def places_of(self, indices: list[int]) -> list[int]:
@@ -60,6 +61,7 @@ class Job:
         table = None if self.kv is None else self.kv.slots()
         held = store.checkpoints if store is not None and store.checkpoints.recurrence else None
         blocks = [0] * len(cached) if known.prompt.block_length is None else known.prompt.block_length.tolist()
+        kept = [False] * len(cached) if cache is None or cache.is_kept is None else cache.is_kept.tolist()
         for row, is_finished in enumerate(known.finish_reason.tolist()):
             first, given, padding = min(cached[row], needed[row][0]), prompt_lengths[row], self.paddings[row]
             end = ends[row] if ends else first if is_finished and not self.records else self.lengths[row]
@@ -68,7 +70,7 @@ class Job:
             self.reruns_block |= start < min(end, blocks[row])
             ids = known.prompt.ids[row, start - given :][: end - start].tolist() if start < given else []
             ids += new_ids[row, max(0, start - given) : max(0, end - given)].tolist()
-            self.rows.append(Row(slots, start, ids, needed[row], [], first, checkpoint))
+            self.rows.append(Row(slots, start, ids, needed[row], [], first, checkpoint, kept[row]))
 
     def postpone_logits(self) -> None:
         """Leave out each row's last token, since its logits could not be kept."""

@@ -115,7 +115,7 @@ class Plan:
         """
         rows = [row for job in self.jobs for row in job.rows]
         wanted = {place for row in rows for place in row.places_of(row.wanted)}
-        slots, offset = self._claim(lease, rows), self.model.signature.position_offset
+        slots, offset = self._claim(lease), self.model.signature.position_offset
         calls = _cut(rows, chunk)
         if recurs:
             self.checkpoints = {_parent(row, 0): row.checkpoint for row in rows if row.places and row.checkpoint}
@@ -143,10 +143,12 @@ class Plan:
             slot: each for slot, each in (self.checkpoints | dict(made)).items() if slot in self.parents
         }
 
-    def _claim(self, lease: Lease | Tape, rows: list[Row]) -> list[int]:
+    def _claim(self, lease: Lease | Tape) -> list[int]:
         """The slot to write for each place. Cached tokens that run again keep theirs, and only autograd stores them."""
         stored: dict[int, int] = {}
-        for row in () if torch.is_grad_enabled() else [row for row in rows if row.start < len(row.slots)]:
+        # So does a kept cache, since what another model computes must not lie under the slots that it shares.
+        rows = [] if torch.is_grad_enabled() else [row for job in self.jobs for row in job.rows if not row.is_kept]
+        for row in (row for row in rows if row.start < len(row.slots)):
             own = dict(zip(row.places, row.slots[row.start :].tolist(), strict=False))
             # A slot stands for all before it, so a row that shares another's slots for those cannot keep its own.
             if all(stored.get(place) == own.get(place) for place in row.places[: row.shared]):
