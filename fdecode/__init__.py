@@ -59,7 +59,7 @@ __all__ = [  # noqa: RUF022
     "State", "Finish", "init", "forward", "forward_each", "forward_all", "append", "insert", "rewind",
     "select_rows", "concat_rows", "next_turn", "with_extras", "with_stop", "with_budget", "with_logits",
     "with_cache", "without_cache", "keep_cache",
-    "completions", "last_tokens", "token_logprobs", "prompt_logprobs", "score",
+    "completions", "last_tokens", "map_tokens", "TokenSlice", "token_logprobs", "prompt_logprobs", "score",
     "greedy", "sample", "noise", "reseed", "resize_mask", "resize_token_type_ids", "save_state", "load_state",
     # Processors
     "Processor", "chain", "temperature", "top_k", "top_p", "typical_p", "min_p", "epsilon_cutoff", "eta_cutoff",

@@ -9,28 +9,31 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.generic import ModelOutput
 
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, is_sharded, through_ddp, uncompiled
 from fdecode.core.base.tracing import transforms
 from fdecode.core.base.transfers import fetch
 from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.code import library_of
 from fdecode.core.model.model import Head, ModelInputs, NeedsMedia, Recorded
 from fdecode.core.public import DecodeError, Signature
+from fdecode.core.state.routing import Routing
 from fdecode.hf.adapters import PeftAdapters, require_adapters
 from fdecode.hf.cache.bridge import LayerKind, OpenCache
 from fdecode.hf.cache.layer_cache import OpaqueCache
 from fdecode.hf.encodings import Encodings
 from fdecode.hf.flash import with_sdpa, would_misread
 from fdecode.hf.functional import UnderTransforms
-from fdecode.hf.head import deferred_head
+from fdecode.hf.head import Runs, deferred_head, head_input_among, noting_head_input
 from fdecode.hf.packed import packed_twin, prepare_to_record
 from fdecode.hf.rope import own_frequencies
+from fdecode.hf.routing import Routers
 from fdecode.hf.structure import Habits
-from fdecode.hf.twin import Surveyor
+from fdecode.hf.twin import Survey, Surveyor
 
 _SEQUENCE = ("input_ids", "position_ids", "attention_mask", "inputs_embeds")
 
@@ -65,15 +68,21 @@ class DecoderCall:
         rewindable: int = 0,
         use_cache: bool = True,
         defer_head: bool = False,
+        output_head_input: bool = False,
+        output_routing: bool = False,
+        routing: Routing | None = None,
         **inputs: PyTree,
     ) -> tuple[Shaped[Tensor, "batch _ _"] | Head, PyTree, Recorded]:
-        """With `defer_head` it gives a `Head` in place of the logits, if the model's output layer can be run apart."""
+        """With `defer_head` it gives a `Head` in place of the logits, if the model's output layer can be run apart.
+
+        With `routing`, its tokens use those experts.
+        """
         tokens = inputs["inputs_embeds"] if input_ids is None else input_ids
         if self.habits.one_token_at_a_time and input_ids is not None and input_ids.shape[1] > 1:
             return self._token_by_token(input_ids, attention_mask, cache, inputs)
         module, opened, keyword, mask = self.module, None, self.signature.cache_keyword, attention_mask
         if would_misread(self.config, tokens, inputs):
-            module = self._without_flash(inputs)
+            module = with_sdpa(self.module)
         elif self.encodings is not None:
             module = self.encodings.twin(self.surveyor.latest)
         if isinstance(packed := cache, PackedCache):
@@ -90,11 +99,22 @@ class DecoderCall:
             if cache is not None and not any(kind.attends for kind in self.kinds):
                 mask = None  # a purely recurrent model takes the mask of the new tokens, where nothing is masked
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask} | inputs
+        routers = self._routers(module, tokens.shape[:2], routing) if output_routing or routing is not None else None
+        module, noted = module if routers is None else routers.module, []
         if defer_head and (head := self._deferred_head(module, inputs)) is not None:
             self._check_all_attended(packed)
-            return head, None, {}
+            return head, None, {} if routers is None else {"routing": (routers.used(),)}
+        if routers is not None:
+            routers.forget()
+        if output_head_input and not self.is_compiled():
+            module = Survey(module).changed(noting_head_input(module, noted.append))
         outputs = self.run(module, inputs, cache if opened is None else opened.cache, use_cache)
         self._check_all_attended(packed)
+        recorded = self._recorded(outputs, inputs)
+        if routers is not None:
+            recorded["routing"] = (routers.used(),)
+        if (read := head_input_among(noted, outputs.logits)) is not None:
+            recorded["head_input"] = (read,)
         if opened is not None:
             # A wrapper that returns a cache of its own keeps more than ours holds, so whole rows must run.
             returned = outputs.get(keyword or "")
@@ -102,7 +122,19 @@ class DecoderCall:
         elif keyword and (own := outputs.get(keyword)) is not None:
             # The code behind a bare list of tensors may serve only one row, as RWKV's does.
             cache = None if isinstance(own, list) and len(tokens) > 1 else OpaqueCache(own)
-        return outputs.logits, cache, self._recorded(outputs, inputs)
+        return outputs.logits, cache, recorded
+
+    def is_compiled(self) -> bool:
+        """Then a twin would be compiled anew for each call, or not be called at all."""
+        is_wrapped = self.ddp is not None and not isinstance(self.ddp, DistributedDataParallel)
+        return torch.compiler.is_compiling() or is_wrapped or self.surveyor.latest.is_compiled()
+
+    def _routers(self, module: nn.Module, shape: torch.Size, replayed: Routing | None) -> Routers:
+        if self.is_compiled():
+            raise DecodeError(
+                "Experts cannot be recorded or replayed under `torch.compile`. Use the module uncompiled."
+            )
+        return Routers(module, self.decoder_path, shape, replayed)
 
     def _deferred_head(self, module: nn.Module, inputs: ModelInputs) -> Head | None:
         """The layers around the decoder would run several times, which no hook on them may see."""
@@ -113,7 +145,9 @@ class DecoderCall:
         )
         if not all(each.is_trainers() for each in outside):
             return None
-        return deferred_head(module, self.decoder_path, self._logits, inputs, self.signature.media)
+        is_parallel = self.ddp is not None or is_sharded(self.module)
+        runs = Runs(self._logits, replace(self, ddp=None)._logits, is_parallel)
+        return deferred_head(module, self.decoder_path, runs, inputs, self.signature.media)
 
     def _check_all_attended(self, cache: object) -> None:
         """A layer that ran its own attention or recurrence has let the rows of a packed call see each other."""
@@ -123,14 +157,6 @@ class DecoderCall:
                 f"{missed} of the model's layers did not attend through the packed cache. If a replaced `forward` "
                 "skips them or calls the original module, make it a hook, or wrap the module without `tokenwise_hooks`."
             )
-
-    def _without_flash(self, inputs: ModelInputs) -> nn.Module:
-        if inputs.keys() & {"adapter_names", "adapted_tokens"} or (self.ddp is not None and torch.is_grad_enabled()):
-            raise DecodeError(
-                "transformers' flash attention would apply the encoder's padding to this call's tokens. With adapters "
-                'by row, or gradients through DDP, load the model with `attn_implementation="sdpa"`.'
-            )
-        return with_sdpa(self.module)
 
     def _token_by_token(
         self,
@@ -193,11 +219,13 @@ class DecoderCall:
         offsets: list[int] | None,
     ) -> object:
         ddp = self.ddp if torch.is_grad_enabled() else None
+        if ddp is not None and module is not self.module:
+            ddp = partial(through_ddp, uncompiled(ddp), module)
         if numbers is None and offsets is None:
             return call(module if ddp is None else ddp)
         adapters = require_adapters(self.adapters)
         if ddp is None:
-            return adapters.call(call, numbers, offsets)
+            return replace(adapters, module=uncompiled(module)).call(call, numbers, offsets)
         return call(partial(ddp, **adapters.chosen(numbers), alora_offsets=offsets))
 
     def _external(self, inputs: ModelInputs) -> ModelInputs:

@@ -19,6 +19,7 @@ from fdecode.hf.cache.recurrent import KEEPS_HISTORY
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.packed import is_replaced
 from fdecode.hf.packing_trial import packing_of
+from fdecode.hf.sharded import is_fully_sharded
 from fdecode.hf.structure import reads_attention_setting
 from fdecode.hf.twin import Addition, Survey
 
@@ -58,8 +59,16 @@ class LiveCapability:
 
     def of_module(self, caches_graph: bool) -> Capability:
         additions = (survey := self.call.surveyor.renewed()).additions()
+        has_shards = bool(additions) and is_sharded(self.call.module)
+        lockstep = has_shards or (self.call.ddp is not None and torch.is_grad_enabled())
+        found = self._batching(survey, additions, caches_graph, has_shards)
+        return found._replace(lockstep=True) if lockstep else found
+
+    def _batching(
+        self, survey: Survey, additions: Sequence[Addition], caches_graph: bool, has_shards: bool
+    ) -> Capability:
         hooks = str(additions[0]) if additions else None
-        if reason := self._why_whole(survey, additions):
+        if reason := self._why_whole(additions, has_shards):
             return Capability(Batching.WHOLE, reason, hooks)
         if reason := self._why_not_in_chunks(caches_graph):
             return Capability(Batching.ROWS, reason, hooks)
@@ -69,16 +78,14 @@ class LiveCapability:
         recurs = any(kind.recurrent_states for kind in self.call.kinds or ())
         return Capability(Batching.ROWS if recurs else Batching.CHUNKS, packing, hooks)
 
-    def _why_whole(self, survey: Survey, additions: Sequence[Addition]) -> str | None:
+    def _why_whole(self, additions: Sequence[Addition], has_shards: bool) -> str | None:
         call = self.call
         if call.adapters is not None and any(call.adapters.invocations(None, 1)):
             return "Its adapter is an activated LoRA, which reads whole rows to find where it starts."
-        if call.ddp is not None and torch.is_grad_enabled():
-            return "A call with gradients must go through `DistributedDataParallel`, which calls the module itself."
-        if survey.is_compiled():
+        if call.is_compiled():
             return "It is under `torch.compile`, which would compile each packed call anew. Wrap the module uncompiled."
-        if additions and is_sharded(call.module):
-            return "Its weights are sharded, and hooks gather them for each call."
+        if has_shards and not is_fully_sharded(call.module):
+            return "Its weights are sharded by another means than `fully_shard` alone, and hooks gather them."
         if (
             self.tokenwise_hooks
             or (first := next((each for each in additions if not each.is_trainers()), None)) is None

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fdecode.core.base.memory import is_out_of_memory
-from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.base.torch_internals import PyTree, is_sharded
 from fdecode.core.cache.checkpoints import Checkpoint, bytes_of
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.cache.plain import Plain
@@ -29,6 +29,7 @@ from fdecode.core.model.packing import Packing, Recurrence
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.closeness import are_close
 from fdecode.hf.packed import CausalMask
+from fdecode.hf.sharded import with_stand_ins
 from fdecode.hf.structure import embeds_ids_for_each_layer
 from fdecode.hf.twin import Surveyor, without_additions
 from fdecode.hf.wrappers import inner_model
@@ -70,7 +71,7 @@ def _reason(error: Exception) -> str:
 
 class _Trial:
     def __init__(self, call: DecoderCall) -> None:
-        module = without_additions(call.module)
+        module = without_additions(with_stand_ins(call.module) if is_sharded(call.module) else call.module)
         embed = cast(PreTrainedModel, inner_model(module)).get_input_embeddings()
         weight, self.table, self.embed = cast(Tensor, embed.weight), embed, embed.forward
         vars(embed)["forward"] = self._embedded

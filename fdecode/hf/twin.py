@@ -9,11 +9,11 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, repeat
 from operator import contains
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from torch import nn
 
-from fdecode.core.base.torch_internals import HOOKS, PyTree, hooks_in, registries, uncompiled
+from fdecode.core.base.torch_internals import HOOKS, PyTree, hooks_in, is_sharding_hook, registries, uncompiled
 from fdecode.core.model.layers import Layers
 from fdecode.core.model.params import with_params
 from fdecode.core.model.rebinding import is_trainers, rebind, rebound
@@ -22,6 +22,7 @@ from fdecode.core.model.steering import Hook, is_idle
 T = TypeVar("T")
 
 _INTERCEPT = "fdecode_intercept"
+_Way: TypeAlias = tuple[nn.Module, bool, dict[str, nn.Module]]  # a layer, whether it is chosen, and the ways below it
 
 
 def shallow(original: T, changes: Mapping[str, object]) -> T:
@@ -61,7 +62,11 @@ class Addition(NamedTuple):
     forward: object  # None for a hook
 
     def is_trainers(self) -> bool:
-        return self.forward is not None and is_trainers(self.forward, self.layer)
+        if self.forward is not None:
+            return is_trainers(self.forward, self.layer)
+        return all(
+            is_idle(each) or is_sharding_hook(each) for kind in hooks_in(vars(self.layer)) for each in kind.values()
+        )
 
     def __str__(self) -> str:
         what = "a hook" if self.forward is None else "a replaced `forward`"
@@ -74,7 +79,7 @@ class Survey(Layers):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.kinds = tuple(map(type, self.layers))
-        self.ways: dict[object, list[tuple[nn.Module, bool, dict[str, nn.Module]]]] = {}
+        self.ways: dict[object, list[_Way]] = {}
 
     def additions(self) -> list[Addition]:
         """Those that its layers have now. Mostly there are none, which is quick to see."""
@@ -83,7 +88,7 @@ class Survey(Layers):
             return []
         found = []
         for path, layer, own in zip(self.paths, self.layers, self.attributes, strict=True):
-            if "forward" in own and not _is_tensor_parallel(own["forward"]):
+            if "forward" in own and not is_tensor_parallel(own["forward"]):
                 found.append(Addition(path, layer, own["forward"]))
             if any(kinds := hooks_in(own)) and not all(is_idle(hook) for kind in kinds for hook in kind.values()):
                 found.append(Addition(path, layer, None))
@@ -93,9 +98,16 @@ class Survey(Layers):
         self, chosen: Callable[[nn.Module], bool], changes: Callable[[nn.Module], Mapping[str, object]]
     ) -> nn.Module:
         """The module, with `changes` to the attributes of the `chosen` layers. The choice is made once."""
+        return self._twin(self._ways_to(chosen), changes)
+
+    def changed(self, changes: Mapping[nn.Module, Mapping[str, object]]) -> nn.Module:
+        """The module, with these changes to some of its layers."""
+        return self._twin(_ways_to(self.layers[0], changes.__contains__), changes.__getitem__)
+
+    def _twin(self, ways: Iterable[_Way], changes: Callable[[nn.Module], Mapping[str, object]]) -> nn.Module:
         twins: dict[int, nn.Module] = {}
         replaced = []
-        for layer, is_chosen, children in self._ways_to(chosen):
+        for layer, is_chosen, children in ways:
             old, own = vars(layer), dict(changes(layer)) if is_chosen else {}
             if children:
                 own["_modules"] = registries(layer)[2] | {name: twins[id(child)] for name, child in children.items()}
@@ -113,7 +125,7 @@ class Survey(Layers):
         is_twinned = forward is not None and any(each is layer for each, *_ in self._ways_to(chosen))
         return is_twinned and rebound(forward, {id(layer): nn.Module()}) is forward
 
-    def _ways_to(self, chosen: Callable[[nn.Module], bool]) -> list[tuple[nn.Module, bool, dict[str, nn.Module]]]:
+    def _ways_to(self, chosen: Callable[[nn.Module], bool]) -> list[_Way]:
         if chosen not in self.ways:
             self.ways[chosen] = list(_ways_to(self.layers[0], chosen))
         return self.ways[chosen]
@@ -153,17 +165,16 @@ def _given(layer: nn.Module, hook: Hook) -> Hook:
     def on_twin(_: nn.Module, *arguments: PyTree) -> PyTree:
         return hook(layer, *arguments)
 
+    on_twin.__module__ = getattr(hook, "__module__", __name__)  # by which FSDP's are known
     return hook if is_idle(hook) else on_twin
 
 
-def _is_tensor_parallel(forward: object) -> bool:
+def is_tensor_parallel(forward: object) -> bool:
     """transformers' own wrapper only splits and gathers each token's features, so the layout is nothing to it."""
     return getattr(forward, "__module__", None) == "transformers.distributed.tensor_parallel"
 
 
-def _ways_to(
-    layer: nn.Module, chosen: Callable[[nn.Module], bool]
-) -> Iterable[tuple[nn.Module, bool, dict[str, nn.Module]]]:
+def _ways_to(layer: nn.Module, chosen: Callable[[nn.Module], bool]) -> Iterable[_Way]:
     """Each layer that is chosen or holds one that is, after those that it holds."""
     children = {}
     for name, child in registries(layer)[2].items():

@@ -66,7 +66,7 @@ def map_states(change: Callable[[State], State], node: T) -> T:
     if not changed:
         return node
     if isinstance(node, tuple | list):
-        return getattr(node, "_make", type(node))((parts | changed).values())
+        return cast(T, getattr(node, "_make", type(node))((parts | changed).values()))
     if isinstance(own := copy.copy(node), dict):
         own.update(changed)
     else:

@@ -23,8 +23,8 @@ def entropy(logits: Logits, state: State | None = None) -> Float[Tensor, "batch"
     tensor([[0.3447, 0.3447]])
     """
     logprobs = _logprobs(logits)
-    # A banned token adds 0, where 0 times -inf would be NaN.
-    return -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
+    # A banned token adds 0, where 0 times -inf would be NaN, in the gradient too.
+    return -(logprobs.exp() * logprobs.masked_fill(logprobs.isneginf(), 0)).sum(-1)
 
 
 class TopLogprobs(NamedTuple):

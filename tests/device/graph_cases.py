@@ -466,6 +466,25 @@ def test_sampling_by_kernels_keeps_a_seeds_tokens_and_sorts_nothing(kind, monkey
     assert tokens(DEVICE) == expected
 
 
+def test_graphs_record_experts_and_the_records_add_no_wait():
+    expected, module = pair("mixtral", **EXPERTS, experts_implementation="eager")
+    fast, both = fd.optimize(fd.wrap(module), live=True), ["experts", "support"]
+
+    def sampled(model, record, tokens=3):
+        return fd.run(partial(fd.sample_step, model, process=fd.top_k(5)), start(model, tokens=tokens, record=record))
+
+    def waits_in_a_step(record):
+        _, short, long = (waits.count_waits(DEVICE, partial(sampled, fast, record, n)) for n in (3, 2, 3))
+        return long - short
+
+    assert waits_in_a_step(both) == waits_in_a_step("logprobs") == 1
+    with cuda.counting() as counts:
+        ours, expected = sampled(fast, both), sampled(fd.wrap(expected), both)
+    assert counts["replay"] == 3
+    assert torch.equal(ours.record.experts[:, :4].cpu(), expected.record.experts[:, :4])
+    families.assert_close(fd.token_logprobs(fast, ours).cpu(), expected.record.processed_logprobs)
+
+
 @pytest.mark.slow
 def test_the_laws_of_a_model_with_graphs(models):
     fd.testing.check_model(models[1])

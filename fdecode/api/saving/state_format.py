@@ -17,26 +17,29 @@ from fdecode.core.model.model import ModelInputs
 from fdecode.core.ops.tracking import with_tracks
 from fdecode.core.public import DecodeError, Model, State, Stop
 from fdecode.core.state.media import Media, fit_one_call, joined_inputs
-from fdecode.core.state.per_token import EMBEDDED, EMBEDS, INSERTED, PROCESSED, RAW
+from fdecode.core.state.per_token import BANNED, EMBEDDED, EMBEDS, INSERTED, PROCESSED, RAW
 from fdecode.core.state.prompt import EncoderState, Prompt, leading_index
-from fdecode.core.state.record import Record, gathered, record_kinds, spread_out
+from fdecode.core.state.record import Record, gathered, mixture_of, record_kinds, spread_out
 from fdecode.core.state.state import finish_reasons_by_id, limits_of
+from fdecode.core.state.support import support_from
 from fdecode.core.state.tracks import TrackFn
 from fdecode.extend import eos_mask
 
-VERSIONS = ("1", "1.1", "2")
+VERSIONS = ("1", "1.1", "2", "3")
 Header: TypeAlias = dict[str, Any]  # as JSON has it
 
 # The name in the file, and the field that it is today.
 _STATE = {name: name for name in ("new_ids", "new_length", "max_new_tokens", "finish_reason", "key")}
 _PROMPT = {"prompt_ids": "ids", "prompt_length": "length"}
 _OPTIONAL = {name: name for name in ("embeds", "embeds_length", "positions", "block_length")}
-_LOGPROBS = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
+_RECORDED = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED, "banned": BANNED}
 _ON_DEMAND = {"inserted": INSERTED, "new_embeds": EMBEDS, "new_embedded": EMBEDDED}
 
 
 def version_of(tensors: Tensors) -> str:
     """The earliest that has all of these, so that a reader which would pass over some refuses the file."""
+    if tensors.keys() & {"support", "routing"}:
+        return "3"
     if any(name in (*_ON_DEMAND, "embeds_index") or name.startswith("track/") for name in tensors):
         return "2"
     return "1.1" if _has_row_media(tensors) else "1"
@@ -62,6 +65,8 @@ def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
         **{name: getattr(state, field) for name, field in _STATE.items()},
         **{name: getattr(prompt, field) for name, field in (_PROMPT | _OPTIONAL).items()},
         **_per_token_tensors(state.record),
+        "support": support_from(state),
+        "routing": state.record.routing,
         "embeds_index": _later_embeds_index(prompt),
         **{f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()},
         "eos_ids": eos_mask(state).nonzero().flatten(),
@@ -84,7 +89,7 @@ def _per_token_tensors(record: Record) -> Tensors:
     values = spread_out(record)
     unused = [INSERTED] if INSERTED in values and not values[INSERTED].any() else []
     unused += [EMBEDS, EMBEDDED] if EMBEDDED in values and not values[EMBEDDED].any() else []
-    names = {entry: name for name, entry in (_LOGPROBS | _ON_DEMAND).items()}
+    names = {entry: name for name, entry in (_RECORDED | _ON_DEMAND).items()}
     return {names.get(entry, entry): tensor for entry, tensor in values.items() if entry not in unused}
 
 
@@ -130,13 +135,15 @@ def _split(inputs: ModelInputs) -> tuple[Tensors, Header]:
 
 def from_format(model: Model, tensors: Tensors, header: Header, stop: Stop | None) -> State:
     """The state, whose encoder has not run yet, without its tracks."""
-    per_token = {entry: tensors[name] for name, entry in (_LOGPROBS | _ON_DEMAND).items() if name in tensors}
+    per_token = {entry: tensors[name] for name, entry in (_RECORDED | _ON_DEMAND).items() if name in tensors}
+    routing = tensors.get("routing")
+    record = Record(record_kinds(model, header["record"]), support=tensors.get("support"), routing=routing)
     return State(
         **{field: tensors[name] for name, field in _STATE.items()},  # pyright: ignore[reportArgumentType]
         prompt=_with_media(model, _prompt(tensors, header), tensors),
         endings=finish_reasons_by_id(tensors["eos_ids"], model.vocab_size),
         pad=tensors["pad_id"],
-        record=gathered(Record(record_kinds(model, header["record"])), per_token),
+        record=gathered(evolve(record, mixture=() if routing is None else mixture_of(model)), per_token),
         extras=_group(tensors, "extras"),
         limits=limits_of(model),
         stop=stop,

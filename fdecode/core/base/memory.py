@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import sys
 import traceback
 from types import TracebackType
@@ -39,6 +40,18 @@ class clear_if_out_of_memory:
                 "fewer rows, or run fewer tokens at a time, with `fd.forward(model, state, chunk=...)` or the engine's "
                 f"`max_tokens`. torch said: {error}"
             ) from error
+
+
+def free_bytes(device: torch.device) -> int:
+    """What tensors could still take there, or 0 if that is not known."""
+    if device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    is_known = device.type == "cpu" and "SC_AVPHYS_PAGES" in getattr(os, "sysconf_names", ())
+    return os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE if is_known else 0
 
 
 def return_to_system(freed: int) -> None:

@@ -4,6 +4,7 @@ Each group says what happens if torch takes it away.
 """
 
 import operator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -143,6 +144,33 @@ def is_sharded(module: object) -> bool:
         return False
     is_fsdp = any(vars(layer).get("_is_fsdp_managed_module") for layer in module.modules())
     return is_fsdp or any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+
+
+def is_sharding_hook(hook: object) -> bool:
+    """Whether `fully_shard` has put it there. Falls back to False, and a sharded model's calls are then padded."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard.")
+
+
+def stay_gathered(layer: Any) -> Callable[[], None]:
+    """Have a unit of `fully_shard` keep its whole weights after a call. Returns the way back. There is no fallback."""
+    state = layer._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    old = {group: group.post_forward_mesh_info for group in groups}
+    for group in old:
+        group.post_forward_mesh_info = None
+
+    def undo() -> None:
+        if not (state._is_root and state._auto_reshard_after_forward):  # torch has the root stay gathered anyway
+            for group, mesh in old.items():
+                group.post_forward_mesh_info = mesh
+
+    return undo
+
+
+def through_ddp(ddp: Any, twin: nn.Module, /, **named: PyTree) -> PyTree:
+    """Call a twin of the module that `DistributedDataParallel` wraps, as that would. There is no fallback."""
+    arguments, named = ddp._pre_forward(**named)
+    return ddp._post_forward(twin(*arguments, **named))
 
 
 _DYNAMIC_AXES = "_dynamo_weak_dynamic_indices" if torch.__version__ < "2.13" else "_dynamo_propagated_dynamic_indices"

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.pytrees import evolve, take_rows
 from fdecode.core.base.transfers import fetch, mirrored, send
 from fdecode.core.cache.keyvalues import KeyValues, in_one_store
 from fdecode.core.forward.capability import is_packed, lacks_block
@@ -25,7 +25,7 @@ from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.identity import token_identities
-from fdecode.core.state.state import Result, State
+from fdecode.core.state.state import Result, State, with_results_of
 
 
 class Blocks(NamedTuple):
@@ -48,7 +48,7 @@ def blocks_of(
     """If the next call must run media, and running those first would save tokens."""
     if not state.prompt.media or capability.batching < Batching.CHUNKS or state.record.keeps_activations:
         return None
-    if not lacks_block(state) or is_rescaled(model, state):
+    if capability.lockstep or not lacks_block(state) or is_rescaled(model, state):
         return None
     known, firsts = host_copy(state), sharers(state)
     ends = known.prompt.block_length
@@ -77,5 +77,6 @@ def run_blocks(model: Model, state: State, version: WeightsVersion, blocks: Bloc
     cache, sources = ran.cache, torch.tensor(blocks.sources, device="cpu")
     if cache is not None and isinstance(kv := cache.selected_kv(), KeyValues):  # under autograd it is no table yet
         cache = evolve(cache, kv=in_one_store([kv])[1][0], rows=None)
-    state = evolve(state, cache=cache and evolve(cache.select(sources), pending=None))
+    record = evolve(state.record, routing=take_rows(ran.record.routing, sources))
+    state = with_results_of(state, evolve(state, cache=cache and cache.select(sources), record=record))
     return Result(None if logits is None or blocks.lengths is not None else logits[send(sources, logits.device)], state)

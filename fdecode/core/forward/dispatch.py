@@ -92,7 +92,7 @@ def _run(
     capability, results, left = capability_of(model), [Result(None, state) for state in states], limit
     groups: dict[tuple[bool, Hashable], list[int]] = {}  # states that are not packed each run alone
     for index, state in enumerate(states):
-        packs = is_packed(capability, state) and not is_rescaled(model, state)
+        packs = _packs(capability, state) and not is_rescaled(model, state)
         groups.setdefault((packs, kinds_of_input(state) if packs else index), []).append(index)
         _check_room(state, limit, packs=packs)
     for (packs, _), group in groups.items():
@@ -136,6 +136,11 @@ def _run(
     return results
 
 
+def _packs(capability: Capability, state: State) -> bool:
+    """Finished rows make no packed call, but other ranks may be waiting for one."""
+    return is_packed(capability, state) and not (capability.lockstep and host_copy(state).finished.all())
+
+
 def _run_alone(
     model: Model,
     version: WeightsVersion,
@@ -146,7 +151,7 @@ def _run_alone(
     is_scaled: bool,
 ) -> Result:
     """Rows of a RoPE that `is_scaled` are never cut into chunks, since the first would look short to the model."""
-    packs = is_packed(capability, state)
+    packs = _packs(capability, state)
     chunk = WHOLE if is_scaled else _chunk_for(capability, [state], size, UNLIMITED, packs)
     if packs:
         try:
@@ -157,7 +162,7 @@ def _run_alone(
         return run_in_chunks(model, state, version, chunk)
     # Inputs that are not tensors may have an entry for each row, and media may have to run together.
     is_plain = not state.prompt.options and not state.prompt.media and not state.record.keeps_activations
-    if wanted is None and is_plain and capability.batching >= Batching.ROWS:
+    if wanted is None and is_plain and capability.batching >= Batching.ROWS and not capability.lockstep:
         return run_in_chunks(model, state, version, chunk if capability.batching >= Batching.CHUNKS else WHOLE)
     return run_padded(model, state, version, wanted)
 
@@ -193,6 +198,8 @@ def _chunk_for(capability: Capability, states: Sequence[State], size: int | None
     """By default there are no chunks if they would change the record, nor for a tape, which takes tokens in order."""
     if size is not None:
         return Chunk(size, by_row=False)
+    if capability.lockstep:
+        return WHOLE
     if (recurrence := capability.packing.recurrence) is not None and not recurrence.resumes:
         return WHOLE  # a second chunk would have to go token by token
     is_whole = limit < UNLIMITED or torch.is_grad_enabled() or any(state.record.keeps_activations for state in states)

@@ -18,7 +18,8 @@ from fdecode.core.ops.append import append, append_untrimmed, as_block
 from fdecode.core.ops.rewind import trim
 from fdecode.core.state.host import host_copies
 from fdecode.core.state.record import RECORD_FIELDS, only_inputs
-from fdecode.core.state.state import State, logits_of, zero_finished
+from fdecode.core.state.routing import forget_routing
+from fdecode.core.state.state import State, logits_of, with_results_of, zero_finished
 
 
 def forward_each(
@@ -58,8 +59,9 @@ def forward_each(
                 state = append(state, column, mask=column_mask)
         fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
         recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
+        record = forget_routing(evolve(state.record, **recorded), state.length)
         cache = None if ran.cache is None else ran.cache.forget_after(state.length)
-        state = evolve(state, prompt=ran.prompt, record=evolve(state.record, **recorded), cache=cache)
+        state = evolve(state, prompt=ran.prompt, record=record, cache=cache)
         state = evolve(state, logits=zero_finished(logits, state), logits_version=stamp(state, version))
         if not on_host(lacks_tokens) or lacks_tokens.any():
             logits = logits.masked_fill(lacks_tokens[:, None], torch.nan)
@@ -79,7 +81,8 @@ def _run_trials(
     results = [ran := forward(model, trials[0])]
     for trial in trials[1:]:
         cache = ran.cache and ran.cache.forget_after(ran.length)
-        ran = forward(model, evolve(trial, finish_reason=ran.finish_reason, prompt=ran.prompt, cache=cache))
+        trial = evolve(with_results_of(trial, ran), finish_reason=ran.finish_reason, prompt=ran.prompt, cache=cache)
+        ran = forward(model, trial)
         results.append(ran)
     return [(logits_of(each), each) for each in results]
 

@@ -10,6 +10,7 @@ from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.model.model import Model, ModelInputs
 from fdecode.core.state.embeds import embeds_at
+from fdecode.core.state.routing import routing_at
 from fdecode.core.state.state import State
 
 
@@ -32,6 +33,8 @@ def token_inputs(
             inputs[name] = take_columns(types, prompt.columns_of(index))
     if "position_ids" in signature.inputs:
         inputs["position_ids"] = _position_ids(model, state, index, may_be_padding=pending is None)
+    if state.record.replays and state.record.routing is not None:
+        inputs["routing"] = routing_at(state.record.routing, index.where(index < state.length[:, None], -1))
     return inputs
 
 

@@ -1,8 +1,11 @@
-"""Score the tokens that a state has, under any model, for gradients."""
+"""The training pass: a function of what any models predict for the tokens that a state has, with its gradients."""
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -10,188 +13,201 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fdecode.core.base.convert import check_vocabulary
-from fdecode.core.base.pytrees import evolve, take_rows, tensors_in
+from fdecode.core.base.errors import DecodeError, check_arguments, describe
+from fdecode.core.base.pytrees import evolve, tensors_in
+from fdecode.core.base.torch_internals import PyTree, tree_flatten, tree_leaves, tree_map
 from fdecode.core.base.tracing import is_traced
-from fdecode.core.forward.activated import scoring_passes
-from fdecode.core.forward.blocks import blocks_of, run_blocks
-from fdecode.core.forward.capability import capability_of, check_traceable, is_packed
-from fdecode.core.forward.encoder import encode, ensure_encoded
-from fdecode.core.forward.members import combined_logits, members_of
-from fdecode.core.forward.model_inputs import as_logits
-from fdecode.core.forward.packed import call as packed
-from fdecode.core.forward.padded import call as padded
-from fdecode.core.forward.padded.turns import Turns, turns_of
-from fdecode.core.forward.rescaled import scales_at, tokens_by_scale
-from fdecode.core.model.model import Batching, Model, amend, check_model
-from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.base.transfers import send
+from fdecode.core.forward.capability import check_traceable
+from fdecode.core.forward.passes import Places, Predictor, Targets, pass_for_nothing, run_pass
+from fdecode.core.model.model import Model, check_model
 from fdecode.core.ops.read import last_tokens
-from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.ops.turns import first_tokens
-from fdecode.core.state.record import only_inputs
+from fdecode.core.state.per_token import masked
+from fdecode.core.state.record import only_inputs, replaying
 from fdecode.core.state.state import State, check_runnable, limits_of
+from fdecode.core.state.support import banned_at
 
-_SLICE = 128  # positions whose logits are held at a time
+T = TypeVar("T")
 
-_LogitsAt: TypeAlias = Callable[[Int[Tensor, "_"]], Float[Tensor, "_ _"]]
-"""From places among the flattened `[batch, wanted]` to their logits."""
-
-
-class _Targets(NamedTuple):
-    """The tokens to score."""
-
-    at: Int[Tensor, "batch n"]  # the index of each within its row
-    tokens: Int[Tensor, "batch n"]
-    mask: Bool[Tensor, "batch n"]
-    divisor: Shaped[Tensor, "#batch #n"]  # the temperature
-    length: Int[Tensor, "batch n"]  # of its row when it is scored, by which a RoPE may be rescaled
+_SLICE = 128  # tokens whose logits are held at a time
 
 
-def token_logprobs(model: Model, state: State, *, temperature: Setting = 1.0) -> Float[Tensor, "batch new"]:
-    """The log-probability of each new token, laid out as `new_ids` with 0 on padding, from one uncached pass.
+@dataclass(frozen=True, eq=False)
+class TokenSlice:
+    """Some new tokens, and what one model predicts for them. It is what the function of `map_tokens` is given.
 
-    The model need not be the one that generated them, and inserted tokens are scored too: mask a loss with
-    `generated_mask`. The result is differentiable in the model's parameters and in given embeddings, whether or not
-    the model was wrapped as `differentiable`. A transformers model with no hooks holds the logits of only a few
-    positions at a time, in the backward pass too.
+    Attributes:
+        logits: `[n, vocab]`, from which each token was chosen, in float32 or wider.
+        ids: `[n]`, the tokens.
+        row: `[n]`, the row of each in the state.
+        position: `[n]`, its column of `new_ids`.
+    """
+
+    logits: Float[Tensor, "n vocab"]
+    ids: Int[Tensor, "n"]
+    row: Int[Tensor, "n"]
+    position: Int[Tensor, "n"]
+    _hidden: Float[Tensor, "n width"] | None = field(repr=False)
+
+    @property
+    def hidden(self) -> Float[Tensor, "n width"]:
+        """`[n, hidden]`, what the output layer read for those logits, in the model's own type."""
+        if self._hidden is None:
+            raise DecodeError(
+                "This call gives no `.hidden`. That needs a transformers model that calls its output layer, is not "
+                "under `torch.compile`, and can take all the rows' media in one call."
+            )
+        return self._hidden
+
+
+def map_tokens(fn: Callable[..., T], state: State, *models: Model, replay: bool = True) -> T:
+    """What `fn` makes of each new token, as `[batch, new, ...]` with 0 on padding. Each model makes one uncached pass.
+
+    `fn` is given the tokens a slice at a time, as a `TokenSlice` for each model, and returns `[n, ...]` tensors in any
+    pytree. The result is differentiable in whatever requires it, whether or not a model is `differentiable`. The
+    backward pass calls `fn` again, so it must give the same then. Inserted tokens count too: mask a loss with
+    `generated_mask`.
+
+    With `replay`, what the state has recorded is used again. Ids outside its "support" get logits of -inf, and a model
+    with experts like the sampler's uses the recorded "experts".
+
+    >>> state = fd.append(fd.init(counter, [[0], [4]], max_new_tokens=[2, 1]), [[1, 5], [5, 6]])
+    >>> fd.map_tokens(lambda tokens: tokens.logits.argmax(-1), state, counter).tolist()
+    [[1, 2], [5, 0]]
+    """
+    if not callable(fn) or not models:
+        raise DecodeError("Give `fd.map_tokens` a function, a state and one or more models, in that order.")
+    _check(models, state)
+    check_arguments("`fn`", fn, "one argument for each model", len(models))
+    if not isinstance(replay, bool):
+        raise DecodeError(f"`replay` must be True or False, got {replay!r:.80}.")
+    index = state.prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
+    state = evolve(state, record=replaying(state.record) if replay else only_inputs(state.record))
+    return _mapped(fn, state, models, state.new_ids, Targets(index, state.new_mask, index))
+
+
+def token_logprobs(
+    model: Model, state: State, *, temperature: Setting = 1.0, replay: bool = True
+) -> Float[Tensor, "batch new"]:
+    """The log-probability of each new token, laid out as `new_ids` with 0 on padding. It is a case of `map_tokens`.
+
+    The model need not be the one that generated them. If the state has recorded its "support", and `temperature` is
+    the sampler's, these are the log-probabilities that were sampled from, under top-p or a grammar too.
 
     >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=2), [[1, 5]])
     >>> fd.token_logprobs(counter, state).exp().round(decimals=2)
     tensor([[0.9400, 0.0100]])
     """
-    _check(model, state)
+    check_runnable(state)
     divisor = RowSetting("temperature", temperature, Range(0, exclude_low=True)).per_row(state)
-    index = state.prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
     divisor = divisor if state.device.type == "cpu" else divisor.float().to(state.device)  # it may have no float64
-    return _logprobs_at(model, state, _Targets(index, state.new_ids, state.new_mask, divisor, index))
+    return map_tokens(partial(_logprobs, divisor=divisor.expand(state.batch_size, 1)), state, model, replay=replay)
 
 
 def prompt_logprobs(model: Model, state: State) -> Float[Tensor, "batch width"]:
     """The log-probability of each token of the prompts, laid out as their columns of `ids`, from one uncached pass.
 
-    It is 0 on padding, on a row's first token, and on embeddings or ids that the model cannot predict. In all else it
-    is like `token_logprobs`.
+    It is 0 on padding, on a row's first token, and on embeddings or ids that the model cannot predict. It replays
+    nothing. In all else it is like `token_logprobs`.
 
     >>> state = fd.init(counter, [[0, 1, 5], [3, 4]], max_new_tokens=0)
     >>> fd.prompt_logprobs(counter, state).round(decimals=1)
     tensor([[ 0.0000, -0.1000, -5.1000],
             [ 0.0000,  0.0000, -0.1000]])
     """
-    _check(model, state)
+    _check([model], state)
     prompt = state.prompt
     index = torch.arange(-prompt.ids.shape[1], 0, device=state.device) + prompt.length[:, None]
     first = 1 if prompt.embeds_length is None else prompt.embeds_length.clamp(min=1)[:, None]
-    mask = (index >= first) & (prompt.ids < state.vocab_size)
-    targets = _Targets(index, prompt.ids, mask, index.new_ones(1, 1), prompt.length[:, None].expand_as(index))
-    return _logprobs_at(model, first_tokens(evolve(state, cache=None), prompt.length), targets)
+    targets = Targets(
+        index, (index >= first) & (prompt.ids < state.vocab_size), prompt.length[:, None].expand_as(index)
+    )
+    state = first_tokens(evolve(state, cache=None, record=only_inputs(state.record)), prompt.length)
+    return _mapped(_logprobs, state, [model], prompt.ids, targets)
 
 
-def _check(model: Model, state: State) -> None:
-    check_model(model)
+def _logprobs(tokens: TokenSlice, divisor: Shaped[Tensor, "batch 1"] | None = None) -> Float[Tensor, "n"]:
+    logits = tokens.logits if divisor is None else tokens.logits / divisor[tokens.row].to(tokens.logits)
+    return logits.log_softmax(-1).gather(1, tokens.ids[:, None])[:, 0]
+
+
+def _check(models: Sequence[Model], state: State) -> None:
+    for model in models:
+        check_model(model)
     check_runnable(state)
-    model.weights.version().check_lawful(may_drop_out=True)
     inputs = (state.prompt, only_inputs(state.record))
-    if is_traced() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs))):
-        check_traceable(model)
+    for model in models:
+        model.weights.version().check_lawful(may_drop_out=True)
+        if is_traced() or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs))):
+            check_traceable(model)
 
 
-def _logprobs_at(model: Model, state: State, targets: _Targets) -> Float[Tensor, "batch n"]:
-    index, mask = targets.at, targets.mask
+def _mapped(
+    fn: Callable[..., T], state: State, models: Sequence[Model], ids: Int[Tensor, "batch n"], targets: Targets
+) -> T:
+    mask, ids = targets.mask, ids.where(targets.mask, 0)
     if not mask.numel() or (not is_traced() and not mask.any()):
-        return torch.zeros_like(index, dtype=torch.float32)
-    tokens, limits = targets.tokens.where(mask, 0), limits_of(model)
+        nothing, predictions = ids.new_zeros(0), [pass_for_nothing(model, state) for model in models]
+        result = _applied(fn, [TokenSlice(logits, nothing, nothing, nothing, own) for logits, own in predictions])
+        return tree_map(lambda each: _laid_out(nothing, mask, each), result)
+    for model in models:
+        _check_fit(model, state, ids)
+    # A transform hides the mask's values, and cannot compute a slice again.
+    places = torch.arange(mask.numel(), device=mask.device) if is_traced() else mask.flatten().nonzero()[:, 0]
+    slices = [places] if is_traced() else places.split(_SLICE)
+    predictors = [run_pass(model, state, targets)(slices) for model in models]
+
+    def on_slice(places: Places, *predictors: Predictor) -> T:
+        row, position = places // mask.shape[1], places % mask.shape[1]
+        predictions = [predictor() for predictor in predictors]
+        if state.record.support is not None:
+            is_banned = banned_at(state, row, position)
+            predictions = [each._replace(logits=_without(is_banned, each.logits)) for each in predictions]
+        return _applied(fn, [TokenSlice(logits, ids[row, position], row, position, own) for logits, own in predictions])
+
+    is_kept = is_traced() or not torch.is_grad_enabled()
+    run = on_slice if is_kept else partial(checkpoint, on_slice, use_reentrant=False)
+    results = [run(*each) for each in zip(slices, *predictors, strict=True)]
+    _check_alike(results)
+    return tree_map(lambda *parts: _laid_out(places, mask, torch.cat(parts)), *results)
+
+
+def _check_fit(model: Model, state: State, ids: Int[Tensor, "batch n"]) -> None:
+    limits = limits_of(model)
     limits.check_length(state.prompt.length, state.new_length)
     if model.vocab_size < state.vocab_size:
-        check_vocabulary(tokens, "state", model.vocab_size)
+        check_vocabulary(ids, "state", model.vocab_size)
         check_vocabulary(last_tokens(state, state.ids.shape[1]).clamp(min=0), "state", limits.prompt_vocab_size)
-    targets = targets._replace(tokens=tokens, divisor=targets.divisor.expand_as(mask))
-    passes = scoring_passes(model, state, index, mask)
-    scores = (_scores_by_scale(model, rows, targets._replace(mask=own)) for rows, own in passes)
-    return functools.reduce(torch.add, scores)
 
 
-def _scores_by_scale(model: Model, state: State, targets: _Targets) -> Float[Tensor, "batch n"]:
-    """If a RoPE is rescaled, each scale has a pass over the rows as long as they then were."""
-    if scales_at(model, state, state.length[:, None]) is None:
-        return _scores(model, state, targets)
-    total = torch.zeros_like(targets.at, dtype=torch.float32)
-    for mask in tokens_by_scale(model, state, targets.length, targets.mask):
-        rows = mask.any(1).nonzero()[:, 0]
-        own = take_rows(targets._replace(mask=mask), rows)
-        shorter = first_tokens(select_rows(state, rows), (own.length * own.mask).amax(1))
-        scores = _scores(model, shorter, own, runs_whole=True)
-        total = total.to(scores.dtype).index_add(0, rows, scores)
-    return total
+def _without(is_banned: Bool[Tensor, "n sampled"], logits: Float[Tensor, "n vocab"]) -> Float[Tensor, "n vocab"]:
+    """Another model's vocabulary may be padded to another size."""
+    if missing := logits.shape[1] - is_banned.shape[1]:
+        is_banned = torch.constant_pad_nd(is_banned, (0, missing), True) & is_banned.any(1, keepdim=True)
+    return logits.masked_fill(send(is_banned, logits.device), -torch.inf)
 
 
-def _scores(model: Model, state: State, targets: _Targets, *, runs_whole: bool = False) -> Float[Tensor, "batch n"]:
-    index, tokens, mask, divisor, _ = targets
-    # Nothing follows a row's last token, so that one need not run.
-    ends = state.length if runs_whole else (state.length - 1) * mask.any(1)
-    logits_at = _uncached_logits(model, state, (index.minimum(state.length[:, None]) - 1).clamp(min=0), ends)
-    places = torch.arange(mask.numel(), device=mask.device).view_as(mask)
-    if is_traced():  # which hides the mask's values, and cannot recompute
-        return _logprobs(logits_at, places.flatten(), tokens.flatten(), divisor.flatten()).view_as(mask).where(mask, 0)
-    slices = zip(*(each[mask].split(_SLICE) for each in (places, tokens, divisor)), strict=True)
-    # The backward pass computes each slice's logits again.
-    scores = torch.cat([checkpoint(_logprobs, logits_at, *each, use_reentrant=False) for each in slices])  # pyright: ignore
-    return scores.new_zeros(mask.shape).masked_scatter(mask, scores)
+def _applied(fn: Callable[..., T], slices: Sequence[TokenSlice]) -> T:
+    result, count = fn(*slices), len(slices[0].ids)
+    for leaf in tree_leaves(result) or [None]:
+        if not isinstance(leaf, Tensor) or leaf.shape[:1] != (count,):
+            raise DecodeError(
+                f"`fn` must return tensors with an entry for each token, here [{count}, ...]; got {describe(leaf)}. "
+                "Sum over the tokens after `fd.map_tokens`."
+            )
+    return result
 
 
-def _logprobs(
-    logits_at: _LogitsAt, places: Int[Tensor, "n"], tokens: Int[Tensor, "n"], divisor: Shaped[Tensor, "n"]
-) -> Float[Tensor, "n"]:
-    logits = logits_at(places)
-    return (logits / divisor.to(logits)[:, None]).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+def _check_alike(results: Sequence[PyTree]) -> None:
+    forms = [([leaf.shape[1:] for leaf in leaves], structure) for leaves, structure in map(tree_flatten, results)]
+    if any(form != forms[0] for form in forms):
+        raise DecodeError("`fn` must return the same tensors for every slice, with the same shape for each token.")
 
 
-def _uncached_logits(
-    model: Model, state: State, wanted: Int[Tensor, "batch wanted"], ends: Int[Tensor, "batch"]
-) -> _LogitsAt:
-    """Run everything but the output layer, the encoder included. Tokens past the rows' `ends` may be left out."""
-    if model.parts.live is not None and model.parts.dtype is not None:
-        model = model.parts.live.source  # a live model scores by its module, in that one's own type
-    version, state = model.weights.version(), evolve(state, cache=None, record=only_inputs(state.record))
-    if model.parts.combination is not None:
-        members = [_uncached_logits(*member[:2], wanted, ends) for member in members_of(model, state, version)]
-        return lambda places: combined_logits(model, [logits_at(places) for logits_at in members])
-    encoder = state.prompt.encoder
-    state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
-    state = _with_shared_blocks(model, state, version, wanted)
-    if is_packed(capability := capability_of(model, keeps_cache=False), state):
-        head, rows = packed.run_to_head(model, capability, state, version, wanted, ends.tolist())
-    elif turns := turns_of(model, state):
-        return _logits_in_turns(turns, state, wanted, ends)
-    else:
-        head, rows = padded.run_to_head(model, state, version, wanted, defers_head=capability.batching > Batching.WHOLE)
-    hidden, rows = head.hidden.flatten(0, 1), rows.flatten()
-    return lambda places: as_logits(model, head.logits_of(hidden[rows[places].to(hidden.device)]))
-
-
-def _with_shared_blocks(
-    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"]
-) -> State:
-    """The state with its media in its cache, if rows share them and the rest of the pass can then be packed."""
-    if not state.prompt.media or (capability := capability_of(model)).batching is not Batching.PACKED:
-        return state
-    recurrence, blocks = capability.packing.recurrence, blocks_of(model, capability, state, wanted)
-    if blocks is None or not blocks.are_shared or (recurrence is not None and not recurrence.resumes):
-        return state
-    cached = run_blocks(amend(model, differentiable=torch.is_grad_enabled()), state, version, blocks).state
-    return cached if is_packed(capability, cached) else state
-
-
-def _logits_in_turns(
-    turns: Turns, state: State, wanted: Int[Tensor, "batch wanted"], ends: Int[Tensor, "batch"]
-) -> _LogitsAt:
-    parts = [_uncached_logits(turns.model, select_rows(state, rows), wanted[rows], ends[rows]) for rows in turns.groups]
-    found = {row: (group, place) for group, rows in enumerate(turns.groups) for place, row in enumerate(rows)}
-    table, width = wanted.new_tensor([found[row] for row in range(len(found))]), wanted.shape[1]
-
-    def logits_at(places: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
-        groups, rows = table[places // width].unbind(1)
-        own = rows * width + places % width
-        logits = torch.cat([parts[group](own[groups == group]) for group in groups.unique().tolist()])
-        return logits[groups.argsort(stable=True).argsort()]
-
-    return logits_at
+def _laid_out(
+    places: Places, mask: Bool[Tensor, "batch n"], values: Shaped[Tensor, "_ *rest"]
+) -> Shaped[Tensor, "batch n *rest"]:
+    flat = values.new_zeros(mask.numel(), *values.shape[1:]).index_put((send(places, values.device),), values)
+    return masked(flat.unflatten(0, mask.shape), send(mask, values.device))

@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -19,6 +20,7 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.model.combine import map_members
+from fdecode.core.model.gathered import Gathered, fit_gathered
 from fdecode.core.model.model import Model, ModelFn, ModelInputs, amend, check_model, leaves_of
 
 _AXES = 4  # a vote has room for the shape of one row of an encoder's input or output
@@ -26,7 +28,7 @@ _open_groups: set[object] = set()
 
 
 def synced(
-    model: Model | Sequence[Model], group: distributed.ProcessGroup | None = None
+    model: Model | Sequence[Model], group: distributed.ProcessGroup | None = None, *, gather: bool | None = None
 ) -> AbstractContextManager[Any]:
     """A context in which the ranks agree before every call of the model, so that a sharded one cannot hang.
 
@@ -41,11 +43,16 @@ def synced(
         model: The model; or a list of them, such as a target and its draft, in the same order on every rank. The
             context gives what to use in its place, or a list of those.
         group: A `torch.distributed` process group. By default, all ranks.
+        gather: Whether a model under `fully_shard` keeps its whole weights on each rank until the block ends, so that
+            they are gathered once and not for each token. By default it does if they take at most half of the free
+            memory on every rank.
     """
     models = cast(list[Model], list(model) if isinstance(model, list | tuple) and model else [model])
     for each in models:
         check_model(each)
-    return _Block(models, group, single=isinstance(model, Model))
+    if gather is not None and not isinstance(gather, bool):
+        raise DecodeError(f"`gather` must be True, False or None, got {gather!r:.80}.")
+    return _Block(models, group, gather, single=isinstance(model, Model))
 
 
 def is_synced(model: Model) -> bool:
@@ -80,8 +87,11 @@ class _Part:
 
 
 class _Block:
-    def __init__(self, models: list[Model], group: distributed.ProcessGroup | None, *, single: bool) -> None:
+    def __init__(
+        self, models: list[Model], group: distributed.ProcessGroup | None, gather: bool | None, *, single: bool
+    ) -> None:
         self.models, self.group, self.single = models, group, single
+        self.gather, self.gathered = gather, Gathered([])
         self.parts: list[_Part] = []
         self.active = False
         self.in_call = False  # stays set if a call raises: the ranks are then out of step for good
@@ -92,6 +102,12 @@ class _Block:
             self.group = distributed.group.WORLD if self.group is None else self.group
             if self.group in _open_groups:
                 raise DecodeError("`fd.synced` is open on this group already. Give one block a list of all the models.")
+            leaves = [leaf for model in models for leaf in leaves_of(model)]
+            gathers = (
+                fit_gathered(leaves, distributed.get_world_size(self.group)) if self.gather is None else self.gather
+            )
+            (is_vetoed,) = self._most([int(not gathers)])
+            self.gathered = Gathered([] if is_vetoed else leaves)
             _open_groups.add(self.group)
             self.active, self.parts = True, []
             models = [self._voting(model) for model in models]
@@ -104,6 +120,8 @@ class _Block:
         finally:
             self.active = False
             _open_groups.discard(self.group)
+            self.gathered.close()
+            self.gathered = Gathered([])
 
     def _voting(self, model: Model) -> Model:
         if model.parts.combination is not None:
@@ -135,11 +153,18 @@ class _Block:
         ballot = [[0] * (1 + _AXES) for _ in self.parts]
         if wanted is not None:
             ballot[wanted][: 1 + len(shape)] = [1, *shape]
-        device = "cpu" if "gloo" in distributed.get_backend(self.group) else self.models[0].device
-        votes = torch.tensor(ballot, device=device)
-        distributed.all_reduce(votes, distributed.ReduceOp.MAX, self.group)
-        asked = [(part, [size for size in sizes if size]) for part, (on, *sizes) in enumerate(votes.tolist()) if on]
+        is_updated, *votes = self._most([int(self.gathered.are_stale()), *chain.from_iterable(ballot)])
+        if is_updated:
+            self.gathered.drop()
+        by_part = (votes[at : at + 1 + _AXES] for at in range(0, len(votes), 1 + _AXES))
+        asked = [(part, [size for size in sizes if size]) for part, (on, *sizes) in enumerate(by_part) if on]
         return asked[-1] if asked else (None, [])
+
+    def _most(self, numbers: list[int]) -> list[int]:
+        """The greatest of each that any rank has."""
+        device = "cpu" if "gloo" in distributed.get_backend(self.group) else self.models[0].device
+        distributed.all_reduce(votes := torch.tensor(numbers, device=device), distributed.ReduceOp.MAX, self.group)
+        return votes.tolist()
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,9 +16,9 @@ from fdecode.core.inputs.prompt import build_prompt
 from fdecode.core.inputs.sequences import SequenceReader
 from fdecode.core.model.model import Encoder, Model, ModelInputs, check_model
 from fdecode.core.model.special_tokens import SpecialTokens
+from fdecode.core.ops.fields import recording
 from fdecode.core.ops.noise import seed_keys
 from fdecode.core.ops.tracking import with_tracks
-from fdecode.core.state.per_token import LOGPROBS, PerToken
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Record, record_kinds
 from fdecode.core.state.state import Finish, State, Stop, check_stop, finish_reasons_by_id, limits_of, mark_sizes
@@ -59,7 +59,8 @@ def init(
         eos_token_id: The ids that end a row. None is the model's, and `[]` is none.
         pad_token_id: The id that fills short rows. None is the model's.
         stop: A function from the state to `Bool[batch]`, asked after every token.
-        record: Any of "logprobs", "hidden_states" and "attentions".
+        record: Any of "logprobs", "hidden_states" and "attentions"; and for a training pass to replay, "support" (which
+            ids were possible at each token, with "logprobs") and "experts" (which ones each token used).
         track: Functions by name, such as `entropy`. For each chosen token, `fn(logits, state)` gets the raw logits and
             the state before it, and returns a batch-first tensor or a named tuple of them, which `state.tracks` keeps.
             Each is called once here, on logits of zero, for its shapes. With any, "logprobs" are recorded too.
@@ -81,9 +82,6 @@ def init(
         batch, limits = len(prompt.ids), limits_of(model)
         budget = as_counts(max_new_tokens, "max_new_tokens", batch, model.device)
         limits.check_length(prompt.length, budget)
-        logprobs: PerToken = dict.fromkeys(
-            LOGPROBS if "logprobs" in kinds else (), torch.zeros(batch, 0, device=model.device)
-        )
         state = State(
             prompt=prompt,
             new_ids=prompt.ids.new_zeros(batch, 0),
@@ -93,11 +91,12 @@ def init(
             key=seed_keys(seed, batch, model.device),
             endings=finish_reasons_by_id(tokens.eos, model.vocab_size),
             pad=reader.filler,
-            record=Record(kinds, (), logprobs),
+            record=Record(),
             extras={},
             limits=limits,
             stop=stop,
         )
+        state = recording(model, state, kinds) if kinds else state
         must_encode = prompt.encoder is not None and prompt.encoder.outputs is None
         state = encode(model, state) if must_encode else state
         return with_tracks(state, track) if track else state

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.cuda import cuda_of
@@ -23,8 +23,11 @@ from fdecode.core.model.weights import Weights, WeightsVersion, name_of, weights
 ModelInputs: TypeAlias = dict[str, PyTree]
 """A model's keyword arguments: tensors, trees of tensors and plain values."""
 
-Recorded: TypeAlias = dict[str, tuple[Float[Tensor, "..."], ...]]
-"""Hidden states and attentions by layer, under the names of the fields of `Record`."""
+Recorded: TypeAlias = dict[str, tuple[Shaped[Tensor, "..."], ...]]
+"""Hidden states and attentions by layer, under the names of the fields of `Record`.
+
+If asked, a transformers model adds one tensor each under "routing" and "head_input".
+"""
 
 ModelFn: TypeAlias = Callable[..., tuple[PyTree, ...]]
 """`fn(input_ids, position_ids, attention_mask, cache, **inputs)` gives `(logits, cache)`, and perhaps `Recorded`."""
@@ -47,16 +50,23 @@ class NeedsMedia(DecodeError):
     """Raised by a call without media that the model rejects. Some want theirs every time, and so whole rows are run."""
 
 
+class Prediction(NamedTuple):
+    logits: Shaped[Tensor, "n vocab"]
+    hidden: Float[Tensor, "n width"] | None = None  # what the output layer read, if that is known
+
+
 class Head(NamedTuple):
-    """A call's last hidden states, and the rest of the model: the way from some of them to their logits."""
+    """What a call has left of each token, and the rest of the model: the way from some of those to their prediction.
 
-    hidden: Float[Tensor, "batch n width"]
-    logits_of: Callable[[Float[Tensor, "_ _"]], Float[Tensor, "_ _"]]
+    If a model cannot leave out its output layer, its values are the prediction's own.
+    """
+
+    values: tuple[Shaped[Tensor, "batch n _"], ...]
+    finish: Callable[..., Prediction] = Prediction
 
 
-def as_head(result: Head | Float[Tensor, "batch n vocab"]) -> Head:
-    """A model that cannot leave out its output layer gives logits instead."""
-    return result if isinstance(result, Head) else Head(result, lambda logits: logits)
+def as_head(result: Head | Shaped[Tensor, "batch n vocab"], recorded: Recorded) -> Head:
+    return result if isinstance(result, Head) else Head((result, *recorded.get("head_input", ())))
 
 
 class Rescaling(NamedTuple):
@@ -95,6 +105,7 @@ class Capability(NamedTuple):
     reason: str | None  # why its calls are not packed, in a plain sentence with any remedy
     hooks: str | None  # the first hook or replaced `forward` that a call runs, if any
     packing: Packing = Packing()
+    lockstep: bool = False  # other ranks take part in each call, so the data must not decide how many there are
 
 
 @runtime_checkable
@@ -144,6 +155,7 @@ class ModelParts:
     locate: Callable[..., Int[Tensor, "batch length axes"]] | None = None  # the positions of a prompt with media
     placeholders: Mapping[str, int] = field(default_factory=dict)  # the id that stands for each modality
     adapters: Adapters | None = None
+    mixture: tuple[int, ...] = ()  # how many experts each of its layers of experts has
     prompt_vocab_size: int | None = None  # the ids that a prompt may hold, if more than those that it predicts
     rescaling: Rescaling | None = None
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot

@@ -10,7 +10,14 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from fdecode.core.base.torch_internals import PyTree, global_forward_hooks, own_forward_hooks, tree_leaves, update_count
+from fdecode.core.base.torch_internals import (
+    PyTree,
+    global_forward_hooks,
+    is_sharding_hook,
+    own_forward_hooks,
+    tree_leaves,
+    update_count,
+)
 from fdecode.core.model.collecting import only_collects
 from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.places import Place
@@ -97,7 +104,8 @@ def _hooks(layers: Layers | None) -> Iterator[tuple[HookKey, dict[int, Hook], in
         # PEFT moves a layer down to `base_layer` when it adds an adapter.
         path = layers.paths[place // 2 - 1].replace(".base_layer", "") if layers and place > 1 else None
         for handle, found in list(hooks.items()):
-            if not is_idle(hook := getattr(found, "__dict__", {}).get(_WATCHED, found)):
+            hook = getattr(found, "__dict__", {}).get(_WATCHED, found)
+            if not is_idle(hook) and not is_sharding_hook(hook):
                 parts = map(serial, (getattr(hook, "__self__", hook), getattr(hook, "__func__", hook)))
                 seen.append(key := (path, is_before, *(-handle if part is None else part for part in parts)))
                 yield (*key, seen.count(key), only_collects(hook)), hooks, handle, hook, is_before

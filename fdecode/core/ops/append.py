@@ -16,9 +16,10 @@ from fdecode.core.base.tracing import host_array, on_host
 from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.tracking import observed
 from fdecode.core.state.embeds import embedding_size
-from fdecode.core.state.per_token import EMBEDDED, RAW, extended, write
+from fdecode.core.state.per_token import BANNED, EMBEDDED, RAW, extended, write
 from fdecode.core.state.record import map_per_token, with_more_embeds
 from fdecode.core.state.state import Finish, State, check_state, mark_sizes
+from fdecode.core.state.support import with_more_support
 
 _FAILED, _STOP = int(Finish.FAILED), int(Finish.STOP)
 
@@ -158,6 +159,9 @@ def _appended(state: State, block: _Block) -> State:
     if record.per_token or block.embeds is not None:
         takes = torch.ones_like(input_ids, dtype=torch.bool) if takes is None else takes
         values = observed(state, input_ids, takes, block.scores)
+        if record.support is not None and (scores := _chosen_from(state, block)) is not None:
+            support, values[BANNED] = with_more_support(state, scores, takes[:, : scores.shape[1]])
+            record = evolve(record, support=support)
         if block.embeds is not None:
             record, values[EMBEDDED] = with_more_embeds(record, block.embeds, takes), takes
         per_token = extended(record.per_token, state.new_ids.shape[1], state.new_length, values, takes)
@@ -172,6 +176,10 @@ def _appended(state: State, block: _Block) -> State:
         logits_version=None,
         cache=cache,
     )
+
+
+def _chosen_from(state: State, block: _Block) -> Shaped[Tensor, "batch _ vocab"] | None:
+    return block.scores if block.scores is not None or state.logits is None else state.logits[:, None]
 
 
 class _Growth(NamedTuple):

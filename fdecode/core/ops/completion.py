@@ -16,13 +16,16 @@ from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.turns import first_as_prompt
 from fdecode.core.state.embeds import embeds_at
 from fdecode.core.state.per_token import ON_DEMAND, masked
-from fdecode.core.state.record import gathered, spread_out
+from fdecode.core.state.record import Record, gathered, spread_out
+from fdecode.core.state.routing import first_routes, overlaid
 from fdecode.core.state.state import State, check_state, inserted_count
+from fdecode.core.state.support import support_from
 
 _OF_ROWS = ("new_ids", "new_length", "finish_reason")
+_OF_RECORD = ("support", "routing")  # these have a layout of their own
 
 Completion: TypeAlias = dict[str, Shaped[Tensor, "..."]]
-"""What rows have generated, as batch-first tensors. Those with a second axis have a column for each new token."""
+"""What rows have generated, as batch-first tensors. Those with further axes may be padded at their ends."""
 
 
 def completion_of(state: State) -> Completion:
@@ -32,7 +35,11 @@ def completion_of(state: State) -> Completion:
     {'new_ids': tensor([[5]]), 'new_length': tensor([1]), 'finish_reason': tensor([0])}
     """
     check_state(state)
-    return {name: getattr(state, name) for name in _OF_ROWS} | spread_out(state.record)
+    return {name: getattr(state, name) for name in _OF_ROWS} | spread_out(state.record) | _replayable(state.record)
+
+
+def _replayable(record: Record) -> Completion:
+    return {name: values for name in _OF_RECORD if (values := getattr(record, name)) is not None}
 
 
 def with_completion(state: State, completion: Completion) -> State:
@@ -50,18 +57,23 @@ def with_completion(state: State, completion: Completion) -> State:
     if not isinstance(completion, dict):
         raise DecodeError(f"`completion` must come from `fd.extend.completion_of`, got {describe(completion)}.")
     rows = {name: tensor.shape[0] for name, tensor in completion.items() if name not in ON_DEMAND}
-    expected = {name: state.batch_size for name in (*_OF_ROWS, *state.record.per_token) if name not in ON_DEMAND}
+    names = (*_OF_ROWS, *state.record.per_token, *_replayable(state.record))
+    expected = {name: state.batch_size for name in names if name not in ON_DEMAND}
     if rows != expected:
         raise DecodeError(f"`completion` must have these tensors with this many rows: {expected}; got {rows}.")
     ids, length, reason = (completion[name] for name in _OF_ROWS)
     mask = first_columns(length, ids.shape[1])
-    per_token = {name: masked(values, mask) for name, values in completion.items() if name not in _OF_ROWS}
-    record = gathered(state.record, per_token)
+    per_token = {name: masked(values, mask) for name, values in completion.items() if name not in _OF_ROWS + _OF_RECORD}
+    record = evolve(gathered(state.record, per_token), support=completion.get("support"))
     new = evolve(state, new_ids=ids.where(mask, state.pad), new_length=length, record=record, logits=None)
     budget = state.max_new_tokens - inserted_count(state) + inserted_count(new)
     if on_host(length) and (length > budget).any():
         raise DecodeError("`completion` has more tokens than the `max_new_tokens` of `state` allows.")
-    cache = state.cache and state.cache.forget_after(state.prompt.length + _agreeing(state, new))
+    agreeing = state.prompt.length + _agreeing(state, new)
+    if record.routing is not None:  # as with the cache, a row keeps its own for as long as the tokens agree
+        given = first_routes(completion["routing"].clamp(min=0), new.length)
+        new = evolve(new, record=evolve(record, routing=overlaid(given, first_routes(record.routing, agreeing))))
+    cache = state.cache and state.cache.forget_after(agreeing)
     reason = reason.maximum(length >= budget)  # True is Finish.LENGTH
     return trim(evolve(new, max_new_tokens=budget, finish_reason=reason, cache=cache))
 
@@ -108,5 +120,5 @@ def completion_from(state: State, start: TensorLike) -> State:
         new_length=length,
         max_new_tokens=state.max_new_tokens - start,
         key=later_keys(state.key, start),
-        record=gathered(state.record, per_token),
+        record=evolve(gathered(state.record, per_token), support=support_from(state, start)),
     )

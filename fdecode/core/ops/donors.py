@@ -10,9 +10,12 @@ from jaxtyping import Int
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.prefixes import Prefixes
 from fdecode.core.base.pytrees import evolve
+from fdecode.core.base.shapes import stack_padded
 from fdecode.core.base.tracing import require_values
 from fdecode.core.cache.cache import UNLIMITED, Cache, join_caches
 from fdecode.core.state.identity import row_contexts, token_identities
+from fdecode.core.state.record import Record
+from fdecode.core.state.routing import first_routes, overlaid
 from fdecode.core.state.state import State, check_runnable
 
 
@@ -33,7 +36,8 @@ def with_cache(state: State, *donors: State) -> State:
 
     Prefixes are the same only if all that went into them is: embeddings, token types, media, the encoder's input
     and the adapter. A donor with no cache gives nothing. One from other weights is refused: here if the state has a
-    cache, and else by `forward`. Rows from `keep_cache` neither give nor take.
+    cache, and else by `forward`. Rows from `keep_cache` neither give nor take, and a state that records "experts" takes
+    only from donors that do.
 
     >>> system = fd.forward(counter, fd.init(counter, [[1, 2, 3]], max_new_tokens=1))
     >>> fd.with_cache(fd.init(counter, [[1, 2, 3, 4]], max_new_tokens=1), system).cache
@@ -46,6 +50,8 @@ def with_cache(state: State, *donors: State) -> State:
         require_values(each.new_length, "`with_cache`", "Call it before the transform.")
     donors = tuple(donor for donor in donors if not all(_kept(donor)) and donor.cache is not None)
     _check_same_weights(state, donors)
+    if state.record.routing is not None:
+        donors = tuple(donor for donor in donors if donor.record.mixture == state.record.mixture)
     if not donors or not state.batch_size:
         return state
     offered, limited = _offers(donors)
@@ -64,7 +70,21 @@ def with_cache(state: State, *donors: State) -> State:
     if not gains or (cache := _assembled(taken, state.device)) is None:
         return state
     # A model that takes no left padding keeps equally many tokens of every row.
-    return evolve(state, cache=cache) if (cache.cached_length >= cache.cached_length.new_tensor(had)).all() else state
+    if (cache.cached_length < cache.cached_length.new_tensor(had)).any():
+        return state
+    return evolve(state, cache=cache, record=_with_lent_routing(state.record, donors, taken))
+
+
+def _with_lent_routing(record: Record, donors: tuple[State, ...], taken: dict[Cache | None, list[_Loan]]) -> Record:
+    if (own := record.routing) is None:
+        return record
+    routings, parts, order = {donor.cache: donor.record.routing for donor in donors}, [], []
+    for cache, loans in taken.items():
+        rows, sources, lengths = torch.tensor(loans, device=own.device).unbind(1)
+        lent = routings.get(cache)
+        parts.append(own[rows] if lent is None else first_routes(lent[sources], lengths))
+        order.append(rows)
+    return evolve(record, routing=overlaid(own, stack_padded(parts)[torch.cat(order).argsort()]))
 
 
 def _kept(state: State) -> list[bool]:

@@ -10,9 +10,9 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.model.model import Model, check_model
-from fdecode.core.state.per_token import LOGPROBS
+from fdecode.core.state.per_token import BANNED, LOGPROBS
 from fdecode.core.state.prompt import EncoderState
-from fdecode.core.state.record import RECORD_FIELDS, Record, record_kinds
+from fdecode.core.state.record import mixture_of, record_kinds, without_activations
 from fdecode.core.state.state import ENDLESS, Finish, State, Stop, check_state, check_stop, zero_finished
 
 
@@ -109,7 +109,7 @@ def with_record(model: Model, state: State, record: str | Iterable[str]) -> Stat
     """The state, recording just these kinds from now on, as in `init`. `state.record.kinds` has the present ones.
 
     What it no longer records is dropped, and its tracks stay. Tokens from before "logprobs" was switched on have
-    none, and so leave `generated_mask`.
+    none, and so leave `generated_mask`. Tokens that are cached before "experts" is switched on have none of those.
 
     >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=2), [1])
     >>> fd.extend.with_record(counter, state, "logprobs").generated_mask
@@ -117,14 +117,28 @@ def with_record(model: Model, state: State, record: str | Iterable[str]) -> Stat
     """
     check_model(model)
     check_state(state)
-    kinds = record_kinds(model, record)
-    fields = {name: getattr(state.record, name) for kind in kinds for name in RECORD_FIELDS[kind]}
-    per_token = state.record.per_token
-    if "logprobs" not in kinds:
-        per_token = {name: values for name, values in per_token.items() if name not in LOGPROBS}
-    elif state.record.raw_logprobs is None:
-        per_token = per_token | dict.fromkeys(LOGPROBS, torch.where(state.generated_mask, torch.nan, 0))
-    return evolve(state, record=Record(kinds, state.record.trackers, per_token, state.record.embeds, **fields))
+    return recording(model, state, record_kinds(model, record))
+
+
+def recording(model: Model, state: State, kinds: frozenset[str]) -> State:
+    """`with_record`, for kinds that have been checked."""
+    old, (batch, width), mixture = state.record, state.new_ids.shape, mixture_of(model) if "experts" in kinds else ()
+    per_token = {name: values for name, values in old.per_token.items() if name not in (*LOGPROBS, BANNED)}
+    support = routing = None
+    if "logprobs" in kinds:
+        unknown = torch.where(state.generated_mask, torch.nan, 0)
+        per_token |= {name: old.per_token.get(name, unknown) for name in LOGPROBS}
+    if "support" in kinds:
+        none = state.new_ids.new_zeros(batch, width, dtype=torch.int32)
+        per_token[BANNED], support = (
+            old.per_token.get(BANNED, none),
+            none[:, :0] if old.support is None else old.support,
+        )
+    if "experts" in kinds:
+        none = state.new_ids.new_zeros(batch, 0, len(mixture), 0, dtype=torch.int16)
+        routing = old.routing if old.routing is not None and old.mixture == mixture else none
+    record = evolve(without_activations(old, kinds), kinds=kinds, per_token=per_token, mixture=mixture)
+    return evolve(state, record=evolve(record, support=support, routing=routing))
 
 
 def with_last_hidden_states(state: State, source: State) -> State:
@@ -167,5 +181,5 @@ def tokens_only(state: State) -> State:
         encoder = EncoderState(text, None, None)
     prompt = evolve(prompt, embeds=None, embeds_index=None, media=(), inputs={}, encoder=encoder, stripped=stripped)
     # A track may read activations.
-    record = record if record.trackers else Record(record.kinds, (), record.per_token, record.embeds)
+    record = record if record.trackers else without_activations(record)
     return evolve(state, prompt=prompt, record=record, cache=None)

@@ -84,7 +84,7 @@ def _check_alike(states: Sequence[State]) -> None:
         "`track`": lambda state: {
             entry: state.record.per_token[entry].shape[2:] for each in state.record.trackers for entry in each.entries
         },
-        "`record`": lambda state: state.record.kinds,
+        "`record`": lambda state: (state.record.kinds, state.record.mixture),
         "`extras`": lambda state: {name: tensor.shape[1:] for name, tensor in state.extras.items()},
         "use of `tokens_only`": lambda state: state.prompt.stripped,
         "token types": lambda state: state.prompt.types.keys(),
@@ -120,7 +120,7 @@ def _joined_record(states: Sequence[State]) -> Record:
     values = per_token.joined([record.per_token for record in records], [state.new_ids.shape for state in states])
     # The tokens of the last `forward` are right-aligned, and an encoder's are left-aligned.
     last, first = ("hidden_states", "attentions", "cross_attentions"), ("encoder_hidden_states", "encoder_attentions")
-    fields = {name: _joined(records, name, left=name in last) for name in (*first, *last)}
+    fields = {name: _joined(records, name, left=name in last) for name in (*first, *last, "support", "routing")}
     if (some := next((each.embeds for each in records if each.embeds is not None), None)) is not None:
         own = (
             some.new_zeros(state.batch_size, 1, 1) if state.record.embeds is None else state.record.embeds

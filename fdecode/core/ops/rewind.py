@@ -13,6 +13,7 @@ from fdecode.core.cache.cache import UNLIMITED
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.per_token import INSERTED, masked
 from fdecode.core.state.record import map_per_token
+from fdecode.core.state.routing import forget_routing
 from fdecode.core.state.state import Finish, State, check_state
 
 
@@ -41,13 +42,14 @@ def rewind(state: State, n: TensorLike) -> State:
     budget, inserted = state.max_new_tokens, state.record.per_token.get(INSERTED)
     budget = budget if inserted is None else budget - (inserted & ~kept).sum(1)
     reason = state.finish_reason.where(n == 0, (length >= budget) * int(Finish.LENGTH))
+    record = map_per_token(state.record, lambda values: masked(values, kept))
     shortened = evolve(
         state,
         new_ids=state.new_ids.where(kept, state.pad),
         new_length=length.clamp(min=0),
         max_new_tokens=budget,
         finish_reason=reason.where(length >= 0, int(Finish.FAILED)),
-        record=map_per_token(state.record, lambda values: masked(values, kept)),
+        record=forget_routing(record, state.prompt.length + length),
         logits=None,
         cache=None if state.cache is None else state.cache.forget_after(state.prompt.length + length),
     )

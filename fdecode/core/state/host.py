@@ -13,7 +13,7 @@ from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import TensorMap, evolve, map_tensors
 from fdecode.core.base.tracing import is_traced, require_values
 from fdecode.core.base.transfers import CPU, fetch, fetch_all, fetching, is_known, mirrored, send
-from fdecode.core.state.per_token import EMBEDDED, INSERTED
+from fdecode.core.state.per_token import BANNED, EMBEDDED, INSERTED
 from fdecode.core.state.state import State
 
 T = TypeVar("T")
@@ -113,7 +113,7 @@ def _integers_of(states: Sequence[State]) -> list[Shaped[Tensor, "..."]]:
 
 def _moved(state: State, move: TensorMap) -> State:
     per_token = state.record.per_token
-    marks = {name: move(per_token[name]) for name in (INSERTED, EMBEDDED) if name in per_token}
+    marks = {name: move(per_token[name]) for name in (INSERTED, EMBEDDED, BANNED) if name in per_token}
     return evolve(
         _with_moved(state, _OF_STATE, move),
         prompt=_with_moved(state.prompt, _OF_PROMPT, move),

@@ -12,6 +12,7 @@ from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.state.embeds import embedded_parts
 from fdecode.core.state.media import Media
+from fdecode.core.state.routing import hash_of, routing_at
 from fdecode.core.state.state import State
 
 
@@ -22,7 +23,10 @@ def kinds_of_input(state: State) -> Hashable:
 
 
 def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndarray, "batch n features"]:
-    """For each row's tokens at these indices: the id, the types, the given positions and a hash of the embedding."""
+    """For each row's tokens at these indices: the id, the types, the given positions and a hash of the embedding.
+
+    If the state's experts are replayed, a hash of those too.
+    """
     prompt, columns = state.prompt, state.prompt.columns_of(index)
     features = [take_columns(state.ids, columns), torch.zeros_like(index)]
     features += [take_columns(prompt.types[name], columns) for name in sorted(prompt.types)]
@@ -35,7 +39,9 @@ def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndar
             # Equal values are not enough for autograd: each must get its own gradient.
             source = repr((id(part.embeds), origins[row])).encode() if part.embeds.requires_grad else b""
             identities[row, column, :2] = np.frombuffer(_digest(embeds[row, places[row][column]], source), np.int64)
-    return identities
+    if not state.record.replays or state.record.routing is None:
+        return identities
+    return np.dstack([identities, hash_of(routing_at(state.record.routing, index))])
 
 
 def row_contexts(state: State) -> list[Hashable]:

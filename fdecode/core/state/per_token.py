@@ -18,6 +18,7 @@ PerToken: TypeAlias = dict[str, Shaped[Tensor, "..."]]
 
 LOGPROBS = RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 INSERTED = "inserted"
+BANNED = "banned"  # how many ids were impossible. `Record.support` says which
 EMBEDDED = "embedded"  # which tokens have a vector in `Record.embeds`
 EMBEDS = "embeds"  # those vectors with a column for every token, as only completions and files have them
 ON_DEMAND = (INSERTED, EMBEDS, EMBEDDED)  # a state has these only from the first token that needs them

@@ -4,20 +4,23 @@ from collections.abc import Iterable
 from dataclasses import field
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Int16, Int32
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import TensorMap, evolve, state_dataclass, static
 from fdecode.core.base.shapes import align_left, take_columns
 from fdecode.core.base.tracing import on_host
-from fdecode.core.model.model import Model
-from fdecode.core.state.per_token import EMBEDDED, EMBEDS, PROCESSED, RAW, PerToken, masked, write
+from fdecode.core.model.model import Model, leaves_of
+from fdecode.core.state.per_token import BANNED, EMBEDDED, EMBEDS, PROCESSED, RAW, PerToken, masked, write
 from fdecode.core.state.tracks import Tracker
 
+ACTIVATIONS = ("hidden_states", "attentions")
 # For each kind, what it keeps of a model call.
 RECORD_FIELDS = {
     "logprobs": (),
+    "support": (),
+    "experts": ("routing",),
     "hidden_states": ("hidden_states", "encoder_hidden_states", "positions"),
     "attentions": ("attentions", "cross_attentions", "encoder_attentions", "positions"),
 }
@@ -40,6 +43,10 @@ class Record:
     trackers: tuple[Tracker, ...] = static(())
     per_token: PerToken = field(default_factory=dict)
     embeds: Float[Tensor, "batch embedded hidden"] | None = None  # of each row's new tokens that have one, in order
+    support: Int32[Tensor, "batch _words"] | None = None  # see `support.py`
+    routing: Int16[Tensor, "batch _tokens _layers _chosen"] | None = None  # see `routing.py`
+    mixture: tuple[int, ...] = static(())  # of the model whose experts those are
+    replays: bool = static(False)  # whether a model is to be given the routing, and not asked for it
     hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
     attentions: tuple[Float[Tensor, "..."], ...] | None = None
     cross_attentions: tuple[Float[Tensor, "..."], ...] | None = None
@@ -50,7 +57,15 @@ class Record:
     @property
     def keeps_activations(self) -> bool:
         """Whether it keeps hidden states or attentions, which are those of one whole model call."""
-        return not self.kinds <= {"logprobs"}
+        return not self.kinds.isdisjoint(ACTIVATIONS)
+
+    @property
+    def experts(self) -> Int[Tensor, "batch tokens layers chosen"] | None:
+        """The experts that each token used in each layer of experts, by its index in its row, prompt included.
+
+        It is -1 where a token has not run, as a row's last has not.
+        """
+        return None if self.routing is None else self.routing.long() - 1
 
     @property
     def raw_logprobs(self) -> Float[Tensor, "batch new"] | None:
@@ -73,7 +88,22 @@ def _known(logprobs: Float[Tensor, "batch new"] | None) -> Float[Tensor, "batch 
 
 def only_inputs(record: Record, kinds: frozenset[str] = frozenset()) -> Record:
     """A record of nothing but what the model is given, for a call that returns these `kinds`."""
-    return Record(kinds, (), {} if record.embeds is None else {EMBEDDED: record.per_token[EMBEDDED]}, record.embeds)
+    marks = {} if record.embeds is None else {EMBEDDED: record.per_token[EMBEDDED]}
+    routing = record.routing if record.replays or "experts" in kinds else None
+    return Record(kinds, (), marks, record.embeds, None, routing, record.mixture, record.replays)
+
+
+def replaying(record: Record) -> Record:
+    """`only_inputs`, with the support and the experts that a training pass uses again."""
+    own = only_inputs(evolve(record, replays=record.routing is not None and record.routing.numel() > 0))
+    if record.support is None:
+        return own
+    return evolve(own, per_token=own.per_token | {BANNED: record.per_token[BANNED]}, support=record.support)
+
+
+def without_activations(record: Record, kept: Iterable[str] = ()) -> Record:
+    own = {name for kind in kept for name in RECORD_FIELDS[kind]}
+    return evolve(record, **{name: None for kind in ACTIVATIONS for name in RECORD_FIELDS[kind] if name not in own})
 
 
 def spread_out(record: Record) -> PerToken:
@@ -110,18 +140,27 @@ def record_kinds(model: Model, record: str | Iterable[str]) -> frozenset[str]:
     kinds = frozenset([record] if isinstance(record, str) else record)
     if unknown := kinds.difference(RECORD_FIELDS):
         raise DecodeError(f"`record` has no {sorted(unknown)}. Choose from {list(RECORD_FIELDS)}.")
+    if "experts" in kinds and not mixture_of(model):
+        raise DecodeError(
+            "Cannot record experts: this model has none, or none that run through transformers' interface for experts."
+        )
     refusal = model.parts.attentions_refusal
     if "attentions" in kinds and refusal and (reason := refusal()):
         raise DecodeError(f"Cannot record attentions: {reason}")
     for flag in output_flags(kinds):
         if flag not in model.signature:
             raise DecodeError(f"Cannot record {flag.removeprefix('output_')}: this model takes no `{flag}`.")
-    return kinds
+    return kinds | {"logprobs"} if "support" in kinds else kinds
+
+
+def mixture_of(model: Model) -> tuple[int, ...]:
+    """A combined model records its first member's experts."""
+    return leaves_of(model)[0].parts.mixture
 
 
 def output_flags(kinds: frozenset[str]) -> dict[str, bool]:
     """The arguments that make a model return what is to be recorded."""
-    return {f"output_{kind}": True for kind in ("hidden_states", "attentions") if kind in kinds}
+    return {f"output_{kind}": True for kind in ACTIVATIONS if kind in kinds}
 
 
 def map_per_token(record: Record, change: TensorMap) -> Record:

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError
-from fdecode.core.base.pytrees import mark_dynamic, own_fields, state_dataclass, static
+from fdecode.core.base.pytrees import evolve, mark_dynamic, own_fields, state_dataclass, static
 from fdecode.core.base.shapes import first_columns, resize_token_type_ids
 from fdecode.core.base.tracing import is_readable, on_host
 from fdecode.core.cache.cache import Cache
@@ -204,6 +204,12 @@ class Result(NamedTuple):
 
     logits: Float[Tensor, "_batch ... _vocab"] | None  # None if a limit on the tokens came first
     state: State
+
+
+def with_results_of(state: State, ran: State) -> State:
+    """The state with the cache and the routing of another, which has run its first tokens."""
+    record = evolve(state.record, routing=ran.record.routing) if "experts" in state.record.kinds else state.record
+    return evolve(state, cache=ran.cache and evolve(ran.cache, pending=None), record=record)
 
 
 def _brief(values: Sequence[object]) -> str:

@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from fdecode.core.base.torch_internals import PyTree, dynamo_settings
@@ -17,6 +16,7 @@ from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.capability import capability_of
 from fdecode.core.forward.model_inputs import sequence_arguments
 from fdecode.core.forward.packed.batch import Tokens
+from fdecode.core.forward.packed.runner import Output
 from fdecode.core.forward.packed.triton_attention import operands
 from fdecode.core.kernels.spans import SPAN
 from fdecode.core.model.model import Batching, Model
@@ -25,6 +25,7 @@ from fdecode.hf.calls import DecoderCall
 from fdecode.hf.mixers import is_mixer, mixed
 from fdecode.hf.packed import causal_mask, recurs, scoring_of, with_settings
 from fdecode.hf.rope import rescaling_layers, unscaled
+from fdecode.hf.routing import Routers
 from fdecode.hf.structure import is_experts, reads_attention_setting
 from fdecode.hf.tuning.capturable import CapturableOperators
 from fdecode.hf.twin import change, intercepted
@@ -60,18 +61,20 @@ class GraphForward:
         self.call, self.owners = dataclasses.replace(call, rescaling=()), owners
         self.held = parts_of(call.module)  # so that a buffer that is replaced by an equal one stays where it is
 
-    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool) -> Float[Tensor, "tokens vocab"]:
-        twin = self._twin(tables, fused)
+    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool, routes: bool = False) -> Output:
+        twin = self._twin(tables, fused, routes)
         given: dict[str, PyTree] = {name: each[None] for name, each in inputs.items()}
         ids, positions = sequence_arguments(given)
         given["position_ids"] = positions if "position_ids" in self.call.signature else None
         given |= {"input_ids": None if "inputs_embeds" in given else ids}
         mask = torch.ones_like(ids, dtype=torch.bool)
         given["attention_mask"] = mask if tables.addresses else None  # or attention would look for packed rows
+        routers = Routers(twin, self.call.decoder_path, ids.shape, None) if routes else None
         with dynamo_settings(**_FUSING) if fused else nullcontext(), CapturableOperators(mask):
-            return self.call.run(twin, given, None, use_cache=False).logits[0]
+            logits = self.call.run(twin if routers is None else routers.module, given, None, use_cache=False).logits
+        return Output(logits[0], routing=None if routers is None else routers.used()[0])
 
-    def _twin(self, tables: Tables, fused: bool) -> nn.Module:
+    def _twin(self, tables: Tables, fused: bool, routes: bool) -> nn.Module:
         # Autocast keeps its casts of weights that require gradients, and a graph would read those after they are gone.
         trained = [(name, each) for name, each in self.call.module.named_parameters() if each.requires_grad]
         twin = with_params(self.call.module, {name: nn.Parameter(each.detach(), False) for name, each in trained})
@@ -86,9 +89,12 @@ class GraphForward:
             change(layer, intercepted(layer, partial(mixed, tables.states)))
         for layer in rescaling_layers(twin):
             unscaled(layer)
+        watched = mixers | set(
+            filter(is_experts, layers) if routes else ()
+        )  # their blocks need Python, and are not fused
         for stack in (each for each in layers if fused and isinstance(each, nn.ModuleList)):
             attending = (each for each in stack if any(_NAME in vars(part) for part in each.modules()))
-            for block in (each for each in attending if mixers.isdisjoint(each.modules())):
+            for block in (each for each in attending if watched.isdisjoint(each.modules())):
                 vars(block)["forward"] = partial(_compiled(), block)
         return twin
 

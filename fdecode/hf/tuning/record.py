@@ -16,12 +16,15 @@ from transformers.masking_utils import bidirectional_mask_function
 from fdecode.core.cache.checkpoints import States
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.packed.batch import Tokens
+from fdecode.core.model.layers import Layers
 from fdecode.core.model.packing import Packing
 from fdecode.core.model.params import with_params
 from fdecode.hf.cache.layers import filled_layer
 from fdecode.hf.calls import DecoderCall
+from fdecode.hf.head import noting_head_input
 from fdecode.hf.mixers import MixerCache, is_mixer
 from fdecode.hf.packed import CausalMask, OtherMask, causal_mask, given_cache, recurs, scoring_of, with_settings
+from fdecode.hf.routing import mixtures_in, watched
 from fdecode.hf.structure import reads_attention_setting
 from fdecode.hf.twin import change
 from fdecode.tuning.layers.blocked import BlockedLinear
@@ -106,6 +109,11 @@ class _Run:
                     change(layer, given_cache(layer, recorder))
             elif is_mixer(layer) and recurs(layer, call.kinds or ()):
                 change(layer, given_cache(layer, _RecordedStates(recorder)))
+        changes = noting_head_input(self.module, functools.partial(recorder.note, recorder.head_inputs))
+        for each in mixtures_in(Layers(self.module), call.decoder_path):
+            changes[each.experts] = watched(each.experts, functools.partial(recorder.note, recorder.choices))
+        for layer, own in changes.items():
+            change(layer, own)
 
     def attend(
         self, layer: Any, queries: Tokens, keys: Rows, values: Rows, mask: object, options: dict[str, Any]

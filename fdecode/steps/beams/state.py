@@ -40,14 +40,17 @@ class Hypotheses:
     def merged(self, later: Hypotheses) -> Hypotheses:
         """The best of these and of `later` ones, which are a token longer."""
 
-        def widened(old: Shaped[Tensor, "..."], new: Shaped[Tensor, "..."]) -> Shaped[Tensor, "..."]:
-            one_more_step = (0, 0) * (old.ndim - 3) + (0, 1)
-            return (torch.constant_pad_nd(old, one_more_step, -1) if old.ndim > 2 else old).to(new.dtype)
+        def widened(own: Shaped[Tensor, "..."], other: Shaped[Tensor, "..."]) -> Shaped[Tensor, "..."]:
+            missing = [max(0, other.shape[axis] - own.shape[axis]) for axis in range(own.ndim - 1, 1, -1)]
+            padded = (
+                torch.constant_pad_nd(own, [side for each in missing for side in (0, each)], -1) if missing else own
+            )
+            return padded.to(other.dtype)
 
         earlier = self.map(widened, later)
         if extend.on_host(later.rank) and later.rank.isneginf().all():
             return earlier
-        return earlier.map(lambda *both: torch.cat(both, dim=1), later).best(self.rank.shape[1])
+        return earlier.map(lambda old, new: torch.cat([old, widened(new, old)], dim=1), later).best(self.rank.shape[1])
 
 
 def hypotheses_of(

@@ -15,6 +15,7 @@ from fdecode.core.base.cuda import CAPTURING, Streams, cuda_of
 from fdecode.core.base.transfers import send
 from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.recurrence import PackedRecurrence
+from fdecode.core.forward.packed.runner import Output
 from fdecode.core.kernels.spans import SPAN, SpanPlan
 from fdecode.tuning.graphs.states import FixedStates
 
@@ -36,7 +37,7 @@ class Tables(NamedTuple):
 class Forward(Protocol):
     """The model's code, on our attention kernel. It must read no value on the host."""
 
-    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool) -> Float[Tensor, "_tokens _vocab"]: ...
+    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool, routes: bool = False) -> Output: ...
 
 
 def padded_size(tokens: int) -> int:
@@ -104,11 +105,15 @@ class Graph:
         self.others = {name: each.new_zeros(size, *each.shape[1:]) for name, each in others.items()}
         self.inputs = {"input_ids": ids, "position_ids": positions} | self.others
 
-    def capture(self, forward: Forward, *, fused: bool) -> None:
+    def capture(self, forward: Forward, *, fused: bool, routes: bool) -> None:
         """A first run lets kernels be compiled and libraries set themselves up."""
-        self.logits = self.workspace.output_like(forward(self.inputs, self.tables, fused=fused))
+        first = forward(self.inputs, self.tables, fused=fused, routes=routes)
+        self.logits, self.routing = self.workspace.output_like(first.logits), first.routing
         with self.workspace.capture(self.graph):
-            self.logits.copy_(forward(self.inputs, self.tables, fused=fused))
+            output = forward(self.inputs, self.tables, fused=fused, routes=routes)
+            self.logits.copy_(output.logits)
+            if self.routing is not None and output.routing is not None:
+                self.routing.copy_(output.routing)
 
     def replay(
         self, batch: Batch, plan: SpanPlan, addresses: Int64[np.ndarray, "_"], step: PackedRecurrence | None

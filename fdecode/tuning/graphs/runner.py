@@ -38,7 +38,7 @@ _TRIES = 3  # batches for a graph, since rounding may send a token to another ex
 
 @dataclass
 class _Family:
-    """The graphs for one kind of input, under one setting of autocast and of TF32."""
+    """The graphs for one kind of input and of output, under one setting of autocast and of TF32."""
 
     forms: dict[int, EntryForm]  # of the pool's buffers
     tile: int
@@ -93,9 +93,9 @@ class GraphRunner:
     def __reduce__(self) -> NoReturn:
         raise DecodeError("A snapshot cannot be pickled. Send the module, and make the snapshot in each process.")
 
-    def fault(self, inputs: Inputs | None = None) -> str | None:
+    def fault(self, inputs: Inputs | None = None, routes: bool = False) -> str | None:
         """Why no graph runs calls with these inputs, as far as that has been tried."""
-        family = self.families.get(self._kind(inputs or {}))
+        family = self.families.get(self._kind(inputs or {}, routes))
         return family if isinstance(family, str) else None
 
     def refusal(self, plan: Plan) -> str | None:
@@ -106,7 +106,7 @@ class GraphRunner:
         rows = (row for job in plan.jobs for row in job.rows if row.places)
         if self.recurrence is not None and not all(row.start and len(row.places) == 1 for row in rows):
             return "A row has several tokens to run, or its first. A graph runs recurrent layers only in a decode step."
-        fault = self.fault(plan.inputs)
+        fault = self.fault(plan.inputs, plan.routes)
         return rescaling_refusal(plan) or (fault and without_graphs(fault))
 
     def run_to_head(self, batch: Batch) -> None:
@@ -119,7 +119,7 @@ class GraphRunner:
             return None
         # Tensors made in inference mode could not be written outside it.
         with self.lock, inference_mode(False), torch.no_grad():
-            if (kind := self._kind(batch.inputs)) not in self.families:
+            if (kind := self._kind(batch.inputs, batch.routes)) not in self.families:
                 self.families[kind] = self._family(batch.inputs)
             if isinstance(family := self.families[kind], str):
                 return None
@@ -135,9 +135,9 @@ class GraphRunner:
                 family.graphs[shape] = graph
             return self._replay(family, family.graphs[shape], batch, plan)
 
-    def _kind(self, inputs: Inputs) -> Hashable:
+    def _kind(self, inputs: Inputs, routes: bool) -> Hashable:
         shapes = frozenset((name, each.shape[1:], each.dtype) for name, each in _others(inputs).items())
-        return shapes, autocast_type(self.model.device), torch.backends.cuda.matmul.fp32_precision
+        return shapes, routes, autocast_type(self.model.device), torch.backends.cuda.matmul.fp32_precision
 
     def _family(self, inputs: Inputs) -> _Family | str:
         """Run one token as `wrap` would, to see what the layers cache and whether our kernel reads it."""
@@ -165,7 +165,7 @@ class GraphRunner:
         graph = family.new_graph(self.workspace, *shape, batch.inputs)
         batch = batch._replace(kept=[*range(len(batch.ids))])
         try:
-            graph.capture(self.forward, fused=self.fuses)
+            graph.capture(self.forward, fused=self.fuses, routes=batch.routes)
         except Exception as error:
             reason = _reason(error)
         else:
@@ -192,7 +192,8 @@ class GraphRunner:
         if (shared := cast(Pool, batch.store).run_kernel(family.forms, launch, self.model.device)) is None:
             return None
         logits = as_logits(self.model, Index(batch.kept).select(shared))
-        return Output(logits.clone() if logits is shared else logits, (), {} if step is None else step.made)
+        routing = None if graph.routing is None else graph.routing[: len(batch.ids)].clone()
+        return Output(logits.clone() if logits is shared else logits, (), {} if step is None else step.made, routing)
 
 
 def without_graphs(fault: str) -> str:

@@ -183,15 +183,16 @@ extern "C" Status fdecode_attend(const Scoring* scoring, const Buffer* buffers, 
 
 // Runs instructions `first` to `end`. `columns` has a row of `tokens` entries for each of: ids, positions, the slots
 // to write, and the starts and lengths of self-attention and then, if `cross_buffers` is given, of cross-attention. A
-// token's first two floats in `body` are its id and its position. If `body` is null, it is not kept. `trees` has
-// a forest's number of trees, its bounds and its pieces, if the model has recurrent layers.
+// token's first two floats in `body` are its id and its position. If `body` or `tail` is null, it is not kept. `trees`
+// has a forest's number of trees, its bounds and its pieces, if the model has recurrent layers.
 extern "C" Status fdecode_run(const Program* program, int64_t first, int64_t end, int64_t tokens, float* body,
-                              float* logits, const int64_t* columns, const int64_t* slots, const Buffer* buffers,
-                              const int64_t* cross_slots, const Buffer* cross_buffers, const int64_t* trees) {
+                              float* tail, float* logits, const int64_t* columns, const int64_t* slots,
+                              const Buffer* buffers, const int64_t* cross_slots, const Buffer* cross_buffers,
+                              const int64_t* trees) {
   const int64_t* floats = program->floats;
-  const Memory own(tokens * ((body ? 0 : floats[BODY]) + (logits ? floats[TAIL] : 0)) * sizeof(float));
+  const Memory own(tokens * ((body ? 0 : floats[BODY]) + (logits && !tail ? floats[TAIL] : 0)) * sizeof(float));
   if (!own.data) return OUT_OF_MEMORY;
-  float* tail = (float*)own.data + (body ? 0 : tokens * floats[BODY]);
+  tail = tail ? tail : (float*)own.data + (body ? 0 : tokens * floats[BODY]);
   body = body ? body : (float*)own.data;
   auto column = [&](int index) { return columns + index * tokens; };
   for (int64_t token = 0; token < tokens && first == 0; token++)

@@ -73,7 +73,7 @@ class Kernels:
         self.route.argtypes = [*[c_void_p] * 4, *[c_int64] * 4]
         self.attend.argtypes = [*[c_void_p] * 7, c_int64]
         self.linear.argtypes = [*[c_void_p] * 3, c_int64]
-        self.run.argtypes = [c_void_p, *[c_int64] * 3, *[c_void_p] * 8]
+        self.run.argtypes = [c_void_p, *[c_int64] * 3, *[c_void_p] * 9]
 
     def __deepcopy__(self, memo: dict[int, object]) -> Kernels:
         return self

@@ -7,6 +7,7 @@ from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from fdecode.tuning.native.kernels import Instruction, Operand, Operator, Space
 from fdecode.tuning.step.constants import Recipe
@@ -18,12 +19,20 @@ _FOR_ALL_TOKENS, _MAY_DECLINE = (Operator.MATMUL, Operator.ROUTE, *_CACHING), (O
 _WITH_EFFECTS = Operator.WRITE, *_CACHING, *_MAY_DECLINE
 
 
+class Note(NamedTuple):
+    """Where a value is to be found after a run."""
+
+    space: Space
+    columns: slice
+
+
 @dataclass(frozen=True, eq=False)
 class Code:
     instructions: ctypes.Array[Instruction]
     body: int  # how many of them every token runs
     floats: list[int]  # by space
     constants: list[tuple[int, Recipe]]  # each with its offset
+    notes: list[Note]
 
 
 class _Room:
@@ -42,11 +51,14 @@ class _Room:
         return span
 
 
-def assemble(lines: Sequence[Line], inputs: Value, logits: Value) -> Code:
-    lines, uses = _needed(lines, logits), {inputs: [0]}
+def assemble(lines: Sequence[Line], inputs: Value, logits: Value, noted: Sequence[Value] = ()) -> Code:
+    """Nothing overwrites the `noted` values."""
+    lines, uses = _needed(lines, {logits, *noted}), {inputs: [0]}
     for index, line in enumerate(lines):
         for place in line.places:
             uses.setdefault(place.value, []).append(index)
+    for value in noted:
+        uses[value].append(len(lines) - 1)
     body = 1 + max((index for index, line in enumerate(lines) if line.op in _CACHING), default=len(lines))
     if logits not in uses or uses[logits][0] < body or any(line.op in _MAY_DECLINE for line in lines[body:]):
         raise Unsupported("its logits do not follow from its last layer that caches by arithmetic alone")
@@ -70,12 +82,13 @@ def assemble(lines: Sequence[Line], inputs: Value, logits: Value) -> Code:
         instructions[index] = Instruction(op, number, sizes, *operands)
     # With an odd number of cache lines for each token, the rows of a matmul fall into different sets of the cache.
     floats = [constant_floats, *(room.size | _LINE for room in rooms[Space.LOCAL : Space.LOGITS]), logits.size]
-    return Code(instructions, body, floats, constants)
+    notes = [Note(spaces[value], slice(spans[value][0], spans[value][0] + value.size)) for value in noted]
+    return Code(instructions, body, floats, constants, notes)
 
 
-def _needed(lines: Sequence[Line], logits: Value) -> list[Line]:
+def _needed(lines: Sequence[Line], results: set[Value]) -> list[Line]:
     """Without those whose results nothing reads."""
-    read, needed = {logits}, []
+    read, needed = set(results), []
     for line in reversed(lines):
         if line.op in _WITH_EFFECTS or line.places[0].value in read:
             read.update(place.value for place in line.places)

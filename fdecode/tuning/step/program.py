@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from ctypes import addressof
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int16, Shaped
 from torch import Tensor, nn
 
 from fdecode.core.base.errors import DecodeError
@@ -18,8 +18,9 @@ from fdecode.core.cache.slots import Numbers, Rows
 from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import Output, rescaling_refusal
-from fdecode.core.model.model import Head
+from fdecode.core.model.model import Head, Prediction
 from fdecode.core.model.packing import Recurrence
+from fdecode.core.state.routing import as_routing
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.layers.tables import Table
@@ -27,6 +28,7 @@ from fdecode.tuning.native import kernels as native
 from fdecode.tuning.native.arena import Arena
 from fdecode.tuning.native.attention import as_bytes, describe, flat_tables, is_readable
 from fdecode.tuning.native.kernels import FORMATS, Kernels, Space, Status
+from fdecode.tuning.step.addresses import Note
 from fdecode.tuning.step.blocks import Blocks
 from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight, follow
 from fdecode.tuning.step.forest import Forest
@@ -34,6 +36,7 @@ from fdecode.tuning.step.recorder import AttentionCall, Recording
 from fdecode.tuning.step.tracer import Unsupported
 
 T = TypeVar("T", bound=ctypes.Structure | ctypes.c_void_p)
+_Spaces: TypeAlias = dict[Space, Float[Tensor, "_tokens _"]]
 
 _MOST_IDS = 2**24  # past this, a float32 no longer tells integers apart
 
@@ -113,23 +116,42 @@ class Program:
         return rescaling_refusal(plan) or autocast_refusal()
 
     def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
-        keeps_all = len(batch.kept) == len(batch.ids)
-        result = self._floats(len(batch.ids), Space.LOGITS if keeps_all else Space.BODY)
-        if (made := self._run_on(batch, crossing, result, is_logits=keeps_all)) is None:
+        is_one_run = len(batch.kept) == len(batch.ids) and not batch.routes
+        result = self._floats(len(batch.ids), Space.LOGITS if is_one_run else Space.BODY)
+        if (made := self._run_on(batch, crossing, result, is_logits=is_one_run)) is None:
             return None
-        return Output(result if keeps_all else self._tail(result[batch.kept]), (), made)
+        if is_one_run:
+            return Output(result, (), made)
+        spaces = self._tail(result[batch.kept])
+        return Output(spaces[Space.LOGITS], (), made, self._routing(batch, result, spaces) if batch.routes else None)
+
+    def _routing(
+        self, batch: Batch, body: Float[Tensor, "tokens width"], of_kept: _Spaces
+    ) -> Int16[Tensor, "tokens layers chosen"]:
+        def choices(note: Note) -> Float[Tensor, "tokens chosen"]:
+            if note.space is Space.BODY:
+                return body[:, note.columns]
+            own = body.new_full((len(body), note.columns.stop - note.columns.start), -1)
+            own[batch.kept] = of_kept[note.space][:, note.columns]
+            return own
+
+        return as_routing([choices(note) for note in self.recording.choices])
 
     def run_to_head(self, batch: Batch) -> Head | None:
         """Its head is all that follows the last layer that attends or recurs."""
-        hidden = self._floats(len(batch.ids), Space.BODY)
-        return None if self._run_on(batch, None, hidden, is_logits=False) is None else Head(hidden[None], self._tail)
+        body = self._floats(len(batch.ids), Space.BODY)
+        return None if self._run_on(batch, None, body, is_logits=False) is None else Head((body[None],), self._predict)
 
-    def _tail(self, hidden: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocab"]:
-        """The logits, from a copy of some tokens' hidden values, which this overwrites."""
-        logits, (first, end) = self._floats(len(hidden), Space.LOGITS), (self.code.body, len(self.code.instructions))
-        rest = hidden.data_ptr(), logits.data_ptr(), *[None] * 6
-        native.check_memory(self.kernels.run(self.address, first, end, len(hidden), *rest))
-        return logits
+    def _predict(self, body: Float[Tensor, "tokens width"]) -> Prediction:
+        spaces, note = self._tail(body.clone()), self.recording.head_input
+        return Prediction(spaces[Space.LOGITS], note and spaces[note.space][:, note.columns])
+
+    def _tail(self, body: Float[Tensor, "tokens width"]) -> _Spaces:
+        """Run the rest, on a copy of some tokens' values, which this overwrites."""
+        spaces = {Space.BODY: body} | {space: self._floats(len(body), space) for space in (Space.TAIL, Space.LOGITS)}
+        addresses, end = (each.data_ptr() for each in spaces.values()), len(self.code.instructions)
+        native.check_memory(self.kernels.run(self.address, self.code.body, end, len(body), *addresses, *[None] * 6))
+        return spaces
 
     def _floats(self, tokens: int, space: Space) -> Float[Tensor, "tokens width"]:
         return torch.empty(tokens, self.code.floats[space], dtype=torch.float32, device="cpu")
@@ -150,7 +172,7 @@ class Program:
             across = crossing.slots.tobytes(), describe(crossing.encoded)
         forest = Forest(batch, self.recurrence, self.blocks) if self.blocks.size else None
         end = len(self.code.instructions) if is_logits else self.code.body
-        results = (None, result.data_ptr()) if is_logits else (result.data_ptr(), None)
+        results = (None, None, result.data_ptr()) if is_logits else (result.data_ptr(), None, None)
         arguments = self.address, 0, end, len(batch.ids), *results, as_bytes(columns), slots
         others = *across, forest and forest.numbers
 

@@ -17,12 +17,12 @@ from fdecode.core.forward.packed.batch import Scoring, Tokens
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.native.kernels import Operator
-from fdecode.tuning.step.addresses import Code, assemble
+from fdecode.tuning.step.addresses import Code, Note, assemble
 from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight
 from fdecode.tuning.step.latent import expansion_of
 from fdecode.tuning.step.lowerings import LOWERINGS
 from fdecode.tuning.step.recurrent import RecurrentRecorder, StateUse
-from fdecode.tuning.step.tracer import Seen, Tracer, Unsupported
+from fdecode.tuning.step.tracer import Seen, Tracer, Unsupported, Value
 
 T = TypeVar("T")
 
@@ -46,6 +46,8 @@ class Recording:
     attention: list[AttentionCall]
     forms: dict[int, EntryForm]  # of what self-attention caches, by the index of the buffer
     states: dict[StateName, StateUse]
+    choices: list[Note]  # of each layer's experts
+    head_input: Note | None
 
 
 class Recorder:
@@ -56,6 +58,7 @@ class Recorder:
         self.forms, self.latents = dict[int, EntryForm](), dict[int, tuple[Rows, Rows]]()  # the latter by layer
         self.recurrent = RecurrentRecorder(self.tracer, states or {})
         self.tracer.detour = self.recurrent.detour
+        self.choices, self.head_inputs = list[Value](), list[Value]()
         self.inputs = self.tracer.define(torch.tensor([[1, 2]], device="cpu"))
         self.ids: Int[Tensor, "1 1"] = self.inputs[:, :1]
         self.positions: Int[Tensor, "1 1"] = self.inputs[:, 1:]
@@ -67,6 +70,10 @@ class Recorder:
             return action(*arguments)
         finally:
             self.tracer.__enter__()
+
+    def note(self, among: list[Value], tensor: Seen) -> None:
+        """Keep a copy of the tensor, to be read after a run."""
+        among.append(self.unseen(lambda: self.tracer.place(self.tracer.copy_of(tensor), tensor.shape).value))
 
     def linear(self, layer: BlockedLinear, inputs: Seen) -> Seen:
         """What a `BlockedLinear` runs in place of its `forward`."""
@@ -138,4 +145,6 @@ class Recorder:
         if tracer.place(logits, logits.shape).value.size != logits.numel() or not logits.is_contiguous():
             logits = tracer.copy_of(logits)
         inputs, result = (tracer.place(each, each.shape).value for each in (self.inputs, logits))
-        return Recording(assemble(tracer.lines, inputs, result), tracer.matrices, self.attention, self.forms, states)
+        code, count = assemble(tracer.lines, inputs, result, [*self.choices, *self.head_inputs]), len(self.choices)
+        notes = code.notes[:count], code.notes[count] if len(self.head_inputs) == 1 else None
+        return Recording(code, tracer.matrices, self.attention, self.forms, states, *notes)

@@ -155,6 +155,28 @@ def patterned(*shape):
     return ((torch.arange(math.prod(shape)) * 7 % 11 - 5) / 8).double().view(shape)
 
 
+def with_both_records():
+    """A mixture of experts, and rows of it that are the same on every machine."""
+    module = families.build("mixtral").module
+    for parameter in module.parameters():
+        parameter.data = torch.arange(parameter.numel()).double().square().sin().view_as(parameter) / 2
+    state = fd.init(model := fd.wrap(module), [[3, 4, 5], [6]], max_new_tokens=5, seed=0, record=["support", "experts"])
+    for count in (1, 3, 47):
+        state = fd.sample_step(model, state, process=fd.top_k(count))
+    return model, state
+
+
+def test_the_third_format_still_opens_and_is_written_for_the_records_of_a_training_pass(path):
+    model, state = with_both_records()
+    fd.save_state(model, state, path)
+    assert safetensors.safe_open(path, "pt").metadata()["version"] == "3"
+    for file in (path, SAMPLE.with_name("state-3.safetensors")):
+        ours, expected = (finish(model, each) for each in (fd.load_state(model, file), state))
+        assert torch.equal(ours.record.experts, expected.record.experts)
+        assert torch.equal(fd.load_state(model, file).record.experts, state.record.experts)
+        families.assert_close(fd.token_logprobs(model, ours), expected.record.processed_logprobs)
+
+
 def with_images(name):
     """A model and the rows of a sample, all the same on every machine."""
     family = dataclasses.replace(media.MEDIA[name])
@@ -207,7 +229,7 @@ def test_any_damage_is_refused(path):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "named"), [(None, "save_state"), ({"format": "fdecode.state", "version": "3"}, "version '3'")]
+    ("metadata", "named"), [(None, "save_state"), ({"format": "fdecode.state", "version": "4"}, "version '4'")]
 )
 def test_other_safetensors_files_are_refused(path, metadata, named):
     safetensors.torch.save_file({"weight": torch.zeros(1)}, path, metadata)

@@ -1,15 +1,21 @@
 """What each of two ranks runs for test_synced.py. Every case must give the tokens of an unsharded model."""
 
+import copy
 import os
 import sys
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -91,6 +97,105 @@ def forks_under_fully_shard(rank):
     yield "forks"
 
 
+@contextmanager
+def gathers():
+    """A list with an entry for each time that some unit's weights are gathered."""
+    gather = _fsdp_param_group.foreach_all_gather
+    with mock.patch.object(_fsdp_param_group, "foreach_all_gather", side_effect=gather) as counting:
+        yield counting.call_args_list
+
+
+def gathered_once(rank):
+    whole, model = sharded("llama")
+    prompts = [[3, 4, 5] * (2 + rank)] * 3
+
+    def rollout(model):
+        state = fd.init(model, prompts, max_new_tokens=3 + 2 * rank, seed=rank, eos_token_id=[])
+        return fd.completions(fd.run(partial(fd.sample_step, model), state))
+
+    assert fd.explain(model).packed
+    # Each of the two layers is gathered for each of the five calls. The root stays gathered by itself.
+    for gather, expected in ((None, 3), (False, 11), (rank == 0, 11), (True, 3)):
+        model.parts.module.reshard()
+        with gathers() as calls, fd.extend.count_calls() as counts, fd.synced(model, gather=gather) as voting:
+            ours = rollout(voting)
+        assert ours == rollout(whole.model) and len(calls) == expected, (gather, len(calls))
+        assert counts.tokens <= len(prompts[0]) + 3 * (2 + 2 * rank)
+    assert all(isinstance(each, DTensor) for each in model.parts.module.parameters())
+    yield "gathered once"
+
+
+UNITS = {
+    "layers and root": lambda module: [*module.model.layers, module],
+    "the root alone": lambda module: [module],
+    "each part": lambda module: [module.model.embed_tokens, *module.model.layers, module.lm_head, module.model, module],
+    "a group": lambda module: [*module.model.layers, [module.model.norm, module.lm_head], module],
+}
+
+
+def spread(module, way):
+    if way.startswith("DDP"):
+        return DistributedDataParallel(module, static_graph=way == "DDP, static")
+    for unit in UNITS[way](module):
+        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    return module
+
+
+def trained(rank):
+    """Two steps, in which the ranks have unlike numbers of slices and then one has no tokens, against one process."""
+    tied = families.causal("llama", **families.LLAMA, tie_word_embeddings=True)
+    cases = [("llama", None, way) for way in (*UNITS, "DDP", "DDP, static")]
+    cases += [("llama", tied, "layers and root"), *((name, None, "layers and root") for name in ("mixtral", "lfm2"))]
+    for name, builder, way in cases:
+        whole, module = (families.build(name, builder=builder).module for _ in range(2))
+        if name != "llama":
+            module.train().gradient_checkpointing_enable()
+        models = fd.wrap(spread(module, way)), fd.wrap(whole)
+        optimizers = [torch.optim.SGD(each.parameters(), lr=1e-3) for each in (module, whole)]
+        for budgets in ([3, 50], [4, 0]):
+            states = [rolled_out(models[1], own, budget) for own, budget in enumerate(budgets)]
+            with fd.synced(models[0]) as voting:
+                assert fd.completions(rolled_out(voting, rank, budgets[rank])) == fd.completions(states[rank])
+            with fd.extend.count_calls() as counts:
+                loss_of(models[0], states[rank]).backward()
+            assert counts.calls == 1 and counts.tokens <= 12 + 3 * budgets[rank], (name, way, counts)
+            sum(loss_of(models[1], state) / 2 for state in states).backward()
+            for ours, expected in zip(module.parameters(), whole.parameters(), strict=True):
+                families.assert_close(ours.grad if way.startswith("DDP") else ours.grad.full_tensor(), expected.grad)
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+    yield "trained"
+
+
+def rolled_out(model, seed, budget):
+    record = ["support", *["experts"] * ("Mixtral" in repr(model))]
+    state = fd.init(model, [[3 + seed, 4, 5] * 4] * 3, max_new_tokens=budget, seed=seed, eos_token_id=[], record=record)
+    return fd.run(partial(fd.sample_step, model, process=fd.top_p(0.9)), state)
+
+
+def loss_of(model, state):
+    return fd.map_tokens(lambda own: fd.entropy(own.logits) + own.hidden.mean(1), state, model).sum()
+
+
+def without_a_block(rank):
+    """Ranks that take equally many steps make equally many calls, whatever their rows, and see an update."""
+    long = families.build(
+        "llama", builder=families.causal("llama", **families.LLAMA | {"max_position_embeddings": 999})
+    )
+    expected, model = fd.wrap(copy.deepcopy(long.module)), fd.wrap(spread(long.module, "layers and root"))
+    states = [fd.init(each, [[3, 4] * [2, 300][rank]], max_new_tokens=[1, 3][rank]) for each in (model, expected)]
+    for _ in range(3):
+        states = [fd.greedy_step(*pair) for pair in zip((model, expected), states, strict=True)]
+    assert fd.completions(states[0]) == fd.completions(states[1])
+    shards = list(long.module.parameters())
+    with fd.synced(model) as voting, torch.no_grad():
+        fd.generate(voting, [[5]], max_new_tokens=2)
+        for each in (*shards, *expected.parts.module.parameters()):
+            each.neg_()
+        assert torch.equal(*(fd.generate(each, [[5]], max_new_tokens=4) for each in (voting, expected)))
+    yield "no block"
+
+
 def under_tensor_parallelism(rank):
     """Both ranks run the same program, each on its own half of the heads."""
     whole = fd.wrap(AutoModelForCausalLM.from_pretrained(sys.argv[1]))
@@ -122,7 +227,8 @@ def after_mistakes(rank):
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo", timeout=timedelta(seconds=60))
-    for check in (through_generate, in_own_loops, forks_under_fully_shard, under_tensor_parallelism, after_mistakes):
+    checks = through_generate, in_own_loops, forks_under_fully_shard, gathered_once, trained, without_a_block
+    for check in (*checks, under_tensor_parallelism, after_mistakes):
         for case in check(distributed.get_rank()):
             print(f"<{distributed.get_rank()} {case}>", flush=True)
     distributed.barrier()

@@ -21,6 +21,9 @@ def test_two_ranks_with_a_sharded_model_give_the_tokens_of_one_process(tmp_path)
         "llama",
         "whisper",
         "forks",
+        "gathered once",
+        "trained",
+        "no block",
         "tensor parallel",
         "mistakes",
     ):

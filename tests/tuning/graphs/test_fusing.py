@@ -46,7 +46,7 @@ def test_blocks_of_one_kind_share_two_programs_which_give_the_modules_logits(nam
         inputs = {"input_ids": torch.tensor(batch.ids), "position_ids": torch.tensor(batch.positions)}
         for fused in (False, True):
             [each.zero_() for each in pool.buffers.values()]
-            torch.testing.assert_close(forward(inputs, tables, fused=fused), expected, atol=1e-4, rtol=0)
+            torch.testing.assert_close(forward(inputs, tables, fused=fused).logits, expected, atol=1e-4, rtol=0)
             torch.testing.assert_close(
                 [each[:, batch.slots] for each in pool.buffers.values()], [each[:, batch.slots] for each in stored]
             )

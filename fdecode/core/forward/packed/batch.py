@@ -46,6 +46,7 @@ class Batch(NamedTuple):
     checkpoints: Mapping[int, Checkpoint] = MappingProxyType({})  # that its rows go on from, by slot
     parents: Mapping[int, int] = MappingProxyType({})  # by slot, how many rows go on from it, here or in a later batch
     keeps_cache: bool = True
+    routes: bool = False  # whether the experts that its tokens use are wanted
 
 
 def trial_batch(store: Store, lengths: Sequence[int], ids: list[int], first_position: int) -> Batch:

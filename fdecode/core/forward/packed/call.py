@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int, Int16, Shaped
 from torch import Tensor
 
 from fdecode.core.base.counts import note_call
@@ -25,6 +25,7 @@ from fdecode.core.forward.rows import WHOLE, Chunk
 from fdecode.core.model.model import Capability, Head, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copies
+from fdecode.core.state.routing import with_routing
 from fdecode.core.state.state import Result, State
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def run_plan(
     """The `lease` must have been held since before the plan was made."""
     if stuck := [index for index, job in enumerate(plan.jobs) if job.reruns_block]:
         raise CacheUnusable(*stuck)
-    model, wanted, logits, hidden, row_of, ran = plan.model, plan.wanted, [], [], {}, []
+    model, wanted, logits, hidden, routing, row_of, ran = plan.model, plan.wanted, [], [], [], {}, []
     runners = [runner for runner in runners_of(model, capability) if runner.refusal(plan) is None]
     recurrence = capability.packing.recurrence
     for places, batch in plan.batches(lease, chunk, recurs=recurrence is not None):
@@ -67,6 +68,7 @@ def run_plan(
             row_of[places[token]] = len(row_of)
         logits.append(output.logits)
         hidden.append(output.hidden_states)
+        routing.append(output.routing)
         ran += places
     if recurrence is not None:
         for job in plan.jobs[plan.complete :]:
@@ -78,6 +80,8 @@ def run_plan(
         state = evolve(job.state, cache=_cache(model, job, version))
         if job.records and any(row.places for row in job.rows):
             state = _with_hidden_states(state, job, ran, hidden)
+        if "experts" in state.record.kinds and any(row.places for row in job.rows):
+            state = _with_routing(state, job, ran, _joined(routing))
         rows = [row_of.get(place, 0) for row in job.rows for place in row.places_of(row.wanted)]
         own = _take(scores, rows) if index < plan.complete else None
         results.append(Result(own if own is None or wanted is None else own.unflatten(0, wanted.shape), state))
@@ -154,6 +158,13 @@ def _with_hidden_states(
     hidden = tuple(_laid_out(layer, tokens, places.shape) for layer in zip(*calls, strict=True))
     positions = send(np.where(places >= 0, index, -1), state.device)
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
+
+
+def _with_routing(state: State, job: Job, ran: list[int], routing: Int16[Tensor, "tokens layers chosen"]) -> State:
+    index = job.index()
+    places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
+    own, positions = routing[send(np.argsort(ran)[places], routing.device)], np.where(places >= 0, index, -1)
+    return evolve(state, record=with_routing(state.record, max(job.lengths), send(positions, state.device), own))
 
 
 def _laid_out(parts: Sequence[Float[Tensor, "..."]], tokens: list[int], shape: Sequence[int]) -> Float[Tensor, "..."]:

@@ -53,6 +53,7 @@ class Plan:
             Job(*pair, wanted, ends) for pair in zip(states, known or host_copies(states, wanted), strict=True)
         ]
         self.records = any(job.records for job in self.jobs)
+        self.routes = any("experts" in state.record.kinds for state in states)
         self.only_ids = not any(map(has_more_than_ids, states))
         totals = self._place(UNLIMITED)
         self.complete = sum(total <= limit for total in totals)
@@ -92,7 +93,7 @@ class Plan:
         return totals
 
     def _other_inputs(self) -> dict[str, Shaped[Tensor, "places ..."]]:
-        """Embeddings, token types and the positions that a prompt came with."""
+        """Embeddings, token types, the positions that a prompt came with, and experts to replay."""
         parts, embed = [], self.model.parts.embed
         for job in self.jobs:
             index = job.index()
@@ -131,8 +132,8 @@ class Plan:
                 positions += range(offset + row.start + first, offset + row.start + end)
             written, kept = [slots[place] for place in places], [at for at, each in enumerate(places) if each in wanted]
             inputs = {name: Index(places).select(each) for name, each in self.inputs.items()}
-            recurrent = self.checkpoints, self.parents, self.keeps_cache
-            yield places, Batch(ids, positions, written, segments, kept, lease.store, inputs, self.records, *recurrent)
+            others = self.records, self.checkpoints, self.parents, self.keeps_cache, self.routes
+            yield places, Batch(ids, positions, written, segments, kept, lease.store, inputs, *others)
 
     def hand_on(self, batch: Batch, made: Mapping[int, Checkpoint]) -> None:
         """Hold the checkpoints that later batches need, so that the cap cannot drop them, and no others."""
@@ -167,7 +168,8 @@ def _parent(row: Row, count: int) -> int:
 
 def has_more_than_ids(state: State) -> bool:
     prompt = state.prompt
-    return bool(prompt.types) or not (prompt.positions is prompt.embeds is state.record.embeds is None)
+    record = state.record
+    return bool(prompt.types) or record.replays or not (prompt.positions is prompt.embeds is record.embeds is None)
 
 
 def _cut(rows: list[Row], chunk: Chunk) -> list[list[tuple[Row, int, int]]]:

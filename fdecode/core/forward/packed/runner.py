@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int16
 from torch import Tensor
 
 from fdecode.core.base.torch_internals import PyTree
@@ -25,6 +25,7 @@ class Output(NamedTuple):
     logits: Float[Tensor, "_kept _vocab"]
     hidden_states: tuple[Float[Tensor, "..."], ...] = ()  # `[1, tokens, width]` by layer, if the batch records them
     checkpoints: Mapping[int, Checkpoint] = MappingProxyType({})  # that its recurrent layers have made, by slot
+    routing: Int16[Tensor, "_tokens _layers _chosen"] | None = None  # if the batch `routes`
 
 
 @runtime_checkable
@@ -71,6 +72,7 @@ class ModuleRunner:
 
     def run(self, batch: Batch) -> Output:
         kept, flags = batch.kept, dict[str, object]({"output_hidden_states": True} if batch.records else {})
+        flags |= {"output_routing": True} if batch.routes else {}
         if "logits_to_keep" in self.model.signature:
             are_last = not kept or kept[0] == len(batch.ids) - len(kept)
             flags["logits_to_keep"] = max(1, len(kept)) if are_last else mirrored(np.array(kept), self.model.device)
@@ -78,10 +80,12 @@ class ModuleRunner:
         with quick_operators(self.model, self.capability):
             logits, _, recorded = self.call(batch, cache := self.cache_for(batch), **flags)
         logits = as_logits(self.model, Index(kept).select(logits[0]))
-        return Output(logits, recorded.get("hidden_states", ()), cache.checkpoints())
+        routing = recorded["routing"][0][0] if batch.routes else None
+        return Output(logits, recorded.get("hidden_states", ()), cache.checkpoints(), routing)
 
     def run_to_head(self, batch: Batch) -> Head:
-        return as_head(self.call(batch, self.cache_for(batch), defer_head=True)[0])
+        result, _, recorded = self.call(batch, self.cache_for(batch), defer_head=True, output_head_input=True)
+        return as_head(result, recorded)
 
     def cache_for(self, batch: Batch) -> PackedCache:
         on_cpu = self.model.device.type == "cpu"

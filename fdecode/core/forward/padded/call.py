@@ -1,7 +1,7 @@
 """One padded call: plan it, build its inputs, call `fn`, and keep the cache that comes back."""
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from fdecode.core.base.counts import note_call
@@ -25,8 +25,9 @@ from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.embeds import has_appended_embeds
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.media import fit_one_call, joined_inputs, masks_at
-from fdecode.core.state.record import output_flags
-from fdecode.core.state.state import Result, State
+from fdecode.core.state.record import Record, output_flags
+from fdecode.core.state.routing import with_routing
+from fdecode.core.state.state import Result, State, with_results_of
 
 
 def run_padded(
@@ -63,8 +64,7 @@ def _prefill_media(
         return run_with_stand_ins(run, state, wanted)
     # The media and what precedes them run first, so that the later placeholder ids stay tokens.
     assert state.prompt.block_length is not None
-    cache = run(first_tokens(state, state.prompt.block_length.clamp(min=1)), None).state.cache
-    state = evolve(state, cache=cache and evolve(cache, pending=None))
+    state = with_results_of(state, run(first_tokens(state, state.prompt.block_length.clamp(min=1)), None).state)
     return _run_planned(model, state, version, wanted, plan_call(model, state, wanted))
 
 
@@ -86,8 +86,15 @@ def _run_planned(
             cache = _with_checkpoints_at_ends(cache, state)
     if recorded:
         positions = plan.index.where((plan.index >= 0) & (plan.index < length[:, None]), -1)
-        state = evolve(state, record=evolve(state.record, **recorded, positions=positions))
+        state = evolve(state, record=_with_recorded(state, dict(recorded), positions))
     return Result(logits.select(1, 0) if wants_last else logits, evolve(state, cache=cache))
+
+
+def _with_recorded(state: State, recorded: Recorded, positions: Int[Tensor, "batch query"]) -> Record:
+    record = state.record
+    if (routing := recorded.pop("routing", None)) and "experts" in record.kinds:
+        record = with_routing(record, state.prompt.ids.shape[1] + state.new_ids.shape[1], positions, *routing)
+    return evolve(record, **recorded, positions=positions) if recorded else record
 
 
 def _with_checkpoints_at_ends(cache: Cache, state: State) -> Cache:
@@ -106,20 +113,23 @@ def run_to_head(
     model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"], *, defers_head: bool
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     """One pass of a state with no cache. Also returns where in its flattened result each wanted token is."""
+    in_order = torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
     if needs_several_calls(model, state):
         logits = run_padded(model, state, version, wanted).logits
         assert logits is not None
-    else:
-        # With padding on the right no query is fully masked, which could put NaN into a gradient.
-        plan = plan_prefill(model, state, left_padding=False)
-        flags = {"use_cache": False} if "use_cache" in model.signature else {}
-        if defers_head:
-            arguments, inputs = _inputs(model, state, plan)
-            head = as_head(_call_fn(model, plan, arguments, inputs | flags | {"defer_head": True})[0])
-            ends = head.hidden.shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
-            return head, ends - plan.mask.shape[1] + wanted  # from the end, since an adapter may put tokens first
-        logits = _call(model, state, plan, wanted, **flags)[0]
-    return as_head(logits), torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
+        return Head((logits,)), in_order
+    # With padding on the right no query is fully masked, which could put NaN into a gradient.
+    plan = plan_prefill(model, state, left_padding=False)
+    flags = {"use_cache": False} if "use_cache" in model.signature else {}
+    flags |= {} if model.parts.capability is None else {"output_head_input": True}
+    if not defers_head:
+        logits, _, recorded = _call(model, state, plan, wanted, **flags)
+        return as_head(logits, recorded), in_order
+    arguments, inputs = _inputs(model, state, plan)
+    result, _, recorded = _call_fn(model, plan, arguments, inputs | flags | {"defer_head": True})
+    head = as_head(result, recorded)
+    ends = head.values[0].shape[1] * torch.arange(1, len(wanted) + 1, device=wanted.device)[:, None]
+    return head, ends - plan.mask.shape[1] + wanted  # from the end, since an adapter may put tokens first
 
 
 def _call_fn(model: Model, plan: CallPlan, arguments: tuple[PyTree, ...], inputs: ModelInputs) -> tuple[PyTree, ...]:
@@ -149,12 +159,18 @@ def _call(
             inputs["logits_to_keep"], needed, back = mirrored(kept, state.device), len(kept), len(kept) - 1 - order
     outputs = _call_fn(model, plan, arguments, inputs | flags)
     _check_outputs(outputs, plan.mask.shape[0], needed, model.vocab_size)
-    logits = outputs[0]
+    recorded = outputs[2] if len(outputs) == 3 else {}
+    if "head_input" in recorded:
+        recorded["head_input"] = tuple(_counted_back(each, back) for each in recorded["head_input"])
+    return as_logits(model, _counted_back(outputs[0], back)), outputs[1], recorded
+
+
+def _counted_back(
+    values: Shaped[Tensor, "batch _ width"], back: Int[Tensor, "batch _"] | None
+) -> Shaped[Tensor, "batch _ width"]:
     if back is not None:
-        logits = take_columns(logits, logits.shape[1] - 1 - send(back, logits.device))
-    elif logits.shape[1] > 1:
-        logits = logits[:, -1:].clone()  # a view would keep the logits of every position alive
-    return as_logits(model, logits), outputs[1], outputs[2] if len(outputs) == 3 else {}
+        return take_columns(values, values.shape[1] - 1 - send(back, values.device))
+    return values if values.shape[1] == 1 else values[:, -1:].clone()  # a view would keep every position's alive
 
 
 def _inputs(model: Model, state: State, plan: CallPlan) -> tuple[tuple[PyTree, ...], ModelInputs]:
@@ -168,7 +184,9 @@ def _inputs(model: Model, state: State, plan: CallPlan) -> tuple[tuple[PyTree, .
     if "inputs_embeds" in inputs and model.parts.check_embeds is not None and has_appended_embeds(state):
         model.parts.check_embeds(model, context)
     if state.record.kinds:
-        inputs |= output_flags(state.record.kinds)
+        inputs |= output_flags(state.record.kinds) | (
+            {"output_routing": True} if "experts" in state.record.kinds else {}
+        )
     if prompt.media:
         inputs |= masks_at(prompt.media, plan.index) | (joined_inputs(prompt.media) if is_prefill else {})
     if (starts := adapted_from(model, state)) is not None:

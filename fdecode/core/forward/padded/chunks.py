@@ -18,7 +18,7 @@ from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.host import host_copy
-from fdecode.core.state.state import Result, State
+from fdecode.core.state.state import Result, State, with_results_of
 
 # Another call has its own cost, so this much padding is free: in a call's new tokens, and in each row's past.
 _FREE_QUERIES, _FREE_POSITIONS = 256, 2048
@@ -86,12 +86,13 @@ def _advance(model: Model, state: State, version: WeightsVersion, end: Int[Tenso
     """The state with each row's first `end` tokens in its cache."""
     counts = (end - _reused(host_copy(state))).tolist()
     if len(set(counts)) == 1:
-        cache = run_padded(model, first_tokens(state, mirrored(end, state.device)), version).state.cache
-        return evolve(state, cache=cache and evolve(cache, pending=None))
+        return with_results_of(
+            state, run_padded(model, first_tokens(state, mirrored(end, state.device)), version).state
+        )
     # Rows that run unequally many tokens run apart, since a recurrent state cannot take padding back.
     rows = zip((select_rows(state, [row]) for row in range(state.batch_size)), end[:, None], counts, strict=True)
     rows = [_advance(model, row, version, own) if count else row for row, own, count in rows]
-    return evolve(state, cache=concat_rows(rows).cache)
+    return with_results_of(state, concat_rows(rows))
 
 
 def _with_usable_cache(model: Model, state: State) -> State:

@@ -42,7 +42,8 @@ def turns_of(model: Model, state: State) -> Turns | None:
     media, fn = state.prompt.media, model.fn
     if not media or is_traced() or any(each.together for each in media) or not isinstance(fn, Encodes):
         return None
-    if capability_of(model).batching < Batching.ROWS or len(set(firsts := sharers(state))) == len(firsts):
+    capability = capability_of(model)
+    if capability.batching < Batching.ROWS or capability.lockstep or len(set(firsts := sharers(state))) == len(firsts):
         return None
     copies, seen = Counter(firsts), Counter[int]()
     groups: dict[tuple[int, int], list[int]] = {}

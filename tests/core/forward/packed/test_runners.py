@@ -80,7 +80,9 @@ def test_its_head_gives_the_logits_of_any_tokens_later(subject):
     tiny, model, runner = subject
     (batch,), _plan = batches_of(model, Pool())
     head = runner.run_to_head(batch)
-    assert_close(head.logits_of(head.hidden[0, batch.kept]), expected_logits(tiny))
+    logits, hidden = head.finish(*(each[0, batch.kept] for each in head.values))
+    assert_close(logits, expected_logits(tiny))
+    assert_close(tiny.module.lm_head(hidden), logits)
 
 
 def test_it_takes_a_tape_if_it_is_differentiable(subject):
