@@ -16,6 +16,7 @@ nav:
   - sharing.md
   - processors.md
   - research.md
+  - training.md
   - searches.md
   - assisted.md
   - extending.md

@@ -19,6 +19,7 @@ SUITES = (
     "hybrid",
     "pool",
     "research",
+    "training",
     "memory",
     "overhead",
     "guards",

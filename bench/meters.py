@@ -16,6 +16,7 @@ from fdecode.tuning.layers.experts import Stack
 from fdecode.tuning.layers.merged import MergedPart
 
 _STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_CPU = torch.device("cpu")
 
 
 def read_bandwidth() -> float:
@@ -29,15 +30,24 @@ def read_bandwidth() -> float:
     return best
 
 
-def with_peak_memory(run: Callable[[], Any]) -> tuple[Any, float | None]:
-    """The result, and how many bytes the resident set rose by at most. That is None off Linux."""
+def with_peak_memory(
+    run: Callable[[], Any], device: torch.device = _CPU, *, is_held: bool = False
+) -> tuple[Any, float | None]:
+    """The result, and how many bytes the resident set rose by at most, or in the end. That is None off Linux.
+
+    On CUDA it counts the bytes of tensors.
+    """
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before, result = torch.cuda.memory_allocated(device), run()
+        return result, (torch.cuda.memory_allocated if is_held else torch.cuda.max_memory_allocated)(device) - before
     if not _RESET.exists():
         return run(), None
-    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse, unseen, what an earlier one freed
     _RESET.write_text("5")
     before, result = resident_bytes("VmHWM"), run()
-    return result, resident_bytes("VmHWM") - before
+    return result, resident_bytes("VmRSS" if is_held else "VmHWM") - before
 
 
 def resident_bytes(kind: str = "VmRSS") -> int:

@@ -33,8 +33,8 @@ class Rollouts:
         """TRL gives each prompt once for every sample. Equal prompts run once."""
         args, tokenizer = trainer.args, trainer.processing_class
         module = trainer.accelerator.unwrap_model(trainer.model)
-        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-        dtype = None if getattr(module, "is_quantized", False) else dtype
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
+        dtype = None if trainer.is_fsdp_enabled or getattr(module, "is_quantized", False) else dtype
         self.model = self.model or fd.optimize(fd.wrap(module), live=True, dtype=dtype)
         chat = partial(tokenizer.apply_chat_template, add_generation_prompt=True, **args.chat_template_kwargs or {})
         inputs = tokenizer(prompts) if isinstance(prompts[0], str) else chat(prompts)
@@ -59,15 +59,18 @@ def digits(completions: list[str], **_: object) -> list[float]:
 
 
 def main(model: str = MODEL, steps: int = 4) -> GRPOTrainer:
-    dataset = Dataset.from_dict({"prompt": ["My favourite thing is", "The answer is"] * steps})
+    dataset = Dataset.from_dict({"prompt": ["My favourite thing is", "The answer is"] * 2 * steps})
     sizes = {"num_generations": 8, "per_device_train_batch_size": 16, "max_completion_length": 8, "max_steps": steps}
     quiet = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "report_to": "none"}
     with tempfile.TemporaryDirectory() as folder:
-        args = GRPOConfig(folder, learning_rate=1e-4, use_cpu=True, bf16=False, **sizes, **quiet)
+        args = GRPOConfig(
+            folder, learning_rate=1e-4, use_cpu=not torch.cuda.is_available(), bf16=False, **sizes, **quiet
+        )
         trainer = GRPOTrainer(model, digits, args, dataset, rollout_func=Rollouts())
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    print(*(f"step {log['step']}: reward {log['reward']:.2f}" for log in trainer.state.log_history[:steps]), sep="\n")
+    for log in trainer.state.log_history[:steps]:
+        trainer.accelerator.print(f"step {log['step']}: reward {log['reward']:.2f}")
     return trainer
 
 

@@ -1,5 +1,6 @@
 """The parts of `make gpu-check`, each printed as it ends. A failure does not stop the others."""
 
+import copy
 import gc
 import signal
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from bench import grpo
 from bench.gpu import laws, shapes, speed, waits
 from bench.harness import Row, machine, table
 
@@ -86,3 +88,11 @@ def _parts(device: torch.device, is_tiny: bool) -> Iterator[_Part]:
         yield part("speed at batch 1", partial(speed.single_row, sizes=sizes, wanted="at most 2.5×"), _SMALL)
         yield part("speed of shared prompts", partial(speed.shared_prompts, sizes=sizes), _SMALL)
         yield part("speed of rollouts", partial(speed.rollouts, sizes=sizes), _LARGE)
+        yield part("speed of a GRPO step", partial(_grpo, is_tiny=is_tiny), _SMALL)
+
+
+def _grpo(module: Any, *, is_tiny: bool) -> Iterator[Row]:
+    """It trains a copy. TRL cannot run on the stand-in, so there that is on the CPU."""
+    sizes = grpo.Sizes(1, 4, 2, 2) if is_tiny else grpo.Sizes()
+    module = copy.deepcopy(module).to("cpu" if is_tiny else module.device)
+    return grpo.rows(module, shapes.prompts(sizes.prompts, sizes.length, module.device), sizes, 1 if is_tiny else 3)

@@ -12,10 +12,12 @@ import torch
 import fdecode as fd
 from examples import (
     agents,
+    async_rl,
     backtracking,
     best_of_n,
     chat,
     custom_loop,
+    distillation,
     dola,
     guidance,
     mcts,
@@ -162,3 +164,17 @@ def test_own_model(gpt):
     model = own_model.from_gpt2(real.load(real.DISTILGPT2)[0])
     prompts = gpt[1](["The meaning of life is", "Hello"]).input_ids
     assert greedy(model, prompts, 5) == greedy(gpt[0], prompts, 5)
+
+
+@pytest.mark.slow
+def test_distillation_lowers_the_divergence_on_other_topics():
+    (student, tokenizer), teacher = real.load(real.SMOLLM), real.load(distillation.TEACHER)[0]
+    before, after = distillation.main(copy.deepcopy(student), fd.optimize(fd.wrap(teacher)), tokenizer, steps=4)
+    assert after < 0.9 * before
+
+
+@pytest.mark.slow
+def test_asynchronous_rl_raises_the_reward():
+    module, tokenizer = real.load(real.SMOLLM)
+    rewards = asyncio.run(async_rl.main(copy.deepcopy(module), tokenizer))
+    assert sum(rewards[-6:]) > 2 * sum(rewards[:6])

@@ -10,6 +10,7 @@ import torch
 from tests.cli.support import TOKENIZER, tiny_llama
 from tests.support import real
 from tests.support.spies import tokens_run
+from tests.torchrun import accelerate_launch
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 
@@ -107,6 +108,13 @@ def test_trl_trains_on_our_rollouts_whose_logprobs_follow_its_weights(monkeypatc
         torch.testing.assert_close(torch.tensor(output["logprobs"][1]), expected, atol=2e-3, rtol=0)
     trainer.generation_kwargs |= {"eos_token_id": [7, 8], "sequence_bias": [[[8], 99.0]]}
     assert trainer.rollout_func(["One and"], trainer)["completion_ids"] == [[8]]
+
+
+def test_trl_trains_on_two_ranks_in_mixed_precision(monkeypatch):
+    pytest.importorskip("trl")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    done = accelerate_launch("tests.examples.trl_ranks")
+    assert "<0 done>" in done.stdout and "<1 done>" in done.stdout, done.stdout + done.stderr
 
 
 def test_the_harness_example_prints_what_the_manual_shows(capsys):

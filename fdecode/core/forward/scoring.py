@@ -31,7 +31,8 @@ from fdecode.core.state.support import banned_at
 
 T = TypeVar("T")
 
-_SLICE = 128  # tokens whose logits are held at a time
+# Tokens whose logits are held at a time. Each slice writes a whole gradient of the output layer, and runs some Python.
+_CPU_SLICE, _GPU_SLICE = 128, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +157,7 @@ def _mapped(
         _check_fit(model, state, ids)
     # A transform hides the mask's values, and cannot compute a slice again.
     places = torch.arange(mask.numel(), device=mask.device) if is_traced() else mask.flatten().nonzero()[:, 0]
-    slices = [places] if is_traced() else places.split(_SLICE)
+    slices = [places] if is_traced() else places.split(_CPU_SLICE if places.is_cpu else _GPU_SLICE)
     predictors = [run_pass(model, state, targets)(slices) for model in models]
 
     def on_slice(places: Places, *predictors: Predictor) -> T:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -21,6 +21,7 @@ from transformers.distributed import DistributedConfig
 
 import fdecode as fd
 from tests.support import families
+from tests.support.adapters import adapted
 
 
 def sharded(name, seed=0):
@@ -126,7 +127,10 @@ def gathered_once(rank):
 
 
 UNITS = {
-    "layers and root": lambda module: [*module.model.layers, module],
+    "layers and root": lambda module: [
+        *(each for each in module.modules() if "DecoderLayer" in type(each).__name__),
+        module,
+    ],
     "the root alone": lambda module: [module],
     "each part": lambda module: [module.model.embed_tokens, *module.model.layers, module.lm_head, module.model, module],
     "a group": lambda module: [*module.model.layers, [module.model.norm, module.lm_head], module],
@@ -145,9 +149,14 @@ def trained(rank):
     """Two steps, in which the ranks have unlike numbers of slices and then one has no tokens, against one process."""
     tied = families.causal("llama", **families.LLAMA, tie_word_embeddings=True)
     cases = [("llama", None, way) for way in (*UNITS, "DDP", "DDP, static")]
-    cases += [("llama", tied, "layers and root"), *((name, None, "layers and root") for name in ("mixtral", "lfm2"))]
+    cases += [
+        ("llama", tied, "layers and root"),
+        *((name, None, "layers and root") for name in ("mixtral", "lfm2", "LoRA", "llava")),
+    ]
     for name, builder, way in cases:
-        whole, module = (families.build(name, builder=builder).module for _ in range(2))
+        whole, module = (
+            adapted() if name == "LoRA" else families.build(name, builder=builder).module for _ in range(2)
+        )
         if name != "llama":
             module.train().gradient_checkpointing_enable()
         models = fd.wrap(spread(module, way)), fd.wrap(whole)
@@ -161,10 +170,27 @@ def trained(rank):
             assert counts.calls == 1 and counts.tokens <= 12 + 3 * budgets[rank], (name, way, counts)
             sum(loss_of(models[1], state) / 2 for state in states).backward()
             for ours, expected in zip(module.parameters(), whole.parameters(), strict=True):
-                families.assert_close(ours.grad if way.startswith("DDP") else ours.grad.full_tensor(), expected.grad)
+                if expected.grad is not None:
+                    families.assert_close(getattr(ours.grad, "full_tensor", ours.grad.clone)(), expected.grad)
             for optimizer in optimizers:
                 optimizer.step(), optimizer.zero_grad()
     yield "trained"
+
+
+def in_mixed_precision(rank):
+    module = families.build("llama").module.float()
+    for unit in UNITS["a group"](module):
+        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    model = fd.optimize(fd.wrap(module), live=True)
+    with fd.synced(model) as voting:
+        state = rolled_out(voting, rank, 3 + rank)
+    assert fd.explain(model).packed
+    torch.testing.assert_close(
+        ours := fd.token_logprobs(model, state), state.record.processed_logprobs, atol=0.1, rtol=0
+    )
+    ours.sum().backward()
+    assert all(each.grad.dtype is torch.float32 and each.grad.full_tensor().any() for each in module.parameters())
+    yield "mixed precision"
 
 
 def rolled_out(model, seed, budget):
@@ -228,7 +254,7 @@ def after_mistakes(rank):
 if __name__ == "__main__":
     distributed.init_process_group("gloo", timeout=timedelta(seconds=60))
     checks = through_generate, in_own_loops, forks_under_fully_shard, gathered_once, trained, without_a_block
-    for check in (*checks, under_tensor_parallelism, after_mistakes):
+    for check in (*checks, in_mixed_precision, under_tensor_parallelism, after_mistakes):
         for case in check(distributed.get_rank()):
             print(f"<{distributed.get_rank()} {case}>", flush=True)
     distributed.barrier()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import peft
 import pytest
 import torch
 
@@ -93,6 +94,25 @@ def test_only_a_slice_of_logits_is_held_in_the_backward_pass_too():
     with spies.Memory(peaks=True) as memory:
         fd.map_tokens(lambda tokens: fd.entropy(tokens.logits), state, tiny.model).sum().backward()
     assert memory.peak_bytes < 0.5 * 3200 * 8192 * 8
+
+
+@pytest.mark.parametrize("way", ["plain", "a soft cap", "LoRA with checkpointing under autocast"])
+def test_a_tree_of_prefixes_takes_memory_in_proportion_to_its_tokens(way):
+    settings = LLAMA | {"max_position_embeddings": 8192, "num_hidden_layers": 1}
+    module = build("long", builder=causal("gemma2" if way == "a soft cap" else "llama", **settings)).module.float()
+    if "LoRA" in way:
+        module = peft.get_peft_model(module, peft.LoraConfig(target_modules=["q_proj", "v_proj"])).train()
+        module.gradient_checkpointing_enable()
+    model = fd.wrap(module)
+
+    def peak(prompt, samples):
+        state = fd.init(model, torch.randint(3, VOCAB, (1, prompt)), max_new_tokens=64, eos_token_id=[])
+        state = fd.append(fd.select_rows(state, [0] * samples), torch.randint(3, VOCAB, (samples, 64)))
+        with spies.Memory(peaks=True) as memory, torch.autocast("cpu", enabled="LoRA" in way):
+            fd.token_logprobs(model, state).sum().backward()
+        return memory.peak_bytes
+
+    assert peak(4096, 16) < 5 * peak(1024, 4)
 
 
 def test_a_combined_model_has_its_rules_logits_and_its_first_members_hidden_states():

@@ -23,6 +23,7 @@ def test_two_ranks_with_a_sharded_model_give_the_tokens_of_one_process(tmp_path)
         "forks",
         "gathered once",
         "trained",
+        "mixed precision",
         "no block",
         "tensor parallel",
         "mistakes",

@@ -101,6 +101,8 @@ def _attention(
 ) -> Sequence[Rows]:
     groups = queries.shape[1] // keys.shape[1]
     if scoring.fused and scoring.softcap is None and not merges:
+        if groups > 1 and bias is not None and not queries.is_cpu:  # CUDA's fused kernel takes a mask or groups
+            keys, values, groups = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1), 1
         return [sdpa(queries, keys, values, bias, scoring.dropout, causal, scale=scoring.scale, enable_gqa=groups > 1)]
     plain = scoring.softcap is not None or scoring.dropout or torch.is_grad_enabled() or keys.shape != values.shape
     if queries.is_cpu and not plain:
