@@ -4,7 +4,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -45,7 +44,9 @@ class _Meter:
         return f"{self.timing.median:.1f} s, {max(self.peaks) / 1e9:.2f} GB"
 
 
-def rows(module: Any, ids: Int[torch.Tensor, "prompts length"], sizes: Sizes, repeats: int) -> Iterator[Row]:
+def rows(
+    module: Any, ids: Int[torch.Tensor, "prompts length"], sizes: Sizes, repeats: int, *, with_trl: bool = True
+) -> Iterator[Row]:
     """Both sides take one prompt's samples in each backward pass, as TRL does by default, and share the optimizer."""
     optimizer = torch.optim.AdamW(module.parameters(), lr=1e-6, fused=True)
     for each in module.parameters():
@@ -55,7 +56,7 @@ def rows(module: Any, ids: Int[torch.Tensor, "prompts length"], sizes: Sizes, re
     _our_step(model, optimizer, ids[:1, :8], Sizes(1, 8, 2, 2))
     for checkpoints in (True, False):
         ours, theirs = _Meter(module.device, held or 0), _Meter(module.device)
-        trainer = _trainer(module, optimizer, ids, sizes, checkpoints) if find_spec("trl") else None
+        trainer = _trainer(module, optimizer, ids, sizes, checkpoints) if with_trl else None
         (module.gradient_checkpointing_enable if checkpoints else module.gradient_checkpointing_disable)()
         for _ in range(repeats):
             if trainer is not None:
@@ -65,7 +66,7 @@ def rows(module: Any, ids: Int[torch.Tensor, "prompts length"], sizes: Sizes, re
             ours.measure(partial(_our_step, model, optimizer, ids, sizes))
         row = {"case": f"A GRPO step, {'with' if checkpoints else 'without'} gradient checkpointing", "ours": str(ours)}
         if trainer is None:
-            yield row | {"beside": "nothing, since TRL is not installed"}
+            yield row | {"beside": "nothing, since TRL cannot run here"}
         else:
             time_share, memory_share = theirs.timing.speedup_over(ours.timing), max(ours.peaks) / max(theirs.peaks)
             yield row | {

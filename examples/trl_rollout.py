@@ -59,7 +59,7 @@ def digits(completions: list[str], **_: object) -> list[float]:
 
 
 def main(model: str = MODEL, steps: int = 4) -> GRPOTrainer:
-    dataset = Dataset.from_dict({"prompt": ["My favourite thing is", "The answer is"] * 2 * steps})
+    dataset = Dataset.from_dict({"prompt": ["My favourite thing is", "The answer is"] * steps})
     sizes = {"num_generations": 8, "per_device_train_batch_size": 16, "max_completion_length": 8, "max_steps": steps}
     quiet = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "report_to": "none"}
     with tempfile.TemporaryDirectory() as folder:

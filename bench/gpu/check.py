@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -92,7 +93,7 @@ def _parts(device: torch.device, is_tiny: bool) -> Iterator[_Part]:
 
 
 def _grpo(module: Any, *, is_tiny: bool) -> Iterator[Row]:
-    """It trains a copy. TRL cannot run on the stand-in, so there that is on the CPU."""
-    sizes = grpo.Sizes(1, 4, 2, 2) if is_tiny else grpo.Sizes()
-    module = copy.deepcopy(module).to("cpu" if is_tiny else module.device)
-    return grpo.rows(module, shapes.prompts(sizes.prompts, sizes.length, module.device), sizes, 1 if is_tiny else 3)
+    """It trains a copy. TRL cannot run on the stand-in."""
+    sizes, repeats = (grpo.Sizes(1, 4, 2, 2), 1) if is_tiny else (grpo.Sizes(), 3)
+    ids = shapes.prompts(sizes.prompts, sizes.length, module.device)
+    return grpo.rows(copy.deepcopy(module), ids, sizes, repeats, with_trl=not is_tiny and find_spec("trl") is not None)
