@@ -48,7 +48,9 @@ def rows(
     module: Any, ids: Int[torch.Tensor, "prompts length"], sizes: Sizes, repeats: int, *, with_trl: bool = True
 ) -> Iterator[Row]:
     """Both sides take one prompt's samples in each backward pass, as TRL does by default, and share the optimizer."""
-    optimizer = torch.optim.AdamW(module.parameters(), lr=1e-6, fused=True)
+    optimizer = torch.optim.AdamW(
+        module.parameters(), lr=1e-6, fused=module.device.type in ("cpu", "cuda"), foreach=False
+    )
     for each in module.parameters():
         each.grad = torch.zeros_like(each)
     optimizer.step(), optimizer.zero_grad()  # so that its state is there before anything is measured
@@ -96,7 +98,7 @@ def _our_step(model: fd.Model, optimizer: Any, ids: Int[torch.Tensor, "prompts l
         ratio = (logprobs - group.record.raw_logprobs).exp()
         gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + _ENTROPY * entropy
         (-gain[group.generated_mask].mean() / sizes.prompts).backward()
-    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=bool(optimizer.defaults["fused"]))
     optimizer.step(), optimizer.zero_grad()
 
 

@@ -90,11 +90,11 @@ def _ratios() -> Iterator[Row]:
         with torch.autocast("cpu", enabled=casts):
             scored = [fd.token_logprobs(model, state, replay=each) for each in (True, False)]
         replayed, plain = ((each - state.record.processed_logprobs).exp() for each in scored)
-        gap = (replayed - 1).abs()
+        gap, words = (replayed - 1).abs(), fd.extend.completion_of(state)["support"]
         yield {
             "sampler": name,
             "mean ratio without replay": f"{plain.mean():.3f}",
             "with it, mean gap from 1": f"{gap.mean():.1e}",
             "greatest": f"{gap.max():.1e}",
-            "the support's bytes a token": f"{state.record.support.nbytes / state.new_ids.numel():.0f}",
+            "the support's bytes a token": f"{words.nbytes / state.new_ids.numel():.0f}",
         }

@@ -16,7 +16,7 @@ from fdecode.core.ops.choose import add_gumbel_noise, sample_at
 from fdecode.core.ops.completion import completion_from, completion_of, with_completion
 from fdecode.core.ops.fields import tokens_only, with_last_hidden_states, with_record
 from fdecode.core.ops.insert import last_insertion_end
-from fdecode.core.ops.kept import after_update
+from fdecode.core.ops.kept import CacheKeeper
 from fdecode.core.ops.read import encoder_tokens, eos_mask
 from fdecode.core.ops.rewind import cached_length, rewind_limit, trim
 from fdecode.core.ops.rows import select_among
@@ -41,5 +41,5 @@ __all__ = [  # noqa: RUF022
     # Speed on a GPU
     "forward_ahead", "sample_at", "threshold_by_kernel",
     # Keeping caches for others
-    "weights_checksum", "after_update", "fork_safe_lock",
+    "weights_checksum", "CacheKeeper", "fork_safe_lock",
 ]  # fmt: skip

@@ -85,12 +85,13 @@ class DecoderCall:
             module = with_sdpa(self.module)
         elif self.encodings is not None:
             module = self.encodings.twin(self.surveyor.latest)
-        if isinstance(packed := cache, PackedCache):
-            if inputs.get("output_hidden_states"):
-                prepare_to_record(self.surveyor.latest)
+        packed, has_routers = cache, output_routing or routing is not None
+        if _asked(inputs) and (has_routers or isinstance(packed, PackedCache)):
+            prepare_to_record(self.surveyor.latest)
+        if isinstance(packed, PackedCache):
             # Without a mask, transformers would look for packed rows itself.
             mask = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-            module, cache, use_cache = packed_twin(self.surveyor.latest, self.kinds or (), cache), None, False
+            module, cache, use_cache = packed_twin(self.surveyor.latest, self.kinds or (), packed), None, False
         elif keyword and use_cache and self.kinds and attention_mask is not None:
             opened = self._open(cache, attention_mask, tokens.shape[1], rewindable, inputs)
             if (across := inputs.get("cross_attention_mask")) is not None:  # older versions want the cached columns too
@@ -99,7 +100,7 @@ class DecoderCall:
             if cache is not None and not any(kind.attends for kind in self.kinds):
                 mask = None  # a purely recurrent model takes the mask of the new tokens, where nothing is masked
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask} | inputs
-        routers = self._routers(module, tokens.shape[:2], routing) if output_routing or routing is not None else None
+        routers = self._routers(module, tokens.shape[:2], routing) if has_routers else None
         module, noted = module if routers is None else routers.module, []
         if defer_head and (head := self._deferred_head(module, inputs)) is not None:
             self._check_all_attended(packed)

@@ -76,9 +76,8 @@ def deferred_head(
 
     survey, has_shards = Survey(module), is_sharded(module)
     changes: Changes = {decoder: intercepted(decoder, decode)}
-    for path, layer in zip(survey.paths, survey.layers, strict=True) if has_shards else ():
-        if not path.startswith(f"{decoder_path}.") and not any(layer.children()):
-            changes[layer] = {"forward": partial(copying, path, layer)}
+    for path, layer in _leaves_around(survey, decoder) if has_shards else ():
+        changes[layer] = {"forward": partial(copying, path, layer)}
     first = runs.once(survey.changed(changes), inputs)
     hidden = getattr(results[0], "last_hidden_state", None) if first.shape[:2] == (1, 1) and len(results) == 1 else None
     if hidden is None or hidden.ndim != 3:
@@ -103,6 +102,14 @@ def deferred_head(
     if has_shards and finish(hidden[0, :1]).logits.isnan().all() and not first.isnan().any():
         return None  # it reads a weight without calling that one's layer
     return Head((hidden,), finish)
+
+
+def _leaves_around(survey: Survey, decoder: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The innermost layers that are neither in the decoder nor in another model beside it, such as an image tower."""
+    models = (each for each in survey.layers if isinstance(each, PreTrainedModel) and decoder not in each.modules())
+    inside = {layer for model in (decoder, *models) for layer in model.modules()}
+    named = zip(survey.paths, survey.layers, strict=True)
+    return [(path, layer) for path, layer in named if layer not in inside and not any(layer.children())]
 
 
 def _first_token(name: str, value: PyTree) -> PyTree:

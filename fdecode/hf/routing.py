@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Int, Int16
@@ -20,26 +20,28 @@ from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.base.tracing import is_readable
 from fdecode.core.model.layers import Layers
 from fdecode.core.public import DecodeError
-from fdecode.core.state.routing import Routing, as_routing
+from fdecode.core.state.routing import Routing, as_routing, follows
 from fdecode.hf.packed import is_replaced
 from fdecode.hf.structure import is_experts
 from fdecode.hf.twin import Survey, intercepted
 
 
-class Mixture(NamedTuple):
-    """One layer of experts."""
-
+class ExpertLayer(NamedTuple):
     experts: nn.Module  # or PEFT's wrapper around them
     block: nn.Module  # which holds them and their router
+    family: str
     size: int  # how many experts there are
 
 
-def mixtures_in(layers: Layers, decoder_path: str | None) -> list[Mixture]:
+def expert_layers(layers: Layers, decoder_path: str | None) -> list[ExpertLayer]:
     """Those of the decoder, in order."""
     by_path, inside = dict(zip(layers.paths, layers.layers, strict=True)), f"{decoder_path}." if decoder_path else ""
     found = [(path, layer) for path, layer in by_path.items() if path.startswith(inside) and is_experts(layer)]
-    outer = [(_without_wrappers(path), cast(int, layer.num_experts)) for path, layer in found]
-    return [Mixture(by_path[path], by_path[path.rpartition(".")[0]], count) for path, count in outer]
+    outer = [(_without_wrappers(path), cast(Any, layer)) for path, layer in found]
+    return [
+        ExpertLayer(by_path[path], by_path[path.rpartition(".")[0]], own.config.model_type, own.num_experts)
+        for path, own in outer
+    ]
 
 
 def _without_wrappers(path: str) -> str:
@@ -63,14 +65,13 @@ class Routers:
     def __init__(
         self, module: nn.Module, decoder_path: str | None, shape: torch.Size, replayed: Routing | None
     ) -> None:
-        mixtures = mixtures_in(survey := Survey(module), decoder_path)
-        self.shape, self.replayed, self.seen = shape, replayed, [list[Tensor]() for _ in mixtures]
-        changes = {
-            each.experts: watched(each.experts, own.append) for each, own in zip(mixtures, self.seen, strict=True)
-        }
-        for layer, mixture in enumerate(mixtures) if replayed is not None else ():
-            replay = partial(_replay, cast(Tensor, replayed)[:, :, layer], mixture.size)
-            changes |= {each: intercepted(each, replay) for each in _choosing_layers(mixture)}
+        layers = expert_layers(survey := Survey(module), decoder_path)
+        self.shape, self.replayed, self.seen = shape, replayed, [list[Tensor]() for _ in layers]
+        changes = {each.experts: watched(each.experts, own.append) for each, own in zip(layers, self.seen, strict=True)}
+        for layer, experts in () if replayed is None else zip(layers, replayed.unbind(2), strict=True):
+            changes |= {
+                each: intercepted(each, partial(_replay, experts, layer.size)) for each in _choosing_layers(layer)
+            }
         self.module = survey.changed(changes)
 
     def forget(self) -> None:
@@ -79,7 +80,7 @@ class Routers:
             each.clear()
 
     def used(self) -> Routing:
-        """After the call. It raises unless the experts that were to be replayed are among them."""
+        """After the call. It raises unless they are those that were to be replayed."""
         if not self.seen or any(len(each) != 1 for each in self.seen):
             raise DecodeError(
                 "The experts of this model cannot be recorded or replayed: a layer of them was not called exactly "
@@ -88,22 +89,19 @@ class Routers:
         batch, count = self.shape
         rows = (_last_tokens(each[0].reshape(batch, -1, each[0].shape[-1]), count, -1) for each in self.seen)
         used = as_routing([each.flatten(0, 1) for each in rows]).unflatten(0, self.shape)
-        if self.replayed is not None and is_readable(used):
-            wanted = self.replayed.to(used.device)
-            is_known = (wanted > 0) & (used[..., :1] > 0)
-            if (is_known & (wanted[..., None] != used[..., None, :]).all(-1)).any():
-                raise DecodeError(
-                    "This model's routers cannot be made to choose the recorded experts: they choose fewer, or not "
-                    "by `topk`. Pass `replay=False`."
-                )
+        if self.replayed is not None and is_readable(used) and not follows(used, self.replayed):
+            raise DecodeError(
+                "This model's routers cannot be made to choose the recorded experts: they choose another number of "
+                "them, or not by `topk`. Pass `replay=False`."
+            )
         return used
 
 
-def _choosing_layers(mixture: Mixture) -> Iterator[nn.Module]:
+def _choosing_layers(layer: ExpertLayer) -> Iterator[nn.Module]:
     """Under gradient checkpointing, only what is inside a decoder layer is called again for the backward pass."""
-    if not isinstance(mixture.block, GradientCheckpointingLayer):
-        return iter([mixture.block])
-    others = (each for each in mixture.block.children() if each is not mixture.experts)
+    if not isinstance(layer.block, GradientCheckpointingLayer):
+        return iter([layer.block])
+    others = (each for each in layer.block.children() if each is not layer.experts)
     return (each for each in others if not any(map(is_replaced, each.modules())))
 
 

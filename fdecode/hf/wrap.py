@@ -23,7 +23,7 @@ from fdecode.hf.cache.bridge import LayerKind, layer_kinds
 from fdecode.hf.calls import DecoderCall, EncoderCall
 from fdecode.hf.capability import FixedCapability, LiveCapability
 from fdecode.hf.rope import rescaling_layers, rescaling_of
-from fdecode.hf.routing import mixtures_in
+from fdecode.hf.routing import expert_layers
 from fdecode.hf.trials import EmbedsTrial, broken_law, needs_a_trial
 from fdecode.hf.twin import Surveyor
 from fdecode.hf.wrappers import generation_config_of, inner_model, without_data_parallel
@@ -57,7 +57,7 @@ def wrap_pretrained(
         locate=_locator(inner),
         placeholders=structure.placeholders_of(inner),
         adapters=adapters,
-        mixture=tuple(each.size for each in mixtures_in(call.surveyor.latest, call.decoder_path)),
+        mixture=tuple((each.family, each.size) for each in expert_layers(call.surveyor.latest, call.decoder_path)),
         prompt_vocab_size=getattr(embeddings, "num_embeddings", None),
         rescaling=rescaling_of(config, virtual) or structure.hashing_of(inner),
         attentions_refusal=partial(_attentions_refusal, decoder, kinds),

@@ -20,7 +20,9 @@ class Pausable(Protocol):
         """The future is done once no call runs."""
         ...
 
-    def unpause(self, pause: Pause) -> None: ...
+    def unpause(self, pause: Pause) -> Future[None]:
+        """It is done once the engine has seen the weights as the pause has left them."""
+        ...
 
 
 class Pause:
@@ -38,7 +40,7 @@ class Pause:
             raise
 
     def __exit__(self, *_: object) -> None:
-        self.engine.unpause(self)
+        self.engine.unpause(self).result()
 
     async def __aenter__(self) -> None:
         is_paused = self.engine.pause(self)
@@ -49,7 +51,7 @@ class Pause:
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        self.engine.unpause(self)
+        await asyncio.wrap_future(self.engine.unpause(self))
 
 
 def map_states(change: Callable[[State], State], node: T) -> T:

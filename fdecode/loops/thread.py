@@ -57,7 +57,7 @@ class EngineThread:
         self.futures: set[Future[Decoding]] = set()  # of the requests that have not ended
         self.woken: set[asyncio.AbstractEventLoop] = set()
         self.pauses: dict[Pause, object] = {}  # each with the task or the thread that is inside it
-        self.entering: set[Future[None]] = set()  # of the pauses that wait for the call under way
+        self.unread: set[Future[None]] = set()  # of those that wait for the thread
         self.requests, self.is_open, self.stopped = 0, True, Future[None]()
         self.stopped.set_running_or_notify_cancel()
         with count_calls() as self.counts:
@@ -87,26 +87,30 @@ class EngineThread:
 
     def pause(self, pause: Pause) -> Future[None]:
         self.check_can_answer(would_wait=True)
-        (is_paused := Future[None]()).set_running_or_notify_cancel()
-
-        def enter() -> None:
-            self.worker.pause(keep_caches=pause.keeps_caches)
-            self.entering.remove(is_paused)
-            is_paused.set_result(None)
-
         with self.lock:
             self._check_open()
             if pause in self.pauses:
                 raise DecodeError("This `engine.paused()` is in use. Call it again for each block.")
             self.pauses[pause] = _caller()
-            self.entering.add(is_paused)
-            self.inbox.put(enter)
-        return is_paused
+            return self._between_turns(partial(self.worker.pause, keep_caches=pause.keeps_caches))
 
-    def unpause(self, pause: Pause) -> None:
+    def unpause(self, pause: Pause) -> Future[None]:
         with self.lock:
             del self.pauses[pause]
-            self.inbox.put(self.worker.unpause)
+            return self._between_turns(self.worker.unpause) if self.is_open else self.stopped
+
+    def _between_turns(self, message: Callable[[], None]) -> Future[None]:
+        """The future is done once the thread has read the message, or has ended. Hold the lock."""
+        (is_read := Future[None]()).set_running_or_notify_cancel()
+
+        def read() -> None:
+            message()
+            self.unread.remove(is_read)
+            is_read.set_result(None)
+
+        self.unread.add(is_read)
+        self.inbox.put(read)
+        return is_read
 
     def _check_open(self) -> None:
         if not self.is_open:
@@ -179,7 +183,7 @@ class EngineThread:
             atexit.unregister(self.interrupt)
             self.worker.clear()
             self.inbox, self.woken = SimpleQueue(), set()
-            for future in (*self.entering, self.stopped):
+            for future in (*self.unread, self.stopped):
                 future.set_result(None)
 
     def _let_coroutines_run(self) -> None:

@@ -9,8 +9,8 @@ from typing import TypeAlias, TypeVar, cast
 
 import torch
 
-from fdecode.core.public import DecodeError, Model, State, forward, forward_all, with_logits, without_cache
-from fdecode.extend import after_update, cached_length, count_calls, forward_ahead, trim
+from fdecode.core.public import DecodeError, Model, State, forward, forward_all
+from fdecode.extend import CacheKeeper, cached_length, count_calls, forward_ahead, trim
 from fdecode.loops.batches import Batch, Request, records_activations
 from fdecode.loops.donors import Donors
 from fdecode.loops.pauses import map_states
@@ -44,8 +44,8 @@ class Worker:
         self.parked: dict[Request, Batch] = {}  # until their readers have caught up
         self.tokens_reused, self.is_stepping = 0, False
         self.is_steady = False  # whether the next turn is likely to be for the same one batch as this
-        self.pauses = 0  # blocks of `Engine.paused` that are open
-        self.keeps_caches: bool | None = None  # after the latest of those, if there has been one
+        self.pauses, self.has_paused = 0, False  # how many blocks of `Engine.paused` are open, and if any has been
+        self.keeper, self.keeps_caches = CacheKeeper(model), False  # if all of those say so
 
     @property
     def is_idle(self) -> bool:
@@ -53,8 +53,8 @@ class Worker:
 
     def add(self, request: Request, state: Decoding, client: Client) -> None:
         self.clients[request] = client
-        if self.keeps_caches is not None and not self.pauses:  # its owner cannot know that it has missed a pause
-            state = map_states(self._after_update, state)
+        if self.has_paused and not self.pauses:  # its owner cannot know that it has missed a pause
+            state = self._renewed(state, was_held=False)
         request.runs_ahead = isinstance(state, State) and (request.step is None or model_of(request.step) is self.model)
         if not request.runs_ahead or records_activations(state):  # a loan would leave some activations out
             client.borrows = client.lends = False
@@ -78,27 +78,31 @@ class Worker:
             self.donors.drop(request)
 
     def pause(self, *, keep_caches: bool) -> None:
-        self.keeps_caches = keep_caches and (not self.pauses or bool(self.keeps_caches))
-        self.pauses += 1
+        if not self.pauses:
+            self.keeper.before_change()
+        self.keeps_caches = keep_caches and (self.keeps_caches or not self.pauses)
+        self.pauses, self.has_paused = self.pauses + 1, True
 
     def unpause(self) -> None:
         """After the last pause, make every state fit for the weights, whether or not a change to them shows."""
         self.pauses -= 1
         if self.pauses:
             return
+        self.keeper.after_change(keep=self.keeps_caches)
         self.donors.clear()
         for client in self.clients.values():
             client.is_new, client.checksum, client.before_loan = True, None, None
-        change = self._after_update if self.keeps_caches else _from_tokens
 
         def renewed(batch: Batch) -> Batch:
-            return Batch(batch.requests, map_states(change, batch.state))
+            return Batch(batch.requests, self._renewed(batch.state, was_held=True))
 
         self.parked = {request: renewed(batch) for request, batch in self.parked.items()}
         self.queue.map(renewed)
 
-    def _after_update(self, state: State) -> State:
-        return after_update(self.model, state, keep=bool(self.keeps_caches))
+    def _renewed(self, state: Decoding, *, was_held: bool) -> Decoding:
+        """A search that cannot be taken apart stays as it is, and its next call refuses a stale cache."""
+        renewed = _attempt(partial(map_states, partial(self.keeper.renewed, was_held=was_held), state))
+        return state if isinstance(renewed, BaseException) else renewed
 
     def clear(self) -> None:
         """Let go of every state."""
@@ -262,10 +266,6 @@ class Worker:
             else:
                 self.donors.let_go(request)
                 future.set_result(outcome)
-
-
-def _from_tokens(state: State) -> State:
-    return with_logits(without_cache(state), None)
 
 
 def _attempt(run: Callable[[], T]) -> T | BaseException:

@@ -88,7 +88,11 @@ def test_the_fast_step_records_them(name):
     again = fd.forward(model, fd.with_budget(fd.without_cache(state), 1))
     for each in (state, again):
         assert_recorded(tiny.module, each)
-    assert_close(fd.token_logprobs(model, state), state.record.raw_logprobs)
+    with spies.layers_called() as called:
+        assert_close(fd.token_logprobs(model, state), state.record.raw_logprobs)
+    assert not called
+    shake(tiny.module)
+    assert_close(*(fd.token_logprobs(each, state) for each in (fd.refresh(model, tiny.model), tiny.model)))
 
 
 @pytest.mark.parametrize("way", ["plain", "checkpointing", "padded", "autocast"])
@@ -194,6 +198,30 @@ def test_a_model_with_other_experts_or_none_routes_by_itself():
     state = fd.run(partial(fd.sample_step, student.model), start(student.model))
     for model in (*others, fd.combine(torch.add, student.model, others[0])):
         assert_close(*(fd.token_logprobs(model, state, replay=each) for each in (True, False)))
+
+
+def test_only_the_sampler_replays_them_and_a_copy_of_it_if_it_is_not_there():
+    student, teacher, learner = mixture(), build("qwen3_moe", 1, MIXTURES["qwen3_moe"]).model, mixture()
+    state = fd.run(partial(fd.sample_step, student.model), start(student.model))
+    shake(student.module)
+    learner.module.load_state_dict(student.module.state_dict())
+
+    def logits(*models, **options):
+        return fd.map_tokens(lambda *tokens: [each.logits for each in tokens], state, *models, **options)
+
+    expected = [*logits(student.model), *logits(teacher, replay=False)]
+    torch.testing.assert_close(logits(teacher, student.model)[::-1], expected)
+    torch.testing.assert_close(logits(learner.model, teacher), expected)
+    both = fd.combine(torch.add, student.model, teacher)
+    state = fd.run(partial(fd.sample_step, both), start(both))
+    assert_close(fd.token_logprobs(both, state), state.record.raw_logprobs)
+
+
+def test_a_padded_call_that_also_records_hidden_states_piles_up_no_hooks():
+    tiny = mixture()
+    spies.hooked_on(tiny.module)
+    state = fd.run(partial(fd.sample_step, tiny.model), start(tiny.model, record=["experts", "hidden_states"]))
+    assert len(state.record.hidden_states) == 3 and len(tiny.module.model.layers[0]._forward_hooks) == 1
 
 
 def test_lora_on_the_experts_is_recorded_and_replayed():

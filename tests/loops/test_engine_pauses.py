@@ -3,13 +3,15 @@
 import asyncio
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
+import torch
 
 import fdecode as fd
 from tests.support import toys
-from tests.support.families import build, sensitive
+from tests.support.families import VOCAB, build, sensitive
 
 
 def start(model, prompt, budget=8):
@@ -105,6 +107,34 @@ def test_an_agent_that_was_away_during_the_pause_goes_on_and_no_old_cache_is_len
     expected = fd.run(step, fd.keep_cache(model, away) if keep_cache else fd.without_cache(away))
     assert fd.completions(during) == fd.completions(later) == fd.completions(expected)
     assert fd.completions(fresh) == fd.completions(fd.run(step, start(model, prompt)))
+
+
+@pytest.mark.parametrize("changes", [[False, True], [True, None], [True, None, True], [True, True]])
+def test_a_late_states_cache_is_kept_only_if_every_change_since_was_in_a_pause_that_keeps(changes):
+    tiny = build("llama")
+    step = partial(fd.greedy_step, tiny.model)
+    with fd.Engine(tiny.model) as engine:
+        away = fd.with_budget(engine.submit(step, start(tiny.model, [*range(3, 20)], 2)).result(10), 6)
+        for seed, keep_cache in enumerate(changes, 1):
+            with nullcontext() if keep_cache is None else engine.paused(keep_cache=keep_cache):
+                sensitive(tiny.module, seed)
+        ours = fd.completions(engine.submit(step, away).result(10))
+    kept, fresh = (
+        fd.completions(fd.run(step, each)) for each in (fd.keep_cache(tiny.model, away), fd.without_cache(away))
+    )
+    assert kept != fresh and ours == (kept if all(changes) else fresh)
+
+
+@pytest.mark.parametrize("keep_cache", [False, True])
+def test_a_cache_that_was_held_is_not_lent_though_no_change_shows_and_given_logits_stay(keep_cache):
+    model = build("llama").model
+    step, state = partial(fd.greedy_step, model), fd.forward(model, start(model, [3, 4, 5], 2))
+    with fd.Engine(model) as engine:
+        with engine.paused(keep_cache=keep_cache):
+            future = engine.submit(step, fd.with_logits(state, torch.eye(VOCAB)[[7]]))
+        result = future.result(10)
+    assert result.new_ids[0, 0] == 7
+    assert (fd.with_cache(start(model, [3, 4, 5, 6]), result).cache is None) == keep_cache
 
 
 def test_a_wait_that_could_never_end_is_refused_and_an_error_ends_the_pause():

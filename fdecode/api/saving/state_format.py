@@ -19,7 +19,7 @@ from fdecode.core.public import DecodeError, Model, State, Stop
 from fdecode.core.state.media import Media, fit_one_call, joined_inputs
 from fdecode.core.state.per_token import BANNED, EMBEDDED, EMBEDS, INSERTED, PROCESSED, RAW
 from fdecode.core.state.prompt import EncoderState, Prompt, leading_index
-from fdecode.core.state.record import Record, gathered, mixture_of, record_kinds, spread_out
+from fdecode.core.state.record import Record, Support, for_experts_of, gathered, record_kinds, spread_out
 from fdecode.core.state.state import finish_reasons_by_id, limits_of
 from fdecode.core.state.support import support_from
 from fdecode.core.state.tracks import TrackFn
@@ -136,14 +136,14 @@ def _split(inputs: ModelInputs) -> tuple[Tensors, Header]:
 def from_format(model: Model, tensors: Tensors, header: Header, stop: Stop | None) -> State:
     """The state, whose encoder has not run yet, without its tracks."""
     per_token = {entry: tensors[name] for name, entry in (_RECORDED | _ON_DEMAND).items() if name in tensors}
-    routing = tensors.get("routing")
-    record = Record(record_kinds(model, header["record"]), support=tensors.get("support"), routing=routing)
+    support = Support.of(tensors["support"]) if "support" in tensors else None
+    record = Record(record_kinds(model, header["record"]), support=support, routing=tensors.get("routing"))
     return State(
         **{field: tensors[name] for name, field in _STATE.items()},  # pyright: ignore[reportArgumentType]
         prompt=_with_media(model, _prompt(tensors, header), tensors),
         endings=finish_reasons_by_id(tensors["eos_ids"], model.vocab_size),
         pad=tensors["pad_id"],
-        record=gathered(evolve(record, mixture=() if routing is None else mixture_of(model)), per_token),
+        record=gathered(for_experts_of(model, record), per_token),
         extras=_group(tensors, "extras"),
         limits=limits_of(model),
         stop=stop,

@@ -112,7 +112,7 @@ class Cache:
             raise DecodeError(
                 f"The cache of this `state` was computed with other weights than `model` has now: {difference}. Keep a "
                 "state for each model, and after a change go on from `fd.without_cache(state)`, or keep the old "
-                "cache on purpose with `fd.keep_cache(model, state)`."
+                "cache on purpose by calling `fd.keep_cache(model, state)` after the change."
             )
 
     def select(self, rows: Int[Tensor, "rows"]) -> Cache:

@@ -17,7 +17,7 @@ from fdecode.core.forward.activated import adapted_from
 from fdecode.core.forward.model_inputs import as_logits
 from fdecode.core.model.model import Model
 from fdecode.core.model.weights import WeightsVersion, without_readings
-from fdecode.core.state.record import only_inputs
+from fdecode.core.state.record import only_inputs, without_replay
 from fdecode.core.state.state import State
 
 
@@ -28,13 +28,13 @@ class Member(NamedTuple):
 
 
 def members_of(model: Model, state: State, version: WeightsVersion) -> list[Member]:
-    """Each member with its own cache and encoder outputs. Only the first records."""
+    """Each member with its own cache and encoder outputs. Only the first records, or replays experts."""
     assert model.parts.combination is not None
     members, caches, encoder = [], _member_caches(state.cache), state.prompt.encoder
     for index, (member, own) in enumerate(zip(model.parts.combination.models, version.members, strict=True)):
         if adapted_from(member, state) is not None:
             raise DecodeError("`fd.combine` cannot serve a model with an activated LoRA. Switch to another adapter.")
-        prompt, record = state.prompt, only_inputs(state.record) if index else state.record
+        prompt, record = state.prompt, without_replay(only_inputs(state.record)) if index else state.record
         # Outputs that the user gave serve every member, and each encodes again in place of another model's.
         if encoder is not None and encoder.version is not None and encoder.version.matches(version):
             prompt = evolve(prompt, encoder=evolve(encoder, outputs=encoder.outputs[index], version=own))

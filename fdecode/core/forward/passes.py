@@ -1,5 +1,7 @@
 """Run a state's rows without their cache, and up to the output layer, so that logits can be had a slice at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -8,7 +10,7 @@ import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
-from fdecode.core.base.pytrees import evolve, map_tensors, take_rows
+from fdecode.core.base.pytrees import evolve, map_tensors
 from fdecode.core.base.transfers import send
 from fdecode.core.forward.activated import scoring_passes
 from fdecode.core.forward.blocks import blocks_of, run_blocks
@@ -20,7 +22,7 @@ from fdecode.core.forward.packed import call as packed
 from fdecode.core.forward.padded import call as padded
 from fdecode.core.forward.padded.turns import turns_of
 from fdecode.core.forward.rescaled import scales_at, tokens_by_scale
-from fdecode.core.model.model import Batching, Head, Model, Prediction, amend, leaves_of
+from fdecode.core.model.model import Batching, Head, Model, Prediction, amend
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.ops.turns import first_tokens
@@ -62,17 +64,26 @@ def run_pass(model: Model, state: State, targets: Targets) -> Pass:
 
 
 def pass_for_nothing(model: Model, state: State) -> Prediction:
-    """A prediction for no tokens. One runs anyway, for the shapes, and since other ranks may wait for this one."""
-    zero, encoder = torch.zeros(1, dtype=torch.long, device=state.device), state.prompt.encoder
-    if leaves_of(model)[0].parts.capability is None or (encoder is not None and not state.batch_size):
+    """A prediction for no tokens. A prompt runs anyway, for the shapes, and since other ranks may wait for this one."""
+    zero = torch.zeros(1, dtype=torch.long, device=state.device)
+    if state.batch_size:
+        own = select_rows(evolve(state, cache=None, record=Record()), zero)
+        own = first_tokens(own, own.prompt.length)
+    elif state.prompt.encoder is None and not state.prompt.inputs:
+        rows = dict.fromkeys(("new_length", "max_new_tokens", "finish_reason"), zero) | {"new_ids": zero[None, :0]}
+        own = evolve(
+            state,
+            **rows,
+            key=zero.expand(1, 2),
+            prompt=Prompt(zero[None], zero + 1, zero),
+            record=Record(),
+            extras={},
+            logits=None,
+            cache=None,
+        )
+    else:
         return Prediction(torch.zeros(0, model.vocab_size, device=model.device))
-    one = zero + 1
-    prompt = Prompt(zero[None], one, zero, encoder=encoder and take_rows(encoder, zero))
-    rows = {"new_ids": zero[None], "new_length": one, "max_new_tokens": one, "finish_reason": zero}
-    own = evolve(
-        state, **rows, key=zero.expand(1, 2), prompt=prompt, record=Record(), extras={}, logits=None, cache=None
-    )
-    (predictor,) = _uncached(model, own, zero[None], one)([zero])
+    (predictor,) = _uncached(model, own, own.length[:, None] - 1, own.length)([zero])
     return map_tensors(lambda each: each[:0], predictor())
 
 
@@ -100,8 +111,6 @@ def _uncached(model: Model, state: State, wanted: Int[Tensor, "batch n"], ends: 
     version, state = model.weights.version(), evolve(state, cache=None, record=only_inputs(state.record))
     if model.parts.combination is not None:
         return _combined(model, [_uncached(*each[:2], wanted, ends) for each in members_of(model, state, version)])
-    if state.record.mixture != model.parts.mixture:  # such as a teacher, which has other experts or none
-        state = evolve(state, record=evolve(state.record, routing=None, replays=False))
     encoder = state.prompt.encoder
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
     state = _with_shared_blocks(model, state, version, wanted)

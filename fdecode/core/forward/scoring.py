@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -25,7 +25,7 @@ from fdecode.core.ops.read import last_tokens
 from fdecode.core.ops.settings import Range, RowSetting, Setting
 from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.per_token import masked
-from fdecode.core.state.record import only_inputs, replaying
+from fdecode.core.state.record import mixture_of, only_inputs, origin_of, replaying, without_replay
 from fdecode.core.state.state import State, check_runnable, limits_of
 from fdecode.core.state.support import banned_at
 
@@ -71,8 +71,8 @@ def map_tokens(fn: Callable[..., T], state: State, *models: Model, replay: bool 
     backward pass calls `fn` again, so it must give the same then. Inserted tokens count too: mask a loss with
     `generated_mask`.
 
-    With `replay`, what the state has recorded is used again. Ids outside its "support" get logits of -inf, and a model
-    with experts like the sampler's uses the recorded "experts".
+    With `replay`, what the state has recorded is used again. Ids outside its "support" get logits of -inf. Its
+    "experts" are used by the model that chose them, or if that is not given, by the first one that is built like it.
 
     >>> state = fd.append(fd.init(counter, [[0], [4]], max_new_tokens=[2, 1]), [[1, 5], [5, 6]])
     >>> fd.map_tokens(lambda tokens: tokens.logits.argmax(-1), state, counter).tolist()
@@ -81,7 +81,8 @@ def map_tokens(fn: Callable[..., T], state: State, *models: Model, replay: bool 
     if not callable(fn) or not models:
         raise DecodeError("Give `fd.map_tokens` a function, a state and one or more models, in that order.")
     _check(models, state)
-    check_arguments("`fn`", fn, "one argument for each model", len(models))
+    if not torch.compiler.is_compiling():
+        check_arguments("`fn`", fn, "one argument for each model", len(models))
     if not isinstance(replay, bool):
         raise DecodeError(f"`replay` must be True or False, got {replay!r:.80}.")
     index = state.prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
@@ -130,7 +131,12 @@ def prompt_logprobs(model: Model, state: State) -> Float[Tensor, "batch width"]:
 
 
 def _logprobs(tokens: TokenSlice, divisor: Shaped[Tensor, "batch 1"] | None = None) -> Float[Tensor, "n"]:
-    logits = tokens.logits if divisor is None else tokens.logits / divisor[tokens.row].to(tokens.logits)
+    logits = tokens.logits
+    if divisor is not None and divisor.requires_grad:  # a banned id's -inf would make that gradient NaN
+        is_banned = logits.isneginf()
+        logits = (logits.masked_fill(is_banned, 0) / divisor[tokens.row].to(logits)).masked_fill(is_banned, -torch.inf)
+    elif divisor is not None:
+        logits = logits / divisor[tokens.row].to(logits)
     return logits.log_softmax(-1).gather(1, tokens.ids[:, None])[:, 0]
 
 
@@ -158,7 +164,7 @@ def _mapped(
     # A transform hides the mask's values, and cannot compute a slice again.
     places = torch.arange(mask.numel(), device=mask.device) if is_traced() else mask.flatten().nonzero()[:, 0]
     slices = [places] if is_traced() else places.split(_CPU_SLICE if places.is_cpu else _GPU_SLICE)
-    predictors = [run_pass(model, state, targets)(slices) for model in models]
+    predictors = [run_pass(*each, targets)(slices) for each in zip(models, _for_each(models, state), strict=True)]
 
     def on_slice(places: Places, *predictors: Predictor) -> T:
         row, position = places // mask.shape[1], places % mask.shape[1]
@@ -168,11 +174,47 @@ def _mapped(
             predictions = [each._replace(logits=_without(is_banned, each.logits)) for each in predictions]
         return _applied(fn, [TokenSlice(logits, ids[row, position], row, position, own) for logits, own in predictions])
 
-    is_kept = is_traced() or not torch.is_grad_enabled()
-    run = on_slice if is_kept else partial(checkpoint, on_slice, use_reentrant=False)
+    run = on_slice if is_traced() or not torch.is_grad_enabled() else partial(_recomputed, on_slice)
     results = [run(*each) for each in zip(slices, *predictors, strict=True)]
     _check_alike(results)
     return tree_map(lambda *parts: _laid_out(places, mask, torch.cat(parts)), *results)
+
+
+def _for_each(models: Sequence[Model], state: State) -> list[State]:
+    """The experts are replayed on the model that chose them, or else on the first that is built like it."""
+    if not state.record.replays:
+        return [state] * len(models)
+    alike = [model for model in models if mixture_of(model) == state.record.mixture]
+    replayed = [model for model in alike if origin_of(model) == state.record.sampler] or alike[:1]
+    return [state if model in replayed else evolve(state, record=without_replay(state.record)) for model in models]
+
+
+def _recomputed(run: Callable[..., T], *arguments: Places | Predictor) -> T:
+    """Keep only the result, and have the backward pass run it again. If that differs, the gradients would be wrong."""
+    first: list[Shaped[Tensor, "..."]] = []
+
+    def checked(*arguments: Places | Predictor) -> T:
+        result = run(*arguments)
+        leaves = [each.detach() for each in tree_leaves(result)]
+        if not first:
+            first.extend(leaves)
+        elif len(leaves) != len(first) or not all(map(_is_same, leaves, first)):
+            raise DecodeError(
+                "In the backward pass, the `fn` of `fd.map_tokens` gave another result than before: a variable or a "
+                "weight that it reads has changed, as a loop's variable does. Bind that with `functools.partial`, or "
+                "call `backward` before it changes."
+            )
+        return result
+
+    return cast(T, checkpoint(checked, *arguments, use_reentrant=False, early_stop=False))
+
+
+def _is_same(ours: Shaped[Tensor, "..."], first: Shaped[Tensor, "..."]) -> bool:
+    """Up to the rounding of kernels that do not sum in a fixed order. Results that are not floats have no gradient."""
+    if ours.shape != first.shape or not ours.is_floating_point() or not ours.numel():
+        return ours.shape == first.shape
+    ours, first = (each.nan_to_num(0, 0, 0) for each in (ours, first))
+    return bool((ours - first).abs().max() <= max(1e-4, 4 * torch.finfo(ours.dtype).eps) * first.abs().max())
 
 
 def _check_fit(model: Model, state: State, ids: Int[Tensor, "batch n"]) -> None:

@@ -1,7 +1,8 @@
 """Keep the ranks of a sharded model in step, whatever each of them is decoding.
 
 Before every call the ranks vote on which part of which model runs next. A rank that wants another part, or none, runs
-the winner on a dummy input, so all of them take part in its collectives. The last part that anyone wants wins.
+the winner on a dummy input, so all of them take part in its collectives. The last part that anyone wants wins, but
+calls with gradients come after all others, since their backward pass needs every rank to have made them.
 """
 
 from __future__ import annotations
@@ -135,7 +136,7 @@ class _Block:
         if not self.active:
             raise DecodeError("This `model` belongs to a `fd.synced` block that has ended. Open another.")
         self.in_call = True
-        self._wait_for(part, self.parts[part].shape_of(inputs))
+        self._wait_for(part + len(self.parts) * (not torch.is_grad_enabled()), self.parts[part].shape_of(inputs))
         outputs = fn(*arguments, **inputs)
         self.in_call = False
         return outputs
@@ -147,10 +148,10 @@ class _Block:
             if winner is None or winner == wanted:
                 return
             with torch.no_grad():
-                self.parts[winner].run_dummy(its_shape)
+                self.parts[winner % len(self.parts)].run_dummy(its_shape)
 
     def _vote(self, wanted: int | None, shape: list[int]) -> tuple[int | None, list[int]]:
-        ballot = [[0] * (1 + _AXES) for _ in self.parts]
+        ballot = [[0] * (1 + _AXES) for _ in 2 * self.parts]  # with gradients, and without
         if wanted is not None:
             ballot[wanted][: 1 + len(shape)] = [1, *shape]
         is_updated, *votes = self._most([int(self.gathered.are_stale()), *chain.from_iterable(ballot)])

@@ -32,6 +32,9 @@ If asked, a transformers model adds one tensor each under "routing" and "head_in
 ModelFn: TypeAlias = Callable[..., tuple[PyTree, ...]]
 """`fn(input_ids, position_ids, attention_mask, cache, **inputs)` gives `(logits, cache)`, and perhaps `Recorded`."""
 
+Mixture: TypeAlias = tuple[tuple[str, int], ...]
+"""For each of a model's layers of experts, their family and how many there are."""
+
 Embed: TypeAlias = Callable[[Int[Tensor, "batch n"]], Float[Tensor, "batch n hidden"]]
 
 
@@ -155,7 +158,7 @@ class ModelParts:
     locate: Callable[..., Int[Tensor, "batch length axes"]] | None = None  # the positions of a prompt with media
     placeholders: Mapping[str, int] = field(default_factory=dict)  # the id that stands for each modality
     adapters: Adapters | None = None
-    mixture: tuple[int, ...] = ()  # how many experts each of its layers of experts has
+    mixture: Mixture = ()
     prompt_vocab_size: int | None = None  # the ids that a prompt may hold, if more than those that it predicts
     rescaling: Rescaling | None = None
     attentions_refusal: Callable[[], str | None] | None = None  # why attentions cannot be recorded, if they cannot
@@ -356,4 +359,5 @@ def check_model(model: object) -> None:
     fdecode.DecodeError: `model` must be an `fd.Model`, got Embedding. Use `fd.wrap(module)` first.
     """
     if not isinstance(model, Model):
-        raise DecodeError(f"`model` must be an `fd.Model`, got {type(model).__name__}. Use `fd.wrap(module)` first.")
+        advice = "Check the order of the arguments." if hasattr(model, "finished") else "Use `fd.wrap(module)` first."
+        raise DecodeError(f"`model` must be an `fd.Model`, got {type(model).__name__}. {advice}")

@@ -76,6 +76,11 @@ class WeightsVersion(NamedTuple):
         """That of a copy whose weights are rounded in some way, which makes it another model."""
         return self._replace(identity=f"{self.identity} at {kind}")
 
+    @property
+    def origin(self) -> str:
+        """The identity of the weights that it has, or is a rounded copy of."""
+        return self.identity.partition(" at ")[0]
+
     def has_same_code(self, other: WeightsVersion) -> bool:
         """Whether the same operators run on the same tensors, whose values may have been updated."""
         mine, theirs = (

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 import torch
-from jaxtyping import Int, Shaped
+from jaxtyping import Int, Int32, Shaped
 from torch import Tensor
 
 from fdecode.core.base.convert import TensorLike, as_counts
@@ -16,7 +16,7 @@ from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.turns import first_as_prompt
 from fdecode.core.state.embeds import embeds_at
 from fdecode.core.state.per_token import ON_DEMAND, masked
-from fdecode.core.state.record import Record, gathered, spread_out
+from fdecode.core.state.record import Support, gathered, spread_out
 from fdecode.core.state.routing import first_routes, overlaid
 from fdecode.core.state.state import State, check_state, inserted_count
 from fdecode.core.state.support import support_from
@@ -35,11 +35,16 @@ def completion_of(state: State) -> Completion:
     {'new_ids': tensor([[5]]), 'new_length': tensor([1]), 'finish_reason': tensor([0])}
     """
     check_state(state)
-    return {name: getattr(state, name) for name in _OF_ROWS} | spread_out(state.record) | _replayable(state.record)
+    return {name: getattr(state, name) for name in _OF_ROWS} | spread_out(state.record) | _replayable(state)
 
 
-def _replayable(record: Record) -> Completion:
-    return {name: values for name in _OF_RECORD if (values := getattr(record, name)) is not None}
+def _replayable(state: State) -> Completion:
+    own = zip(_OF_RECORD, (support_from(state), state.record.routing), strict=True)
+    return {name: values for name, values in own if values is not None}
+
+
+def _as_support(words: Int32[Tensor, "batch _"] | None) -> Support | None:
+    return None if words is None else Support.of(words)
 
 
 def with_completion(state: State, completion: Completion) -> State:
@@ -57,14 +62,18 @@ def with_completion(state: State, completion: Completion) -> State:
     if not isinstance(completion, dict):
         raise DecodeError(f"`completion` must come from `fd.extend.completion_of`, got {describe(completion)}.")
     rows = {name: tensor.shape[0] for name, tensor in completion.items() if name not in ON_DEMAND}
-    names = (*_OF_ROWS, *state.record.per_token, *_replayable(state.record))
+    names = (
+        *_OF_ROWS,
+        *state.record.per_token,
+        *(name for name in _OF_RECORD if getattr(state.record, name) is not None),
+    )
     expected = {name: state.batch_size for name in names if name not in ON_DEMAND}
     if rows != expected:
         raise DecodeError(f"`completion` must have these tensors with this many rows: {expected}; got {rows}.")
     ids, length, reason = (completion[name] for name in _OF_ROWS)
     mask = first_columns(length, ids.shape[1])
     per_token = {name: masked(values, mask) for name, values in completion.items() if name not in _OF_ROWS + _OF_RECORD}
-    record = evolve(gathered(state.record, per_token), support=completion.get("support"))
+    record = evolve(gathered(state.record, per_token), support=_as_support(completion.get("support")))
     new = evolve(state, new_ids=ids.where(mask, state.pad), new_length=length, record=record, logits=None)
     budget = state.max_new_tokens - inserted_count(state) + inserted_count(new)
     if on_host(length) and (length > budget).any():
@@ -120,5 +129,5 @@ def completion_from(state: State, start: TensorLike) -> State:
         new_length=length,
         max_new_tokens=state.max_new_tokens - start,
         key=later_keys(state.key, start),
-        record=evolve(gathered(state.record, per_token), support=support_from(state, start)),
+        record=evolve(gathered(state.record, per_token), support=_as_support(support_from(state, start))),
     )

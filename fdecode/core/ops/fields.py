@@ -12,7 +12,7 @@ from fdecode.core.base.tracing import is_readable
 from fdecode.core.model.model import Model, check_model
 from fdecode.core.state.per_token import BANNED, LOGPROBS
 from fdecode.core.state.prompt import EncoderState
-from fdecode.core.state.record import mixture_of, record_kinds, without_activations
+from fdecode.core.state.record import Support, for_experts_of, mixture_of, record_kinds, without_activations
 from fdecode.core.state.state import ENDLESS, Finish, State, Stop, check_state, check_stop, zero_finished
 
 
@@ -132,13 +132,13 @@ def recording(model: Model, state: State, kinds: frozenset[str]) -> State:
         none = state.new_ids.new_zeros(batch, width, dtype=torch.int32)
         per_token[BANNED], support = (
             old.per_token.get(BANNED, none),
-            none[:, :0] if old.support is None else old.support,
+            old.support or Support.of(none[:, :0]),
         )
     if "experts" in kinds:
         none = state.new_ids.new_zeros(batch, 0, len(mixture), 0, dtype=torch.int16)
         routing = old.routing if old.routing is not None and old.mixture == mixture else none
-    record = evolve(without_activations(old, kinds), kinds=kinds, per_token=per_token, mixture=mixture)
-    return evolve(state, record=evolve(record, support=support, routing=routing))
+    record = evolve(without_activations(old, kinds), kinds=kinds, per_token=per_token, support=support, routing=routing)
+    return evolve(state, record=for_experts_of(model, record))
 
 
 def with_last_hidden_states(state: State, source: State) -> State:

@@ -1,5 +1,8 @@
 """Keep a cache on purpose, although the model has changed since it was computed."""
 
+from collections import deque
+from typing import cast
+
 import torch
 
 from fdecode.core.base.errors import DecodeError
@@ -13,13 +16,15 @@ from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.fields import with_logits, without_cache
 from fdecode.core.state.state import State, check_runnable, check_state
 
+_MOST_CHANGES = 256  # that a state may miss, and still have its cache kept
+
 
 def keep_cache(model: Model, state: State) -> State:
     """The state, with its cache declared good for the model as it now is, and without its logits.
 
-    Use it for steering that starts after the prompt, or for weights that are updated in mid-rollout. What follows is
-    no longer what a plain pass over the tokens gives, so the cache serves only this state's descendants: `with_cache`
-    and the engine never lend it. Whatever drops it, such as `save_state`, also drops what the old model left in it.
+    Call it after the change: for steering that starts after the prompt, or weights that are updated in mid-rollout.
+    What follows is no longer what a plain pass over the tokens gives, so the cache serves only this state's
+    descendants, and is never lent. Whatever runs the tokens again, such as a training pass, uses the new model.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> model = fd.wrap(module := GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)).eval())
@@ -51,18 +56,53 @@ def _kept(cache: Cache, version: WeightsVersion) -> Cache:
     return evolve(cache, kv=kv, version=version, is_kept=rows)
 
 
-def after_update(model: Model, state: State, *, keep: bool = False) -> State:
-    """`without_cache`, or with `keep` `keep_cache`, if the state's cache is from before a change to this model.
+class CacheKeeper:
+    """Follows a model through its changes, for whoever holds states on others' behalf, as the engine does.
 
-    Any other state is returned as it is: one whose cache is still good, and one of another model.
-
-    >>> state = fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))
-    >>> fd.extend.after_update(counter, state) is state
+    >>> keeper, state = fd.extend.CacheKeeper(counter), fd.forward(counter, fd.init(counter, [[0]], max_new_tokens=1))
+    >>> keeper.before_change()
+    >>> keeper.after_change(keep=False)
+    >>> keeper.renewed(state, was_held=True).cache is None
     True
     """
-    check_model(model)
-    check_state(state)
-    old, now = state.cache and state.cache.version, model.weights.version()
-    if old is None or old.identity != now.identity or old.still_holds(now):
-        return state
-    return keep_cache(model, state) if keep and old.has_shape_of(now) else without_cache(state)
+
+    def __init__(self, model: Model) -> None:
+        check_model(model)
+        self._model, self._keeps = model, False
+        self._before = self._after = cast(WeightsVersion | None, None)
+        self._keepable = deque[WeightsVersion](maxlen=_MOST_CHANGES)  # every change since each was one that keeps
+
+    def before_change(self) -> None:
+        """Call it while the model is still as it was."""
+        self._before = self._model.weights.version()
+        if self._after is not None and not self._after.still_holds(self._before):
+            self._keepable.clear()  # nobody has said that caches may outlive the change in between
+
+    def after_change(self, *, keep: bool) -> None:
+        """Say whether the caches from before it are to be kept."""
+        self._after, self._keeps = self._model.weights.version(), keep
+        if keep and self._before is not None:
+            self._keepable.append(self._before)
+        else:
+            self._keepable.clear()
+
+    def renewed(self, state: State, *, was_held: bool) -> State:
+        """The state, fit for the model as it now is. One of another model, or with a good cache, stays as it is.
+
+        If it `was_held` during the latest change, its cache counts as old even if no change shows.
+        """
+        check_state(state)
+        if self._before is None or self._after is None:
+            return state
+        old, now = state.cache and state.cache.version, self._model.weights.version()
+        is_suspect = was_held and (old is None or old.matches(self._before))
+        if not is_suspect and (old is None or old.still_holds(now)):
+            return state
+        is_keepable = old is not None and old.has_shape_of(now) and any(map(old.still_holds, self._keepable))
+        if is_keepable and self._after.still_holds(now) and not state.prompt.stripped:
+            fit = keep_cache(self._model, state)
+        elif old is None or old.identity in (self._before.identity, now.identity) or (was_held and not self._keeps):
+            fit = with_logits(without_cache(state), None)
+        else:
+            return state
+        return evolve(fit, logits=state.logits) if state.logits_version is None else fit  # the user has given those

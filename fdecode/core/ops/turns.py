@@ -21,6 +21,7 @@ from fdecode.core.state.embeds import embedded_parts
 from fdecode.core.state.host import device_copy, host_copy
 from fdecode.core.state.per_token import ON_DEMAND
 from fdecode.core.state.prompt import Prompt
+from fdecode.core.state.record import Support
 from fdecode.core.state.routing import forget_routing
 from fdecode.core.state.state import State, check_state
 
@@ -86,7 +87,7 @@ def _matching_prefix(
 def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
     """A state with no completion, whose prompt is each row's first `length` tokens."""
     per_token = {name: values[:, :0] for name, values in state.record.per_token.items() if name not in ON_DEMAND}
-    support = None if state.record.support is None else state.record.support[:, :0]
+    support = state.record.support and Support.of(state.record.support.older[:, :0])
     return evolve(
         state,
         prompt=first_as_prompt(state, length.minimum(state.length)),

@@ -11,7 +11,7 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import TensorMap, evolve, state_dataclass, static
 from fdecode.core.base.shapes import align_left, take_columns
 from fdecode.core.base.tracing import on_host
-from fdecode.core.model.model import Model, leaves_of
+from fdecode.core.model.model import Mixture, Model, leaves_of
 from fdecode.core.state.per_token import BANNED, EMBEDDED, EMBEDS, PROCESSED, RAW, PerToken, masked, write
 from fdecode.core.state.tracks import Tracker
 
@@ -24,6 +24,19 @@ RECORD_FIELDS = {
     "hidden_states": ("hidden_states", "encoder_hidden_states", "positions"),
     "attentions": ("attentions", "cross_attentions", "encoder_attentions", "positions"),
 }
+
+
+@state_dataclass
+class Support:
+    """Each row's words are its first `settled` of the `older`, and then the `newer`. See `support.py`."""
+
+    older: Int32[Tensor, "batch _older"]
+    settled: Int[Tensor, "batch"]
+    newer: Int32[Tensor, "batch _newer"]
+
+    @staticmethod
+    def of(words: Int32[Tensor, "batch _"]) -> "Support":
+        return Support(words, words.new_full(words.shape[:1], words.shape[1], dtype=torch.int64), words[:, :0])
 
 
 @state_dataclass
@@ -43,9 +56,10 @@ class Record:
     trackers: tuple[Tracker, ...] = static(())
     per_token: PerToken = field(default_factory=dict)
     embeds: Float[Tensor, "batch embedded hidden"] | None = None  # of each row's new tokens that have one, in order
-    support: Int32[Tensor, "batch _words"] | None = None  # see `support.py`
+    support: Support | None = None
     routing: Int16[Tensor, "batch _tokens _layers _chosen"] | None = None  # see `routing.py`
-    mixture: tuple[int, ...] = static(())  # of the model whose experts those are
+    mixture: Mixture = static(())  # of the model whose experts those are
+    sampler: str | None = static(None)  # and the origin of its weights
     replays: bool = static(False)  # whether a model is to be given the routing, and not asked for it
     hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
     attentions: tuple[Float[Tensor, "..."], ...] | None = None
@@ -90,7 +104,7 @@ def only_inputs(record: Record, kinds: frozenset[str] = frozenset()) -> Record:
     """A record of nothing but what the model is given, for a call that returns these `kinds`."""
     marks = {} if record.embeds is None else {EMBEDDED: record.per_token[EMBEDDED]}
     routing = record.routing if record.replays or "experts" in kinds else None
-    return Record(kinds, (), marks, record.embeds, None, routing, record.mixture, record.replays)
+    return Record(kinds, (), marks, record.embeds, None, routing, record.mixture, record.sampler, record.replays)
 
 
 def replaying(record: Record) -> Record:
@@ -99,6 +113,11 @@ def replaying(record: Record) -> Record:
     if record.support is None:
         return own
     return evolve(own, per_token=own.per_token | {BANNED: record.per_token[BANNED]}, support=record.support)
+
+
+def without_replay(record: Record) -> Record:
+    """A record for a model whose experts these are not."""
+    return evolve(record, routing=None, replays=False) if record.replays else record
 
 
 def without_activations(record: Record, kept: Iterable[str] = ()) -> Record:
@@ -153,9 +172,20 @@ def record_kinds(model: Model, record: str | Iterable[str]) -> frozenset[str]:
     return kinds | {"logprobs"} if "support" in kinds else kinds
 
 
-def mixture_of(model: Model) -> tuple[int, ...]:
+def mixture_of(model: Model) -> Mixture:
     """A combined model records its first member's experts."""
     return leaves_of(model)[0].parts.mixture
+
+
+def origin_of(model: Model) -> str:
+    return leaves_of(model)[0].weights.version().origin
+
+
+def for_experts_of(model: Model, record: Record) -> Record:
+    """The record, with its routing known as this model's."""
+    if record.routing is None:
+        return evolve(record, mixture=(), sampler=None)
+    return evolve(record, mixture=mixture_of(model), sampler=origin_of(model))
 
 
 def output_flags(kinds: frozenset[str]) -> dict[str, bool]:

@@ -62,6 +62,15 @@ def routing_at(routing: Routing, index: Int[Tensor, "batch n"]) -> Routing:
     return masked(take_columns(routing, index), (index >= 0) & (index < routing.shape[1]))
 
 
+def follows(used: Routing, recorded: Routing) -> bool:
+    """Whether they have the same experts, in any order, wherever both know them."""
+    if used.shape != recorded.shape:
+        return False
+    recorded = recorded.to(used.device)
+    differs = (used.sort(3).values != recorded.sort(3).values).any(3)
+    return not (differs & (used[..., 0] > 0) & (recorded[..., 0] > 0)).any()
+
+
 def hash_of(routing: Routing) -> Int[np.ndarray, "batch n"]:
     """A number for each token, which is the same if it used the same experts."""
     values = routing.sort(3).values.flatten(2).cpu().numpy()

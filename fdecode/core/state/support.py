@@ -7,16 +7,23 @@ another. For a vocabulary of 96:
     banned   95    0    2        40
     words    17         0 5      3 words of bits
              only 17    not these
+
+A step copies only the newer words. Those join the older ones when they are more than the square root of all.
 """
+
+from __future__ import annotations
+
+from typing import cast
 
 import torch
 from jaxtyping import Bool, Float, Int, Int32
 from torch import Tensor
 
-from fdecode.core.base.shapes import first_columns, take_columns
-from fdecode.core.base.tracing import is_readable, on_host
+from fdecode.core.base.shapes import first_columns
+from fdecode.core.base.tracing import is_traced, on_host
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.per_token import BANNED, write
+from fdecode.core.state.record import Support
 from fdecode.core.state.state import State
 
 _BITS = 32
@@ -24,27 +31,29 @@ _BITS = 32
 
 def with_more_support(
     state: State, scores: Float[Tensor, "batch n vocab"], takes: Bool[Tensor, "batch n"]
-) -> tuple[Int32[Tensor, "batch _"], Int32[Tensor, "batch n"]]:
+) -> tuple[Support, Int32[Tensor, "batch n"]]:
     """Its words followed by those for the tokens that each row takes, and how many ids the scores ban."""
-    old, is_banned = state.record.support, scores.isneginf().flatten(0, 1)
-    assert old is not None
+    is_banned, most = scores.isneginf().flatten(0, 1), _most(state.vocab_size)
     counts = is_banned.sum(1, dtype=torch.int32)
     sizes = _sizes(counts, state.vocab_size) * takes.flatten()
-    words = _encoded(is_banned, counts, max(sizes.tolist(), default=0) if on_host(sizes) else _most(state.vocab_size))
-    if is_readable(state.new_length):  # the rest has been rewound, or was room that no row took
-        old = old[:, : max(_ends(host_copy(state)).tolist(), default=0)]
+    words = _encoded(is_banned, counts, max(sizes.tolist(), default=0) if on_host(sizes) else most)
     own, is_own = (each.unflatten(0, takes.shape).flatten(1) for each in (words, first_columns(sizes, words.shape[1])))
-    return write(old, _ends(state), own, is_own, old.new_zeros(())), counts.view_as(takes)
+    old, ends = cast(Support, state.record.support), _ends(state)
+    if old.newer.shape[1] ** 2 > 4 * most * (old.older.shape[1] + most):
+        old = Support.of(cast(Tensor, support_from(state)))
+    settled = old.settled.minimum(ends)  # the rest has been rewound
+    newer = old.newer[:, : max((ends - settled).tolist(), default=0)] if on_host(ends) else old.newer
+    return Support(old.older, settled, write(newer, ends - settled, own, is_own, own.new_zeros(()))), counts.view_as(
+        takes
+    )
 
 
 def banned_at(state: State, row: Int[Tensor, "n"], position: Int[Tensor, "n"]) -> Bool[Tensor, "n vocab"]:
     """The ids that were banned for these new tokens."""
-    support, counts, vocab = state.record.support, state.record.per_token[BANNED], state.vocab_size
-    assert support is not None
+    counts, vocab = state.record.per_token[BANNED], state.vocab_size
     sizes, most = _sizes(counts, vocab), _most(vocab)
     size, columns = sizes[row, position], (sizes.cumsum(1) - sizes)[row, position, None] + _range(most, row)
-    support = support if support.shape[1] else torch.constant_pad_nd(support, (0, 1))
-    words, has_bits = support[row[:, None], columns.clamp(max=support.shape[1] - 1)], (size == most)[:, None]
+    words, has_bits = _words(cast(Support, state.record.support), row, columns), (size == most)[:, None]
     ids = words.long().where(first_columns(size, most) & ~has_bits, vocab)
     is_listed = has_bits.new_zeros(len(row), vocab + 1).scatter(1, ids, True)[:, :vocab]
     is_banned = is_listed ^ (counts[row, position, None] > vocab // 2)
@@ -55,12 +64,24 @@ def banned_at(state: State, row: Int[Tensor, "n"], position: Int[Tensor, "n"]) -
 
 def support_from(state: State, start: Int[Tensor, "batch"] | None = None) -> Int32[Tensor, "batch _"] | None:
     """The words of each row's new tokens from `start` on, and zeros after them."""
-    if (support := state.record.support) is None or not support.shape[1]:
-        return support
+    if (support := state.record.support) is None:
+        return None
     first = torch.zeros_like(state.new_length) if start is None else _ends(state, start)
-    count = _ends(state) - first
-    width = max(count.tolist(), default=0) if on_host(count) else support.shape[1]
-    return take_columns(support, first[:, None] + _range(width, first)) * first_columns(count, width)
+    if is_traced():
+        width = support.older.shape[1] + support.newer.shape[1]
+    else:
+        width = max(_ends(host_copy(state)).tolist(), default=0)
+    words = _words(support, torch.arange(len(first), device=first.device), first[:, None] + _range(width, first))
+    return words * first_columns(_ends(state) - first, width)
+
+
+def _words(support: Support, row: Int[Tensor, "n"], columns: Int[Tensor, "n width"]) -> Int32[Tensor, "n width"]:
+    def among(words: Int32[Tensor, "batch _"], columns: Int[Tensor, "n width"]) -> Int32[Tensor, "n width"]:
+        words = words if words.shape[1] else torch.constant_pad_nd(words, (0, 1))
+        return words[row[:, None], columns.clamp(0, words.shape[1] - 1)]
+
+    later = columns - support.settled[row, None]
+    return among(support.older, columns).where(later < 0, among(support.newer, later))
 
 
 def _encoded(is_banned: Bool[Tensor, "n vocab"], counts: Int[Tensor, "n"], width: int) -> Int32[Tensor, "n width"]:

@@ -24,7 +24,7 @@ from fdecode.hf.calls import DecoderCall
 from fdecode.hf.head import noting_head_input
 from fdecode.hf.mixers import MixerCache, is_mixer
 from fdecode.hf.packed import CausalMask, OtherMask, causal_mask, given_cache, recurs, scoring_of, with_settings
-from fdecode.hf.routing import mixtures_in, watched
+from fdecode.hf.routing import expert_layers, watched
 from fdecode.hf.structure import reads_attention_setting
 from fdecode.hf.twin import change
 from fdecode.tuning.layers.blocked import BlockedLinear
@@ -110,7 +110,7 @@ class _Run:
             elif is_mixer(layer) and recurs(layer, call.kinds or ()):
                 change(layer, given_cache(layer, _RecordedStates(recorder)))
         changes = noting_head_input(self.module, functools.partial(recorder.note, recorder.head_inputs))
-        for each in mixtures_in(Layers(self.module), call.decoder_path):
+        for each in expert_layers(Layers(self.module), call.decoder_path):
             changes[each.experts] = watched(each.experts, functools.partial(recorder.note, recorder.choices))
         for layer, own in changes.items():
             change(layer, own)

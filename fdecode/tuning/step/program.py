@@ -20,7 +20,7 @@ from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import Output, rescaling_refusal
 from fdecode.core.model.model import Head, Prediction
 from fdecode.core.model.packing import Recurrence
-from fdecode.core.state.routing import as_routing
+from fdecode.core.state.routing import as_routing, follows
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.layers.tables import Table
@@ -38,6 +38,7 @@ from fdecode.tuning.step.tracer import Unsupported
 T = TypeVar("T", bound=ctypes.Structure | ctypes.c_void_p)
 _Spaces: TypeAlias = dict[Space, Float[Tensor, "_tokens _"]]
 
+_SLICE = 128  # tokens whose logits are held at a time
 _MOST_IDS = 2**24  # past this, a float32 no longer tells integers apart
 
 
@@ -111,7 +112,8 @@ class Program:
     def refusal(self, plan: Plan) -> str | None:
         if plan.records:
             return "The state records hidden states, which the fast step does not keep. Leave them out of `record`."
-        if others := [name for name, each in plan.inputs.items() if not _is_as_for_text(name, each)]:
+        inputs = {name: each for name, each in plan.inputs.items() if name != "routing" or plan.keeps_cache}
+        if others := [name for name, each in inputs.items() if not _is_as_for_text(name, each)]:
             return f"The call has `{min(others)}`, and the fast step takes only ids at their own positions."
         return rescaling_refusal(plan) or autocast_refusal()
 
@@ -123,16 +125,18 @@ class Program:
         if is_one_run:
             return Output(result, (), made)
         spaces = self._tail(result[batch.kept])
-        return Output(spaces[Space.LOGITS], (), made, self._routing(batch, result, spaces) if batch.routes else None)
+        return Output(
+            spaces[Space.LOGITS], (), made, self._routing(result, batch.kept, spaces) if batch.routes else None
+        )
 
     def _routing(
-        self, batch: Batch, body: Float[Tensor, "tokens width"], of_kept: _Spaces
+        self, body: Float[Tensor, "tokens width"], kept: list[int], of_kept: _Spaces
     ) -> Int16[Tensor, "tokens layers chosen"]:
         def choices(note: Note) -> Float[Tensor, "tokens chosen"]:
             if note.space is Space.BODY:
                 return body[:, note.columns]
             own = body.new_full((len(body), note.columns.stop - note.columns.start), -1)
-            own[batch.kept] = of_kept[note.space][:, note.columns]
+            own[kept] = of_kept[note.space][:, note.columns]
             return own
 
         return as_routing([choices(note) for note in self.recording.choices])
@@ -140,7 +144,18 @@ class Program:
     def run_to_head(self, batch: Batch) -> Head | None:
         """Its head is all that follows the last layer that attends or recurs."""
         body = self._floats(len(batch.ids), Space.BODY)
-        return None if self._run_on(batch, None, body, is_logits=False) is None else Head((body[None],), self._predict)
+        if self._run_on(batch, None, body, is_logits=False) is None:
+            return None
+        replayed = batch.inputs.get("routing")
+        return Head((body[None],), self._predict) if replayed is None or self._chooses(replayed, body) else None
+
+    def _chooses(self, routing: Int16[Tensor, "tokens layers chosen"], body: Float[Tensor, "tokens width"]) -> bool:
+        """Whether it uses those experts by itself, as it does for its own samples. It cannot be made to."""
+        for own, recorded in zip(body.split(_SLICE), routing.split(_SLICE), strict=True):
+            kept = recorded[:, -1, 0].nonzero()[:, 0].tolist()
+            if not follows(self._routing(own, kept, self._tail(own[kept]))[None], recorded[None]):
+                return False
+        return True
 
     def _predict(self, body: Float[Tensor, "tokens width"]) -> Prediction:
         spaces, note = self._tail(body.clone()), self.recording.head_input

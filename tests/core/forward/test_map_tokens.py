@@ -1,5 +1,6 @@
 """`map_tokens`, against plain passes with all the logits."""
 
+from functools import partial
 from typing import NamedTuple
 
 import peft
@@ -167,3 +168,20 @@ def test_a_function_that_does_not_fit_is_refused(fn, cause):
     state = fd.append(fd.init(model, [[0]], max_new_tokens=130), torch.ones(1, 130).long())
     with pytest.raises(fd.DecodeError, match=cause):
         fd.map_tokens(fn, state, model)
+
+
+def test_a_function_that_has_changed_before_the_backward_pass_is_refused():
+    tiny = build("llama")
+    state, loss = rollouts(tiny)[1], 0
+    for advantage in torch.tensor([1.0, -1.0]):
+        loss += fd.map_tokens(lambda own: own.logits[:, 0] * advantage, state, tiny.model).sum()  # noqa: B023
+    with pytest.raises(fd.DecodeError, match="partial"):
+        loss.backward()
+    dropped = fd.map_tokens(lambda own: torch.nn.functional.dropout(own.hidden), state, tiny.model)
+    assert torch.autograd.grad(dropped.sum(), tiny.module.model.norm.weight)[0].any()
+
+
+def test_it_compiles_as_one_graph():
+    tiny = family("llama")
+    scored, state = partial(fd.token_logprobs, tiny.model), rollouts(tiny)[1]
+    assert_close(torch.compile(scored, fullgraph=True, backend="eager")(state), scored(state))

@@ -32,7 +32,7 @@ def test_any_set_of_ids_comes_back_and_few_allowed_or_few_banned_take_little_roo
     assert torch.equal(banned(model, state), bans)
     assert torch.equal(banned(model, fd.append(start, scores.argmax(2), logits=scores)), bans)
     assert not fd.map_tokens(lambda tokens: tokens.logits.isneginf(), state, model, replay=False).any()
-    assert state.record.support.shape[1] <= 8 + 4 * -(-vocab // 32)
+    assert fd.extend.completion_of(state)["support"].shape[1] <= 8 + 4 * -(-vocab // 32)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5", "optimized llama", "t5", "own_cache"])
@@ -121,3 +121,32 @@ def test_a_teacher_with_a_wider_vocabulary_gets_the_same_support():
         model, fd.init(model, [[0]], max_new_tokens=2, record="support"), process=fd.suppress_tokens([3])
     )
     assert banned(toys.flat(12), state)[0, 0].nonzero()[:, 0].tolist() == [3, 10, 11]
+
+
+def test_a_long_rollout_copies_few_of_its_words_at_each_step_and_can_be_rewound_anywhere():
+    model, bans = toys.flat(2048), torch.rand(2, 200, 2048) < torch.rand(2, 200, 1) ** 3
+    scores = torch.zeros(bans.shape).masked_fill(bans, -torch.inf)
+
+    def appended(state, columns):
+        copied = 0
+        for column in columns.unbind(1):
+            before, state = state.record.support, fd.append(state, fd.greedy(column), logits=column)
+            after = state.record.support
+            copied += after.newer.numel() + after.older.numel() * (after.older is not before.older)
+        return state, copied
+
+    state, copied = appended(fd.init(model, [[0]] * 2, max_new_tokens=200, record="support"), scores)
+    assert copied < 20 * fd.extend.completion_of(state)["support"].numel()  # it would be 100 times
+    again = appended(fd.rewind(state, [150, 3]), scores[:, :3])[0]
+    assert torch.equal(banned(model, state), bans)
+    assert torch.equal(banned(model, again)[0, :53], torch.cat([bans[0, :50], bans[0, :3]]))
+    assert torch.equal(banned(model, again)[1], torch.cat([bans[1, :197], bans[1, :3]]))
+
+
+def test_a_temperature_has_a_gradient():
+    model, heat = family("llama").model, torch.ones(1, requires_grad=True)
+    state = fd.sample_step(
+        model, fd.init(model, [[3]], max_new_tokens=1, seed=0, record="support"), process=fd.top_k(3)
+    )
+    fd.token_logprobs(model, state, temperature=heat).backward()
+    assert heat.grad.isfinite() and heat.grad

@@ -75,13 +75,14 @@ def run_plan(
             job.reserve_checkpoints(lease.store.checkpoints)
         lease.store.tidy(ends_call=True)
     scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
+    by_place = Index(np.argsort(ran).tolist()).select(_joined(routing)) if plan.routes and ran else None
     results = []
     for index, job in enumerate(plan.jobs):
         state = evolve(job.state, cache=_cache(model, job, version))
         if job.records and any(row.places for row in job.rows):
             state = _with_hidden_states(state, job, ran, hidden)
-        if "experts" in state.record.kinds and any(row.places for row in job.rows):
-            state = _with_routing(state, job, ran, _joined(routing))
+        if by_place is not None and "experts" in state.record.kinds and any(row.places for row in job.rows):
+            state = _with_routing(state, job, by_place)
         rows = [row_of.get(place, 0) for row in job.rows for place in row.places_of(row.wanted)]
         own = _take(scores, rows) if index < plan.complete else None
         results.append(Result(own if own is None or wanted is None else own.unflatten(0, wanted.shape), state))
@@ -160,10 +161,10 @@ def _with_hidden_states(
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
 
 
-def _with_routing(state: State, job: Job, ran: list[int], routing: Int16[Tensor, "tokens layers chosen"]) -> State:
+def _with_routing(state: State, job: Job, routing: Int16[Tensor, "places layers chosen"]) -> State:
     index = job.index()
     places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
-    own, positions = routing[send(np.argsort(ran)[places], routing.device)], np.where(places >= 0, index, -1)
+    own, positions = routing[send(places, routing.device)], np.where(places >= 0, index, -1)
     return evolve(state, record=with_routing(state.record, max(job.lengths), send(positions, state.device), own))
 
 

@@ -147,7 +147,7 @@ class Plan:
     def _claim(self, lease: Lease | Tape) -> list[int]:
         """The slot to write for each place. Cached tokens that run again keep theirs, and only autograd stores them."""
         stored: dict[int, int] = {}
-        # So does a kept cache, since what another model computes must not lie under the slots that it shares.
+        # A kept cache gets new slots for them, since the old ones also serve states of the model as it was.
         rows = [] if torch.is_grad_enabled() else [row for job in self.jobs for row in job.rows if not row.is_kept]
         for row in (row for row in rows if row.start < len(row.slots)):
             own = dict(zip(row.places, row.slots[row.start :].tolist(), strict=False))
