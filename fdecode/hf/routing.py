@@ -92,7 +92,7 @@ class Routers:
         if self.replayed is not None and is_readable(used) and not follows(used, self.replayed):
             raise DecodeError(
                 "This model's routers cannot be made to choose the recorded experts: they choose another number of "
-                "them, or not by `topk`. Pass `replay=False`."
+                "them, may choose none, or do not choose by `topk`. Pass `replay=False`."
             )
         return used
 
@@ -138,11 +138,12 @@ class _Choosing(TorchFunctionMode):
             return result
         scores, (batch, tokens, _) = args[0], self.experts.shape
         is_by_token = scores.ndim == 2 or scores.shape[:-1] == (batch, tokens)
-        size = max(1, self.count // scores.shape[-1])  # of a group
-        if not is_by_token or result.indices.shape[:-1] != scores.shape[:-1] or size * scores.shape[-1] < self.count:
+        # With more scores than experts, some stand for skipping, and the experts are given other indices than these.
+        if not is_by_token or result.indices.shape[:-1] != scores.shape[:-1] or self.count % scores.shape[-1]:
             return result
+        size = self.count // scores.shape[-1]  # of a group
         experts = _last_tokens(self.experts, scores.shape[:-1].numel() // batch, 0).to(scores.device, torch.int64)
-        columns = ((experts + size - 1) // size).clamp(max=scores.shape[-1]).view(*scores.shape[:-1], -1)
+        columns = ((experts + size - 1) // size).view(*scores.shape[:-1], -1)
         forced = torch.constant_pad_nd(scores.detach(), (1, 0)).scatter(-1, columns, torch.inf)[..., 1:]
         indices = forced.topk(result.indices.shape[-1]).indices
         return type(result)((scores.gather(-1, indices), indices))

@@ -233,6 +233,20 @@ def test_lora_on_the_experts_is_recorded_and_replayed():
     assert all(each.grad.any() for each in module.parameters() if each.requires_grad)
 
 
+def test_a_router_that_can_skip_the_experts_is_not_forced_onto_their_stand_ins():
+    sizes = {
+        "num_layers": 1,
+        "ffn_hidden_size": 8,
+        "expert_ffn_hidden_size": 8,
+        "head_dim": 4,
+        "num_key_value_heads": 2,
+    }
+    choice = {"n_routed_experts": 4, "zero_expert_num": 4, "moe_topk": 1, "experts_implementation": "eager"}
+    tiny = build("longcat", builder=causal("longcat_flash", **families.SMALL, **families.LATENT, **sizes, **choice))
+    state = fd.run(partial(fd.sample_step, tiny.model), start(tiny.model))
+    assert_close(fd.token_logprobs(tiny.model, state), state.record.raw_logprobs)
+
+
 def test_what_cannot_be_recorded_or_replayed_is_refused():
     with pytest.raises(fd.DecodeError, match="Cannot record experts"):
         start(build("llama").model)
