@@ -5,6 +5,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+import transformers as hf
 
 import fdecode as fd
 from tests.support import families, spies
@@ -171,6 +172,35 @@ def test_they_follow_forks_rewinds_joins_turns_and_donors():
         step(fd.with_cache(start(tiny.model, [[3, 4, 5, 6, 9]]), step(start(tiny.model, record=()))))
     assert counts == [3, 8, 5]
     assert_recorded(tiny.module, step(fd.concat_rows([forks, turn, lent, start(tiny.model)])))
+
+
+def test_an_image_that_rows_share_has_its_experts_in_each_of_them():
+    def llava():
+        text, vision = (
+            hf.AutoConfig.for_model("mixtral", **LLAMA, num_local_experts=5),
+            hf.CLIPVisionConfig(**families.VISION),
+        )
+        config = hf.LlavaConfig(text_config=text, vision_config=vision, image_token_id=families.IMAGE)
+        return hf.LlavaForConditionalGeneration(config)
+
+    (tiny := build("llava", builder=llava)).module.float()
+    step, (first, second) = (
+        partial(fd.greedy_step, tiny.model, process=fd.suppress_tokens([families.IMAGE])),
+        tiny.rows([2, 3]),
+    )
+
+    def decoded(rows):
+        return fd.run(
+            step, fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=2, eos_token_id=[], record="experts")
+        )
+
+    together, alone = decoded([first, second, first]), [decoded([each]) for each in (first, second, first)]
+    assert torch.equal(together.record.experts[0, :7], alone[0].record.experts[0, :7])
+    assert (together.record.experts[:, :7] >= 0).all()
+    shake(tiny.module)
+    assert_close(
+        fd.token_logprobs(tiny.model, together), torch.cat([fd.token_logprobs(tiny.model, each) for each in alone])
+    )
 
 
 def test_tokens_that_took_the_place_of_others_and_never_ran_have_none():

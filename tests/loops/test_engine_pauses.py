@@ -137,6 +137,22 @@ def test_a_cache_that_was_held_is_not_lent_though_no_change_shows_and_given_logi
     assert (fd.with_cache(start(model, [3, 4, 5, 6]), result).cache is None) == keep_cache
 
 
+def test_a_stream_whose_reader_has_fallen_behind_goes_on():
+    tiny = build("llama")
+
+    async def main():
+        async with fd.Engine(tiny.model) as engine:
+            states = engine.iterate(partial(fd.greedy_step, tiny.model), start(tiny.model, [3, 4], 12))
+            await anext(states)
+            while engine.stats.calls < 8:  # as far as it may be ahead
+                await asyncio.sleep(0.01)
+            async with engine.paused():
+                sensitive(tiny.module, seed=1)
+            return [int(state.new_length) async for state in states]
+
+    assert asyncio.run(asyncio.wait_for(main(), 20)) == [*range(2, 13)]
+
+
 def test_a_wait_that_could_never_end_is_refused_and_an_error_ends_the_pause():
     model = toys.counter()
     step, state = partial(fd.greedy_step, model), start(model, [0], 2)

@@ -95,10 +95,9 @@ def test_the_cache_of_another_kind_of_model_is_refused(name):
 def test_a_new_budget_gives_the_tokens_of_one_that_was_there_from_the_start(name):
     model, prompts = family(name).model, [PROMPT, [4], [5, 6]]
     run = partial(fd.run, partial(fd.sample_step, model))
-    state = fd.forward(model, run(start(model, prompts, [1, 4, 0])))
-    assert fd.completions(run(fd.with_budget(state, [4, 0, 2]))) == fd.completions(
-        run(start(model, prompts, [5, 4, 2]))
-    )
+    done, expected = run(start(model, prompts, [1, 4, 0])), run(start(model, prompts, [5, 4, 2]))
+    for state in (done, fd.forward(model, done)):
+        assert fd.completions(run(fd.with_budget(state, [4, 0, 2]))) == fd.completions(expected)
 
 
 def test_a_budget_reopens_only_rows_that_one_had_ended_and_runs_nothing_again():
