@@ -6,7 +6,8 @@ from fdecode.core.base.shapes import resize_mask, resize_token_type_ids
 from fdecode.core.forward.choices import score
 from fdecode.core.forward.each import forward_each
 from fdecode.core.forward.forward import forward, forward_all
-from fdecode.core.forward.scoring import TokenSlice, map_tokens, prompt_logprobs, token_logprobs
+from fdecode.core.forward.scoring import map_tokens, prompt_logprobs, token_logprobs
+from fdecode.core.forward.slices import TokenSlice
 from fdecode.core.forward.synced import synced
 from fdecode.core.inputs.init import init
 from fdecode.core.model.combine import combine

@@ -32,6 +32,7 @@ from fdecode.hf.head import Runs, deferred_head, head_input_among, noting_head_i
 from fdecode.hf.packed import packed_twin, prepare_to_record
 from fdecode.hf.rope import own_frequencies
 from fdecode.hf.routing import Routers
+from fdecode.hf.sharded import is_fully_sharded
 from fdecode.hf.structure import Habits
 from fdecode.hf.twin import Survey, Surveyor
 
@@ -107,7 +108,7 @@ class DecoderCall:
             return head, None, {} if routers is None else {"routing": (routers.used(),)}
         if routers is not None:
             routers.forget()
-        if output_head_input and not self.is_compiled():
+        if output_head_input and self._has_twins():
             module = Survey(module).changed(noting_head_input(module, noted.append))
         outputs = self.run(module, inputs, cache if opened is None else opened.cache, use_cache)
         self._check_all_attended(packed)
@@ -130,10 +131,15 @@ class DecoderCall:
         is_wrapped = self.ddp is not None and not isinstance(self.ddp, DistributedDataParallel)
         return torch.compiler.is_compiling() or is_wrapped or self.surveyor.latest.is_compiled()
 
+    def _has_twins(self) -> bool:
+        """Other sharding than `fully_shard` keeps its state on the layers, where a twin's would be lost."""
+        return not self.is_compiled() and (not is_sharded(self.module) or is_fully_sharded(self.module))
+
     def _routers(self, module: nn.Module, shape: torch.Size, replayed: Routing | None) -> Routers:
-        if self.is_compiled():
+        if not self._has_twins():
             raise DecodeError(
-                "Experts cannot be recorded or replayed under `torch.compile`. Use the module uncompiled."
+                "Experts cannot be recorded or replayed under `torch.compile`, or under other sharding than "
+                "`fully_shard` alone. Use the module uncompiled."
             )
         return Routers(module, self.decoder_path, shape, replayed)
 

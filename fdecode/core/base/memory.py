@@ -17,7 +17,7 @@ from fdecode.core.base.errors import OutOfMemory
 from fdecode.core.base.torch_internals import dispatch_modes
 from fdecode.core.base.tracing import is_traced
 
-_WORTH_MAPPING = 2**18  # bytes
+WORTH_MAPPING = 2**18  # bytes
 _WORTH_RETURNING = 2**25  # bytes
 
 
@@ -62,7 +62,7 @@ def return_to_system(freed: int) -> None:
 
 
 def is_worth_mapping(tensor: Shaped[Tensor, "..."]) -> bool:
-    return type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _WORTH_MAPPING and not tensor.requires_grad
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= WORTH_MAPPING and not tensor.requires_grad
 
 
 def lasting_copy(tensor: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:

@@ -42,3 +42,8 @@ def adapted_layers(layers: list[nn.Module]) -> Iterator[AdaptedLayer]:
             held.setdefault(name, []).extend(tensors)
         if held:
             yield AdaptedLayer(vars(layer), held)
+
+
+def adapts_a_parameter(layer: nn.Module) -> bool:
+    """Whether it is PEFT's LoRA on a parameter, such as the experts', and not on a layer."""
+    return "parameter_name" in vars(layer)

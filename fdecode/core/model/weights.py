@@ -15,7 +15,7 @@ from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import uncompiled
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.model import steering
-from fdecode.core.model.adapted import adapted_layers
+from fdecode.core.model.adapted import adapted_layers, adapts_a_parameter
 from fdecode.core.model.code import library_of
 from fdecode.core.model.layers import Layers, are_same
 from fdecode.core.model.mixing import mixing_layer
@@ -248,8 +248,8 @@ class _Survey:
         self.parameters, self.adapted = self.layers.parameters(), list(adapted_layers(self.layers.layers))
         self.identity = identity_of(skeleton if self.parameters else [module, *skeleton])
         self.shapes = shapes_of(skeleton) if self.parameters else None
-        # PEFT's LoRA on a parameter, such as the experts', sets that to itself in each call, which torch counts.
-        reset = {id(cast(Any, each).get_param()) for each in self.layers.layers if "parameter_name" in vars(each)}
+        # A LoRA on a parameter sets that to itself in each call, which torch counts.
+        reset = {id(cast(Any, each).get_param()) for each in self.layers.layers if adapts_a_parameter(each)}
         self.updates = Updates(tensors_among(skeleton), spot_checks=spot_checks, uncounted=reset)
         self.hooks = steering.Hooks(self.layers)
         self.settings = Watcher(self.layers, {place_of(method): method} if method else {}, self.layers.layers)

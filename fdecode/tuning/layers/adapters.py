@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fdecode.core.base.torch_internals import tree_leaves
+from fdecode.core.model.adapted import adapts_a_parameter
 
 
 def deep_copy(module: nn.Module, replacements: dict[int, Any] | None = None) -> Any:
@@ -20,7 +21,7 @@ def merged_lora(layer: Any) -> nn.Module | None:
     """A plain layer that computes what a LoRA layer now does, or None if none would up to float rounding."""
     if not _is_lora(layer):
         return None
-    if _adapts_a_parameter(layer):
+    if adapts_a_parameter(layer):
         return _merged_into_parameters(layer)
     base, weight = layer.base_layer, getattr(layer.base_layer, "weight", None)
     if type(weight) is not nn.Parameter or list(base.children()):
@@ -39,7 +40,7 @@ def _merged_into_parameters(layer: Any) -> nn.Module | None:
     wrappers = [deep_copy(layer)]
     while _is_lora(base := wrappers[-1].base_layer):
         wrappers.append(base)
-    return _merged(wrappers) if all(map(_adapts_a_parameter, wrappers)) else None
+    return _merged(wrappers) if all(map(adapts_a_parameter, wrappers)) else None
 
 
 def _merged(wrappers: list[Any]) -> nn.Module | None:
@@ -54,13 +55,9 @@ def _merged(wrappers: list[Any]) -> nn.Module | None:
 
 def only_calls_its_base(layer: Any) -> bool:
     """Whether it is a plain LoRA layer, which needs nothing of the layer that it adapts but its results."""
-    is_plain = _is_lora(layer) and not _adapts_a_parameter(layer)
+    is_plain = _is_lora(layer) and not adapts_a_parameter(layer)
     return is_plain and not layer.merged and not getattr(layer, "lora_variant", None)
 
 
 def _is_lora(layer: nn.Module) -> bool:
     return hasattr(layer, "lora_A") and hasattr(layer, "base_layer")
-
-
-def _adapts_a_parameter(layer: nn.Module) -> bool:
-    return hasattr(layer, "parameter_name")

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from jaxtyping import UInt8
 
+from fdecode.core.base.memory import WORTH_MAPPING
 from fdecode.core.cache.checkpoints import Checkpoint, StateName, States
 from fdecode.tuning.native.arena import huge_pages
 from fdecode.tuning.native.kernels import FORMATS, StateForm
 from fdecode.tuning.step.recurrent import StateUse
 
-_LINE, _WORTH_MAPPING = 64, 2**18  # bytes
+_LINE = 64  # bytes
 
 
 class _View(NamedTuple):
@@ -61,7 +62,7 @@ class Blocks:
         self.dtypes = {use.dtype for use in uses.values()}
 
     def new(self) -> Block:
-        memory = np.empty(self.size, np.uint8) if self.size < _WORTH_MAPPING else self._lend()
+        memory = np.empty(self.size, np.uint8) if self.size < WORTH_MAPPING else self._lend()
         flat = {dtype: torch.frombuffer(memory, dtype=dtype) for dtype in self.dtypes}
         block = Block(
             {name: flat[dtype].as_strided(shape, strides, at) for name, dtype, shape, strides, at in self.views}

@@ -161,18 +161,21 @@ class Tracer(OperatorWatcher):
         shape = a.shape if op is Operator.DOT and isinstance(a, Tensor) else result.shape
         if result.numel():
             places = [self.place(each, shape) for each in (self.define(result), a, a if b is None else b)]
-            sizes, strides = _fewest_axes(shape, [each.strides for each in places], keeps_last=op is Operator.DOT)
-            places = (each._replace(strides=own) for each, own in zip(places, strides, strict=True))
-            self.lines.append(Line(op, 0, sizes, tuple(places)))
+            self._write_loops(op, 0, shape, places, keeps_last=op is Operator.DOT)
         return result
 
     def along_rows(self, op: Operator, result: Seen, a: Seen, b: Seen, count: int, length: int) -> Seen:
         """Write down an operator of `native/selection.h`. Its operands differ only in their last axes."""
         places = [self.place(each, each.shape) for each in (self.define(result), a, b)]
-        sizes, strides = _fewest_axes((*result.shape[:-1], count), [each.strides for each in places], keeps_last=True)
-        places = (each._replace(strides=own) for each, own in zip(places, strides, strict=True))
-        self.lines.append(Line(op, length, sizes, tuple(places)))
+        self._write_loops(op, length, (*result.shape[:-1], count), places, keeps_last=True)
         return result
+
+    def _write_loops(
+        self, op: Operator, number: int, shape: Sequence[int], places: Sequence[Place], *, keeps_last: bool
+    ) -> None:
+        sizes, strides = _fewest_axes(shape, [each.strides for each in places], keeps_last=keeps_last)
+        own = tuple(each._replace(strides=steps) for each, steps in zip(places, strides, strict=True))
+        self.lines.append(Line(op, number, sizes, own))
 
     def call(
         self,

@@ -93,7 +93,7 @@ def test_only_a_slice_of_logits_is_held_in_the_backward_pass_too():
     state = fd.init(tiny.model, [[3]] * 32, max_new_tokens=100, eos_token_id=[])
     state = fd.append(state, torch.randint(8192, (32, 100)))
     with spies.Memory(peaks=True) as memory:
-        fd.map_tokens(lambda tokens: fd.entropy(tokens.logits), state, tiny.model).sum().backward()
+        fd.map_tokens(lambda own: (fd.entropy(own.logits), own.logits[:, 0]), state, tiny.model)[0].sum().backward()
     assert memory.peak_bytes < 0.5 * 3200 * 8192 * 8
 
 
