@@ -5,9 +5,10 @@ import os
 import torch
 
 import fdecode as fd
-from examples import trl_rollout
 
 if __name__ == "__main__":
+    from examples import trl_rollout  # pytest imports this file too, perhaps without TRL
+
     trainer = trl_rollout.main(steps=2)
     accelerator, model = trainer.accelerator, trainer.rollout_func.model
     assert (accelerator.num_processes, accelerator.mixed_precision) == (2, "bf16")

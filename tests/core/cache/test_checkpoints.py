@@ -226,7 +226,7 @@ def test_a_scan_that_cannot_resume_takes_whole_rows_in_a_prefill_and_in_a_traini
 
 
 def test_large_checkpoints_that_rest_in_pages_of_their_own_stay_good(monkeypatch):
-    monkeypatch.setattr("fdecode.core.base.memory._WORTH_MAPPING", 1)
+    monkeypatch.setattr("fdecode.core.base.memory.WORTH_MAPPING", 1)
     tiny = build("qwen3_5")
     state = decoded(tiny.model, words(9), 12)
     resting = [each for each in state.cache.kv.store.checkpoints.by_slot.values() if each.is_copied_out]

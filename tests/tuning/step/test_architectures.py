@@ -140,7 +140,7 @@ def test_rows_whose_trails_would_pass_the_cap_make_and_drop_one_checkpoint_in_ea
 
 def test_a_decode_step_uses_the_memory_of_dropped_checkpoints_and_of_no_others(monkeypatch):
     fresh, pages = [], blocks.huge_pages
-    monkeypatch.setattr(blocks, "_WORTH_MAPPING", 0)
+    monkeypatch.setattr(blocks, "WORTH_MAPPING", 0)
     monkeypatch.setattr(blocks, "huge_pages", lambda size: fresh.append(size) or pages(size))
     tiny, model = served("qwen3_5")
     old = fd.forward(model, start(model, [[3, 4], [5, 6]], 40))
