@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import fdecode as fd
+from fdecode.hf.cache.recurrent import KEEPS_HISTORY
 from tests.support import families
 from tests.support.adapters import adapted
 
@@ -167,7 +168,8 @@ def trained(rank):
                 assert fd.completions(rolled_out(voting, rank, budgets[rank])) == fd.completions(states[rank])
             with fd.extend.count_calls() as counts:
                 loss_of(models[0], states[rank]).backward()
-            assert counts.calls == 1 and (name == "llava" or counts.tokens <= 12 + 3 * budgets[rank]), (name, way)
+            is_padded = name == "llava" or (name == "lfm2" and not KEEPS_HISTORY)
+            assert counts.calls == 1 and (is_padded or counts.tokens <= 12 + 3 * budgets[rank]), (name, way)
             sum(loss_of(models[1], state) / 2 for state in states).backward()
             for ours, expected in zip(module.parameters(), whole.parameters(), strict=True):
                 if expected.grad is not None:
