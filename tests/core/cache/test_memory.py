@@ -44,9 +44,9 @@ def test_an_idle_engine_holds_little_more_than_it_was_told_to_keep():
     with fd.Engine(tiny.model, keep_tokens=110) as engine:
         step = partial(fd.greedy_step, tiny.model)
         futures = [engine.submit(step, start(tiny, [100], seed, budget=3)) for seed in range(24)]
-        while futures:
-            futures.pop().result()
+        assert all(future.result().finished.all() for future in futures)
         engine.submit(step, start(tiny, [1], budget=0)).result()  # by now it has let go of the others
+        futures.clear()  # only now, since when the pool looks for room depends on the order in which states go
         explanation = fd.explain(tiny.model)
     assert 0 < explanation.held_bytes <= 4 * 110 * explanation.token_bytes
 
