@@ -10,6 +10,7 @@ from fdecode.api.generate.hook import custom_generate
 from fdecode.api.optimize import optimize, quantize, refresh
 from fdecode.api.saving.state_file import load_state, save_state
 from fdecode.api.wrap import wrap
+from fdecode.chat.chat import Chat
 from fdecode.core.public import *
 from fdecode.loops.continuous import run_continuous
 from fdecode.loops.engine import Engine
@@ -76,6 +77,8 @@ __all__ = [  # noqa: RUF022
     "greedy_step", "sample_step", "BeamState", "beam_init", "beam_sample_init", "group_beam_init",
     "constrained_beam_init", "beam_step", "ContrastiveState", "contrastive_init", "contrastive_step", "AssistedState",
     "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup",
+    # Chats, and the ends of prompts
+    "Chat",
     # Loops, and the rest
     "run", "iterate", "stream", "texts", "run_continuous", "Engine", "rowwise", "generate", "custom_generate",
     "DecodeError", "extend", "testing",

@@ -135,6 +135,13 @@ class CompletionText:
         return "".join(released)
 
 
+def before_stop(text: str, without_last_token: str | None, stops: Sequence[str]) -> str:
+    """A text up to the stop string that its last token completed, or in a live row, up to what could begin one."""
+    if without_last_token is None:
+        return text[: len(text) - _partial_match_length(text, stops)]
+    return text[: _start_of_match(text[: len(without_last_token)], text[len(without_last_token) :], stops)]
+
+
 def _start_of_match(before: str, added: str, stops: Sequence[str]) -> int | None:
     """Where the first of the stop strings that end within `added` starts."""
     text = before + added

@@ -37,3 +37,12 @@ def check_tokenizer(tokenizer: object) -> None:
 def is_text(string: str) -> bool:
     """False if it holds half a character, as Python's stand-ins for bad bytes are. No tokenizer takes those."""
     return re.search("[\ud800-\udfff]", string) is None
+
+
+LEAD = "0"
+"""Text that goes before another and is then cut off, since many tokenizers add a space at the start of a text."""
+
+
+def tokens_in_mid_text(tokenizer: TwoWayTokenizer, text: str) -> list[int]:
+    lead, both = (tokenizer.encode(each, add_special_tokens=False) for each in (LEAD, LEAD + text))
+    return both[len(lead) :] if both[: len(lead)] == lead else tokenizer.encode(text, add_special_tokens=False)

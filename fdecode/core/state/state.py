@@ -130,6 +130,12 @@ class State:
         return first_columns(self.new_length, self.new_ids.shape[1])
 
     @property
+    def inserted_mask(self) -> Bool[Tensor, "batch new"]:
+        """Which columns of `new_ids` `insert` put in."""
+        inserted = self.record.per_token.get(INSERTED)
+        return torch.zeros_like(self.new_ids, dtype=torch.bool) if inserted is None else inserted
+
+    @property
     def generated_mask(self) -> Bool[Tensor, "batch new"]:
         """Which columns of `new_ids` the model chose: the loss mask.
 

@@ -3,20 +3,25 @@
 import contextlib
 import json
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 from fdecode.core.public import DecodeError
-from fdecode.extend import check_count
+from fdecode.extend import TensorLike, as_integers
 from fdecode.processors.compose import Processor
 from fdecode.processors.grammars.grammar import Grammar
-from fdecode.processors.grammars.schemas import JsonRules
-from fdecode.text.tokenizer import FastTokenizer, is_text
+from fdecode.processors.grammars.schemas import Digits, JsonRules, SchemaCheck
+from fdecode.text.tokenizer import FastTokenizer, is_text, tokens_in_mid_text
 from fdecode.text.vocabulary import llguidance, vocabulary_of
 
 MAX_CHARACTERS = 200_000
 MAX_NESTING = 64
 MAX_DIGITS = 20  # enough for any 64-bit integer or float
+LENIENCY = "\nWith `lenient=True` (on the command line, `--lenient`), that part is checked only at the end."
 # With free whitespace a model can spend its whole budget on blanks. A schema's own "x-guidance" overrides this.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+Then: TypeAlias = str | TensorLike | None
+"""What follows a grammar's text in place of an eos: a marker, as text or ids, after which anything may follow."""
 
 
 def json_schema(
@@ -25,6 +30,7 @@ def json_schema(
     *,
     lenient: bool = False,
     max_digits: int | None = MAX_DIGITS,
+    then: Then = None,
 ) -> Processor:
     """Allow only JSON that fits `schema` (a dict, or its text), on one line, and then an eos.
 
@@ -45,25 +51,38 @@ def json_schema(
         lenient: Take keywords that a grammar cannot steer by, such as `uniqueItems` and `not`. They are checked when
             the JSON is whole, and a row that breaks one fails.
         max_digits: The most digits in a row in a number, unless the schema needs more. None sets no bound.
+        then: A marker that follows the JSON in place of the eos, as text or ids. After it anything may follow.
     """
-    if max_digits is not None:
-        check_count("max_digits", max_digits)
-    text = _schema_text(schema)
-    own = json.loads(text).get("x-guidance")
-    lenient = lenient or (isinstance(own, dict) and own.get("lenient") is True)
-    rules = JsonRules(vocabulary_of(tokenizer), max_digits, text, lenient=lenient)
+    text, vocabulary, marker = schema_text(schema), vocabulary_of(tokenizer), _marker(then, tokenizer)
+    lenient = lenient or asks_for_leniency(json.loads(text))
+    rules = JsonRules(vocabulary, Digits(vocabulary, max_digits), SchemaCheck(text, lenient=lenient))
     try:
-        return Grammar("schema", _json_grammar(text, lenient), tokenizer, rules)
+        return Grammar("schema", _json_grammar(text, lenient), tokenizer, rules, marker)
     except DecodeError as error:
         advice = ""
         with contextlib.suppress(DecodeError):
             Grammar("schema", _json_grammar(text, lenient=True), tokenizer)
-            advice = "\nWith `lenient=True` (on the command line, `--lenient`), that part is checked only at the end."
+            advice = LENIENCY
         raise DecodeError(f"{error}{advice}") from None
 
 
-def _schema_text(schema: object) -> str:
-    schema = _within_size("schema", schema) if isinstance(schema, str) else schema
+def asks_for_leniency(schema: Mapping[str, object]) -> bool:
+    return isinstance(own := schema.get("x-guidance"), dict) and own.get("lenient") is True
+
+
+def _marker(then: Then, tokenizer: FastTokenizer) -> tuple[int, ...] | None:
+    if then is None:
+        return None
+    if isinstance(then, str):
+        return tuple(tokens_in_mid_text(tokenizer, within_size("then", then)))
+    ids = as_integers(then, "then")
+    if ids.ndim > 1 or ((ids < 0) | (ids >= len(tokenizer))).any():
+        raise DecodeError(f"`then` must be a text, or one sequence of the tokenizer's ids; got {then!r:.60}.")
+    return tuple(ids.flatten().tolist())
+
+
+def schema_text(schema: object) -> str:
+    schema = within_size("schema", schema) if isinstance(schema, str) else schema
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         _check_nesting(schema)
@@ -72,18 +91,18 @@ def _schema_text(schema: object) -> str:
         raise DecodeError(f"`schema` is not usable JSON: {error}") from None
     if not text.startswith("{"):
         raise DecodeError(f"`schema` must be a JSON object, got {text:.40}.")
-    return _within_size("schema", text)
+    return within_size("schema", text)
 
 
 def _json_grammar(text: str, lenient: bool) -> str:
     build, overrides = llguidance().LLMatcher.grammar_from_json_schema, {"lenient": True} if lenient else None
     try:
-        return build(text, defaults=_JSON_LAYOUT, overrides=overrides)
+        return build(text, defaults=JSON_LAYOUT, overrides=overrides)
     except ValueError as error:
         raise DecodeError(f"`schema` cannot be used: {error}") from None
 
 
-def regex(pattern: str, tokenizer: FastTokenizer) -> Processor:
+def regex(pattern: str, tokenizer: FastTokenizer, *, then: Then = None) -> Processor:
     """Allow only text that matches all of `pattern`. The syntax is Rust's: no look-around or back-references.
 
     >>> from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -94,10 +113,11 @@ def regex(pattern: str, tokenizer: FastTokenizer) -> Processor:
     >>> fd.texts(done, tokenizer)[0]
     ' 12'
     """
-    return Grammar("pattern", llguidance().LLMatcher.grammar_from_regex(_within_size("pattern", pattern)), tokenizer)
+    source = llguidance().LLMatcher.grammar_from_regex(within_size("pattern", pattern))
+    return Grammar("pattern", source, tokenizer, then=_marker(then, tokenizer))
 
 
-def choice(options: Iterable[str], tokenizer: FastTokenizer) -> Processor:
+def choice(options: Iterable[str], tokenizer: FastTokenizer, *, then: Then = None) -> Processor:
     """Allow only one of the given strings.
 
     >>> from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -112,10 +132,10 @@ def choice(options: Iterable[str], tokenizer: FastTokenizer) -> Processor:
     if not options or not all(isinstance(option, str) for option in options):
         raise DecodeError("`options` must be a list of one or more strings.")
     alternatives = " | ".join(json.dumps(each, ensure_ascii=False) for each in options)
-    return lark(f"start: CHOICE\nCHOICE: {alternatives}", tokenizer)
+    return lark(f"start: CHOICE\nCHOICE: {alternatives}", tokenizer, then=then)
 
 
-def lark(grammar: str, tokenizer: FastTokenizer) -> Processor:
+def lark(grammar: str, tokenizer: FastTokenizer, *, then: Then = None) -> Processor:
     """Allow only text that the `start` rule of a Lark grammar derives.
 
     >>> from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -126,10 +146,11 @@ def lark(grammar: str, tokenizer: FastTokenizer) -> Processor:
     >>> fd.texts(done, tokenizer)[0]
     ' No.'
     """
-    return Grammar("grammar", llguidance().LLMatcher.grammar_from_lark(_within_size("grammar", grammar)), tokenizer)
+    source = llguidance().LLMatcher.grammar_from_lark(within_size("grammar", grammar))
+    return Grammar("grammar", source, tokenizer, then=_marker(then, tokenizer))
 
 
-def _within_size(name: str, text: object) -> str:
+def within_size(name: str, text: object) -> str:
     if not isinstance(text, str):
         raise DecodeError(f"`{name}` must be a string, got a {type(text).__name__}.")
     if len(text) > MAX_CHARACTERS:

@@ -1,16 +1,18 @@
 """The processor behind every grammar."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError, State, rowwise
-from fdecode.extend import completion_from, eos_mask, fork_safe_lock, last_insertion_end, require_values, to_device
+from fdecode.extend import completion_from, eos_mask, fork_safe_lock, require_values, to_device
 from fdecode.processors.failures import report
-from fdecode.processors.grammars.schemas import JsonRules, Scan
+from fdecode.processors.grammars.schemas import Rules, Scan
 from fdecode.processors.rule import Logits
 from fdecode.text.completion import prompt_tails
 from fdecode.text.decoder import Decoder
@@ -27,15 +29,31 @@ class _Parse:
     matcher: Matcher | None  # None after a token that the grammar does not allow
     at_start: bool  # no text precedes, not even the prompt's
     scan: Scan
+    tokens: list[int]  # that the grammar has taken
+    written: frozenset[int] = frozenset()  # how many tokens of the closing marker the row may have written
     first_tokens: Bool[Tensor, "_"] | None = None  # remembered, since they are tried one by one
+
+    def copy(self) -> "_Parse":
+        return replace(self, matcher=self.matcher and self.matcher.deep_copy(), tokens=[*self.tokens])
 
 
 @rowwise
 class Grammar:
-    """A pure function of each row's tokens since its last insertion. Parses are remembered by prefix."""
+    """A pure function of each row's new tokens. Parses are remembered by prefix, in which an inserted id is `~id`.
 
-    def __init__(self, name: str, source: str, tokenizer: FastTokenizer, json: JsonRules | None = None) -> None:
-        self.vocabulary, self.json = vocabulary_of(tokenizer), json
+    The marker `then` follows its text in place of an eos. The tokens of `markers` never stand for their text.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        source: str,
+        tokenizer: FastTokenizer,
+        rules: Rules | None = None,
+        then: tuple[int, ...] | None = None,
+        markers: Sequence[int] = (),
+    ) -> None:
+        self.vocabulary, self.rules, self.then, self.markers = vocabulary_of(tokenizer), rules, then, list(markers)
         self.decoder = Decoder(tokenizer, skip_special_tokens=True)
         self.start = llguidance().LLMatcher(self.vocabulary.parsed, source, log_level=0)
         self.start.compute_logit_bias()  # some faults show only now
@@ -47,18 +65,21 @@ class Grammar:
     def __call__(self, logits: Logits, state: State) -> Logits:
         require_values(state.new_ids, "A grammar")
         eos = eos_mask(state).nonzero().flatten().cpu()
-        if not len(eos):
+        if not len(eos) and self.then is None:
             raise DecodeError("A grammar ends its text with an eos, and this state has none. Set `eos_token_id`.")
-        state = completion_from(state, last_insertion_end(state))
+        state = completion_from(state, _last_reopening(state, to_device(eos, state.device)))
         allowed, starts = torch.ones(logits.shape, dtype=torch.bool), self._starts_the_text(state)
-        rows = zip(state.new_ids.tolist(), state.new_length.tolist(), state.finished.tolist(), strict=True)
+        ids = state.new_ids.where(~state.inserted_mask, ~state.new_ids)
+        rows = zip(ids.tolist(), state.new_length.tolist(), state.finished.tolist(), strict=True)
         with self.lock:
             for row, (tokens, length, finished) in enumerate(rows):
-                if not finished:
-                    parse = self._parse(starts[row], tuple(tokens[:length]))
+                if not finished and not self._is_over(parse := self._parse(starts[row], tuple(tokens[:length]))):
                     mask = self._allowed(parse)
                     allowed[row] = torch.constant_pad_nd(mask, (0, logits.shape[1] - len(mask)), False)
-                    allowed[row, eos] = self._may_end(parse, tokens[:length], must=not mask.any())
+                    may_end = self._may_end(parse, must=not mask.any())
+                    allowed[row, eos] = may_end and self.then is None
+                    if self.then:
+                        allowed[row, [self.then[at] for at in parse.written | ({0} if may_end else set())]] = True
             while len(self.parses) > 32 + 24 * state.batch_size:  # enough for a draft's tokens in every row
                 self.parses.popitem(last=False)
         return logits.masked_fill(~to_device(allowed, logits.device), -torch.inf)
@@ -70,15 +91,39 @@ class Grammar:
 
     def _parse(self, starts: bool, tokens: tuple[int, ...]) -> _Parse:
         lengths = range(len(tokens), max(0, len(tokens) - _LONGEST_SEARCH), -1)
-        known = next((length for length in lengths if (starts, tokens[:length]) in self.parses), 0)
-        parse = self.parses.get((starts, tokens[:known])) or _Parse(self.start, starts, Scan())
-        if known < len(tokens) and parse.matcher is not None:
-            parse = _Parse(parse.matcher.deep_copy(), parse.at_start, parse.scan)
-            for token in tokens[known:]:
-                self._advance(parse, token)
+        whole = (at for at in lengths if at == len(tokens) or max(tokens[at - 1 : at + 1]) >= 0)  # not in an insertion
+        known = next((length for length in whole if (starts, tokens[:length]) in self.parses), 0)
+        parse = self.parses.get((starts, tokens[:known])) or _Parse(self.start, starts, Scan(), [])
+        for is_inserted, run in groupby(tokens[known:], lambda token: token < 0):
+            own = [max(token, ~token) for token in run]
+            parse = self._after_insertion(parse, own) if is_inserted else self._after(parse, own)
         self.parses[starts, tokens] = parse
         self.parses.move_to_end((starts, tokens))
         return parse
+
+    def _after_insertion(self, before: _Parse, tokens: list[int]) -> _Parse:
+        """Tokens that fit are part of the text. Others are passed over, unless the text is whole or they end a turn."""
+        if not self._is_over(before) and ((after := self._after(before, tokens)).matcher or after.written):
+            return after
+        is_midway = before.matcher is not None and not before.matcher.is_accepting()
+        if is_midway and self.vocabulary.special.isdisjoint(tokens):
+            return before
+        return _Parse(self.start, False, Scan(), [])
+
+    def _after(self, parse: _Parse, tokens: list[int]) -> _Parse:
+        parse = parse.copy()
+        for token in tokens:
+            if self._is_over(parse):
+                break
+            if self.then:
+                begun = {0} if token == self.then[0] and self._may_end(parse) else set()
+                parse.written = frozenset(at + 1 for at in parse.written | begun if self.then[at] == token)
+            self._advance(parse, token)
+        return parse
+
+    def _is_over(self, parse: _Parse) -> bool:
+        """Whether the text and its marker are whole, so that anything may follow."""
+        return self.then is not None and (len(self.then) in parse.written if self.then else self._may_end(parse))
 
     def _advance(self, parse: _Parse, token: int) -> None:
         vocabulary, matcher = self.vocabulary, parse.matcher
@@ -94,7 +139,9 @@ class Grammar:
             return
         matcher.consume_tokens(spelling)
         parse.at_start = parse.at_start and token in vocabulary.special
-        parse.scan = parse.scan if self.json is None else parse.scan.after(vocabulary.tokens[token])
+        if self.rules is not None:
+            parse.scan = self.rules.after(parse.scan, vocabulary.tokens[token])
+            parse.tokens.append(token)
 
     def _allowed(self, parse: _Parse) -> Bool[Tensor, "tokens"]:
         """The tokens that may come next, less the tokenizer's eos: the state's eos ids count instead."""
@@ -102,6 +149,7 @@ class Grammar:
         if matcher is None:
             return torch.zeros(0, dtype=torch.bool)
         bias = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
+        bias[self.markers] = 0
         allowed = vocabulary.without_aliases(bias.bool())
         if parse.at_start:
             spellings = vocabulary.respelled_at_start
@@ -119,17 +167,24 @@ class Grammar:
             if not allowed.any():
                 needed = matcher.compute_ff_bytes().decode(errors="replace")
                 report(f"The grammar needs {needed!r:.40} next, and the tokenizer has no token that starts it.")
-        return allowed if self.json is None else self.json.within_digits(allowed, parse.scan, matcher)
+        return allowed if self.rules is None else self.rules.narrowed(allowed, parse.scan, matcher)
 
-    def _may_end(self, parse: _Parse, tokens: list[int], *, must: bool) -> bool:
+    def _may_end(self, parse: _Parse, *, must: bool = False) -> bool:
         if parse.matcher is None or not parse.matcher.is_accepting() or parse.matcher.is_error():
             return False
-        fault = (
-            None if self.json is None else self.json.fault(b"".join(self.vocabulary.tokens[each] for each in tokens))
-        )
+        fault = None if self.rules is None else self.rules.fault(parse.tokens, parse.matcher)
         if fault is not None and must:
             report(f"The JSON breaks a part of its schema that the grammar cannot steer by: {fault:.200}")
         return fault is None
+
+
+def _last_reopening(state: State, eos: Int[Tensor, "_"]) -> Int[Tensor, "batch"]:
+    """The end of each row's last insertion that follows an eos or holds one, or 0. A new text begins there."""
+    ends = torch.constant_pad_nd(torch.isin(state.new_ids, eos) & state.new_mask, (1, 0), True)
+    columns = torch.arange(ends.shape[1], device=state.device)
+    last = (ends * columns).amax(1, keepdim=True)
+    is_own = torch.constant_pad_nd(~state.inserted_mask, (0, 1), True)
+    return (is_own & (columns >= last)).long().argmax(1) * (last[:, 0] > 0)
 
 
 def _cause(matcher: Matcher) -> str:

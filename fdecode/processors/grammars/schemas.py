@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from fdecode.core.public import DecodeError
+from fdecode.extend import check_count
 from fdecode.text.vocabulary import Matcher, Vocabulary
 
 _QUOTE, _BACKSLASH, _DIGITS = ord('"'), ord("\\"), b"0123456789"
@@ -65,14 +66,37 @@ def _numerals(vocabulary: Vocabulary) -> _Numerals:
     return _Numerals(integers(list(found)), integers(leading), integers(most), closers)
 
 
+@runtime_checkable
+class Rules(Protocol):
+    """What is asked of a text beyond its grammar."""
+
+    def after(self, scan: Scan, text: bytes, /) -> Scan: ...
+    def narrowed(self, allowed: Bool[Tensor, "tokens"], scan: Scan, matcher: Matcher, /) -> Bool[Tensor, "tokens"]: ...
+    def fault(self, tokens: Sequence[int], matcher: Matcher, /) -> str | None: ...
+
+
 class JsonRules:
-    def __init__(self, vocabulary: Vocabulary, max_digits: int | None, schema: str, *, lenient: bool) -> None:
+    """For a text that is all JSON."""
+
+    def __init__(self, vocabulary: Vocabulary, digits: Digits, check: SchemaCheck) -> None:
+        self.vocabulary, self.narrowed, self.check = vocabulary, digits.narrowed, check
+
+    def after(self, scan: Scan, text: bytes) -> Scan:
+        return scan.after(text)
+
+    def fault(self, tokens: Sequence[int], matcher: Matcher) -> str | None:
+        return self.check.fault(b"".join(self.vocabulary.tokens[each] for each in tokens))
+
+
+class Digits:
+    def __init__(self, vocabulary: Vocabulary, max_digits: int | None) -> None:
+        if max_digits is not None:
+            check_count("max_digits", max_digits)
         if vocabulary not in _known_numerals:
             _known_numerals[vocabulary] = _numerals(vocabulary)
-        self.numerals, self.max_digits, self.lenient = _known_numerals[vocabulary], max_digits, lenient
-        self.validator = _validator(json.loads(schema, parse_float=_exact), lenient)
+        self.numerals, self.max_digits = _known_numerals[vocabulary], max_digits
 
-    def within_digits(self, allowed: Bool[Tensor, "tokens"], scan: Scan, matcher: Matcher) -> Bool[Tensor, "tokens"]:
+    def narrowed(self, allowed: Bool[Tensor, "tokens"], scan: Scan, matcher: Matcher) -> Bool[Tensor, "tokens"]:
         """Less the tokens that make too many digits in a row. If the schema needs more, those that let it end."""
         if self.max_digits is None:
             return allowed
@@ -84,6 +108,11 @@ class JsonRules:
         for token in ids[allowed[ids]].tolist():
             fewer[token] = any(matcher.validate_tokens([token, closer]) == 2 for closer in closers)
         return fewer if fewer.any() else allowed
+
+
+class SchemaCheck:
+    def __init__(self, schema: str, *, lenient: bool) -> None:
+        self.validator, self.lenient = _validator(json.loads(schema, parse_float=_exact), lenient), lenient
 
     def fault(self, text: bytes) -> str | None:
         """How a whole JSON text breaks the schema, if it does."""
