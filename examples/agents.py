@@ -19,6 +19,7 @@ Q: How warm is it in Delhi?
 A: weather(Delhi) = 33; so it is 33 degrees.
 """
 QUESTIONS = ["How warm is it in Oslo?", "What is 48 times 37?", "How warm is it in Lima?", "What is 615 plus 278?"]
+AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True}  # a reply cannot spell a control token
 STATIONS = {"Oslo": (4, 3.0), "Lima": (19, 1.5)}  # made-up degrees, and the seconds that each takes to answer
 
 
@@ -40,7 +41,7 @@ async def episode(engine: fd.Engine, model: fd.Model, tokenizer: PreTrainedToken
     while not state.finished.all():
         state = await engine.run(partial(fd.greedy_step, model), state)
         if reply := await call_tool(tokenizer.decode(fd.completions(state)[0])):
-            state = fd.insert(state, [tokenizer.encode(reply, add_special_tokens=False)])  # reopens the row
+            state = fd.insert(state, [tokenizer.encode(reply, **AS_TEXT)])  # reopens the row
     return state
 
 

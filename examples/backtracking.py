@@ -33,7 +33,7 @@ def without_phrases(
 
 
 def main(model: fd.Model, tokenizer: PreTrainedTokenizerBase) -> None:
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": PROMPT}], add_generation_prompt=True)
+    prompt = fd.Chat(tokenizer).inputs([{"role": "user", "content": PROMPT}])
     state, dead_ends = without_phrases(model, tokenizer, fd.init(model, **prompt, max_new_tokens=24), BANNED)
     print(*(f"not: {text}" for text in dead_ends), f"but: {fd.texts(state, tokenizer)[0]}", sep="\n")
 

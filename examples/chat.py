@@ -15,18 +15,15 @@ def chat(
     model: fd.Model, tokenizer: PreTrainedTokenizerBase, questions: Iterable[str], max_new_tokens: int = 128
 ) -> Iterator[str]:
     """Yield the answer to each question."""
-    messages, state = [], None
+    template, state = fd.Chat(tokenizer), None
     for question in questions:
-        messages.append({"role": "user", "content": question})
-        ids = tokenizer.apply_chat_template([messages], add_generation_prompt=True, return_dict=True)["input_ids"]
+        messages = [{"role": "user", "content": question}]
         if state is None:
-            state = fd.init(model, ids, max_new_tokens=max_new_tokens)
-        else:  # a template may rewrite old turns, so give it all: the cache is kept for what still matches
-            state = fd.next_turn(state, ids, max_new_tokens=max_new_tokens, whole=True)
+            state = fd.init(model, **template.inputs(messages), max_new_tokens=max_new_tokens)
+        else:
+            state = template.insert(state, [messages], max_new_tokens=max_new_tokens)
         state = fd.run(partial(fd.greedy_step, model), state)
-        (answer,) = fd.texts(state, tokenizer)
-        messages.append({"role": "assistant", "content": answer})
-        yield answer
+        yield template.replies(state)[0]["content"]
 
 
 if __name__ == "__main__":

@@ -23,9 +23,7 @@ def loss_on(
     topics: list[str], student: fd.Model, teacher: fd.Model, tokenizer: PreTrainedTokenizerBase, seed: int
 ) -> Float[torch.Tensor, ""]:
     chats = [[{"role": "user", "content": f"Tell me one fact about {topic}."}] for topic in topics for _ in range(4)]
-    state = fd.init(
-        student, **tokenizer.apply_chat_template(chats, add_generation_prompt=True), max_new_tokens=16, seed=seed
-    )
+    state = fd.init(student, **fd.Chat(tokenizer).inputs(chats), max_new_tokens=16, seed=seed)
     state = fd.run(partial(fd.sample_step, student), state)
     return fd.map_tokens(divergence, state, student, teacher)[state.generated_mask].mean()
 

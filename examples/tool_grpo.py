@@ -1,8 +1,8 @@
-"""Multi-turn rollouts with a calculator, and one GRPO update from them. Only what the model wrote is trained on."""
+"""Episodes with a calculator, and one GRPO update from them. Only what the model wrote is trained on."""
 
-import re
+import copy
 from functools import partial
-from itertools import groupby
+from pathlib import Path
 
 import torch
 from jaxtyping import Float
@@ -11,41 +11,53 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 import fdecode as fd
 
 MODEL, GROUP = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
-SHOT = "Q: What is 12 times 34, plus 5?\nA: 12 * 34 = 408 and 408 + 5 = 413 so it is 413.\n"
-PROBLEMS = [(48, 37, 9), (61, 73, 25)]
-CALL = re.compile(r"(\d{1,9}) ([*+]) (\d{1,9}) =$")
+PROBLEMS = [(48, 37), (61, 73)]
+SHOT = [
+    {"role": "user", "content": "What is 12 times 34?"},
+    {"role": "assistant", "tool_calls": [{"function": {"name": "multiply", "arguments": {"a": 12, "b": 34}}}]},
+    {"role": "tool", "content": "408"},
+    {"role": "assistant", "content": "It is 408."},
+]
 Rewards = Float[torch.Tensor, "problems group"]
 
 
-def calculator(text: str) -> str:
-    """The reply to a text that ends in a call, or else nothing."""
-    if not (call := CALL.search(text)):
-        return ""
-    left, right = int(call[1]), int(call[3])
-    return f" {left * right if call[2] == '*' else left + right}"
+def multiply(a: int, b: int) -> int:
+    """Multiply two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a * b
 
 
-def rollouts(model: fd.Model, tokenizer: PreTrainedTokenizerBase, seed: int) -> fd.State:
-    prompts = tokenizer([f"{SHOT}Q: What is {a} times {b}, plus {c}?\nA:" for a, b, c in PROBLEMS]).input_ids
-    stop, track = fd.stop_strings(["=", "\n"], tokenizer), {"entropy": fd.entropy}
-    state = fd.init(model, prompts, max_new_tokens=32, seed=seed, stop=stop, record="logprobs", track=track)
-    state = fd.select_rows(state, torch.arange(len(prompts)).repeat_interleave(GROUP))
-    while not state.finished.all():
-        state = fd.run(partial(fd.sample_step, model), state)
-        replies = [calculator(tokenizer.decode(tokens)) for tokens in fd.completions(state)]
-        state = fd.insert(state, tokenizer(replies, add_special_tokens=False).input_ids)  # reopens rows with a reply
-    return state
+def chat_with_tools(tokenizer: PreTrainedTokenizerBase) -> fd.Chat:
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.chat_template = Path(__file__).with_name("tools.jinja").read_text()
+    return fd.Chat(tokenizer, tools=[multiply])
 
 
-def rewards(state: fd.State, tokenizer: PreTrainedTokenizerBase) -> Rewards:
-    answers = [a * b + c for a, b, c in PROBLEMS for _ in range(GROUP)]
-    right = [text.endswith(f"is {answer}.") for text, answer in zip(fd.texts(state, tokenizer), answers, strict=True)]
+def episodes(model: fd.Model, chat: fd.Chat, seed: int) -> fd.State:
+    questions = [
+        [*SHOT, {"role": "user", "content": f"What is {a} times {b}?"}] for a, b in PROBLEMS for _ in range(GROUP)
+    ]
+    state = fd.init(model, **chat.inputs(questions), max_new_tokens=48, seed=seed, record="support")
+    must_call = chat.grammar(tool_choice="required", parallel_tool_calls=False)
+    state = fd.run(partial(fd.sample_step, model, process=must_call), state)
+    calls = [[call["function"] for call in reply.get("tool_calls", [])] for reply in chat.replies(state)]
+    results = [[{"role": "tool", "content": multiply(**call["arguments"])} for call in own] for own in calls]
+    return fd.run(partial(fd.sample_step, model), chat.insert(state, results, max_new_tokens=24))
+
+
+def rewards(chat: fd.Chat, state: fd.State) -> Rewards:
+    answers = [f"It is {a * b}." for a, b in PROBLEMS for _ in range(GROUP)]
+    right = [answer == reply["content"] for reply, answer in zip(chat.replies(state), answers, strict=True)]
     return torch.tensor(right, device=state.device).float().view(-1, GROUP)
 
 
 def update(model: fd.Model, optimizer: torch.optim.Optimizer, state: fd.State, reward: Rewards) -> None:
     advantage = ((reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-6)).view(-1, 1)
-    ratio = (fd.token_logprobs(model, state) - state.record.raw_logprobs).exp()
+    ratio = (fd.token_logprobs(model, state) - state.record.processed_logprobs).exp()  # the grammar is replayed
     gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
     optimizer.zero_grad()
     (-gain[state.generated_mask].mean()).backward()
@@ -53,18 +65,12 @@ def update(model: fd.Model, optimizer: torch.optim.Optimizer, state: fd.State, r
 
 
 def main(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    model = fd.optimize(fd.wrap(module), live=True)
-    before = rollouts(model, tokenizer, seed=0)
-    update(model, torch.optim.Adam(module.parameters(), lr=2e-5), before, rewards(before, tokenizer))
-    after = rollouts(model, tokenizer, seed=1)
-
-    best = int(rewards(before, tokenizer).argmax())
-    marked = zip(before.generated_mask[best].tolist(), fd.completions(before)[best], strict=False)
-    for is_own, run in groupby(marked, key=lambda pair: pair[0]):
-        print("model:" if is_own else "tool: ", tokenizer.decode([token for _, token in run]).strip())
-    for name, state in (("before", before), ("after", after)):
-        entropy = state.tracks["entropy"][state.generated_mask].mean()
-        print(f"{name}: reward {rewards(state, tokenizer).mean():.2f}, entropy {entropy:.2f}")
+    model, chat = fd.optimize(fd.wrap(module), live=True), chat_with_tools(tokenizer)
+    before = episodes(model, chat, seed=0)
+    update(model, torch.optim.Adam(module.parameters(), lr=2e-5), before, rewards(chat, before))
+    after = episodes(model, chat, seed=1)
+    print(fd.texts(before, tokenizer, skip_special_tokens=False)[int(rewards(chat, before).argmax())])
+    print(f"reward: {rewards(chat, before).mean():.2f} before, {rewards(chat, after).mean():.2f} after")
 
 
 if __name__ == "__main__":

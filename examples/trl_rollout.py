@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from datasets import Dataset
@@ -36,18 +35,19 @@ class Rollouts:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
         dtype = None if trainer.is_fsdp_enabled or getattr(module, "is_quantized", False) else dtype
         self.model = self.model or fd.optimize(fd.wrap(module), live=True, dtype=dtype)
-        chat = partial(tokenizer.apply_chat_template, add_generation_prompt=True, **args.chat_template_kwargs or {})
-        inputs = tokenizer(prompts) if isinstance(prompts[0], str) else chat(prompts)
+        chat = None if isinstance(prompts[0], str) else fd.Chat(tokenizer, **args.chat_template_kwargs or {})
+        inputs = chat.inputs(prompts) if chat else tokenizer(prompts)
         # These are the settings that the trainer would give `generate`, its eos ids and `generation_kwargs` included.
         # With no `seed`, the keys come from torch's generator, which the trainer seeds for each process.
         options = {"tokenizer": tokenizer, **trainer.generation_kwargs, "return_dict_in_generate": True}
         with in_eval_mode(module):
             state = fd.generate(self.model, **inputs, **options, record="logprobs").state
-        # A loop with tools would `fd.insert` their replies here. `env_mask` keeps those out of the loss.
+        # A loop with tools would `chat.insert` their replies here. `env_mask` keeps those out of the loss.
         rows = zip(state.record.processed_logprobs, state.generated_mask.long(), state.new_mask, strict=True)
         logprobs, masks = zip(*((each[real].tolist(), mask[real].tolist()) for each, mask, real in rows), strict=True)
+        is_prompt = state.mask & (state.mask.cumsum(1) <= (state.length - state.new_length)[:, None])
         return {
-            "prompt_ids": inputs["input_ids"],
+            "prompt_ids": [ids[real].tolist() for ids, real in zip(state.ids, is_prompt, strict=True)],
             "completion_ids": fd.completions(state),
             "logprobs": list(logprobs),
             "env_mask": list(masks),

@@ -7,6 +7,7 @@ from fdecode import extend, testing
 from fdecode.api.explain import Explanation, explain
 from fdecode.api.generate.generate import generate
 from fdecode.api.generate.hook import custom_generate
+from fdecode.api.heal import heal
 from fdecode.api.optimize import optimize, quantize, refresh
 from fdecode.api.saving.state_file import load_state, save_state
 from fdecode.api.wrap import wrap
@@ -78,7 +79,7 @@ __all__ = [  # noqa: RUF022
     "constrained_beam_init", "beam_step", "ContrastiveState", "contrastive_init", "contrastive_step", "AssistedState",
     "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup",
     # Chats, and the ends of prompts
-    "Chat",
+    "Chat", "heal",
     # Loops, and the rest
     "run", "iterate", "stream", "texts", "run_continuous", "Engine", "rowwise", "generate", "custom_generate",
     "DecodeError", "extend", "testing",

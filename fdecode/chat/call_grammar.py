@@ -105,9 +105,10 @@ class _PairRules:
         end = self.pairs.after_string or self.closer
         if self.pairs.is_raw or self.pairs.quote:
             return self.lark.until(end, _fitting(option))
-        escaped = as_regex(rf"([^{end}\\\n]|\\[{end}\\nrt])*")
+        if (fitting := _fitting(option)) == ANYTHING:
+            return self.lark.free(within=as_regex(rf"([^{end}\\\n]|\\[{end}\\nrt])*{end}"))
         plain = as_regex(rf"[^{end}\\\n]*")
-        return f"{self.lark.free(within=escaped if _fitting(option) == ANYTHING else f'{plain} & {_fitting(option)}')}? {quoted(end)}"
+        return self.lark.free(within=f"({plain} & {fitting}) {quoted(end)}")
 
     def _literal(self, option: Json) -> str:
         if option.get("type") == "boolean" and self.pairs.true == "True":

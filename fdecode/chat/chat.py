@@ -104,7 +104,7 @@ class Chat:
         """Close each row's turn, insert that row's list of messages, and open the next turn.
 
         What the model chose is not tokenized again, and `generated_mask` is False on exactly what is added. A row with
-        an empty list is unchanged. The others may choose `max_new_tokens` more tokens, or by default what they had left.
+        an empty list is unchanged. The others may choose `max_new_tokens` more tokens, or what they had left.
         """
         check_state(state)
         if not isinstance(messages, list | tuple) or len(messages) != state.batch_size:
@@ -162,16 +162,18 @@ class Chat:
         tool_choice: str | Mapping[str, object] = "auto",
         parallel_tool_calls: bool = True,
         regex: str | None = None,
+        may_think: bool = True,
         lenient: bool = False,
         max_digits: int | None = builders.MAX_DIGITS,
     ) -> Processor:
-        """A processor: reasoning is free, the answer meets `json_schema` or `regex`, and a call meets its tool's schema.
+        """A processor: reasoning is free, the answer meets `json_schema` or `regex`, and a call meets its tool's.
 
         Args:
             json_schema: For the answer. By default any text will do.
             tool_choice: OpenAI's: "auto", "none", "required", or `{"type": "function", "function": {"name": ...}}`.
             parallel_tool_calls: Whether a turn may have several calls, where the template has room for them.
             regex: For the answer, in place of a schema.
+            may_think: Whether the model may begin a thought. One that the template has opened is always free.
             lenient: As for `fd.json_schema`.
             max_digits: Likewise.
         """
@@ -191,7 +193,7 @@ class Chat:
         must_call = tool_choice not in ("auto", "none")
         is_parallel = parallel_tool_calls and isinstance(tool_choice, str)
         regex = None if regex is None else builders.within_size("regex", regex)
-        demands = Demands(schema, regex, tools, must_call, is_parallel, lenient, max_digits)
+        demands = Demands(schema, regex, tools, must_call, is_parallel, may_think, lenient, max_digits)
         return TurnGrammar(self._probes, format_, self._reader, demands)
 
 

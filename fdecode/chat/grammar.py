@@ -35,6 +35,7 @@ class Demands:
     tools: dict[str, Json]  # that may be called, each with the schema of its arguments
     must_call: bool
     is_parallel: bool
+    may_think: bool  # where the template has not opened a thought
     lenient: bool
     max_digits: int | None
 
@@ -132,7 +133,7 @@ class TurnGrammar:
         thought, has_headers = self.format.thought, self.format.has_headers
         opening = "" if stage == "answering" else self.format.answer_open * has_headers
         rest = lark.rule(self._after_thought(lark, lark.text(opening)))
-        if stage == "answering" or thought is None:
+        if stage == "answering" or thought is None or (stage == "start" and not self.demands.may_think):
             return rest
         thinking = f"{self._to_next_part(lark, thought)} {rest}"
         if stage == "thinking":
@@ -160,7 +161,8 @@ class TurnGrammar:
         elif is_free and not demands.must_call:
             forms.append(f"{lark.until(marker)} {rule}")
         else:
-            forms.append(f"{_GAP} {lark.text(marker)} {rule}")
+            lead = calls.open.partition(marker)[0]
+            forms.append(f"{one_of([lark.text(lead), ''])} {lark.text(marker)} {rule}")
         return one_of(forms)
 
     def _answer(self, lark: Lark, marker: str) -> str:

@@ -4,22 +4,26 @@ import argparse
 import functools
 import json
 import math
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import fdecode as fd
 from fdecode.api.generate.options import Options, resolve
 from fdecode.api.generate.processing import build_processor
 from fdecode.api.generate.searches import choose_search
+from fdecode.chat.grammar import TurnGrammar
+from fdecode.cli.chats import Chats
 from fdecode.cli.fields import SETTINGS, Json
 from fdecode.cli.loading import Loaded, load_model
 from fdecode.cli.options import DEFAULT_BUDGET, SAMPLING
-from fdecode.cli.templates import check_variables, encode
+from fdecode.cli.terminal import printable
 from fdecode.loops.run import Decoding
 from fdecode.processors.grammars.builders import MAX_DIGITS
 
 _OF_GENERATE = (*SAMPLING, "repetition_penalty", "num_beams")
+_OF_RULES = (*SETTINGS, "tools", "chat_template_kwargs", "raw", "parallel_tool_calls")
 # The stored settings that force or ban tokens, and so could leave a grammar no way on.
 _BANS = (
     *("forced_bos_token_id", "forced_eos_token_id", "min_length", "min_new_tokens", "bad_words_ids"),
@@ -34,15 +38,14 @@ class Rules:
     options: Options
     process: fd.Processor
     stop: fd.Stop | None
+    chat: fd.Chat | None
+    shapes_answer: bool  # whether a schema or a pattern is for only a part of the turn, which is then all its text
 
 
 class Answerer:
     def __init__(self, loaded: Loaded, arguments: argparse.Namespace, drafter: fd.Drafter | None = None) -> None:
         self.loaded, self.model, self.tokenizer, self.arguments = loaded, loaded.model, loaded.tokenizer, arguments
-        self.variables = dict(arguments.template_option or ())
-        check_variables(self.tokenizer, self.variables)
-        if arguments.system is not None and not self.tokenizer.chat_template:
-            raise fd.DecodeError("This model has no chat template, so it cannot take --system.")
+        self.chats = Chats(self.tokenizer, arguments)
         self.drafter = drafter or self._drafter()
         self._cached_rules = functools.lru_cache(64)(self._rules)  # a grammar is slow to build
         try:
@@ -62,11 +65,10 @@ class Answerer:
         return Answerer(loaded, self.arguments, self.drafter)
 
     def rules(self, request: Json) -> Rules:
-        return self._cached_rules(json.dumps({name: request[name] for name in SETTINGS if name in request}))
+        return self._cached_rules(json.dumps({name: request[name] for name in _OF_RULES if name in request}))
 
     def start(self, request: Json, seed: int | None) -> fd.State:
-        variables = self.variables | request.get("chat_template_kwargs", {})
-        ids = encode(self.tokenizer, {"system": self.arguments.system} | request | {"chat_template_kwargs": variables})
+        ids = self.chats.encode(request)
         budget = request.get("max_new_tokens") or self.arguments.max_new_tokens or self._default_budget(len(ids))
         settings = {"max_new_tokens": budget, "seed": seed, "stop": self.rules(request).stop}
         state = fd.init(self.model, ids, [1] * len(ids), eos_token_id=self.loaded.eos, **settings)
@@ -83,6 +85,25 @@ class Answerer:
             search = fd.assisted_init(state, self.drafter)
         return functools.partial(step, self.model, process=rules.process), search
 
+    def stream(self, state: fd.State, rules: Rules) -> Iterator[tuple[fd.State, str]]:
+        """The state after each step, with its new text. Reasoning that is not part of that goes to stderr."""
+        step, search = self.search(state, rules)
+        if rules.chat is None or not rules.shapes_answer:
+            skip = not self.arguments.keep_special_tokens
+            pieces = fd.stream(step, search, self.tokenizer, skip_special_tokens=skip)
+            yield from ((each.state, text) for each, (text,) in pieces)
+            return
+        (shown,) = rules.chat.replies(state)
+        for each in fd.iterate(step, search):
+            (reply,) = rules.chat.replies(each.state)
+            thought, text = (
+                reply.get(name, "")[len(shown.get(name, "")) :] for name in ("reasoning_content", "content")
+            )
+            is_over = "reasoning_content" in reply and not shown["content"] and (text or each.finished.all())
+            print(printable(thought), end="\n" if is_over else "", file=sys.stderr, flush=True)
+            shown = reply
+            yield each.state, text
+
     def _default_budget(self, prompt_length: int) -> int:
         """The stored budget, or ours, as far as the model's positions go."""
         stored, used = self.rules({}).options, 1 if self.model.is_encoder_decoder else prompt_length
@@ -94,7 +115,7 @@ class Answerer:
         own = json.loads(overrides)
         shape = {"regex": None, "json_schema": None} if own.keys() & {"regex", "json_schema"} else {}
         settings = vars(self.arguments) | shape | own
-        grammar = self._grammar(settings)
+        grammar = self._grammar(settings, chat := self.chats.of(own))
         options = self._options(settings, has_grammar=grammar is not None)
         penalties = {"presence_penalty": fd.presence_penalty, "frequency_penalty": fd.frequency_penalty}
         own_processors = [build(own[name]) for name, build in penalties.items() if own.get(name)]
@@ -103,7 +124,9 @@ class Answerer:
         probe = fd.init(self.model, [[0]], [[1]], max_new_tokens=1, seed=0, eos_token_id=self.loaded.eos)
         process = fd.chain(grammar, *own_processors, build_processor(options, probe, 1))
         strings = options.stop_strings if settings["stop"] is None else settings["stop"]
-        return Rules(options, process, fd.stop_strings(strings, self.tokenizer) if strings else None)
+        is_shaped = isinstance(grammar, TurnGrammar) and (settings["json_schema"], settings["regex"]) != (None, None)
+        stop = fd.stop_strings(strings, self.tokenizer) if strings else None
+        return Rules(options, process, stop, chat, is_shaped and not self.arguments.keep_special_tokens)
 
     def _options(self, settings: Json, *, has_grammar: bool) -> Options:
         stored = {name: value for name, value in self.loaded.stored.items() if not (has_grammar and name in _BANS)}
@@ -115,11 +138,20 @@ class Answerer:
             given["num_beams"] = 1
         return resolve(defaults | stored, given)
 
-    def _grammar(self, settings: Json) -> fd.Processor | None:
-        if settings["json_schema"] is None:
-            return None if settings["regex"] is None else fd.regex(settings["regex"], self.tokenizer)
-        digits = settings["max_digits"] or MAX_DIGITS
-        return fd.json_schema(settings["json_schema"], self.tokenizer, lenient=settings["lenient"], max_digits=digits)
+    def _grammar(self, settings: Json, chat: fd.Chat | None) -> fd.Processor | None:
+        schema, regex = settings["json_schema"], settings["regex"]
+        limits = {"lenient": settings["lenient"], "max_digits": settings["max_digits"] or MAX_DIGITS}
+        choices = {name: settings[name] for name in ("tool_choice", "parallel_tool_calls") if name in settings}
+        is_free = choices.get("tool_choice", "auto") == "auto" and choices.get("parallel_tool_calls", True)
+        if schema is None and regex is None and is_free:
+            return None
+        if chat is not None:
+            # A thought that nobody asked for could spend the budget, and leave no answer.
+            may_think = (schema is None and regex is None) or self.chats.asks_for_thought(settings)
+            return chat.grammar(json_schema=schema, regex=regex, may_think=may_think, **choices, **limits)
+        if schema is not None:
+            return fd.json_schema(schema, self.tokenizer, **limits)
+        return None if regex is None else fd.regex(regex, self.tokenizer)
 
     def _logit_bias(self, biases: Json) -> fd.Processor:
         size = self.model.vocab_size

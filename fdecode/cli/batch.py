@@ -20,7 +20,7 @@ from fdecode.cli.loading import load_model
 from fdecode.cli.options import DEFAULT_BUDGET, SAMPLING, add_decoding_options, positive
 from fdecode.cli.prompts import Request, read_prompts, short_hash
 from fdecode.cli.ranks import Ranks
-from fdecode.cli.results import Results, result_of
+from fdecode.cli.results import Results, error_of, result_of
 from fdecode.cli.terminal import error_line
 from fdecode.core.model.fingerprint import Fingerprint
 from fdecode.core.model.model import fingerprint
@@ -66,22 +66,23 @@ def _batch(arguments: argparse.Namespace) -> int:
         config = _hashes_of_config(arguments.model, weights)
         job = short_hash(current + config + "".join(digests))
 
-        def work(done: set[int], settings: str, keep: Callable[[Json], None]) -> None:
+        def work(done: set[int], settings: str, version: int, keep: Callable[[Json], None]) -> None:
             jobs = Jobs(answerer if settings == current else answerer.with_flags_alone())
             left = (request for request in _unchanged(arguments, digests) if request.index not in done)
             outcomes = jobs.outcomes(islice(left, ranks.rank, None, ranks.count))
-            ranks.collect((result_of(request, f"{settings}.{config}", outcome) for request, outcome in outcomes), keep)
+            origin = f"{settings}.{config}"
+            ranks.collect((result_of(request, origin, outcome, version) for request, outcome in outcomes), keep)
 
         if ranks.rank:
-            done, settings, first_job = ranks.from_first(None)
+            *begun, first_job = ranks.from_first(None)
             if job != first_job:
                 raise fd.DecodeError(f"Rank {ranks.rank} has other prompts, settings or weights than rank 0.")
-            work(done, settings, lambda _: None)
+            work(*begun, lambda _: None)
             return 0
         advice_taken = "--lenient" if arguments.lenient else None  # it changes no answer that could be given without it
         with closing(Results(arguments.output, [current, flags], config, digests, advice_taken)) as results:
-            done, settings, _ = ranks.from_first((set(results.done), results.settings, job))
-            return _write_results(results, len(digests), lambda keep: work(done, settings, keep))
+            *begun, _ = ranks.from_first((set(results.done), results.settings, results.version, job))
+            return _write_results(results, len(digests), lambda keep: work(*begun, keep))
 
 
 def _write_results(results: Results, total: int, work: Callable[..., None]) -> int:
@@ -90,8 +91,8 @@ def _write_results(results: Results, total: int, work: Callable[..., None]) -> i
 
         def keep(result: Json) -> None:
             results.add(result)
-            if "error" in result:
-                progress.write(error_line(result["error"]), file=sys.stderr, end="")
+            if (error := error_of(result)) is not None:
+                progress.write(error_line(error), file=sys.stderr, end="")
             progress.update()
 
         work(keep)

@@ -17,7 +17,6 @@ from fdecode.cli.fields import Json, check_messages
 from fdecode.cli.generate import report
 from fdecode.cli.loading import load_model
 from fdecode.cli.options import add_decoding_options
-from fdecode.cli.templates import turn_text
 from fdecode.cli.terminal import error_line, printable, write
 
 _HELP = """\
@@ -40,7 +39,7 @@ def add_command(commands: argparse._SubParsersAction) -> None:
     parser.set_defaults(run=_chat)
 
 
-class Chat:
+class Conversation:
     def __init__(self, answerer: Answerer, saved: Json, files: set[Path]) -> None:
         self.answerer, self.saved = answerer, saved  # it may have `tools`, and fields that are not ours
         self.messages: list[Json] = saved["messages"]
@@ -83,15 +82,13 @@ class Chat:
     def _answer(self, messages: list[Json], settings: Json) -> None:
         """The conversation takes each piece before it is shown, so it is whole wherever an interrupt comes."""
         answerer, before, answer = self.answerer, self.messages, {"role": "assistant", "content": ""}
-        after, started, state = [*messages, answer], time.perf_counter(), None
+        after, started, state, rules = [*messages, answer], time.perf_counter(), None, None
         self.messages = after if len(messages) > len(before) else before  # a retry keeps the old answer for now
         request = {"messages": messages, "tools": self.saved.get("tools"), **settings}
-        skip = not answerer.arguments.keep_special_tokens
         try:
+            rules = answerer.rules(request)
             state = fd.with_cache(answerer.start(request, next(self.seeds)), *self.states)
-            step, search = answerer.search(state, answerer.rules(request))
-            for search, (text,) in fd.stream(step, search, answerer.tokenizer, skip_special_tokens=skip):  # noqa: B020
-                state = search.state
+            for state, text in answerer.stream(state, rules):  # noqa: B020
                 answer["content"] += text
                 self.messages = after if text or state.finished else self.messages
                 write(text)
@@ -102,8 +99,8 @@ class Chat:
             raise
         finally:
             write("" if state is None else "\n")
-        if state is not None:
-            answer["content"] = turn_text(state, answerer.tokenizer)
+        if state is not None and rules is not None and rules.chat is not None:
+            answer.update(*rules.chat.replies(fd.with_budget(state, 0)))  # an interrupted turn has ended too
             if state.cache is not None:
                 self.states.append(state)
             report(state, time.perf_counter() - started)
@@ -122,7 +119,7 @@ def _chat(arguments: argparse.Namespace) -> int:
     loaded = load_model(arguments.model, arguments)
     if not loaded.tokenizer.chat_template:
         raise fd.DecodeError(f"{arguments.model} has no chat template. Use a chat model, or `fdecode generate`.")
-    chat = Chat(Answerer(loaded, arguments), saved, files)
+    chat = Conversation(Answerer(loaded, arguments), saved, files)
     _prepare_input()
     while True:
         try:
@@ -136,7 +133,7 @@ def _chat(arguments: argparse.Namespace) -> int:
             sys.stderr.write(error_line(str(error)))
 
 
-def _obey(chat: Chat, line: str) -> bool:
+def _obey(chat: Conversation, line: str) -> bool:
     """False if the user leaves."""
     match line.strip().split(maxsplit=1):
         case []:

@@ -20,6 +20,7 @@ SETTINGS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("json_schema", "logit_bias"), OBJECT),
     "top_k": INTEGER,
     "regex": STRING,
+    "tool_choice": ((str, dict), "a string or an object"),
     "stop": ((str, list), "a string or a list of strings"),
 }
 FIELDS = SETTINGS | {

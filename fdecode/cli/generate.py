@@ -22,12 +22,11 @@ def add_command(commands: argparse._SubParsersAction) -> None:
 def _generate(arguments: argparse.Namespace) -> int:
     answerer, request = Answerer(load_model(arguments.model, arguments), arguments), {"prompt": arguments.prompt}
     started = time.perf_counter()
-    step, state = answerer.search(answerer.start(request, arguments.seed), answerer.rules(request))
-    pieces = fd.stream(step, state, answerer.tokenizer, skip_special_tokens=not arguments.keep_special_tokens)
-    for state, (text,) in pieces:  # noqa: B007
+    state = answerer.start(request, arguments.seed)
+    for state, text in answerer.stream(state, answerer.rules(request)):  # noqa: B007, B020
         write(text)
     write("\n")
-    report(state.state, time.perf_counter() - started)
+    report(state, time.perf_counter() - started)
     return 0
 
 

@@ -13,7 +13,7 @@ import fdecode as fd
 from fdecode.cli.answers import Answerer, Rules
 from fdecode.cli.fields import Json
 from fdecode.cli.prompts import Request, short_hash
-from fdecode.cli.templates import turn_text
+from fdecode.cli.results import Outcome
 from fdecode.loops.donors import Donors
 from fdecode.processors.failures import collecting
 from fdecode.processors.rule import Logits
@@ -25,7 +25,7 @@ _KEEP_TOKENS = 4096  # of earlier prompts, besides those of the latest prefill
 class _Job:
     request: Request
     answers: list[str] = field(default_factory=list)  # to its `turns` so far
-    history: list[str] = field(default_factory=list)  # the same, as the chat template gets them
+    history: list[Json] = field(default_factory=list)  # the same, as the chat template gets them
     reason: str = "every token was banned, or the scores held NaN."  # if it fails
 
 
@@ -36,10 +36,10 @@ class Jobs:
         self.answerer, self.arguments = answerer, answerer.arguments
         self.waiting: deque[_Job] = deque()  # for a later turn
         self.running: dict[int, tuple[_Job, Rules]] = {}
-        self.ended: deque[tuple[Request, Json]] = deque()
+        self.ended: deque[tuple[Request, Outcome]] = deque()
         self.donors = Donors(answerer.model, _KEEP_TOKENS)
 
-    def outcomes(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Json]]:
+    def outcomes(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Outcome]]:
         """Each request with its outcome, in the order in which they end."""
         jobs, is_first = map(_Job, requests), True
         while is_first or self.waiting:
@@ -49,7 +49,7 @@ class Jobs:
             is_first = False
         yield from self._take_ended()
 
-    def _take_ended(self) -> Iterator[tuple[Request, Json]]:
+    def _take_ended(self) -> Iterator[tuple[Request, Outcome]]:
         while self.ended:
             yield self.ended.popleft()
 
@@ -58,7 +58,7 @@ class Jobs:
             try:
                 state = self._start(job)
             except fd.DecodeError as error:
-                self.ended.append((job.request, {"error": str(error)}))
+                self.ended.append((job.request, Outcome({"error": str(error)})))
             else:
                 yield state
 
@@ -136,23 +136,31 @@ class Jobs:
         job, rules = self.running.pop(int(row.extras["request"]))
         reason, turns = fd.Finish(int(row.finish_reason)), job.request.fields.get("turns", ())
         if reason == fd.Finish.FAILED:
-            self.ended.append((job.request, {"error": f"Decoding failed: {job.reason}"}))
+            self.ended.append((job.request, Outcome({"error": f"Decoding failed: {job.reason}"})))
             return
         row, skip = fd.with_stop(row, rules.stop), not self.arguments.keep_special_tokens
-        job.answers += fd.texts(row, self.answerer.tokenizer, skip_special_tokens=skip)
+        (reply,) = [{}] if rules.chat is None else rules.chat.replies(row)
+        (text,) = (
+            [reply["content"]]
+            if rules.shapes_answer
+            else fd.texts(row, self.answerer.tokenizer, skip_special_tokens=skip)
+        )
+        job.answers.append(text)
         if len(job.answers) < len(turns):
-            job.history.append(turn_text(row, self.answerer.tokenizer))
+            job.history.append(reply or {"role": "assistant", "content": text})
             self.waiting.append(job)
             return
-        outcome = {"text": job.answers[-1], "finish_reason": reason.name.lower()}
-        self.ended.append((job.request, outcome | {"turns": job.answers} if turns else outcome))
+        outcome = {"text": text, "finish_reason": reason.name.lower()} | ({"turns": job.answers} if turns else {})
+        counts = int(row.length - row.new_length), int(row.new_length)
+        self.ended.append((job.request, Outcome(outcome, reply, *counts)))
 
 
-def _conversation(turns: list[str] | None, answers: list[str]) -> Json:
+def _conversation(turns: list[str] | None, answers: list[Json]) -> Json:
     """The fields that ask the next of the `turns`."""
     if turns is None:
         return {}
     if len(turns) == 1:  # which a model with no chat template can take too
         return {"prompt": turns[0]}
-    texts = [*(text for pair in zip(turns, answers, strict=False) for text in pair), turns[len(answers)]]
-    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+    questions = [{"role": "user", "content": text} for text in turns]
+    earlier = (message for pair in zip(questions, answers, strict=False) for message in pair)
+    return {"messages": [*earlier, questions[len(answers)]]}

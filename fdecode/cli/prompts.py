@@ -29,6 +29,7 @@ class Request:
     fields: Json
     carried: Json
     error: str | None
+    openai: Json | None  # the line as it is, if it is one of OpenAI's
 
     @property
     def id(self) -> object:
@@ -51,12 +52,12 @@ def short_hash(text: str) -> str:
 
 
 def _request(index: int, entry: _Entry) -> Request:
-    fields, carried, error = {}, {}, None
+    fields, carried, error, openai = {}, {}, None, None
     try:
         record, is_raw = _record(entry), False
         fields, carried = split_fields(record)  # an error has the id, too
         if is_batch_line(record):
-            carried = {"custom_id": record["custom_id"]}
+            carried, openai = {"custom_id": record["custom_id"]}, record
             record, is_raw = from_batch_line(record)
             fields, carried = split_fields(record)
         check_carried(carried)
@@ -67,7 +68,9 @@ def _request(index: int, entry: _Entry) -> Request:
     # Of the meaning where there is one, so that saving the file in another way changes nothing.
     meaning = {name: value for name, value in carried.items() if value is not None} | fields
     digest = short_hash(json.dumps(entry.text if error else meaning, sort_keys=True))
-    return Request(index, entry.place, digest, fields, carried, error)
+    if openai and not error and fields.get("tools") and openai["body"].get("parallel_tool_calls") is False:
+        fields |= {"parallel_tool_calls": False}  # the hashes in files of version 1 leave it out
+    return Request(index, entry.place, digest, fields, carried, error, openai)
 
 
 def _record(entry: _Entry) -> Json:

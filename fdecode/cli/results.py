@@ -2,42 +2,62 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
 from fdecode.api.saving.files import write_atomically
 from fdecode.cli.fields import Json
+from fdecode.cli.openai import to_batch_output
 from fdecode.cli.prompts import Request
 from fdecode.core.public import DecodeError
 
-VERSION = 1
+VERSION = 2
 _OPENING = b'{"index": '
 _ADVICE = "Choose another --output."
 _NAMES = ("index", "id", "text", "turns", "finish_reason", "error", "format", "settings_hash", "prompt_hash")
+_OF_REPLY = ("content", "reasoning_content", "tool_calls")  # from version 2 on
 
 
-def result_of(request: Request, settings: str, outcome: Json) -> Json:
-    """`outcome` has `text` and `finish_reason`, or `error`."""
-    if "error" in outcome:
-        outcome = {"error": f"{request.place}: {outcome['error']}"}
-    carried = {_free_name(name, request.carried): value for name, value in request.carried.items()}
-    origin = {"format": VERSION, "settings_hash": settings, "prompt_hash": request.digest}
-    return {"index": request.index, "id": request.id, **outcome, **carried, **origin}
+class Outcome(NamedTuple):
+    fields: Json  # `text` and `finish_reason`, or `error`
+    reply: Mapping[str, object] = {}  # the text as a message, if the prompt went through a chat template
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
-def _free_name(name: str, carried: Json) -> str:
-    if name in _NAMES:
+def result_of(request: Request, settings: str, outcome: Outcome, version: int) -> Json:
+    fields, taken = outcome.fields, _NAMES if version == 1 else _NAMES + _OF_REPLY
+    if "error" in fields:
+        fields = {"error": f"{request.place}: {fields['error']}"}
+    fields = fields | {name: outcome.reply[name] for name in taken if name in _OF_REPLY and name in outcome.reply}
+    if request.openai is not None and version > 1:
+        fields |= to_batch_output(request.openai, request.digest, fields, *outcome[2:])
+        taken += ("response",)
+    carried = {_free_name(name, taken, request.carried): value for name, value in request.carried.items()}
+    origin = {"format": version, "settings_hash": settings, "prompt_hash": request.digest}
+    return {"index": request.index, "id": request.id, **fields, **carried, **origin}
+
+
+def _free_name(name: str, taken: Sequence[str], carried: Json) -> str:
+    if name in taken:
         while (name := f"input_{name}") in carried:
             pass
     return name
 
 
+def error_of(result: Json) -> str | None:
+    """In OpenAI's form an error is an object, and a result that has none has null."""
+    error = result.get("error")
+    return error.get("message") if isinstance(error, dict) else error
+
+
 def _is_whole(result: Json) -> bool:
-    needed = ["error"] if "error" in result else ["text", "finish_reason"]
-    return all(isinstance(result.get(name), str) for name in needed)
+    needed = [result.get("text"), result.get("finish_reason")] if result.get("error") is None else [error_of(result)]
+    return all(isinstance(each, str) for each in needed)
 
 
 class Results:
@@ -55,6 +75,7 @@ class Results:
         self.digests, self.advice_taken = digests, advice_taken
         self.done: set[int] = set()
         self.errors: list[str] = []
+        self.version = VERSION  # a file goes on in the version that it has, so that all its lines are alike
         if path.exists() and not path.is_file():
             raise DecodeError(f"{path} is not a regular file. {_ADVICE}")
         try:
@@ -89,8 +110,9 @@ class Results:
 
     def _note(self, result: Json) -> None:
         self.done.add(result["index"])
-        if "error" in result:
-            self.errors.append(result["error"])
+        self.version = result["format"]
+        if (error := error_of(result)) is not None:
+            self.errors.append(error)
 
     def _read(self) -> None:
         """Note what is done. Write the file anew if it has a torn last line, or the errors of mended prompts."""
@@ -127,7 +149,7 @@ class Results:
             return None
         if not isinstance(result, dict) or "format" not in result or type(result.get("index")) is not int:
             raise DecodeError(f"Line {number} of {self.path} is not a result of `fdecode batch`. {_ADVICE}")
-        if result["format"] != VERSION:
+        if type(result["format"]) is not int or not 1 <= result["format"] <= VERSION:
             raise DecodeError(f"{self.path} has format version {result['format']!r:.20}. Upgrade fdecode.")
         if not _is_whole(result):
             raise DecodeError(
@@ -146,8 +168,8 @@ class Results:
         self.accepted = [settings]
         index = result["index"]
         if 0 <= index < len(self.digests) and result.get("prompt_hash") == self.digests[index]:
-            return self.advice_taken is None or self.advice_taken not in str(result.get("error"))
-        if "error" not in result:
+            return self.advice_taken is None or self.advice_taken not in (error_of(result) or "")
+        if error_of(result) is None:
             raise DecodeError(
                 f"{self.path} holds a result for another prompt at index {index}. Results go by position, so keep "
                 "every line in its place: put back one that you deleted, even a bad one. Or choose another --output."

@@ -97,6 +97,9 @@ def _name(cell: str) -> str:
     return ours if ours in FIELDS else cell.strip()
 
 
+_TEXT_OR_JSON = {"stop": r'\[".*"\]', "tool_choice": r"\{.*\}"}
+
+
 def _value(name: str, cell: str) -> object:
     """A cell that is not of its column's type stays text, and is refused as that. So does 1.000, which is ambiguous."""
     kind, text = FIELDS.get(name), cell.strip()
@@ -104,7 +107,7 @@ def _value(name: str, cell: str) -> object:
         return int(whole[1])
     if kind == NUMBER and re.fullmatch(r"[+-]?([0-9]{1,9}[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?", text):
         return int(number) if (number := float(text.replace(",", "."))).is_integer() else number
-    if kind in (LIST, OBJECT) or (name == "stop" and re.fullmatch(r'\[".*"\]', text, re.S)):
+    if kind in (LIST, OBJECT) or (name in _TEXT_OR_JSON and re.fullmatch(_TEXT_OR_JSON[name], text, re.S)):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text)
     return cell

@@ -73,7 +73,7 @@ def test_an_interrupt_stops_the_answer_and_loses_nothing(chat, generate, monkeyp
     assert answers[0] == expected and saved(tmp_path / "chat.json") == ["hi", expected, "more", answers[1]]
 
 
-@pytest.mark.parametrize("place", ["fdecode.with_cache", "fdecode.cli.chat.turn_text"])
+@pytest.mark.parametrize("place", ["fdecode.with_cache", "fdecode.Chat.replies"])
 def test_an_interrupt_before_or_after_the_steps_loses_nothing_either(chat, monkeypatch, tmp_path, place):
     monkeypatch.setattr(place, Mock(side_effect=KeyboardInterrupt))
     answers, _ = chat(["hi", "/save chat.json"])

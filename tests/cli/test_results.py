@@ -54,7 +54,7 @@ def test_nothing_else_is_mixed_in_or_harmed(batch, output, tmp_path):
         *((ours + b'{"ind', TEXTS, options, "other settings") for options in others),
         (ours, TEXTS[::-1], [], "another prompt"),
         (ours + ours, TEXTS, [], "two results"),
-        (ours.replace(b'"format": 1', b'"format": 2'), TEXTS, [], "version 2"),
+        (ours.replace(b'"format": 2', b'"format": 3'), TEXTS, [], "version 3"),
         (ours.replace(b'"text"', b'"mine"', 1), TEXTS, [], "Line 1 of"),
         (ours.replace(b'"finish_reason"', b'"why"'), TEXTS, [], "has lost its `text`"),
         (b"my notes", TEXTS, [], "Line 1"),

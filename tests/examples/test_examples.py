@@ -57,7 +57,7 @@ def test_they_use_only_public_names():
         source = path.read_text()
         assert set(re.findall(r"\bfd\.(\w+)", source)) <= set(fd.__all__)
         assert "fdecode." not in source and "from fdecode" not in source
-        assert len(source.splitlines()) < (150 if path.name == "server.py" else 80)
+        assert len(source.splitlines()) < (200 if path.name == "server.py" else 80)
 
 
 def test_custom_loop(gpt):
@@ -133,10 +133,11 @@ def test_chat(smol):
 def test_a_tools_replies_are_out_of_the_loss_and_the_ratio_starts_at_one(smol, monkeypatch):
     model, tokenizer = smol
     monkeypatch.setattr(tool_grpo, "GROUP", 2)
-    state = tool_grpo.rollouts(model, tokenizer, seed=0)
-    assert tokenizer.decode(state.new_ids[0][(state.new_mask & ~state.generated_mask)[0]]).startswith(" 1776")
-    scored = fd.token_logprobs(model, state) * state.generated_mask
-    torch.testing.assert_close(state.record.raw_logprobs, scored, atol=1e-3, rtol=0)
+    state = tool_grpo.episodes(model, tool_grpo.chat_with_tools(tokenizer), seed=0)
+    inserted = tokenizer.decode(state.new_ids[0][state.inserted_mask[0]])
+    assert inserted == "\n<|im_start|>tool\n1776<|im_end|>\n<|im_start|>assistant\n"
+    scored = fd.token_logprobs(model, state).where(state.generated_mask, 0)
+    torch.testing.assert_close(state.record.processed_logprobs, scored, atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
@@ -144,7 +145,7 @@ def test_an_update_from_them_raises_the_reward(capsys):
     module, tokenizer = real.load(real.SMOLLM)
     tool_grpo.main(copy.deepcopy(module), tokenizer)
     output = capsys.readouterr().out
-    before, after = map(float, re.findall(r"reward ([\d.]+)", output))
+    before, after = map(float, re.findall(r"([\d.]+) (?:before|after)", output))
     assert after > before and output.splitlines()[:-1] == shown("tool_grpo").splitlines()[:-1]
 
 

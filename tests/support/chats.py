@@ -23,7 +23,7 @@ PROPERTIES = {
     "place": {"type": "object", "properties": {"name": {"type": "string"}}},
     "unit": {"type": "string", "enum": ["C", "F"]},
 }
-ARGUMENTS = {"city": "St. John's, \"NL\"\n\\é}", "code": "007", "days": 3, "hours": [1.5, "a", None, True]}
+ARGUMENTS = {"city": 'St. John\'s, "NL"\n\\é}', "code": "007", "days": 3, "hours": [1.5, "a", None, True]}
 ARGUMENTS |= {"metric": False, "place": {"name": "x, y"}, "unit": "C"}
 
 
@@ -131,7 +131,6 @@ def round_trip(template, tags="added"):
         inserted = chat.insert(state, [hostile]).new_ids[0, len(tokens) :].tolist()
         assert [token for token in inserted if token in controls.values()] == own
 
-
     start, tokens, state, whole = play(said("assistant", "It is.", reasoning_content="I know."), [said("user", "Why?")])
     (reply,) = chat.replies(state)
     thought = {"reasoning_content": "I know."} if "I know." in decoded(tokenizer, state) else {}
@@ -164,7 +163,9 @@ def grammar_trip(template, tags="added"):
                 tokens = tokenizer.encode(text.removeprefix(prompt).rstrip())
                 has_end = re.search(r"(?<!tool_call)(?<!It is <b)[>\]]$", text.rstrip()) and tags != "text"
                 tokens = tokens if has_end else tokenizer.encode(re.sub("</assistant>$", "", tokenizer.decode(tokens)))
-                has_end = has_end or (tags == "text" and tokens[-1] in tokenizer.all_special_ids + [*tokenizer.added_tokens_decoder])
+                has_end = has_end or (
+                    tags == "text" and tokens[-1] in tokenizer.all_special_ids + [*tokenizer.added_tokens_decoder]
+                )
                 tokens = tokens if has_end else [*tokens, tokenizer.eos_token_id]
                 start = fd.init(model, tokenizer.encode(prompt), max_new_tokens=999, eos_token_id=tokens[-1])
                 assert allows(chat.grammar(), start, tokens), text.removeprefix(prompt)
@@ -175,7 +176,9 @@ def grammar_trip(template, tags="added"):
     chat = fd.Chat(tokenizer, tools=[bounded, TOOLS[1]])
     ends = tokenizer.encode("</think><channel|><|end|><|eom|><|end_message|>[/THINK]")
     process = fd.chain(chat.grammar(tool_choice="required", max_digits=3), _hasty(tokenizer, ends))
-    state = fd.init(model, **chat.inputs([[question]] * 6), max_new_tokens=900, seed=0, eos_token_id=tokenizer.eos_token_id)
+    state = fd.init(
+        model, **chat.inputs([[question]] * 6), max_new_tokens=900, seed=0, eos_token_id=tokenizer.eos_token_id
+    )
     state = fd.run(partial(fd.sample_step, model, process=process), state)
     assert (state.finish_reason == fd.Finish.EOS).all(), fd.texts(state, tokenizer)
     for reply in chat.replies(state):

@@ -48,7 +48,7 @@ class MediaFamily:
         items, prompt = [self.item(size) for size in sizes], _words(words)
         for tokens, _ in items:
             prompt += tokens + _words(1)
-        inputs = _joined([inputs for _, inputs in items])
+        inputs = joined([inputs for _, inputs in items])
         inputs = {name: each[None] for name, each in inputs.items()} if self.by_row else inputs
         return Row(prompt, inputs | self.by_token(torch.tensor([prompt]), len(sizes)))
 
@@ -73,7 +73,7 @@ class MediaFamily:
             for name in own.keys() & _BY_TOKEN:
                 before = own[name].new_zeros(1, ids.shape[1] - own[name].shape[1], *own[name].shape[2:])
                 own[name] = torch.cat([before, own[name]], dim=1)
-        return {"input_ids": ids, "attention_mask": mask, **_joined(inputs)}
+        return {"input_ids": ids, "attention_mask": mask, **joined(inputs)}
 
     @torch.no_grad()
     def oracle(self, row, new=()):
@@ -83,16 +83,16 @@ class MediaFamily:
         return self.module(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs, use_cache=False).logits[0, -1]
 
 
-def _joined(parts):
+def joined(parts):
     """Along the first axis, with zeros where the later axes differ."""
 
-    def joined(tensors):
+    def padded(tensors):
         shape = [max(sizes) for sizes in zip(*(each.shape for each in tensors), strict=True)]
         gaps = [[n for axis in range(len(shape) - 1, 0, -1) for n in (0, shape[axis] - t.shape[axis])] for t in tensors]
         return torch.cat([torch.constant_pad_nd(each, gap) for each, gap in zip(tensors, gaps, strict=True)])
 
     names = dict.fromkeys(name for part in parts for name in part)
-    return {name: joined([part[name] for part in parts if name in part]) for name in names}
+    return {name: padded([part[name] for part in parts if name in part]) for name in names}
 
 
 def _words(count):

@@ -14,14 +14,16 @@ from fdecode.api.generate.processing import build_processor, build_stop
 from fdecode.api.generate.request import first_state, speech_settings, starts_by_row
 from fdecode.api.generate.searches import choose_search
 from fdecode.api.generate.streaming import ending, run_with_streamer
+from fdecode.api.heal import with_healed_prompts
 from fdecode.api.wrap import LogitsFn, pretrained_in, wrap
 from fdecode.core.base.torch_internals import PyTree, is_sharded
 from fdecode.core.forward.synced import is_synced
 from fdecode.core.inputs.init import check_inputs
 from fdecode.core.model.model import ModelInputs, amend, leaves_of
-from fdecode.core.public import DecodeError, Model, SpecialTokens, synced, with_stop
+from fdecode.core.public import DecodeError, Model, SpecialTokens, State, last_tokens, synced, with_stop
 from fdecode.extend import TensorLike
 from fdecode.loops.run import run
+from fdecode.steps.simple import greedy_step
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
@@ -127,6 +129,8 @@ def _decode(
     model: Model, inputs: ModelInputs, options: Options, speech: Mapping[str, object] | None
 ) -> Int[Tensor, "batch length"] | Mapping[str, PyTree]:
     state, prompts = first_state(model, inputs, options, speech)
+    if options.token_healing:
+        state, prompts = _healed(model, state, prompts, options)
     outputs = OutputCollector(build_processor(options, state, prompts.shape[1]), options)
     state = with_stop(state, build_stop(options, prompts.shape[1], outputs.scores))
     process = outputs if options.return_dict_in_generate else outputs.process
@@ -134,6 +138,18 @@ def _decode(
     loop = run if options.streamer is None else partial(run_with_streamer, streamer=options.streamer, prompts=prompts)
     search = loop(partial(step, model, process=process), search)
     return outputs.output(prompts, search) if options.return_dict_in_generate else sequences_of(prompts, search.state)
+
+
+def _healed(
+    model: Model, state: State, prompts: Int[Tensor, "batch width"], options: Options
+) -> tuple[State, Int[Tensor, "batch width"]]:
+    """As in transformers, the likeliest token that fits becomes part of the prompt, before any search begins."""
+    if options.tokenizer is None:
+        raise DecodeError("`token_healing` needs the model's `tokenizer`.")
+    healed = with_healed_prompts(state, partial(greedy_step, model), options.tokenizer)
+    old, new = last_tokens(state, 1), last_tokens(healed, 1)
+    is_same = prompts == old  # padding may follow a row's last token
+    return healed, new.where(is_same & (is_same.cumsum(1) == is_same.sum(1, keepdim=True)), prompts)
 
 
 def _model_inputs(model: Model, main: TensorLike | None, arguments: dict[str, object]) -> ModelInputs:

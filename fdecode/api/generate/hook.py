@@ -37,6 +37,7 @@ def custom_generate(
     withheld, beams = hook.withheld("streamer", "synced_gpus"), int(generation_config.num_beams or 1)
     with ending(withheld["streamer"]):
         options = dict.fromkeys(APPLIED_BY_TRANSFORMERS) | {"synced_gpus": withheld["synced_gpus"]}
+        options["token_healing"] = None  # transformers has done that too
         options["streamer"] = withheld["streamer"] and AfterPrompts(withheld["streamer"])
         options |= {"eos_token_id": [], "pad_token_id": generation_config.pad_token_id}  # only the criteria end a row
         if beams == 1:  # the rows have been repeated already

@@ -16,7 +16,7 @@ from fdecode.core.inputs.media import assign_to_rows
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.ops.tracking import with_tracks
 from fdecode.core.public import DecodeError, Model, State, Stop
-from fdecode.core.state.media import Media, fit_one_call, joined_inputs
+from fdecode.core.state.media import Later, Media, fit_one_call, joined_inputs
 from fdecode.core.state.per_token import BANNED, EMBEDDED, EMBEDS, INSERTED, PROCESSED, RAW
 from fdecode.core.state.prompt import EncoderState, Prompt, leading_index
 from fdecode.core.state.record import Record, Support, for_experts_of, gathered, record_kinds, spread_out
@@ -25,7 +25,7 @@ from fdecode.core.state.support import support_from
 from fdecode.core.state.tracks import TrackFn
 from fdecode.extend import eos_mask
 
-VERSIONS = ("1", "1.1", "2", "3")
+VERSIONS = ("1", "1.1", "2", "3", "4")
 Header: TypeAlias = dict[str, Any]  # as JSON has it
 
 # The name in the file, and the field that it is today.
@@ -38,6 +38,8 @@ _ON_DEMAND = {"inserted": INSERTED, "new_embeds": EMBEDS, "new_embedded": EMBEDD
 
 def version_of(tensors: Tensors) -> str:
     """The earliest that has all of these, so that a reader which would pass over some refuses the file."""
+    if any(name.startswith("later_media/") for name in tensors):
+        return "4"
     if tensors.keys() & {"support", "routing"}:
         return "3"
     if any(name in (*_ON_DEMAND, "embeds_index") or name.startswith("track/") for name in tensors):
@@ -57,6 +59,7 @@ def to_format(model: Model, state: State) -> tuple[Tensors, Header]:
         "types": {name: types[:, :-1] for name, types in prompt.types.items()},
         "new_types": {name: types[:, -1] for name, types in prompt.types.items()},
         **_media_groups(model, prompt.media),
+        **_later_groups(prompt.media),
         "inputs": inputs,
         "encoder_inputs": encoder_inputs,
         "extras": state.extras,
@@ -115,6 +118,26 @@ def _media_groups(model: Model, media: Sequence[Media]) -> dict[str, Tensors]:
     return groups | {f"row_masks/{row}": each.masks for row, each in enumerate(media)}
 
 
+def _later_groups(media: Sequence[Media]) -> dict[str, Tensors]:
+    return {
+        f"later_media/{row}/{number}": later.inputs | later.types | {"span": torch.tensor([later.start, later.end])}
+        for row, own in enumerate(media)
+        for number, later in enumerate(own.later)
+    }
+
+
+def _with_later_media(prompt: Prompt, tensors: Tensors) -> Prompt:
+    if not (tensors := _group(tensors, "later_media")):
+        return prompt
+    media = list(prompt.media or [Media()] * len(prompt.length))
+    for row, number in sorted({tuple(map(int, name.split("/")[:2])) for name in tensors}):
+        inputs = _group(tensors, f"{row}/{number}")
+        types = {name: inputs.pop(name).cpu() for name in [*inputs] if name.endswith("token_type_ids")}
+        start, end = inputs.pop("span").tolist()
+        media[row] = evolve(media[row], later=(*media[row].later, Later(inputs, types, start, end)))
+    return evolve(prompt, media=tuple(media))
+
+
 def _with_media(model: Model, prompt: Prompt, tensors: Tensors) -> Prompt:
     rows = range(len(prompt.length))
     if _has_row_media(tensors):
@@ -140,7 +163,7 @@ def from_format(model: Model, tensors: Tensors, header: Header, stop: Stop | Non
     record = Record(record_kinds(model, header["record"]), support=support, routing=tensors.get("routing"))
     return State(
         **{field: tensors[name] for name, field in _STATE.items()},  # pyright: ignore[reportArgumentType]
-        prompt=_with_media(model, _prompt(tensors, header), tensors),
+        prompt=_with_later_media(_with_media(model, _prompt(tensors, header), tensors), tensors),
         endings=finish_reasons_by_id(tensors["eos_ids"], model.vocab_size),
         pad=tensors["pad_id"],
         record=gathered(for_experts_of(model, record), per_token),

@@ -8,7 +8,6 @@ import torch
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.torch_internals import below_autograd, in_forward_ad
 from fdecode.core.base.tracing import autocast_type, is_traced
-from fdecode.core.base.transfers import fetch
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.model.model import Batching, Capability, Model, leaves_of
 from fdecode.core.model.weights import WeightsVersion
@@ -54,16 +53,17 @@ def packing_refusal(capability: Capability, state: State) -> str | None:
 
 
 def lacks_block(state: State) -> bool:
-    """Whether the next call must run some row's first tokens that can only run together, such as an image's."""
-    if state.prompt.block_length is None:
-        return False
+    """Whether the next call must run some tokens that can only run together, such as an image's."""
+    return state.prompt.block_length is not None and any(rows_lacking_block(state))
+
+
+def rows_lacking_block(state: State) -> list[bool]:
     known = host_copy(state)
-    blocks = fetch(state.prompt.block_length)
-    if known.cache is None:
-        return True
+    if known.cache is None or (ends := known.prompt.media_ends()) is None:
+        return [known.cache is None] * state.batch_size
     cached = known.cache.cached_length.minimum(known.length - 1)
     # A finished row runs nothing, so it needs no checkpoint.
-    return bool((blocks > known.cache.resumable(cached).where(~known.finished, cached)).any())
+    return (ends > known.cache.resumable(cached).where(~known.finished, cached)).tolist()
 
 
 def serving(model: Model, states: Sequence[State], version: WeightsVersion) -> Model:

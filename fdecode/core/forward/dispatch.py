@@ -26,6 +26,7 @@ from fdecode.core.forward.capability import (
     serving,
 )
 from fdecode.core.forward.encoder import ensure_encoded
+from fdecode.core.forward.located import located
 from fdecode.core.forward.members import combined_logits, members_of, with_members
 from fdecode.core.forward.packed.call import run_packed
 from fdecode.core.forward.packed.planner import Plan
@@ -89,6 +90,7 @@ def _run(
     states = [ensure_encoded(model, state, version) if state.cache is None else state for state in states]
     if model.parts.combination is not None:
         return _run_members(model, states, version, wanted, chunk, limit)
+    states = [located(model, state) if state.prompt.media else state for state in states]
     capability, results, left = capability_of(model), [Result(None, state) for state in states], limit
     groups: dict[tuple[bool, Hashable], list[int]] = {}  # states that are not packed each run alone
     for index, state in enumerate(states):

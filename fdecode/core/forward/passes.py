@@ -16,6 +16,7 @@ from fdecode.core.forward.activated import scoring_passes
 from fdecode.core.forward.blocks import blocks_of, run_blocks
 from fdecode.core.forward.capability import capability_of, is_packed
 from fdecode.core.forward.encoder import encode, ensure_encoded
+from fdecode.core.forward.located import located
 from fdecode.core.forward.members import combined_logits, members_of
 from fdecode.core.forward.model_inputs import as_logits
 from fdecode.core.forward.packed import call as packed
@@ -111,7 +112,7 @@ def _uncached(model: Model, state: State, wanted: Int[Tensor, "batch n"], ends: 
     version, state = model.weights.version(), evolve(state, cache=None, record=only_inputs(state.record))
     if model.parts.combination is not None:
         return _combined(model, [_uncached(*each[:2], wanted, ends) for each in members_of(model, state, version)])
-    encoder = state.prompt.encoder
+    state, encoder = located(model, state), state.prompt.encoder
     state = encode(model, state) if encoder and encoder.version else ensure_encoded(model, state, version)
     state = _with_shared_blocks(model, state, version, wanted)
     if is_packed(capability := capability_of(model, keeps_cache=False), state):

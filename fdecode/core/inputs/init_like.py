@@ -12,7 +12,7 @@ from fdecode.core.inputs.init import init
 from fdecode.core.model.model import Model, ModelInputs, check_model
 from fdecode.core.ops.turns import next_turn
 from fdecode.core.state.host import host_copy
-from fdecode.core.state.media import fit_one_call, joined_inputs, masks_at
+from fdecode.core.state.media import fit_one_call, has_later, joined_inputs, masks_at
 from fdecode.core.state.prompt import EncoderState, Prompt
 from fdecode.core.state.state import State, check_state, limits_of
 
@@ -43,6 +43,9 @@ def init_like(model: Model, state: State, *, max_new_tokens: TensorLike, reuse: 
 
 def _first_state(draft: Model, prompt: Prompt, ids: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"]) -> State:
     mask = mask[:, : prompt.ids.shape[1]]
+    if has_later(prompt.media):  # it guesses without those
+        starts = [each.later[0].start if each.later else mask.shape[1] for each in prompt.media]
+        mask = mask & (mask.cumsum(1) <= ids.new_tensor(starts).clamp(min=1)[:, None])
     ids = align_left(ids[:, : mask.shape[1]], mask)
     inputs: ModelInputs = {"input_ids": ids, "attention_mask": align_left(mask, mask)}
     if _reads_embeddings(draft, prompt):

@@ -11,6 +11,7 @@ from fdecode.core.base.errors import DecodeError, describe
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import common_prefix, first_columns, take_columns
 from fdecode.core.base.tracing import on_host
+from fdecode.core.ops.later_media import first_media
 from fdecode.core.ops.noise import later_keys
 from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.turns import first_as_prompt
@@ -84,7 +85,11 @@ def with_completion(state: State, completion: Completion) -> State:
         new = evolve(new, record=evolve(record, routing=overlaid(given, first_routes(record.routing, agreeing))))
     cache = state.cache and state.cache.forget_after(agreeing)
     reason = reason.maximum(length >= budget)  # True is Finish.LENGTH
-    return trim(evolve(new, max_new_tokens=budget, finish_reason=reason, cache=cache))
+    return trim(
+        evolve(
+            new, prompt=first_media(state.prompt, agreeing), max_new_tokens=budget, finish_reason=reason, cache=cache
+        )
+    )
 
 
 def _agreeing(old: State, new: State) -> Int[Tensor, "batch"]:

@@ -48,7 +48,7 @@ def with_cache(state: State, *donors: State) -> State:
     for each in (state, *donors):
         check_runnable(each)
         require_values(each.new_length, "`with_cache`", "Call it before the transform.")
-    donors = tuple(donor for donor in donors if not all(_kept(donor)) and donor.cache is not None)
+    donors = tuple(donor for donor in donors if donor.cache is not None and not donor.cache.kept_rows().all())
     _check_same_weights(state, donors)
     if state.record.routing is not None:
         donors = tuple(donor for donor in donors if donor.record.mixture == state.record.mixture)
@@ -57,7 +57,7 @@ def with_cache(state: State, *donors: State) -> State:
     offered, limited = _offers(donors)
     had = [0] * state.batch_size if state.cache is None else state.cache.cached_length.tolist()
     taken: dict[Cache | None, list[_Loan]] = {}
-    kept = _kept(state)
+    kept = [False] * state.batch_size if state.cache is None else state.cache.kept_rows().tolist()
     for row, (context, tokens) in enumerate(_rows(state, state.length.tolist())):
         cache, loan = state.cache, _Loan(row, row, had[row])
         for length, source in (
@@ -85,11 +85,6 @@ def _with_lent_routing(record: Record, donors: tuple[State, ...], taken: dict[Ca
         parts.append(own[rows] if lent is None else first_routes(lent[sources], lengths))
         order.append(rows)
     return evolve(record, routing=overlaid(own, stack_padded(parts)[torch.cat(order).argsort()]))
-
-
-def _kept(state: State) -> list[bool]:
-    cache = state.cache
-    return [False] * state.batch_size if cache is None or cache.is_kept is None else cache.is_kept.tolist()
 
 
 def _check_same_weights(state: State, donors: tuple[State, ...]) -> None:

@@ -10,6 +10,7 @@ from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.shapes import first_columns
 from fdecode.core.base.tracing import is_readable, with_grad
 from fdecode.core.cache.cache import UNLIMITED
+from fdecode.core.ops.later_media import check_no_media_are_cut, first_media
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.per_token import INSERTED, masked
 from fdecode.core.state.record import map_per_token
@@ -38,6 +39,7 @@ def rewind(state: State, n: TensorLike) -> State:
             )
         if not n.any():
             return state
+        check_no_media_are_cut(state.prompt, state.prompt.length + length)
     kept = first_columns(length, state.new_ids.shape[1])
     budget, inserted = state.max_new_tokens, state.record.per_token.get(INSERTED)
     budget = budget if inserted is None else budget - (inserted & ~kept).sum(1)
@@ -45,6 +47,7 @@ def rewind(state: State, n: TensorLike) -> State:
     record = map_per_token(state.record, lambda values: masked(values, kept))
     shortened = evolve(
         state,
+        prompt=first_media(state.prompt, state.prompt.length + length),
         new_ids=state.new_ids.where(kept, state.pad),
         new_length=length.clamp(min=0),
         max_new_tokens=budget,

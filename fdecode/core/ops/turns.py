@@ -16,9 +16,11 @@ from fdecode.core.base.shapes import (
     take_columns,
 )
 from fdecode.core.base.tracing import is_readable
+from fdecode.core.ops.later_media import check_no_media_are_cut, first_media, given_by_row, with_later, without_held
 from fdecode.core.ops.noise import next_turn_keys
 from fdecode.core.state.embeds import embedded_parts
 from fdecode.core.state.host import device_copy, host_copy
+from fdecode.core.state.media import has_later
 from fdecode.core.state.per_token import ON_DEMAND
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Support
@@ -27,7 +29,13 @@ from fdecode.core.state.state import State, check_state
 
 
 def next_turn(
-    state: State, tokens: TensorLike, *, max_new_tokens: TensorLike, whole: bool = False, mask: TensorLike | None = None
+    state: State,
+    tokens: TensorLike,
+    *,
+    max_new_tokens: TensorLike,
+    whole: bool = False,
+    mask: TensorLike | None = None,
+    **media: object,
 ) -> State:
     """Make all so far, plus `tokens`, the prompt of a new completion. The cache is kept, and every row reopens.
 
@@ -35,20 +43,30 @@ def next_turn(
     `whole=True` it is the entire conversation, and the cache is kept for the prefix that still matches. Use that with
     a chat template, which may rewrite old turns, and whose text may not tokenize as it was generated.
 
+    `media` are all else that a processor returns for `tokens`. With `whole=True` those are the entire conversation's.
+
     >>> state = fd.append(fd.init(counter, [[0]], max_new_tokens=1), [1])
     >>> fd.next_turn(state, [[5, 6]], max_new_tokens=4).ids.tolist()
     [[0, 1, 5, 6]]
     """
     check_state(state)
     device, state = state.device, host_copy(state)
-    tokens, mask = as_rows(state, tokens, mask)
-    kept = state.length
+    tokens, mask = as_rows(state, tokens, media.pop("attention_mask", mask))
+    rows, kept = given_by_row(state, tokens, mask, media, device) if media else [], state.length
     if whole:
-        kept = _matching_prefix(state, tokens, mask)
+        kept = common_prefix(align_left(state.ids, state.mask), align_left(tokens, mask), kept.minimum(mask.sum(1)))
+        if any(row.inputs for row in rows):
+            prompt, rows, starts = without_held(state.prompt, rows, kept.tolist())
+            state, kept = evolve(state, prompt=prompt), kept.new_tensor(starts)
+        else:
+            rows = []
         mask = mask & (mask.cumsum(1) > kept[:, None])
-    check_vocabulary(tokens[mask], "tokens", state.limits.prompt_vocab_size)
+        _check_only_text_changes(state, kept, tokens.where(mask, -1), has_media=bool(rows))
+    is_text = ~torch.isin(tokens, tokens.new_tensor(state.limits.media.placeholder_ids if rows else ()))
+    check_vocabulary(tokens[mask & is_text], "tokens", state.limits.prompt_vocab_size)
     state = first_tokens(state, kept)
-    state = evolve(state, prompt=_followed_by(state.prompt, tokens, mask, state.pad))
+    prompt = with_later(state, state.prompt, rows, kept.tolist()) if rows else state.prompt
+    state = evolve(state, prompt=_followed_by(prompt, tokens, mask, state.pad))
     if not state.prompt.length.all():
         raise DecodeError(f"With `whole=True`, row {int(state.prompt.length.argmin())} of `tokens` cannot be empty.")
     budget = as_counts(max_new_tokens, "max_new_tokens", state.batch_size, tokens.device)
@@ -70,18 +88,22 @@ def as_rows(
     return tokens, given if mask is None else given & as_mask(mask, "mask", tokens)
 
 
-def _matching_prefix(
-    state: State, tokens: Int[Tensor, "batch n"], mask: Bool[Tensor, "batch n"]
-) -> Int[Tensor, "batch"]:
-    old, new = align_left(state.ids, state.mask), align_left(tokens, mask)
-    matching = common_prefix(old, new, state.length.minimum(mask.sum(1)))
+def _check_only_text_changes(
+    state: State, kept: Int[Tensor, "batch"], new: Int[Tensor, "batch n"], *, has_media: bool
+) -> None:
     for fixed in (state.prompt.embeds_length, state.prompt.block_length):
-        if fixed is not None and (matching < fixed).any():
+        if fixed is not None and (kept < fixed).any():
             raise DecodeError(
                 "With `whole=True`, `tokens` changes the part of the prompt that holds embeddings, media or a two-way "
-                "prefix. Start again with `fd.init`."
+                "prefix. Give the conversation's media too, or start again with `fd.init`."
             )
-    return matching
+    check_no_media_are_cut(state.prompt, kept)
+    if has_media or not has_later(state.prompt.media) or (ends := state.prompt.media_ends()) is None:
+        return
+    if torch.isin(new[kept < ends], new.new_tensor(state.limits.media.placeholder_ids)).any():
+        raise DecodeError(
+            "With `whole=True`, `tokens` changes what precedes an image. Give the conversation's media too."
+        )
 
 
 def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
@@ -90,7 +112,7 @@ def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:
     support = state.record.support and Support.of(state.record.support.older[:, :0])
     return evolve(
         state,
-        prompt=first_as_prompt(state, length.minimum(state.length)),
+        prompt=first_media(first_as_prompt(state, length.minimum(state.length)), length),
         new_ids=state.new_ids[:, :0],
         new_length=torch.zeros_like(length),
         record=evolve(forget_routing(state.record, length), per_token=per_token, embeds=None, support=support),

@@ -1,7 +1,8 @@
 """What makes a token the same as another: all that the model is given for it."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 from fdecode.core.base.pytrees import tensors_in
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.state.embeds import embedded_parts
-from fdecode.core.state.media import Media
+from fdecode.core.state.media import Later, Media, has_later
 from fdecode.core.state.routing import hash_of, routing_at
 from fdecode.core.state.state import State
+
+_known: WeakKeyDictionary[Later, int] = WeakKeyDictionary()  # an episode's images are hashed once, not at every turn
 
 
 def kinds_of_input(state: State) -> Hashable:
@@ -25,7 +28,7 @@ def kinds_of_input(state: State) -> Hashable:
 def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndarray, "batch n features"]:
     """For each row's tokens at these indices: the id, the types, the given positions and a hash of the embedding.
 
-    If the state's experts are replayed, a hash of those too.
+    A later image's hash stands in that last place. If the state's experts are replayed, a hash of those too.
     """
     prompt, columns = state.prompt, state.prompt.columns_of(index)
     features = [take_columns(state.ids, columns), torch.zeros_like(index)]
@@ -39,9 +42,23 @@ def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndar
             # Equal values are not enough for autograd: each must get its own gradient.
             source = repr((id(part.embeds), origins[row])).encode() if part.embeds.requires_grad else b""
             identities[row, column, :2] = np.frombuffer(_digest(embeds[row, places[row][column]], source), np.int64)
+    if has_later(prompt.media):
+        _mark_later_media(identities[:, :, 1], prompt.media, index.cpu().numpy())
     if not state.record.replays or state.record.routing is None:
         return identities
     return np.dstack([identities, hash_of(routing_at(state.record.routing, index))])
+
+
+def _mark_later_media(
+    marks: Int[np.ndarray, "batch n"], media: Sequence[Media], index: Int[np.ndarray, "batch n"]
+) -> None:
+    for own, row, at in zip(marks, media, index, strict=True):
+        for later in row.later:
+            if (inside := (at >= later.start) & (at < later.end)).any():
+                if later not in _known:
+                    digests = [(name, _digest(each)) for name, each in sorted((later.inputs | later.types).items())]
+                    _known[later] = hash((later.end - later.start, *digests))
+                own[inside] = _known[later]
 
 
 def row_contexts(state: State) -> list[Hashable]:

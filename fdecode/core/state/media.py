@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import repeat
 
 import torch
@@ -13,7 +14,10 @@ from torch import Tensor
 from fdecode.core.base.pytrees import Tensors, state_dataclass, static
 from fdecode.core.base.shapes import stack_padded
 from fdecode.core.base.torch_internals import PyTree
+from fdecode.core.model.model import Model
 from fdecode.core.model.signature import Signature
+
+BY_TOKEN = re.compile(r"(cross|image)_attention_mask|\w+_position_mask")  # masks with an entry for each token
 
 
 @state_dataclass
@@ -26,16 +30,58 @@ class Together:
 
 
 @state_dataclass
+class Later:
+    """Media that came after the first prompt, for the row's tokens from `start` up to `end`, which run together."""
+
+    inputs: Tensors
+    types: dict[str, Int[Tensor, "_tokens"]]  # of those tokens
+    start: int = static()
+    end: int = static()
+    is_located: bool = static(False)  # whether the prompt's `positions` allow for it, which takes a model to find
+
+
+@state_dataclass
 class Media:
     """`inputs` are as the model takes them for this row alone, or for all the rows that it is `together` with."""
 
     inputs: Tensors = field(default_factory=dict)
     masks: dict[str, Shaped[Tensor, "_tokens ..."]] = field(default_factory=dict)  # later tokens have the last entry
     together: Together | None = None
+    later: tuple[Later, ...] = ()
+
+    def tensors(self) -> Tensors:
+        later = {f"{at}/{name}": each for at, own in enumerate(self.later) for name, each in own.inputs.items()}
+        return self.inputs | self.masks | later
 
     def shapes(self) -> Hashable:
         """Rows that agree in this can be given to the model in one call."""
         return tuple(sorted((name, each.shape[1:], each.dtype) for name, each in (self.inputs | self.masks).items()))
+
+
+@dataclass(frozen=True)
+class MediaKinds:
+    """What a model takes beside text. A state carries this, since `insert` and `next_turn` are given no model."""
+
+    names: frozenset[str]  # of its inputs for media, and of the token types that mark them
+    placeholder_ids: tuple[int, ...]
+    modalities: tuple[tuple[str, int], ...]  # the placeholder of each
+    fill_placeholders: bool  # and are causal, so that they can come at any place in a row
+
+
+def media_kinds(model: Model) -> MediaKinds:
+    signature = model.signature
+    types = {name for name in signature.inputs if name.endswith("token_type_ids") and signature.media}
+    is_plain = not (
+        signature.new_token_type or model.is_encoder_decoder or any(map(BY_TOKEN.fullmatch, signature.media))
+    )
+    modalities = tuple(model.parts.placeholders.items())
+    return MediaKinds(
+        signature.media | types, signature.placeholder_ids, modalities, is_plain and bool(signature.placeholder_ids)
+    )
+
+
+def has_later(media: Sequence[Media]) -> bool:
+    return any(each.later for each in media)
 
 
 def same_media(media: Sequence[Media]) -> list[int]:
@@ -43,8 +89,8 @@ def same_media(media: Sequence[Media]) -> list[int]:
     firsts: dict[Media, int] = {}  # the forks of a row have one object
     alike: dict[Hashable, list[Media]] = {}
     for row, each in enumerate(media):
-        if each not in firsts and each.inputs:
-            tensors = each.inputs | each.masks
+        if each not in firsts and (each.inputs or each.later):
+            tensors = each.tensors()
             key = (
                 *((name, own.shape, own.dtype, own.sum().item()) for name, own in sorted(tensors.items())),
                 each.together,
@@ -57,7 +103,7 @@ def same_media(media: Sequence[Media]) -> list[int]:
 
 
 def _equals(named: tuple[str, Shaped[Tensor, "..."]], other: Media) -> bool:
-    return torch.equal(named[1], (other.inputs | other.masks)[named[0]])
+    return torch.equal(named[1], other.tensors()[named[0]])
 
 
 def fit_one_call(media: Sequence[Media], signature: Signature) -> bool:

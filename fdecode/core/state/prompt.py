@@ -15,7 +15,7 @@ from fdecode.core.base.tracing import is_traced
 from fdecode.core.base.transfers import fetch
 from fdecode.core.model.model import ModelInputs
 from fdecode.core.model.weights import WeightsVersion
-from fdecode.core.state.media import Media
+from fdecode.core.state.media import Media, has_later
 
 
 @state_dataclass
@@ -63,6 +63,13 @@ class Prompt:
         beyond = (index - (self.positions.shape[1] - 1)).clamp(min=0)
         return take_columns(self.positions, index) + beyond[..., None]
 
+    def media_ends(self) -> Int[Tensor, "batch"] | None:
+        """How many of each row's first tokens a packed call cannot take: its block, and all up to its last media."""
+        if self.block_length is None or not has_later(self.media):
+            return self.block_length
+        ends = [each.later[-1].end if each.later else 0 for each in self.media]
+        return self.block_length.maximum(self.block_length.new_tensor(ends))
+
     def select(self, rows: Int[Tensor, "rows"]) -> Prompt:
         if only_swaps_copies(self.origin, rows):
             return self
@@ -73,7 +80,7 @@ class Prompt:
             taken,
             ids=taken.ids[:, unused:],
             types={name: types[:, unused:] for name, types in taken.types.items()},
-            media=media if any(each.inputs or each.masks for each in media) else (),
+            media=media if any(each.inputs or each.masks or each.later for each in media) else (),
         )
 
 

@@ -19,6 +19,7 @@ from fdecode.core.cache.cache import Cache
 from fdecode.core.model.model import Model
 from fdecode.core.model.serials import process_serial
 from fdecode.core.model.weights import WeightsVersion
+from fdecode.core.state.media import MediaKinds, media_kinds
 from fdecode.core.state.per_token import INSERTED, RAW
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Record
@@ -55,6 +56,7 @@ class Limits:
 
     prompt_vocab_size: int
     max_positions: int | None
+    media: MediaKinds
 
     def check_length(self, length: Int[Tensor, "batch"], budget: Int[Tensor, "batch"]) -> None:
         if not is_readable(budget) or not is_readable(length):
@@ -67,7 +69,7 @@ class Limits:
 
 
 def limits_of(model: Model) -> Limits:
-    return Limits(model.parts.prompt_vocab_size or model.vocab_size, model.max_positions)
+    return Limits(model.parts.prompt_vocab_size or model.vocab_size, model.max_positions, media_kinds(model))
 
 
 @state_dataclass

@@ -60,7 +60,7 @@ class Job:
         new_ids, store = known.new_ids.numpy(), None if self.kv is None else self.kv.store
         table = None if self.kv is None else self.kv.slots()
         held = store.checkpoints if store is not None and store.checkpoints.recurrence else None
-        blocks = [0] * len(cached) if known.prompt.block_length is None else known.prompt.block_length.tolist()
+        blocks = [0] * len(cached) if (bound := known.prompt.media_ends()) is None else bound.tolist()
         kept = [False] * len(cached) if cache is None or cache.is_kept is None else cache.is_kept.tolist()
         for row, is_finished in enumerate(known.finish_reason.tolist()):
             first, given, padding = min(cached[row], needed[row][0]), prompt_lengths[row], self.paddings[row]

@@ -15,6 +15,7 @@ from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.cache.checkpoints import CacheUnusable
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.model_inputs import as_logits, sequence_arguments, token_inputs
+from fdecode.core.forward.padded.later import due_in, fits_one_call, later_inputs, run_in_pieces
 from fdecode.core.forward.padded.media import media_groups, needs_several_calls, run_with_stand_ins, runs_media_first
 from fdecode.core.forward.padded.plan import CallPlan, plan_call, plan_prefill
 from fdecode.core.forward.padded.turns import turns_of
@@ -36,11 +37,13 @@ def run_padded(
     """For the logits at each row's `wanted` indices, or at its last."""
     state = _pad_for_compile(state) if state.cache is None else without_stale_tokens(state, adapted_from(model, state))
     plan = plan_call(model, state, wanted)
-    if plan.kv is None and (turns := turns_of(model, state)):
-        state = evolve(state, cache=None)
+    due, state = due_in(state, plan), state if plan.kv is not None else evolve(state, cache=None)
+    if (plan.kv is None or due) and (turns := turns_of(model, state)):
         return run_apart(lambda rows, own: run_padded(turns.model, rows, version, own), state, turns.groups, wanted)
-    if plan.kv is None and needs_several_calls(model, state):
-        return _prefill_media(model, evolve(state, cache=None), version, wanted)
+    if due and not fits_one_call(model, state, plan, due):
+        return _run_later_media(model, state, version, wanted, plan)
+    if plan.kv is None and not due and needs_several_calls(model, state):
+        return _prefill_media(model, state, version, wanted)
     try:
         return _run_planned(model, state, version, wanted, plan)
     except CacheUnusable:  # another thread has just dropped a checkpoint
@@ -49,6 +52,21 @@ def run_padded(
         if plan.kv is None or not state.prompt.media or any(runs_media_first(model, state)):
             raise
     return run_padded(model, evolve(state, cache=None), version, wanted)
+
+
+def _run_later_media(
+    model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None, plan: CallPlan
+) -> Result:
+    def run(rows: State, wanted: Int[Tensor, "_ _"] | None, plan: CallPlan | None = None) -> Result:
+        return (
+            run_padded(model, rows, version, wanted)
+            if plan is None
+            else _run_planned(model, rows, version, wanted, plan)
+        )
+
+    if state.batch_size > 1:
+        return run_apart(run, state, [[row] for row in range(state.batch_size)], wanted)
+    return run_in_pieces(run, model, state, plan, wanted)
 
 
 def _prefill_media(
@@ -114,12 +132,16 @@ def run_to_head(
 ) -> tuple[Head, Int[Tensor, "batch wanted"]]:
     """One pass of a state with no cache. Also returns where in its flattened result each wanted token is."""
     in_order = torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
-    if needs_several_calls(model, state):
+    # With padding on the right no query is fully masked, which could put NaN into a gradient.
+    plan = plan_prefill(model, state, left_padding=False)
+    if (
+        not fits_one_call(model, state, plan, due)
+        if (due := due_in(state, plan))
+        else needs_several_calls(model, state)
+    ):
         logits = run_padded(model, state, version, wanted).logits
         assert logits is not None
         return Head((logits,)), in_order
-    # With padding on the right no query is fully masked, which could put NaN into a gradient.
-    plan = plan_prefill(model, state, left_padding=False)
     flags = {"use_cache": False} if "use_cache" in model.signature else {}
     flags |= {} if model.parts.capability is None else {"output_head_input": True}
     if not defers_head:
@@ -187,7 +209,9 @@ def _inputs(model: Model, state: State, plan: CallPlan) -> tuple[tuple[PyTree, .
         inputs |= output_flags(state.record.kinds) | (
             {"output_routing": True} if "experts" in state.record.kinds else {}
         )
-    if prompt.media:
+    if due := due_in(state, plan):
+        inputs |= later_inputs(model, state, plan, due, inputs)
+    elif prompt.media:
         inputs |= masks_at(prompt.media, plan.index) | (joined_inputs(prompt.media) if is_prefill else {})
     if (starts := adapted_from(model, state)) is not None:
         inputs["adapted_tokens"] = (plan.index[:, -1] + 1 - starts).clamp(0, plan.index.shape[1])

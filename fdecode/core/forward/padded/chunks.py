@@ -50,7 +50,7 @@ def run_part(
     """Run as much as fits in `limit` tokens, and say how many that were. If it `must_advance`, it may run more."""
     known = host_copy(state := _with_usable_cache(model, state))
     reused, end = _reused(known), _next_end(state, step := limit // state.batch_size)
-    cost, block = state.batch_size * int((end - reused).max()), known.prompt.block_length
+    cost, block = state.batch_size * int((end - reused).max()), known.prompt.media_ends()
     if not step or (cost > limit and not must_advance):
         return [Result(None, state)], 0
     if torch.equal(end, known.length):
@@ -79,7 +79,7 @@ def _next_end(state: State, step: int) -> Int[Tensor, "batch"]:
     """On the host, how far each row gets by `step` more tokens. Those that must run together are not parted."""
     known, step = host_copy(state), step if state.cache is None else min(step, state.cache.kv.max_query_length())
     end = (_reused(known) + step).minimum(known.length)
-    return end if known.prompt.block_length is None else end.maximum(known.prompt.block_length)
+    return end if (bound := known.prompt.media_ends()) is None else end.maximum(bound)
 
 
 def _advance(model: Model, state: State, version: WeightsVersion, end: Int[Tensor, "batch"]) -> State:

@@ -20,6 +20,7 @@ from fdecode.core.base.transfers import fetch, mirrored, send
 from fdecode.core.cache.cache import Cache, KVCache
 from fdecode.core.model.model import Model
 from fdecode.core.state.host import host_copies
+from fdecode.core.state.media import has_later
 from fdecode.core.state.state import State
 
 
@@ -108,6 +109,10 @@ def _plan_after_edits(model: Model, state: State, cache: Cache, first_needed: In
         back = filled - reused[busy].min()
     kept, block_length = filled - back, state.prompt.block_length
     if not kept.any() or (block_length is not None and (kept < block_length).any()):
+        return None
+    if has_later(media := state.prompt.media) and any(
+        later.start < count < later.end for own, count in zip(media, kept.tolist(), strict=True) for later in own.later
+    ):
         return None
     if cache.kv.recurrence() and ((cache.resumable(kept) < kept) | (kept == 0))[busy].any():
         return None  # a recurrent state cannot skip the padding of a row that starts anew
