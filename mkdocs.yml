@@ -15,6 +15,7 @@ nav:
   - state.md
   - sharing.md
   - processors.md
+  - chat.md
   - research.md
   - training.md
   - searches.md

@@ -20,6 +20,7 @@ SUITES = (
     "pool",
     "research",
     "training",
+    "chat",
     "memory",
     "overhead",
     "guards",

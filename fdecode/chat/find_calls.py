@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fdecode.chat.calls import ARGUMENTS, Calls, Pairs, Path
 from fdecode.chat.literals import JSON
+from fdecode.chat.messages import Json
 from fdecode.chat.probes import ID, KEY, NAME, VALUE, Probes, calling
 
 _NUMBER = 31415926
@@ -34,7 +35,7 @@ def find_calls(probes: Probes, start: str) -> Calls | None:
     return Calls(opening, body, between, one[last:], None, paths if is_whole_call else None, is_compact)
 
 
-def _turn(probes: Probes, start: str, *calls: dict[str, object]) -> str:
+def _turn(probes: Probes, start: str, *calls: Json) -> str:
     return probes.after_question(calling(*calls)).removeprefix(start).removesuffix(probes.end_of_calls)
 
 
@@ -59,7 +60,7 @@ def _paths(value: object, path: Path = ()) -> Iterator[tuple[str, Path]]:
 
 
 def _with_pairs(probes: Probes, start: str) -> Calls | None:
-    def turn(*calls: dict[str, object]) -> str:
+    def turn(*calls: Json) -> str:
         return _turn(probes, start, *calls)
 
     mixed = turn({f"{KEY}1": VALUE, f"{KEY}2": _NUMBER, f"{KEY}3": True})

@@ -88,7 +88,7 @@ def _stripped_thought(probes: Probes) -> Thought | None:
             label = re.search(rf"{re.escape(first)}(\w+)(\\n|\n)", source)
             return Thought(first + (f"{label[1]}\n" if label else ""), last, last)
     first, last = _USUAL_THOUGHT
-    is_known = last in source or last in probes.template.tokenizer.get_added_vocab()
+    is_known = first in source or last in source or last in probes.template.tokenizer.get_added_vocab()
     return Thought(first, last, last) if is_known else None
 
 

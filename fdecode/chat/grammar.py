@@ -93,10 +93,8 @@ class TurnGrammar:
     def __call__(self, logits: Logits, state: State) -> Logits:
         require_values(state.new_ids, "A grammar")
         turns = list(self.reader.turns.of(state))
-        state, stages = (
-            completion_from(state, [turn.start for turn in turns]),
-            [self._stage(each.given) for each in turns],
-        )
+        stages: list[Stage] = [self._stage(turn.given) for turn in turns]
+        state = completion_from(state, [turn.start for turn in turns])
         for stage in dict.fromkeys(stages):
             own = to_device([each == stage for each in stages], state.device)
             others_ended = evolve(state, finish_reason=state.finish_reason.where(own, int(Finish.STOP)))

@@ -37,7 +37,16 @@ class Probes:
             text = self.template.render(as_messages([{"role": "user", "content": QUESTION}, *messages]), prompt=prompt)
         except DecodeError:
             return ""
-        return text.partition(QUESTION)[2]
+        text = text.partition(QUESTION)[2]
+        ends_in_turn = bool(messages) and not prompt and messages[-1]["role"] == "assistant"
+        return text.removesuffix(self._unasked_prompt) if ends_in_turn else text
+
+    @cached_property
+    def _unasked_prompt(self) -> str:
+        """What opens the next turn, if the template writes that whether or not it is asked to."""
+        asked = self.after_question(prompt=True)
+        end = self.marker.search(asked)
+        return asked[end.end() :] if end and asked == self.after_question() and self.markers(asked)[1:] else ""
 
     def markers(self, text: str) -> list[str]:
         return self.marker.findall(text)

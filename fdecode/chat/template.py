@@ -22,7 +22,10 @@ class Template:
     """`owner` is a tokenizer or a processor."""
 
     def __init__(self, owner: Any, tools: list[Json], options: Mapping[str, object]) -> None:
-        self.owner, self.tools = owner, tools
+        from fdecode.hf.chat import text_marks
+
+        self.owner, self.tools, self.marks = owner, tools, text_marks()
+        self.marked = re.compile("(?!)" if self.marks is None else "{0}[^{0}{1}]*{1}|[{0}{1}]".format(*self.marks))
         self.tokenizer: FastTokenizer = getattr(owner, "tokenizer", owner)
         if not hasattr(self.tokenizer, "apply_chat_template"):
             raise DecodeError(f"`tokenizer` must be a transformers tokenizer or processor, got {describe(owner)}.")
@@ -94,7 +97,7 @@ class Template:
             raise DecodeError(f"The model's chat template refuses this conversation: {cause:.300}") from error
         if not is_text(text):
             raise DecodeError("The conversation is not valid text: it holds half a character.")
-        return _with_marks(text.replace(_INSIDE, ""))
+        return _with_marks(text.replace(_INSIDE, ""), self.marks)
 
     def matched(self, messages: Sequence[Message]) -> list[Message]:
         return with_results_matched(messages, needs_ids="tool_call_id" in self.source)
@@ -201,10 +204,8 @@ def _with_text_arguments(call: Json) -> Json:
     return _renamed(call, function["name"], arguments=text)
 
 
-def _with_marks(text: str) -> str:
-    from fdecode.hf.chat import text_marks
-
-    if (marks := text_marks()) is not None:
+def _with_marks(text: str, marks: tuple[str, str] | None) -> str:
+    if marks is not None:
         return text.replace(marks[0], "").replace(marks[1], "").replace(_OPEN, marks[0]).replace(_CLOSE, marks[1])
     if _OPEN in text or _CLOSE in text:
         token = text.partition(_OPEN)[2].partition(_CLOSE)[0]

@@ -74,15 +74,15 @@ def _batch(arguments: argparse.Namespace) -> int:
             ranks.collect((result_of(request, origin, outcome, version) for request, outcome in outcomes), keep)
 
         if ranks.rank:
-            *begun, first_job = ranks.from_first(None)
+            done, settings, version, first_job = ranks.from_first(None)
             if job != first_job:
                 raise fd.DecodeError(f"Rank {ranks.rank} has other prompts, settings or weights than rank 0.")
-            work(*begun, lambda _: None)
+            work(done, settings, version, lambda _: None)
             return 0
         advice_taken = "--lenient" if arguments.lenient else None  # it changes no answer that could be given without it
         with closing(Results(arguments.output, [current, flags], config, digests, advice_taken)) as results:
-            *begun, _ = ranks.from_first((set(results.done), results.settings, results.version, job))
-            return _write_results(results, len(digests), lambda keep: work(*begun, keep))
+            done, settings, version, _ = ranks.from_first((set(results.done), results.settings, results.version, job))
+            return _write_results(results, len(digests), lambda keep: work(done, settings, version, keep))
 
 
 def _write_results(results: Results, total: int, work: Callable[..., None]) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from transformers.utils import chat_template_utils, get_json_schema
+from transformers.utils import chat_template_utils
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
@@ -23,7 +23,7 @@ class Region(NamedTuple):
 
 def schema_of(function: Callable[..., object]) -> dict[str, Any]:
     try:
-        return get_json_schema(function)
+        return chat_template_utils.get_json_schema(function)
     except Exception as error:  # transformers has classes of its own for hints and docstrings
         raise DecodeError(f"The tool {function!r:.60} needs type hints and a docstring with `Args:`. {error}") from None
 

@@ -1,5 +1,7 @@
 """The results file of `fdecode batch`, and going on from it."""
 
+import json
+import re
 import shutil
 import subprocess
 import sys
@@ -83,6 +85,18 @@ def test_results_of_the_first_format_can_be_continued(output):
     options = ["--output", output, "--model", real.T5, "--max-new-tokens", "12", "--no-compile"]
     assert status_of("batch", FORMATS / "prompts.jsonl", *options) == 1  # its second line is bad
     assert [result.get("text") for result in read(output)] == ["Vielen Dank.", None, "Guten Morgen."]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_openais_requests_goes_on_in_its_own_version(batch, output, version):
+    whole = FORMATS / f"results-{version}-openai.jsonl"
+    output.write_text("".join(whole.read_text().splitlines(keepends=True)[:2]))
+    assert batch((FORMATS / "prompts-openai.jsonl").read_bytes())[0] == 1  # its first line is bad
+
+    def lasting(path):
+        return re.sub(r'"created": \d+|"settings_hash": "[^"]*"', "", json.dumps(read(path)))
+
+    assert lasting(output) == lasting(whole)
 
 
 def in_the_first_form(result):

@@ -15,7 +15,8 @@ import uvicorn
 import fdecode as fd
 from examples import server
 from tests.cli.support import TOKENIZER, tiny_llama
-from tests.support import real
+from tests.support import chats, real
+from tests.support.templates import TEMPLATES
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -104,7 +105,7 @@ def test_a_schema_is_followed(chat):
     [
         ({"model": "other"}, 404, "only the model"),
         ({"temperature": -1, "stream": True}, 400, "temperature"),
-        ({"presence_penalty": 1}, 400, "presence_penalty"),
+        ({"logit_bias": {"5": 1}}, 400, "logit_bias"),
         ({"messages": [{"role": "user"}]}, 400, "content"),
         ({"top_logprobs": 2}, 400, "with `logprobs`"),
         ({"stop": [""]}, 400, "none of them empty"),
@@ -148,3 +149,55 @@ def test_a_real_model_answers():
     with serving(real.optimized(real.SMOLLM), real.tokenizer(real.SMOLLM)) as (client, _):
         reply = client.chat.completions.create(model=server.MODEL, messages=question, temperature=0, max_tokens=12)
     assert "Paris" in reply.choices[0].message.content
+
+
+def test_neutral_values_are_taken_and_the_usage_comes_last(chat, complete):
+    neutral = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "user": "a", "reasoning_effort": "low"}
+    whole = chat(seed=0, tools=[], tool_choice="none", store=False, **neutral)
+    *chunks, last = chat(seed=0, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
+    assert (last.choices, last.usage, {chunk.usage for chunk in chunks}) == ([], whole.usage, {None})
+    repeating = partial(complete, temperature=0, max_tokens=30, echo=False, best_of=1)
+    assert repeating().choices[0].text != repeating(frequency_penalty=2).choices[0].text
+
+
+def test_token_ids_are_where_vllm_has_them(chat, complete):
+    asked = {"seed": 0, "extra_body": {"return_token_ids": True}}
+    whole, chunks, (plain,) = chat(**asked), list(chat(**asked, stream=True)), complete(**asked).choices
+    prompt = TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert whole.prompt_token_ids == chunks[0].prompt_token_ids == prompt and len(whole.choices[0].token_ids) == 6
+    assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == whole.choices[0].token_ids
+    assert plain.prompt_token_ids == TOKENIZER.encode("Once upon a") and len(plain.token_ids) == 6
+    assert not hasattr(chat(), "prompt_token_ids")
+
+
+def test_an_agent_thinks_calls_its_tool_and_answers_in_a_schema():
+    tokenizer = chats.tokenizer_for(TEMPLATES["json in tags"])
+    asked = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
+    model = chats.scripted(tokenizer, f"<think>\nLet me ask.\n</think>\n\n{asked}\n{asked}", "<think>Good.</think>77")
+    schema = {"type": "json_schema", "json_schema": {"name": "degrees", "schema": {"type": "integer"}}}
+    with serving(model, tokenizer) as (client, _):
+        ask = partial(client.chat.completions.create, model=server.MODEL, tools=chats.TOOLS, temperature=0)
+        (first,) = ask(messages=HELLO).choices
+        calls = [(each.function.name, json.loads(each.function.arguments)) for each in first.message.tool_calls]
+        assert calls == [("weather", {"city": "Rome"})] * 2 and len({each.id for each in first.message.tool_calls}) == 2
+        assert (first.finish_reason, first.message.content) == ("tool_calls", None)
+
+        with client.chat.completions.stream(
+            model=server.MODEL, tools=chats.TOOLS, temperature=0, messages=HELLO
+        ) as stream:
+            deltas = [event.chunk.choices[0].delta for event in stream if event.type == "chunk"]
+            streamed = stream.get_final_completion().choices[0].message
+        thoughts = [getattr(delta, "reasoning_content", "") for delta in deltas]
+        assert "".join(thoughts) == first.message.reasoning_content == "Let me ask." and len(set(thoughts)) > 3
+        assert [each.function.arguments for each in streamed.tool_calls] == ['{"city": "Rome"}'] * 2
+
+        results = [{"role": "tool", "tool_call_id": each.id, "content": "Warm"} for each in first.message.tool_calls]
+        (second,) = ask(messages=[*HELLO, first.message, *results], response_format=schema).choices
+        assert (second.message.content, second.message.reasoning_content, second.finish_reason) == (
+            "77",
+            "Good.",
+            "stop",
+        )
+        assert len(ask(messages=HELLO, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+        assert ask(messages=HELLO, tool_choice="none").choices[0].message.tool_calls is None

@@ -162,3 +162,42 @@ def test_a_finished_answer_is_checked_against_the_whole_schema(tokenizer, schema
     with warnings.catch_warnings(action="ignore"):
         state = fd.greedy_step(model, state, process=fd.json_schema(schema, tokenizer))
     assert int(state.finish_reason) == (fd.Finish.EOS if is_valid else fd.Finish.FAILED)
+
+
+def after(tokenizer, process, *pieces, rows=4):
+    """The texts of rows that go on after these pieces. One in a list is inserted."""
+    model, state = monkey(tokenizer, rows)
+    for piece in pieces:
+        is_inserted = isinstance(piece, list)
+        state = (fd.insert if is_inserted else fd.append)(state, [tokenizer.encode("".join(piece))] * rows)
+        process(torch.zeros(rows, state.vocab_size), state)
+    return fd.texts(fd.run(partial(fd.sample_step, model, process=process), state), tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "expected"),
+    [
+        (["a", ["7"]], "a7b"),
+        ([["a"], ["7"]], "a7b"),
+        (["a", [" (wait) "]], r"a \(wait\) \db"),
+        (["a", ["7"], ["x"]], r"a7x\db"),
+        (["a7b", [" or "]], r"a7b or a\db"),
+        (["a7b<|im_end|>", ["a"]], r"a7baa\db"),
+        (["a", ["<|im_start|>user"]], r"ausera\db"),
+        (["free", ["!"]], r"free!a\db"),
+    ],
+)
+def test_a_grammar_goes_on_across_an_insertion_unless_its_text_or_its_turn_is_over(tokenizer, pieces, expected):
+    assert all(re.fullmatch(expected, text) for text in after(tokenizer, fd.regex("a[0-9]b", tokenizer), *pieces))
+
+
+def test_a_marker_can_follow_in_place_of_the_eos_and_then_anything(tokenizer):
+    opening, closing = tokenizer.encode("<a>"), tokenizer.encode("</answer>")
+    for then in ("</answer>", closing):
+        first = fd.after(opening, fd.json_schema({"type": "integer"}, tokenizer, max_digits=2, then=then))
+        process = fd.chain(first, fd.after(closing, fd.choice([" Done"], tokenizer)))
+        assert all(re.fullmatch(r"<a>-?\d\d?</answer> Done", text) for text in after(tokenizer, process, "<a>"))
+    free = after(tokenizer, fd.choice(["yes"], tokenizer, then=""))
+    assert all(text.startswith("yes") and len(text) > 20 for text in free)
+    with pytest.raises(fd.DecodeError, match="`then` must be"):
+        fd.regex("a", tokenizer, then=[10**6])

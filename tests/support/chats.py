@@ -1,8 +1,10 @@
 """A tokenizer of bytes for any chat template, and a round trip through `fd.Chat` that the template itself judges."""
 
-import os
+import contextlib
+import importlib.util
 import re
 from functools import partial
+from pathlib import Path
 
 import jsonschema
 import torch
@@ -81,6 +83,12 @@ def allows(process, state, tokens):
     return True
 
 
+def _common(first, second):
+    return first[
+        : next((at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]), len(second))
+    ]
+
+
 def round_trip(template, tags="added"):
     """Raises `DecodeError` if the chat refuses the template, and `AssertionError` if it is wrong about it."""
     tokenizer = tokenizer_for(template, tags)
@@ -94,12 +102,12 @@ def round_trip(template, tags="added"):
         """The state in which the model has written this turn, and the whole text with the later messages."""
         asked, whole = render(question, prompt=True), render(question, turn, *later, prompt=True)
         alone = tokenizer.encode(render(question, turn))
-        prompt = os.path.commonprefix([tokenizer.encode(asked), alone])
+        prompt = _common(tokenizer.encode(asked), alone)
         if later[0]["role"] == "tool":
-            alone = os.path.commonprefix([alone, tokenizer.encode(whole)])
+            alone = _common(alone, tokenizer.encode(whole))
         tokens = spelled(tokenizer, tokenizer.decode(alone[len(prompt) :]).rstrip())
         start = fd.init(model, prompt, max_new_tokens=9999, eos_token_id=[])
-        return start, tokens, fd.with_budget(fd.append(start, [tokens]), 0), whole
+        return tokens, fd.with_budget(fd.append(start, [tokens]), 0), whole
 
     def check_insertion(state, later, whole, last):
         after = chat.insert(state, [later], max_new_tokens=9)
@@ -115,7 +123,7 @@ def round_trip(template, tags="added"):
         turn = said("assistant", "", reasoning_content="Let me ask.", tool_calls=calls)
         results = [said("tool", "Warm", name=each["function"]["name"], tool_call_id=each["id"]) for each in calls]
         try:
-            start, tokens, state, whole = play(turn, results)
+            tokens, state, whole = play(turn, results)
         except Exception:
             assert len(calls) > 1  # it has room for one call
             continue
@@ -127,11 +135,13 @@ def round_trip(template, tags="added"):
         assert (reply["content"], reply.get("reasoning_content")) == ("", thought), reply
         last = "Last" if len(calls) > 1 else "x, y"
         own = check_insertion(state, results, whole, last)
+        if not hasattr(tokenizer, "sanitize_control_tokens"):  # an older transformers refuses them
+            continue
         hostile = [each | {"content": "".join(controls)} for each in results]
         inserted = chat.insert(state, [hostile]).new_ids[0, len(tokens) :].tolist()
         assert [token for token in inserted if token in controls.values()] == own
 
-    start, tokens, state, whole = play(said("assistant", "It is.", reasoning_content="I know."), [said("user", "Why?")])
+    tokens, state, whole = play(said("assistant", "It is.", reasoning_content="I know."), [said("user", "Why?")])
     (reply,) = chat.replies(state)
     thought = {"reasoning_content": "I know."} if "I know." in decoded(tokenizer, state) else {}
     assert reply == said("assistant", "It is.", **thought), reply
@@ -155,18 +165,12 @@ def grammar_trip(template, tags="added"):
     tokenizer = tokenizer_for(template, tags)
     chat, model, question = fd.Chat(tokenizer, tools=TOOLS), indifferent(tokenizer), said("user", "Is it warm?")
     prompt = tokenizer.apply_chat_template([question], TOOLS, add_generation_prompt=True, tokenize=False)
-    arguments = {name: ARGUMENTS[name] for name in ("city", "days", "metric", "unit")}
+    arguments = {"city": "St. John,\n<NL> é", "days": 3, "metric": False, "unit": "C"}
     for turn in (said("assistant", "", tool_calls=[call("weather", arguments)]), said("assistant", "It is <b>.")):
         for thought in ({"reasoning_content": "A < b."}, {}):
             text = tokenizer.apply_chat_template([question, turn | thought], TOOLS, tokenize=False)
             if text.startswith(prompt):
-                tokens = tokenizer.encode(text.removeprefix(prompt).rstrip())
-                has_end = re.search(r"(?<!tool_call)(?<!It is <b)[>\]]$", text.rstrip()) and tags != "text"
-                tokens = tokens if has_end else tokenizer.encode(re.sub("</assistant>$", "", tokenizer.decode(tokens)))
-                has_end = has_end or (
-                    tags == "text" and tokens[-1] in tokenizer.all_special_ids + [*tokenizer.added_tokens_decoder]
-                )
-                tokens = tokens if has_end else [*tokens, tokenizer.eos_token_id]
+                tokens = _up_to_its_eos(tokenizer, text.removeprefix(prompt).rstrip())
                 start = fd.init(model, tokenizer.encode(prompt), max_new_tokens=999, eos_token_id=tokens[-1])
                 assert allows(chat.grammar(), start, tokens), text.removeprefix(prompt)
 
@@ -174,10 +178,10 @@ def grammar_trip(template, tags="added"):
     bounded["function"]["parameters"]["$defs"] = {"place": PLACE | {"additionalProperties": False}}
     bounded["function"]["parameters"]["properties"]["at"] |= {"type": "object"}
     chat = fd.Chat(tokenizer, tools=[bounded, TOOLS[1]])
-    ends = tokenizer.encode("</think><channel|><|end|><|eom|><|end_message|>[/THINK]")
+    ends = tokenizer.encode("</think><mind|><channel|><|end|><|eom|><|end_message|>[/THINK]")
     process = fd.chain(chat.grammar(tool_choice="required", max_digits=3), _hasty(tokenizer, ends))
     state = fd.init(
-        model, **chat.inputs([[question]] * 6), max_new_tokens=900, seed=0, eos_token_id=tokenizer.eos_token_id
+        model, **chat.inputs([[question]] * 6), max_new_tokens=2000, seed=0, eos_token_id=tokenizer.eos_token_id
     )
     state = fd.run(partial(fd.sample_step, model, process=process), state)
     assert (state.finish_reason == fd.Finish.EOS).all(), fd.texts(state, tokenizer)
@@ -187,6 +191,13 @@ def grammar_trip(template, tags="added"):
             own = {name: value for name, value in each["arguments"].items() if (name, value) != ("on", None)}
             schema = bounded["function"]["parameters"] if each["name"] == "set" else {"maxProperties": 0}
             jsonschema.validate(own, schema)
+
+
+def _up_to_its_eos(tokenizer, text):
+    """Some templates leave the eos to the next message, or have one that is no token here."""
+    tokens = tokenizer.encode(text.removesuffix("</assistant>"))
+    has_eos = tokens[-1] in tokenizer.added_tokens_decoder and not text.endswith(("</tool_call>", "</assistant>"))
+    return tokens if has_eos else [*tokens, tokenizer.eos_token_id]
 
 
 def _hasty(tokenizer, ends):
@@ -202,3 +213,41 @@ def _hasty(tokenizer, ends):
         return logits
 
     return process
+
+
+def scripted(tokenizer, first, after_a_result):
+    """A model that says one of these after its last `<|bot|>`, and then prefers the eos."""
+    bot, result = tokenizer.convert_tokens_to_ids(["<|bot|>", "<tool_response>"])
+
+    def fn(ids, positions, mask, cache):
+        logits = torch.zeros(*ids.shape, len(tokenizer))
+        logits[..., tokenizer.eos_token_id] = 1
+        for own, row in zip(logits, ids.tolist(), strict=True):
+            script = tokenizer.encode(after_a_result if result in row else first)
+            if bot in row and (written := row[::-1].index(bot)) < len(script):
+                own[-1, script[written]] = 9
+        return logits, None
+
+    return fd.Model(fn, vocab_size=len(tokenizer), special_tokens=fd.SpecialTokens(eos=tokenizer.eos_token_id))
+
+
+def published():
+    """The templates that TRL ships, if it is installed."""
+    trl = importlib.util.find_spec("trl")
+    return {path.stem: path for path in sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))} if trl else {}
+
+
+def outcome_of(template):
+    """A template that is not "right" is "refused", or has "no tools" if it renders no call with its result."""
+    try:
+        round_trip(template)
+    except fd.DecodeError:
+        tokenizer = tokenizer_for(template)
+        for arguments in ({"city": "Rome"}, '{"city": "Rome"}'):
+            turns = [said("user", "a"), said("assistant", "", tool_calls=[call("weather", arguments)])]
+            with contextlib.suppress(Exception):
+                text = tokenizer.apply_chat_template([*turns, said("tool", "Warm", name="weather")], tokenize=False)
+                if all(word in text for word in ("weather", "Rome", "Warm")):
+                    return "refused"
+        return "no tools"
+    return "right"

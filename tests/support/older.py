@@ -42,7 +42,9 @@ _REASONS = {
         "test_lora_with_gradient_checkpointing",
         "test_a_router_that_can_skip",
     ],
-    "it cannot keep control tokens as text": ["test_chats_reach_the_template", "test_server.py"],
+    "it cannot keep control tokens as text": [
+        "test_chats_reach_the_template|test_text_stays_text_wherever|test_a_real_model_sees"
+    ],
 }
 
 

@@ -14,6 +14,7 @@ DATA = Path(__file__).parent.parent / "data"
 DISTILGPT2 = "distilbert/distilgpt2"
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
 

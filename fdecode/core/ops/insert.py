@@ -15,7 +15,7 @@ from fdecode.core.state.per_token import INSERTED, extended, write
 from fdecode.core.state.state import ENDLESS, Finish, State, check_state, mark_sizes
 
 
-def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None, **media: object) -> State:
+def insert(state: State, tokens: TensorLike, *, mask: TensorLike | None = None, **media: TensorLike | None) -> State:
     """Add tokens that the model did not choose, such as a tool's reply. `state.generated_mask` is False on them.
 
     `tokens` has a row for each row of the state: lists of any lengths, or a padded tensor with its `mask`. They spend

@@ -35,7 +35,7 @@ def next_turn(
     max_new_tokens: TensorLike,
     whole: bool = False,
     mask: TensorLike | None = None,
-    **media: object,
+    **media: TensorLike | None,
 ) -> State:
     """Make all so far, plus `tokens`, the prompt of a new completion. The cache is kept, and every row reopens.
 

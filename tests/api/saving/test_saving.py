@@ -177,6 +177,25 @@ def test_the_third_format_still_opens_and_is_written_for_the_records_of_a_traini
         families.assert_close(fd.token_logprobs(model, ours), expected.record.processed_logprobs)
 
 
+def with_a_later_image():
+    """A model with several axes of positions, and two rows, of which one is given an image after a token."""
+    family = dataclasses.replace(media.MEDIA["qwen2_vl"])
+    for parameter in family.module.parameters():
+        parameter.data = torch.arange(parameter.numel()).double().square().sin().view_as(parameter) / 2
+    state = fd.append(fd.init(family.model, [[3, 4], [5]], max_new_tokens=4, seed=0, eos_token_id=[]), [6, 7])
+    image = {"pixel_values": patterned(12, 24), "image_grid_thw": torch.tensor([[1, 2, 6]])}
+    tokens, types = [[8, *[families.IMAGE] * 3, 9], []], [[0, 1, 1, 1, 0], []]
+    return family.model, fd.insert(state, tokens, mm_token_type_ids=types, **image)
+
+
+def test_the_fourth_format_still_opens_and_is_written_for_media_in_later_turns(path):
+    model, state = with_a_later_image()
+    fd.save_state(model, state := fd.forward(model, state), path)
+    assert safetensors.safe_open(path, "pt").metadata()["version"] == "4"
+    for file in (path, SAMPLE.with_name("state-4.safetensors")):
+        families.assert_close(fd.forward(model, fd.load_state(model, file)).logits, state.logits)
+
+
 def with_images(name):
     """A model and the rows of a sample, all the same on every machine."""
     family = dataclasses.replace(media.MEDIA[name])
@@ -229,7 +248,7 @@ def test_any_damage_is_refused(path):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "named"), [(None, "save_state"), ({"format": "fdecode.state", "version": "4"}, "version '4'")]
+    ("metadata", "named"), [(None, "save_state"), ({"format": "fdecode.state", "version": "5"}, "version '5'")]
 )
 def test_other_safetensors_files_are_refused(path, metadata, named):
     safetensors.torch.save_file({"weight": torch.zeros(1)}, path, metadata)
