@@ -23,7 +23,7 @@ collect_ignore = ["tests/device/cases.py", "tests/device/graph_cases.py", "fdeco
 
 _IS_CHECKED = pytest.StashKey()
 # The folders in which the first case of each test checks shapes.
-_CHECKED = {"core", "processors", "beams", "assisted", "hf", "tuning", "loops"}
+_CHECKED = {"core", "processors", "beams", "assisted", "hf", "tuning", "loops", "chat"}
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share out the cores

@@ -28,10 +28,14 @@ NEUTRAL = {"logit_bias": {}, "best_of": 1, "echo": False, "suffix": "", "modalit
 Json = dict[str, Any]
 
 
+class Message(BaseModel, extra="allow"):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+
+
 class Body(BaseModel, extra="forbid"):
     model: str
     prompt: str | None = None
-    messages: conlist(Json, min_length=1) | None = None
+    messages: conlist(Message, min_length=1) | None = None
     max_tokens: int = Field(256, ge=1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens"))
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -105,8 +109,8 @@ class Server:
             effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
             chat = fd.Chat(self.tokenizer, tools=body.tools, **effort)
             choices = body.model_dump(include={"tool_choice", "parallel_tool_calls"})
-            grammar = chat.grammar(json_schema=body.answer_schema(), **choices)
-            ids = chat.inputs(body.messages)["input_ids"][0]
+            grammar = chat.grammar(json_schema=body.answer_schema(), lenient=bool(body.tools), **choices)
+            ids = chat.inputs(body.model_dump()["messages"])["input_ids"][0]
         else:
             chat, schema, ids = None, body.answer_schema(), self.tokenizer.encode(body.prompt)
             grammar = fd.chain() if schema is None else fd.json_schema(schema, self.tokenizer)

@@ -11,9 +11,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.ops.turns import first_tokens
-from fdecode.core.public import DecodeError, State, completions, last_tokens, rowwise, with_budget, with_extras
+from fdecode.core.public import (
+    DecodeError,
+    Finish,
+    State,
+    append,
+    completions,
+    last_tokens,
+    rowwise,
+    with_budget,
+    with_extras,
+)
 from fdecode.core.state.embeds import embeds_at
-from fdecode.extend import check_state, require_values, to_device
+from fdecode.extend import check_state, require_values, to_device, tokens_only
 from fdecode.processors.compose import Processor
 from fdecode.processors.rule import Logits
 from fdecode.text.tokenizer import FastTokenizer
@@ -62,7 +72,7 @@ def heal(state: State, tokenizer: FastTokenizer) -> tuple[State, Processor]:
     """The state without each prompt's last token, and a processor that makes the completion begin with that one's text.
 
     A prompt that ends in the middle of a word or a URL ends in a token that the model has rarely seen there. A row is
-    left as it is if its last token is special, is part of an image, or is its only one.
+    left as it is if its last token is special, is part of an image, meets its stop, or is its only one.
 
     >>> from transformers import AutoModelForCausalLM, AutoTokenizer
     >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
@@ -84,6 +94,9 @@ def heal(state: State, tokenizer: FastTokenizer) -> tuple[State, Processor]:
     heals &= length > (1 if bound is None else bound.clamp(min=1))
     if (embedded := embeds_at(state, length[:, None] - 1)) is not None:
         heals &= ~embedded[1][:, 0]
+    if state.stop is not None:  # the token that comes back must not end the row
+        again = append(with_budget(first_tokens(tokens_only(state), length - heals.long()), 1), last)
+        heals &= again.finish_reason != int(Finish.STOP)
     shorter = evolve(first_tokens(state, length := length - heals.long()), logits_version=None)
     return with_extras(shorter, **{_EXTRA: torch.stack([last.where(heals, -1), length], 1)}), _Healing(spellings)
 

@@ -19,29 +19,43 @@ def calls_rule(
     """One call or more. The start of what opens them is `written` already."""
     bodies = {name: _arguments(lark, probes, calls, schema) for name, schema in tools.items()}
 
-    def call(*heads: str) -> str:
-        def one(head: str, name: str) -> str:
+    def call(head: str) -> str:
+        def one(name: str) -> str:
             before, _, after = (part.replace(NAME, name) for part in head.partition(ARGUMENTS))
             return f"{lark.text(before)} {bodies[name]} {lark.text(after)}"
 
-        return lark.rule(one_of(one(head, name) for head in heads for name in tools))
+        return lark.rule(one_of(map(one, tools)))
 
-    head = calls.open.lstrip(" \n" * bool(written)).removeprefix(written) + calls.body
-    first = call(head, *([] if calls.header is None else _name_after_channel(probes, calls)))
+    first = call((calls.open.lstrip().removeprefix(written) if written else calls.open) + calls.body)
+    if (header := _split_header(probes, calls)) is not None:
+        channel, kind, end = header
+        rest = f'((" " | " "? {lark.stray()}) {lark.text(kind)})? {lark.text(end)}'
+        named = (f"{lark.text(channel + calls.open + name)} {rest} {body}" for name, body in bodies.items())
+        first = one_of([first, *named])
     more = f"{call(calls.between + calls.body)}*" if is_parallel and calls.between is not None else ""
     return f"{first} {more} {lark.text(calls.close)}"
 
 
-def _name_after_channel(probes: Probes, calls: Calls) -> list[str]:
-    """Where a header has a marker and a word after the tool's name, models also write those first."""
-    after = calls.body.removeprefix(NAME)
-    channel, space, rest = after.partition(" ")
-    return [channel + calls.open + NAME + space + rest] if space and probes.marker.match(channel) else []
+def _split_header(probes: Probes, calls: Calls) -> tuple[str, str, str] | None:
+    """The channel, the kind of content and the last marker, if those follow the tool's name in a header.
+
+    Models also write the channel first.
+    """
+    channel, space, rest = calls.body.removeprefix(NAME).removesuffix(ARGUMENTS).partition(" ")
+    end = probes.from_last_marker(rest)
+    has_channel = calls.header is not None and space and probes.marker.match(channel)
+    return (channel, rest.removesuffix(end), end) if has_channel else None
+
+
+def preambles(probes: Probes, calls: Calls) -> list[str]:
+    """Headers of a text that announces a call, in the call's own channel."""
+    header = _split_header(probes, calls)
+    return [] if header is None else [header[0] + header[2]]
 
 
 def _arguments(lark: Lark, probes: Probes, calls: Calls, schema: Json) -> str:
     if calls.pairs is None:
-        return lark.json(schema, is_compact=calls.is_compact)
+        return lark.json(schema, may_be_compact=True)
     return lark.rule(_PairRules(lark, probes, calls.pairs, schema).arguments())
 
 
@@ -117,7 +131,7 @@ class _PairRules:
             return one_of(map(quoted, ("null", "None")))
         definitions = {name: self.root[name] for name in ("$defs", "definitions") if name in self.root}
         own = {"type": [*_SCALARS, "array", "object"]} | option | definitions
-        return self.lark.json(own, is_compact=self.pairs.quote is not None)
+        return self.lark.json(own, may_be_compact=True)
 
     def _nested(self, schema: object) -> str:
         """All from a key to the end of its value, where a marker stands around strings at every depth."""

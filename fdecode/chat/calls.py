@@ -4,6 +4,7 @@ Every text here is the template's own, with the probes' words in place of a call
 about white space between markers, and strict about all else.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from fdecode.chat.literals import JSON, read_literal
 from fdecode.chat.messages import Json
 from fdecode.chat.probes import NAME
 from fdecode.chat.schemas import properties_of, type_of, types_of
+from fdecode.text.tokenizer import is_text
 
 ARGUMENTS = "fdArguments"
 Path: TypeAlias = tuple[str, ...]
 
 ANY_NAME = r"[\w.-]++"
-_KEY = r"""\s*+(?P<key>[^\n<>=:(){}",]+?)\s*+"""
+_KEY = r"""\s*+(?P<key>[^\n<>=:(){}",]++)\s*+"""
 
 
 def loosely(text: str) -> str:
@@ -59,8 +61,8 @@ class Pairs:
             key = rf"{_KEY}{loosely(self.to_value)}(?P<string>(?!))?"
         follows = rf"(?:{loosely(self.next)}{key}|{loosely(self.last)}(?=\s*+{ahead}))"
         arguments, found, properties = {}, _expect(loosely(self.first) + key, text, at), properties_of(schema, schema)
-        while (name := found["key"]) is not None:
-            if name in arguments:
+        while found["key"] is not None:
+            if (name := found["key"].rstrip()) in arguments:
                 raise ValueError(f"{name} is given twice")
             if found["string"] is None:
                 arguments[name], at = read_literal(text, found.end(), self.quote)
@@ -69,7 +71,9 @@ class Pairs:
             at, space = found.end(), r"\s*+" * bool(self.after_string)
             if (found := re.compile(loosely(self.after_string) + space + follows).search(text, at)) is None:
                 raise ValueError(f"{name} has no end")
-            arguments[name] = self._raw(text[at : found.start()], types_of(properties.get(name), schema))
+            arguments[name] = self._raw(
+                text[at : found.start()], types_of(properties.get(name, schema.get("additionalProperties")), schema)
+            )
         return arguments, found.end()
 
     def _raw(self, text: str, types: set[str] | None) -> object:
@@ -98,7 +102,6 @@ class Calls:
     close: str
     pairs: Pairs | None = None
     paths: Mapping[str, Path] | None = None  # to the name, the arguments and the id, if the body is one JSON object
-    is_compact: bool = False  # whether its JSON has no spaces
     header: str | None = None  # a pattern for all before the arguments, where a model may write that in several ways
 
     def read(self, text: str, tools: Mapping[str, Json]) -> list[Json] | None:
@@ -148,5 +151,7 @@ def as_call(name: object, arguments: object, identifier: object = None) -> Json:
     arguments = JSON.decode(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("a call has a name, and an object of arguments")
+    if not is_text(json.dumps([name, identifier], ensure_ascii=False)):
+        raise ValueError("half a character cannot be written into the next turn")
     known = {"id": identifier} if isinstance(identifier, str) else {}
     return {"type": "function", **known, "function": {"name": name, "arguments": arguments}}

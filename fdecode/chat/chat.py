@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from fdecode.chat.drops import check_all_are_shown, check_tools_are_shown
 from fdecode.chat.encoding import encode, encode_after
-from fdecode.chat.endings import still_missing, what_follows
+from fdecode.chat.endings import attempted_call, still_missing, what_follows
 from fdecode.chat.formats import Format, find_format
 from fdecode.chat.grammar import Demands, TurnGrammar, callable_tools
 from fdecode.chat.messages import Json, Message, Tool, as_conversations, as_messages, as_schemas
@@ -65,6 +66,7 @@ class Chat:
         **template_options: object,
     ) -> None:
         probes = Probes(Template(tokenizer, as_schemas(tools), template_options))
+        check_tools_are_shown(probes.template)
         given = response_template or getattr(probes.template.tokenizer, "response_template", None)
         format_, fault = tried(probes, find_format(probes))
         if fault is not None and given is None:
@@ -72,7 +74,6 @@ class Chat:
                 f"The way that this model writes {fault} cannot be found from its chat template. Describe it in "
                 "transformers' format, as `response_template=`."
             )
-        probes.template.disown_markers("" if format_ is None else repr((format_.thought, format_.calls)))
         vars(self).update(_probes=probes, _format=format_, _reader=Reader(probes, format_, given))
 
     def __repr__(self) -> str:
@@ -86,8 +87,15 @@ class Chat:
 
         A conversation that ends in an assistant's message without calls goes on in that message.
         """
-        template, rows = self._probes.template, as_conversations(conversations)
-        return encode(template, [template.text(messages) for messages in rows], rows)
+        template, texts = self._probes.template, []
+        rows = list(map(template.matched, as_conversations(conversations)))
+        for messages in rows:
+            goes_on = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+            check_all_are_shown(template, messages, prompt=not goes_on)
+            texts.append(
+                template.render(messages, prompt=not goes_on, goes_on=goes_on, own_markers=self._reader.own_markers)
+            )
+        return encode(template, texts, rows)
 
     def replies(self, state: State) -> list[Message]:
         """Each row's last assistant turn: its `content`, and its `reasoning_content` and `tool_calls` if it has them.
@@ -131,7 +139,11 @@ class Chat:
         rows = zip(reader.texts(state), ends.tolist(), state.finish_reason.tolist(), messages, strict=True)
         for (text, _), last, reason, own in rows:
             eos = probes.template.tokenizer.convert_ids_to_tokens(last) if reason == Finish.EOS else None
-            follows = what_follows(probes, reader.message(text, is_whole=True).get("tool_calls", []), own)
+            reply = reader.message(text, is_whole=True)
+            calls = reply.get("tool_calls", [])
+            if not calls and own[0]["role"] == "tool" and self._format is not None and self._format.calls is not None:
+                calls = [attempted_call(probes, reply["content"], own[0])]
+            follows, own = what_follows(probes, calls, own)
             missing, before = still_missing(probes, follows, text, eos)
             if thought is not None and eos is None and reader.is_thinking(text):
                 missing = thought.close + missing
@@ -185,16 +197,12 @@ class Chat:
             return chain()
         if format_ is None or (template.tools and format_.calls is None):
             raise DecodeError("`chat.grammar` needs a chat template that shows how the model writes a turn.")
-        if not template.tools and format_.thought is None and not format_.has_headers:  # the answer is all of the turn
-            if json_schema is None:
-                return builders.regex(regex or "", template.tokenizer)
-            return builders.json_schema(json_schema, template.tokenizer, lenient=lenient, max_digits=max_digits)
         schema = None if json_schema is None else json.loads(builders.schema_text(json_schema))
         must_call = tool_choice not in ("auto", "none")
         is_parallel = parallel_tool_calls and isinstance(tool_choice, str)
         regex = None if regex is None else builders.within_size("regex", regex)
         demands = Demands(schema, regex, tools, must_call, is_parallel, may_think, lenient, max_digits)
-        return TurnGrammar(self._probes, format_, self._reader, demands)
+        return TurnGrammar(self._probes, format_, demands)
 
 
 def _check_readable(state: State) -> None:

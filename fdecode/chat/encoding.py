@@ -28,7 +28,7 @@ def encode(template: Template, texts: Sequence[str], conversations: Sequence[Seq
 
 def encode_after(template: Template, before: str, text: str, messages: Sequence[Message]) -> Json:
     """One row's inputs for a text in its middle. A control token `before` it may bear on its first token."""
-    before = before if before in template.controls.values() else LEAD
+    before = before if before in template.controls.names.values() else LEAD
     lead = template.tokenizer.encode(before, add_special_tokens=False)
     inputs = _encoded(template, [before + text], [messages])
     if inputs["input_ids"][0, : len(lead)].tolist() != lead:
@@ -53,7 +53,7 @@ def _encoded(template: Template, texts: Sequence[str], conversations: Sequence[S
 
 
 def _ids(template: Template, text: str) -> list[int]:
-    options = {"sanitize_control_tokens": True} if template.marked.search(text) else {}
+    options = {"sanitize_control_tokens": True} if template.controls.marked.search(text) else {}
     return template.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
 
 
@@ -62,7 +62,8 @@ def _processed(template: Template, texts: Sequence[str], media: list[list[Json]]
     tokenizer, eos = template.tokenizer, template.tokenizer.eos_token
     rows = zip(media, texts, strict=True)
     chats = [
-        [{"role": "user", "content": own, "rendered": template.marked.sub(lambda _: eos, text)}] for own, text in rows
+        [{"role": "user", "content": own, "rendered": template.controls.marked.sub(lambda _: eos, text)}]
+        for own, text in rows
     ]
     options = {"add_special_tokens": False, "padding": len(chats) > 1, "padding_side": "left"}
     whole = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": options}
@@ -71,7 +72,7 @@ def _processed(template: Template, texts: Sequence[str], media: list[list[Json]]
         inputs = dict(template.owner.apply_chat_template(chats, chat_template=_AS_RENDERED, **whole))
     except (ValueError, TypeError, OSError) as error:
         raise DecodeError(f"The processor cannot take the media of this conversation: {summary(error)}") from error
-    if not any(map(template.marked.search, texts)):
+    if not any(map(template.controls.marked.search, texts)):
         return inputs
     mended = [_with_users_text(template, text, _by_token(inputs), row) for row, text in enumerate(texts)]
     return inputs | {name: stack_padded([own[name][None] for own in mended], left=True) for name in mended[0]}
@@ -83,7 +84,7 @@ def _with_users_text(
     """The row's real tokens, with the text that each eos stood for."""
     own = {name: each[row][inputs["attention_mask"][row].bool()] for name, each in inputs.items()}
     eos, lead = template.tokenizer.eos_token, len(_ids(template, LEAD))
-    meant = iter(re.findall(f"{template.marked.pattern}|{re.escape(eos)}", text))
+    meant = iter(re.findall(f"{template.controls.marked.pattern}|{re.escape(eos)}", text))
     tokens = []
     for token in own["input_ids"].tolist():
         piece = next(meant, eos) if token == template.tokenizer.eos_token_id else eos

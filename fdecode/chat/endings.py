@@ -6,27 +6,33 @@ That comes from a probe in place of the model's turn. Its own text is never rend
 import re
 from collections.abc import Sequence
 
+from fdecode.chat.controls import any_of
+from fdecode.chat.drops import check_all_are_shown
 from fdecode.chat.messages import Json, Message, function_of, parameters_of
-from fdecode.chat.probes import ANSWER, KEY, NAME, QUESTION, VALUE, Probes, saying
+from fdecode.chat.probes import ANSWER, KEY, QUESTION, VALUE, Probes, saying
 from fdecode.core.public import DecodeError
 
 
-def what_follows(probes: Probes, calls: Sequence[Json], messages: Sequence[Message]) -> str:
-    """All after a turn's calls, or if it has none after its answer, when these messages follow it."""
+def what_follows(probes: Probes, calls: Sequence[Json], messages: Sequence[Message]) -> tuple[str, list[Message]]:
+    """All after a turn's calls, or if it has none after its answer, and the messages in the order that it has them."""
     template = probes.template
-    if not calls and messages[0]["role"] == "tool":  # the answer to a call that did not parse
-        name = messages[0].get("name") or next(iter(parameters_of(template.tools)), NAME)
-        calls = [{"type": "function", "function": {"name": name}}]
     stand_ins = [call | {"function": function_of(call) | {"arguments": {KEY: VALUE}}} for call in calls]
     turn = {"role": "assistant", "content": ""} | ({"tool_calls": stand_ins} if calls else {"content": ANSWER})
     conversation = template.matched([{"role": "user", "content": QUESTION}, turn, *messages])
-    text = template.text(conversation)
+    check_all_are_shown(template, conversation, prompt=True)
+    text = template.render(conversation, prompt=True)
     if not calls:
-        return text.partition(ANSWER)[2]
+        return text.partition(ANSWER)[2], conversation[2:]
     closing = template.render(conversation[:2], prompt=False).rpartition(VALUE)[2].removesuffix(probes.end_of_calls)
     if not (rest := text.split(VALUE, len(calls))[-1]).startswith(closing):
         raise DecodeError("This model's chat template rewrites a call once its result follows. Use `chat.next_turn`.")
-    return rest.removeprefix(closing)
+    return rest.removeprefix(closing), conversation[2:]
+
+
+def attempted_call(probes: Probes, content: str, result: Message) -> Json:
+    """What stands for a call that did not parse. It is of the tool that the result or the turn's text names."""
+    named = any_of(parameters_of(probes.template.tools)).search(content)
+    return {"type": "function", "function": {"name": result.get("name") or (named[0] if named else "unknown")}}
 
 
 def still_missing(probes: Probes, follows: str, written: str, eos: str | None) -> tuple[str, str]:

@@ -31,8 +31,7 @@ def find_calls(probes: Probes, start: str) -> Calls | None:
     second = _object_around(two, last)
     between = None if second is None else two[last : body_at(two, second[1])]
     body = re.sub(rf'\{{\s*"{KEY}"\s*:\s*"{VALUE}"\s*\}}', ARGUMENTS, one[body_at(one, first) : last])
-    opening, is_compact = one[: body_at(one, first)], f'"{KEY}":"' in one
-    return Calls(opening, body, between, one[last:], None, paths if is_whole_call else None, is_compact)
+    return Calls(one[: body_at(one, first)], body, between, one[last:], paths=paths if is_whole_call else None)
 
 
 def _turn(probes: Probes, start: str, *calls: Json) -> str:

@@ -64,6 +64,12 @@ def find_format(probes: Probes) -> Format | None:
     return _with_loose_header(probes, format_)
 
 
+def own_markers(probes: Probes, format_: Format | None) -> frozenset[str]:
+    """The paired control tokens that may stand inside a turn. Others that the template writes frame its messages."""
+    inside, template = "" if format_ is None else repr((format_.thought, format_.calls)), probes.template
+    return frozenset(each for each in template.controls.paired if each in inside or each not in template.source)
+
+
 def _around(probes: Probes, message: Json, word: str) -> tuple[str, str, str]:
     return probes.after_question(message).partition(word)
 
@@ -150,8 +156,9 @@ def response_template(probes: Probes, format_: Format) -> Json:
         ends += [restart] if restart else []
     if thought is not None:
         marker = probes.markers(thought.open)[:1]
-        is_anywhere = format_.has_headers or not set(marker).isdisjoint(probes.template.controls.values())
-        opening = (r"\s{0,4}" * format_.has_headers if is_anywhere else r"\A\s*+") + loosely(thought.open)
+        is_anywhere = format_.has_headers or not set(marker).isdisjoint(probes.template.controls.names.values())
+        space = r"\s{0,4}" if format_.has_headers else "" if is_anywhere else r"\A\s*+"
+        opening = space + loosely(thought.open)
         # Some templates close an empty thought that they never opened.
         fields["reasoning_content"] = {"open_pattern": rf"{opening}|\A\s*+(?={re.escape(thought.end)})"}
         fields["reasoning_content"] |= _closed_by([thought.end, *format_.ends])
@@ -168,15 +175,15 @@ def _closed_by(markers: list[str]) -> Json:
 
 def _opening_of_calls(probes: Probes, format_: Format, calls: Calls) -> str | None:
     """Calls that no marker opens count only at the start of the turn, and only if there are tools."""
-    if calls.header is not None:
-        return calls.header.replace("?P<name>", "?:")
+    if calls.header is not None:  # one that names a recipient which is no tool of ours is not an answer either
+        words, recipient = _any_header(probes, format_), "".join(calls.open.partition("=")[:2])
+        return words + loosely(recipient) + words + re.escape(_header_end(probes, format_) or "")
     if format_.has_headers:
         return r"\s{0,4}" + loosely(calls.open)
     if marker := first_marker(calls):
         return re.escape(marker)
-    return rf"\A\s*+{loosely(calls.open)}\s*+(?={re.escape('{') if calls.paths else ANY_NAME})" * bool(
-        probes.template.tools
-    )
+    body = re.escape("{") if calls.paths else ANY_NAME
+    return rf"\A\s*+{loosely(calls.open)}\s*+(?={body})" if probes.template.tools else None
 
 
 def first_marker(calls: Calls) -> str:

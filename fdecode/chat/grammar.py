@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from jaxtyping import Bool
 from torch import Tensor
 
-from fdecode.chat.call_grammar import calls_rule
+from fdecode.chat.call_grammar import calls_rule, preambles
 from fdecode.chat.formats import Format, Thought, first_marker
 from fdecode.chat.lark import ANYTHING, Lark, as_regex, one_of
 from fdecode.chat.messages import Json, function_of
@@ -18,13 +18,15 @@ from fdecode.chat.replies import Reader
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.public import DecodeError, Finish, State, rowwise
 from fdecode.extend import completion_from, require_values, to_device
-from fdecode.processors.grammars.builders import LENIENCY, asks_for_leniency, schema_text
+from fdecode.processors.grammars.builders import LENIENCY, asks_for_leniency, json_schema, regex, schema_text
 from fdecode.processors.grammars.grammar import Grammar
 from fdecode.processors.grammars.schemas import Digits, Scan, SchemaCheck
 from fdecode.processors.rule import Logits
-from fdecode.text.vocabulary import Matcher, llguidance, vocabulary_of
+from fdecode.text.tokenizer import tokens_in_mid_text
+from fdecode.text.vocabulary import Matcher, Vocabulary, llguidance, vocabulary_of
 
 Stage = Literal["start", "thinking", "answering"]  # in which the template leaves a turn to the model
+_REMEMBERED = 256
 _GAP = r"/[ \n]{1,3}/?"
 
 
@@ -80,56 +82,77 @@ def _with_nulls(schema: Json) -> Json:
 
 @rowwise
 class TurnGrammar:
-    def __init__(self, probes: Probes, format_: Format, reader: Reader, demands: Demands) -> None:
-        self.probes, self.format, self.reader, self.demands = probes, format_, reader, demands
-        self.tokenizer = probes.template.tokenizer
+    def __init__(self, probes: Probes, format_: Format, demands: Demands) -> None:
+        self.probes, self.format, self.demands = probes, format_, demands
+        self.tokenizer, self.reader = probes.template.tokenizer, Reader(probes, format_, None)
         self.grammars: dict[Stage, Grammar] = {}
-        self.stages: dict[str, Stage] = {"": "start"}
+        self.starts: dict[str, tuple[Stage, list[int]]] = {}
+        usual = self._start_after(probes.after_question(prompt=True))
+        self.has_parts = not self._is_all_answer(usual)
         try:
-            self._grammar("start")
+            self._grammar(usual)
         except DecodeError as error:
-            raise DecodeError(f"{error}{LENIENCY * self._leniency_helps()}") from None
+            advice = LENIENCY if self.has_parts and self._leniency_helps(usual) else ""
+            raise DecodeError(f"{error}{advice}") from None
 
     def __call__(self, logits: Logits, state: State) -> Logits:
         require_values(state.new_ids, "A grammar")
         turns = list(self.reader.turns.of(state))
-        stages: list[Stage] = [self._stage(turn.given) for turn in turns]
+        starts = [self._start(turn.given) for turn in turns]
         state = completion_from(state, [turn.start for turn in turns])
-        for stage in dict.fromkeys(stages):
-            own = to_device([each == stage for each in stages], state.device)
+        for stage in set[Stage](stage for stage, _ in starts):
+            own = to_device([each == stage for each, _ in starts], state.device)
             others_ended = evolve(state, finish_reason=state.finish_reason.where(own, int(Finish.STOP)))
-            logits = self._grammar(stage)(logits, others_ended)
+            logits = self._grammar(stage).after_given([tokens for _, tokens in starts], logits, others_ended)
         return logits
 
-    def _stage(self, given: str) -> Stage:
-        if (stage := self.stages.get(given)) is None:
-            stage = "thinking" if self.reader.is_thinking(given) else "answering"
-            self.stages = {"": "start", given: stage}
-        return stage
+    def _start_after(self, prompt: str) -> Stage:
+        anchors = list(self.reader.spec.start_anchor_re.finditer(prompt))
+        return self._start(prompt[anchors[-1].end() :].lstrip() if anchors else "")[0]
+
+    def _start(self, given: str) -> tuple[Stage, list[int]]:
+        """Where the prompt leaves a turn, and the tokens of any answer that it has begun."""
+        if (start := self.starts.get(given)) is None:
+            stage = "start" if not given else "thinking" if self.reader.is_thinking(given) else "answering"
+            begun = self.reader.message(given + "x", is_whole=True)["content"][:-1] if stage == "answering" else ""
+            start = stage, tokens_in_mid_text(self.tokenizer, begun) if begun else []
+            self.starts = (self.starts if len(self.starts) < _REMEMBERED else {}) | {given: start}
+        return start
 
     def _grammar(self, stage: Stage) -> Grammar:
         if stage not in self.grammars:
             self.grammars[stage] = self._built(stage, lenient=self.demands.lenient)
         return self.grammars[stage]
 
-    def _leniency_helps(self) -> bool:
+    def _leniency_helps(self, stage: Stage) -> bool:
         try:
-            return bool(self._built("start", lenient=True))
+            return bool(self._built(stage, lenient=True))
         except DecodeError:
             return False
 
+    def _is_all_answer(self, stage: Stage) -> bool:
+        thinks = stage == "thinking" or (stage == "start" and self.demands.may_think and self.format.thought)
+        return not (thinks or self.probes.template.tools or self.format.has_headers)
+
     def _built(self, stage: Stage, *, lenient: bool) -> Grammar:
-        controls, thought = self.probes.template.controls, self.format.thought
-        lark = Lark(vocabulary := vocabulary_of(self.tokenizer), controls, lenient=lenient)
+        demands, names, thought = self.demands, self.probes.template.controls.names, self.format.thought
+        if self._is_all_answer(stage):
+            if demands.schema is None:
+                return cast(Grammar, regex(demands.regex or "", self.tokenizer))
+            return cast(
+                Grammar, json_schema(demands.schema, self.tokenizer, lenient=lenient, max_digits=demands.max_digits)
+            )
+        vocabulary = vocabulary_of(self.tokenizer)
+        lark = Lark(vocabulary, names, self.reader.turns.silent, lenient=lenient)
         source = llguidance().LLMatcher.grammar_from_lark(lark.source(self._turn(lark, stage)))
         given = {"start": "", "thinking": thought.open if thought else "", "answering": self.format.answer_open}[stage]
-        markers = [*controls.keys() & vocabulary.aliases.keys()]
-        name = "tools" if self.demands.tools else "json_schema" if self.demands.regex is None else "regex"
-        return Grammar(name, source, self.tokenizer, _TurnRules(self.reader, self.demands, given), markers=markers)
+        rules = _TurnRules(vocabulary, self.reader, demands, given)
+        name = "tools" if demands.tools else "json_schema" if demands.regex is None else "regex"
+        return Grammar(name, source, self.tokenizer, rules, markers=[*names.keys() & vocabulary.aliases.keys()])
 
     def _turn(self, lark: Lark, stage: Stage) -> str:
         thought, has_headers = self.format.thought, self.format.has_headers
-        opening = "" if stage == "answering" else self.format.answer_open * has_headers
+        opening = self.format.answer_open if has_headers and stage != "answering" else ""
         rest = lark.rule(self._after_thought(lark, lark.text(opening)))
         if stage == "answering" or thought is None or (stage == "start" and not self.demands.may_think):
             return rest
@@ -153,9 +176,10 @@ class TurnGrammar:
             return one_of(forms)
         rule = calls_rule(lark, self.probes, calls, demands.tools, written=marker, is_parallel=demands.is_parallel)
         if format_.has_headers and format_.thought is not None and is_free and not demands.must_call:
+            opening = one_of([opening, *map(lark.text, preambles(self.probes, calls))])
             forms.append(f"({opening} {self._to_next_part(lark, format_.thought)})? {rule}")
         elif not marker:
-            forms.append(rule)
+            forms.append(rule if format_.has_headers else f"{lark.stray()}? {rule}")
         elif is_free and not demands.must_call:
             forms.append(f"{lark.until(marker)} {rule}")
         else:
@@ -178,8 +202,7 @@ class TurnGrammar:
 class _TurnRules:
     """`given` is the text that stands for what the template has written of the turn."""
 
-    def __init__(self, reader: Reader, demands: Demands, given: str) -> None:
-        vocabulary = vocabulary_of(reader.turns.template.tokenizer)
+    def __init__(self, vocabulary: Vocabulary, reader: Reader, demands: Demands, given: str) -> None:
         self.reader, self.given, self.letter = reader, given, vocabulary(b"x")[-1]
         self.must_call = demands.must_call
         self.digits = Digits(vocabulary, None if demands.regex is not None else demands.max_digits)

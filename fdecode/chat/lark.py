@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
+from fdecode.chat.controls import any_of
 from fdecode.chat.messages import Json
 from fdecode.chat.probes import ID
-from fdecode.chat.template import any_of
 from fdecode.processors.grammars.builders import JSON_LAYOUT, asks_for_leniency
 from fdecode.text.vocabulary import Vocabulary
 
@@ -16,10 +16,13 @@ ANYTHING = "/(?s:.*)/"
 class Lark:
     """Its methods give expressions, and add whatever rules those need."""
 
-    def __init__(self, vocabulary: Vocabulary, controls: Mapping[int, str], *, lenient: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, controls: Mapping[int, str], silent: Collection[str], *, lenient: bool
+    ) -> None:
         named = {at: name for at, name in controls.items() if at in vocabulary.special or at in vocabulary.aliases}
         self.tokens = {name: f"<[{vocabulary.aliases.get(at, at)}]>" for at, name in named.items()}
         self.token, self.lenient = any_of(self.tokens), lenient
+        self.silent = [at for at, name in named.items() if name in silent and at in vocabulary.special]
         self.rules: dict[str, str] = {}
 
     def source(self, start: str) -> str:
@@ -51,8 +54,12 @@ class Lark:
         text = self.rule(f"({within}) {quoted(before) if before else ''}", f"TEXT{len(self.rules)}")
         return f"{text}{'?' * (not before and within == ANYTHING)} {self.text(marker[token.start() :])}"
 
-    def json(self, schema: Json, *, is_compact: bool = False) -> str:
-        layout = JSON_LAYOUT | ({"item_separator": ",", "key_separator": ":"} if is_compact else {})
+    def stray(self) -> str:
+        """Any of the special tokens that replies pass over, which models write where templates do not."""
+        return f"<[{','.join(map(str, self.silent))}]>" if self.silent else quoted(" ")
+
+    def json(self, schema: Json, *, may_be_compact: bool = False) -> str:
+        layout = JSON_LAYOUT | ({"item_separator": ", ?", "key_separator": ": ?"} if may_be_compact else {})
         own = guidance if isinstance(guidance := schema.get("x-guidance"), dict) else {}
         options = layout | own | {"lenient": self.lenient or asks_for_leniency(schema)}
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")

@@ -37,7 +37,7 @@ def _token(quote: str | None) -> re.Pattern[str]:
     kinds = [r"""(?P<quoted>"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')""", r"(?P<word>[\w.+-]++|[][{},:])"]
     if quote is not None:
         own = re.escape(quote)
-        kinds = [rf"{own}(?P<raw>.*?){own}", r"""(?P<key>[^][{},:"'<]++)(?=:)""", *kinds]
+        kinds = [rf"{own}(?P<raw>.*?){own}", r"""(?P<key>[^][{},:"'<]{1,200}+)(?=:)""", *kinds]
     return re.compile(rf"\s*+(?:{'|'.join(kinds)})", re.DOTALL)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count, groupby
+from itertools import count, groupby, product
 from typing import Any, TypeAlias
 
 from fdecode.core.base.errors import describe
@@ -16,6 +16,8 @@ Tool: TypeAlias = Mapping[str, object] | Callable[..., object]
 """A schema, or a function with type hints and a docstring."""
 
 REASONING = ("reasoning_content", "reasoning", "thinking")  # templates and servers use all three names
+RESULT = "fdecode_result"  # beside its JSON text, what a tool returned if that is no text
+_SOURCES = {"image", "image_url", "video", "audio", "url", "path", "base64"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -41,9 +43,18 @@ def function_of(entry: Json) -> Json:
     return entry.get("function", entry)
 
 
+def renamed(entry: Json, name: str, **changes: object) -> Json:
+    """A tool or a call with another name, and perhaps other arguments."""
+    function = function_of(entry) | {"name": name, **changes}
+    return entry | {"function": function} if "function" in entry else function
+
+
 def parameters_of(tools: Sequence[Json]) -> dict[str, Json]:
     """The schema of each tool's arguments, by its name."""
-    return {own["name"]: own.get("parameters") or {"properties": {}} for own in map(function_of, tools)}
+    return {
+        own["name"]: own.get("parameters") or own.get("input_schema") or {"properties": {}}
+        for own in map(function_of, tools)
+    }
 
 
 def as_conversations(conversations: object) -> list[list[Message]]:
@@ -73,18 +84,27 @@ def _message(given: Any, place: str) -> Message:
         raise DecodeError(f"The `tool_calls` of {place} must be a list.")
     if "content" not in given and not calls and given.keys().isdisjoint(REASONING):
         raise DecodeError(f"There is no `content` in {place}.")
-    message |= {"role": role, "content": _content(message.get("content", ""), role, place)}
+    if role == "tool" and not _is_content(content := message.get("content", "")):
+        message[RESULT] = result = _copied(content, f"The `content` of {place}")
+        message["content"] = json.dumps(result, ensure_ascii=False)
+    message |= {"role": role, "content": _content(message.get("content", ""), place)}
     if (reasoning := next((message[name] for name in REASONING if name in message), None)) is not None:
         message |= dict.fromkeys(REASONING, reasoning)
     return message | {"tool_calls": [_call(each, place) for each in calls]} if calls else message
 
 
-def _content(content: object, role: str, place: str) -> str | list[Json]:
+def _is_content(content: object) -> bool:
+    """Whether it is surely a text or a list of parts, and not a function's own data."""
+    if not isinstance(content, list | tuple) or not content:
+        return isinstance(content, str)
+    is_whole = (each.keys() == {"type", "text"} if _is_text(each) else each.keys() & _SOURCES for each in content)
+    return all(map(_is_part, content)) and all(is_whole)
+
+
+def _content(content: object, place: str) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    if not isinstance(content, list | tuple) or not all(map(_is_part, content)) or (role == "tool" and not content):
-        if role == "tool":  # a function's result, as it is
-            return json.dumps(_copied(content, f"The `content` of {place}"), ensure_ascii=False)
+    if not isinstance(content, list | tuple) or not all(map(_is_part, content)):
         raise DecodeError(f"The `content` of {place} must be a text or a list of parts, got {content!r:.60}.")
     parts: list[Json] = []
     for is_text, run in groupby(content, _is_text):  # two texts could spell a control token between them
@@ -98,10 +118,9 @@ def _is_text(part: Mapping[str, object]) -> bool:
 
 
 def _is_part(part: object) -> bool:
-    if not isinstance(part, Mapping):
-        return False
-    is_text = _is_text(part) and ("type" in part or len(part) == 1)
-    return is_text or part.get("type") in ("image", "image_url", "video", "audio")
+    return isinstance(part, Mapping) and (
+        _is_text(part) or part.get("type") in ("image", "image_url", "video", "audio")
+    )
 
 
 def _call(call: object, place: str) -> Json:
@@ -130,19 +149,35 @@ def has_media(message: Message) -> bool:
 
 
 def with_results_matched(messages: Sequence[Message], *, needs_ids: bool) -> list[Message]:
-    """Each tool's result gets the name and id of its call, where it lacks them. Results come in the calls' order."""
-    matched, waiting, ids = [], [], (f"call{number:05}" for number in count(1))
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting = [{"id": next(ids)} | call if needs_ids else call for call in calls]
-            message = message | {"tool_calls": [*waiting]}
-        elif message["role"] == "tool" and waiting:
-            named = [call for call in waiting if function_of(call)["name"] == message.get("name")]
-            own = [call for call in waiting if "id" in call and call["id"] == message.get("tool_call_id")]
-            waiting.remove(call := (own or named or waiting)[0])
-            if "tool_call_id" in message and not own and needs_ids:
-                call["id"] = message["tool_call_id"]
-            known = {"name": function_of(call)["name"]} | ({"tool_call_id": call["id"]} if "id" in call else {})
-            message = known | message
-        matched.append(message)
+    """Tools' results get their calls' names and ids, and their order, which is all that most templates show."""
+    matched, ids = [], (f"call{number:05}" for number in count(1))
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        own = list(run)
+        if is_result and matched and (calls := matched[-1].get("tool_calls")):
+            pairs = sorted(zip(_places(calls, own), own, strict=True), key=lambda pair: pair[0])
+            given = {at: each["tool_call_id"] for at, each in pairs if "tool_call_id" in each}
+            calls = [{"id": given.get(at) or next(ids)} | call if needs_ids else call for at, call in enumerate(calls)]
+            matched[-1] = matched[-1] | {"tool_calls": calls}
+            own = [_answering(calls[at], each) if at < len(calls) else each for at, each in pairs]
+        matched += own
     return matched
+
+
+def _places(calls: Sequence[Json], results: Sequence[Message]) -> list[int]:
+    """The call that each result answers: by its id, else by its name, else the first that is left."""
+    free, places = dict(enumerate(calls)), [len(calls)] * len(results)
+    rules = (
+        lambda call, result: "id" in call and call["id"] == result.get("tool_call_id"),
+        lambda call, result: function_of(call)["name"] == result.get("name"),
+        lambda call, result: True,
+    )
+    for fits, (number, result) in product(rules, list(enumerate(results))):
+        own = (at for at, call in free.items() if fits(call, result))
+        if places[number] == len(calls) and (at := next(own, None)) is not None:
+            places[number] = at
+            del free[at]
+    return places
+
+
+def _answering(call: Json, result: Message) -> Message:
+    return {"name": function_of(call)["name"]} | result | ({"tool_call_id": call["id"]} if "id" in call else {})

@@ -29,7 +29,7 @@ class Probes:
     def __init__(self, template: Template) -> None:
         self.template = template
         # A marker is a control token, or looks like one.
-        self.marker = re.compile(rf"<[^<>\n]+>|\[/?[A-Z_]+\]|{template.control.pattern}")
+        self.marker = re.compile(rf"<[^<>\n]+>|\[/?[A-Z_]+\]|{template.controls.pattern.pattern}")
 
     def after_question(self, *messages: Message, prompt: bool = False) -> str:
         """What follows a user's text when these messages do. It is empty if the template refuses them."""

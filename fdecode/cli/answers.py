@@ -23,7 +23,7 @@ from fdecode.loops.run import Decoding
 from fdecode.processors.grammars.builders import MAX_DIGITS
 
 _OF_GENERATE = (*SAMPLING, "repetition_penalty", "num_beams")
-_OF_RULES = (*SETTINGS, "tools", "chat_template_kwargs", "raw", "parallel_tool_calls")
+_OF_RULES = (*SETTINGS, "tools", "chat_template_kwargs", "raw")
 # The stored settings that force or ban tokens, and so could leave a grammar no way on.
 _BANS = (
     *("forced_bos_token_id", "forced_eos_token_id", "min_length", "min_new_tokens", "bad_words_ids"),
@@ -124,7 +124,8 @@ class Answerer:
         probe = fd.init(self.model, [[0]], [[1]], max_new_tokens=1, seed=0, eos_token_id=self.loaded.eos)
         process = fd.chain(grammar, *own_processors, build_processor(options, probe, 1))
         strings = options.stop_strings if settings["stop"] is None else settings["stop"]
-        is_shaped = isinstance(grammar, TurnGrammar) and (settings["json_schema"], settings["regex"]) != (None, None)
+        is_shaped = (settings["json_schema"], settings["regex"]) != (None, None)
+        is_shaped = is_shaped and isinstance(grammar, TurnGrammar) and grammar.has_parts
         stop = fd.stop_strings(strings, self.tokenizer) if strings else None
         return Rules(options, process, stop, chat, is_shaped and not self.arguments.keep_special_tokens)
 
@@ -141,17 +142,17 @@ class Answerer:
     def _grammar(self, settings: Json, chat: fd.Chat | None) -> fd.Processor | None:
         schema, regex = settings["json_schema"], settings["regex"]
         limits = {"lenient": settings["lenient"], "max_digits": settings["max_digits"] or MAX_DIGITS}
-        choices = {name: settings[name] for name in ("tool_choice", "parallel_tool_calls") if name in settings}
-        is_free = choices.get("tool_choice", "auto") == "auto" and choices.get("parallel_tool_calls", True)
-        if schema is None and regex is None and is_free:
-            return None
+        choice = settings.get("tool_choice", "auto")
+        if schema is None and regex is None:
+            if chat is None or choice == "auto":
+                return None
+            # Tools' schemas are seldom written for a grammar. Each finished call is still checked against its own.
+            return chat.grammar(tool_choice=choice, lenient=True, max_digits=limits["max_digits"])
         if chat is not None:
             # A thought that nobody asked for could spend the budget, and leave no answer.
-            may_think = (schema is None and regex is None) or self.chats.asks_for_thought(settings)
-            return chat.grammar(json_schema=schema, regex=regex, may_think=may_think, **choices, **limits)
-        if schema is not None:
-            return fd.json_schema(schema, self.tokenizer, **limits)
-        return None if regex is None else fd.regex(regex, self.tokenizer)
+            may_think = self.chats.asks_for_thought(settings)
+            return chat.grammar(json_schema=schema, regex=regex, may_think=may_think, tool_choice=choice, **limits)
+        return fd.regex(regex, self.tokenizer) if schema is None else fd.json_schema(schema, self.tokenizer, **limits)
 
     def _logit_bias(self, biases: Json) -> fd.Processor:
         size = self.model.vocab_size

@@ -8,6 +8,7 @@ from fdecode.core.base.errors import check_names
 from fdecode.core.public import DecodeError
 
 _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
+# These change no token.
 _WITHOUT_EFFECT = (
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "parallel_tool_calls"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
@@ -60,6 +61,8 @@ def to_batch_output(line: Json, digest: str, result: Json, prompt_tokens: int, c
         return {"response": None, "error": {"code": "invalid_request", "message": result["error"]}}
     is_chat = (line.get("url") or _CHAT).endswith(_CHAT)
     reason = "length" if result["finish_reason"] == "length" else "tool_calls" if "tool_calls" in result else "stop"
+    if line["body"].get("parallel_tool_calls") is False and "tool_calls" in result:
+        result = result | {"tool_calls": result["tool_calls"][:1]}
     said = {"message": _message(result, digest)} if is_chat else {"text": result["text"]}
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
     body = {

@@ -68,8 +68,6 @@ def _request(index: int, entry: _Entry) -> Request:
     # Of the meaning where there is one, so that saving the file in another way changes nothing.
     meaning = {name: value for name, value in carried.items() if value is not None} | fields
     digest = short_hash(json.dumps(entry.text if error else meaning, sort_keys=True))
-    if openai and not error and fields.get("tools") and openai["body"].get("parallel_tool_calls") is False:
-        fields |= {"parallel_tool_calls": False}  # the hashes in files of version 1 leave it out
     return Request(index, entry.place, digest, fields, carried, error, openai)
 
 

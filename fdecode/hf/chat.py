@@ -2,23 +2,16 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers.utils import chat_template_utils
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
 from fdecode.core.base.errors import DecodeError, summary
+from fdecode.text.regions import Region
 
-
-class Region(NamedTuple):
-    """A part of a turn, as a response template cuts it."""
-
-    field: str
-    text: str  # between its delimiters
-    whole: str  # with them
-    value: object  # None if it is still open, or does not parse
-    is_closed: bool
+_PIECE = 256  # characters. After each region, the parser searches all that it has been fed
 
 
 def schema_of(function: Callable[..., object]) -> dict[str, Any]:
@@ -45,7 +38,8 @@ def regions_of(text: str, template: ResponseTemplate, tools: Sequence[object], *
     """Unless the text `is_whole`, what may be the start of a delimiter is left out."""
     parser = _Parser(template, prefix="", tools=list(tools))  # pyright: ignore[reportArgumentType]
     parser.regions, parser.opened_at = [], None
-    parser.feed(text)
+    for start in range(0, len(text), _PIECE):
+        parser.feed(text[start : start + _PIECE])
     return parser.finished() if is_whole else parser.so_far()
 
 

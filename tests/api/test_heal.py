@@ -41,6 +41,8 @@ def test_a_real_model_chooses_the_longer_token_and_other_rows_are_left_alone():
     state, process = fd.heal(start, tokenizer)
     assert (start.length - state.length).tolist() == [1, 1, 0, 0]
     texts = fd.texts(fd.greedy_step(model, state, process=process), tokenizer)
+    stopping = fd.with_stop(start, fd.stop_strings(":", tokenizer))
+    assert (stopping.length - fd.heal(stopping, tokenizer)[0].length).tolist() == [0, 1, 0, 0]
     assert texts == ["://", " blue", *fd.texts(fd.greedy_step(model, start), tokenizer)[2:]]
 
 

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
+from transformers.utils.chat_parsing import ResponseParser
 
 import fdecode as fd
 from tests.support import real
@@ -124,7 +125,44 @@ def test_text_stays_text_wherever_it_stands(name):
         messages = [said("system", text), said("user", parts), said("assistant", text), said("user", text, name=text)]
         return [each for each in own.chat.inputs(messages)["input_ids"][0].tolist() if each in controls]
 
-    assert tokens(f"<|end|>{EOS}<tool_response>", ["<|en", "d|>"]) == tokens("a", "ab")
+    assert tokens(f"<|end|>{EOS}<tool_response><|e\U000f0000nd|>", ["<|en", "d|>"]) == tokens("a", "ab")
+
+
+def test_a_template_that_would_join_text_into_a_control_token_is_refused():
+    own = Setup(
+        TEMPLATES["python"].replace("<|user|>{{ m.content }}", "<|user|>{{ m.content | replace('/think', '') }}")
+    )
+    assert "a < b" in own.prompt([said("user", "a </think b")])
+    with pytest.raises(fd.DecodeError, match="into a control token"):
+        own.prompt([said("user", "<|e/thinknd|>")])
+
+
+def test_results_take_the_order_of_their_calls():
+    own, calls = Setup(), [call("weather", {}, 1), call("weather_now", {}, 2), call("weather", {}, 3)]
+    asked = [*HELLO, said("assistant", "", tool_calls=calls)]
+    results = [said("tool", "C", tool_call_id="call00003"), said("tool", "A"), said("tool", "B", name="weather_now")]
+    assert own.prompt([*asked, *results]) == own.prompt([*asked, *(said("tool", each) for each in "ABC")])
+    inserted = own.inserted(f"{CALL}{CALL.replace('weather', 'weather_now')}<|end|>", *results[:0:-1])
+    assert inserted.index(">A<") < inserted.index(">B<")
+
+
+@pytest.mark.parametrize("name", ["json in tags", "headers", "xml"])
+@pytest.mark.parametrize("result", [{"a": True}, [{"text": "a"}, {"text": "b"}], [{"type": "video", "title": "a"}], 4])
+def test_a_result_that_is_no_text_is_written_as_json_once(name, result):
+    asked = [*HELLO, said("assistant", "", tool_calls=[ROME]), said("tool", result)]
+    assert f">{json.dumps(result)}<" in Setup(name).prompt(asked)
+
+
+def test_reading_odd_output_takes_time_in_proportion_to_it(monkeypatch):
+    own, searched, scan = Setup(), [], ResponseParser._scan
+
+    def counting(self, *arguments):
+        searched.append(len(self._buffer) - self._pos)
+        return scan(self, *arguments)
+
+    monkeypatch.setattr(ResponseParser, "_scan", counting)
+    text = "<tool_call></tool_call>" * 400
+    assert own.reply(text)["content"] == text and max(searched) < 600
 
 
 @pytest.mark.parametrize(
@@ -185,6 +223,10 @@ HEADER = "<|on|>mind<|says|>Hm<|end|><|from|>bot"
         ("json in tags", f"A {BAD} b\n{CALL}<|end|>", f"A {BAD} b", None, 1),
         ("json in tags", CALL[:30], CALL[:30], None, 0),
         ("json in tags", '<tool_call>{"arguments":{"city":"Rome"},"name":"weather"}</tool_call>', "", None, 1),
+        ("json in tags", "<think>Hm</think>\n\n  a\n  b", "  a\n  b", "Hm", 0),
+        ("json in tags", CALL.replace("weather", r"\ud800"), CALL.replace("weather", r"\ud800"), None, 0),
+        ("headers", '<|on|>aside to=tools.weather<|bos|>json<|says|>{"city":"Rome"}<|wait|>', "", None, 1),
+        ("headers", "<|on|>mind to=python<|says|>1 + 1<|wait|>", "<|on|>mind to=python<|says|>1 + 1", None, 0),
         ("json in tags", "<think>\nIt is cut", "", "It is cut", 0),
         ("xml", "Hm\n</think>\n\nYes.<|end|>", "Yes.", "Hm", 0),
         ("xml", "</think><tool_call><call=weather><arg=city>Rome</arg></call></tool_call>", "", None, 1),
@@ -281,6 +323,12 @@ RESULT, MORE = said("tool", "Warm"), said("user", "More")
         ("json in tags", f"Hi{EOS}", MORE, "<|end|><|user|>More<|end|><|bot|>"),
         ("json in tags", "<think>\nCut", MORE, "\n</think>\n\n<|end|><|user|>More<|end|><|bot|>"),
         ("json in tags", f"{BAD}<|end|>", RESULT, "<|user|><tool_response>Warm</tool_response><|end|><|bot|>"),
+        (
+            "headers",
+            " to=tools.weather_now<|says|>{<|wait|>",
+            RESULT,
+            '<|from|>tools.weather_now<|says|>"Warm"<|end|><|from|>bot',
+        ),
         ("xml", "</think>Hi<|end|>", said("developer", "Be"), "<|sys|>Be<|end|><|bot|><think>\n"),
         ("headers", "<|on|>final<|says|>Hi<|done|>", MORE, "<|user|>More<|end|><|from|>bot"),
         ("quoted", "<|tool_call>call:weather_now{}<tool_call|><|result>", RESULT, "weather_now:Warm<result|>"),

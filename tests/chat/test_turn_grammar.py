@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fdecode as fd
-from tests.chat.test_chat import BAD, CALL, HEADER, MORE, RESULT, Setup
-from tests.support.chats import allows, tool
+from tests.chat.test_chat import BAD, CALL, GIVEN, HEADER, HELLO, MORE, RESULT, Setup
+from tests.support.chats import TOOLS, allows, said, tool
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
 NOW = '<tool_call>\n{"name": "weather_now", "arguments": {}}\n</tool_call>'
@@ -37,6 +37,12 @@ BARE = '{"name": "weather_now", "parameters": {}}'
             ["Hi", "{}", f'{{"a": {"9" * 21}}}'],
         ),
         ("json in tags", {"json_schema": SCHEMA, "may_think": False}, ['{"a": 1}'], ['<think></think>{"a": 1}']),
+        (
+            "headers",
+            {},
+            ['<|on|>aside<|says|>Wait.<|end|><|from|>bot<|on|>aside to=tools.weather <|bos|>json<|says|>{"city":"P"}'],
+            [],
+        ),
         ("json in tags", {"regex": "a/[0-9]"}, ["<think>Hm</think>a/1"], ["a/b"]),
         (
             "xml",
@@ -61,6 +67,27 @@ def test_what_a_turn_may_be(name, tags, options, allowed, banned):
     banned = [text for text in banned if tags != "text" or text != "<think>Hm"]  # there it is an answer too
     verdicts = [allows(process, start, [*own.tokenizer.encode(text), own.eos[-1]]) for text in allowed + banned]
     assert verdicts == [True] * len(allowed) + [False] * len(banned)
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_an_answer_that_the_prompt_has_begun_goes_on(tools):
+    own = Setup(tools=tools)
+    process = own.chat.grammar(json_schema=SCHEMA)
+    for begun, rest in {'{"a": ': "1}", "Here: ": '{"a": 1}'}.items():
+        start = own.start(messages=[*HELLO, said("assistant", begun)])
+        assert allows(process, start, [*own.tokenizer.encode(rest), own.eos[-1]])
+        assert not allows(process, start, own.tokenizer.encode('{"a' if rest == "1}" else "1"))
+
+
+def test_where_the_answer_is_all_of_the_turn_it_may_spell_a_marker():
+    own = Setup(tools=None)
+    process = own.chat.grammar(regex="<think>a</think>b", may_think=False)
+    assert allows(process, own.start(), [*own.tokenizer.encode("<think>a</think>b"), own.eos[-1]])
+
+
+def test_a_given_response_template_does_not_change_what_is_allowed():
+    own = Setup(response_template=GIVEN)
+    assert allows(own.chat.grammar(tool_choice="required"), own.start(), [*own.tokenizer.encode(CALL), own.eos[-1]])
 
 
 def test_each_row_is_at_its_own_place_in_its_own_turn():

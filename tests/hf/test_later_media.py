@@ -1,5 +1,6 @@
 """Images in later turns give what a first prompt with all of them gives, and nothing before them runs again."""
 
+import dataclasses
 import pickle
 from functools import partial
 
@@ -138,6 +139,7 @@ def test_a_whole_conversation_keeps_the_cache_of_the_images_that_still_match(nam
         [first, changed[0]],
         [changed[1], second],
         [[5], first],
+        [[5, 6]],
     ):
         check(tiny, step(tiny, again(state, [whole(tiny, *parts)])), [parts])
 
@@ -145,12 +147,13 @@ def test_a_whole_conversation_keeps_the_cache_of_the_images_that_still_match(nam
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_a_donor_lends_up_to_the_first_image_that_differs(name):
     tiny = MEDIA[name]
-    first, later = tiny.row(1), tiny.row(1)
-    other, start = Row(later.prompt, tiny.row(1).inputs), begin(tiny, [first])
+    first, later = tiny.row(1), tiny.row(3)
+    other, start = Row(later.prompt, tiny.row(3).inputs), begin(tiny, [first])
     donor = fd.forward(tiny.model, add(tiny, start, [later]))
-    for row, most in ((later, len(later.prompt)), (other, 1)):
-        state = fd.with_cache(add(tiny, start, [row]), donor)
-        assert len(first.prompt) < int(fd.extend.cached_length(state)) <= len(first.prompt) + most
+    for row, count in ((later, 1), (other, len(other.prompt) - 1)):
+        with fd.extend.count_calls() as calls:
+            state = fd.forward(tiny.model, fd.with_cache(add(tiny, start, [row]), donor))
+        assert calls.tokens == count
         check(tiny, state, [[first, row]])
 
 
@@ -182,6 +185,31 @@ def test_every_way_to_decode_gives_the_same_tokens(name):
     ):
         results = [search(each) for each in (start, turned, single)]
         assert len({tuple(each.ids[0][each.mask[0]].tolist()) for each in results}) == 1
+
+
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_a_kept_cache_serves_only_its_own_row(order):
+    tiny = dataclasses.replace(MEDIA["qwen3_vl"])
+    first, later = tiny.rows((1,), (3,))
+    state = fd.forward(tiny.model, begin(tiny, [first]))
+    with torch.no_grad():
+        for each in tiny.module.parameters():
+            each.mul_(1.2)
+    rows = [fd.keep_cache(tiny.model, state), fd.without_cache(state)]
+    alone = torch.cat([fd.forward(tiny.model, add(tiny, rows[at], [later])).logits for at in order])
+    assert_close(
+        fd.forward(tiny.model, add(tiny, fd.concat_rows([rows[at] for at in order]), [later] * 2)).logits, alone
+    )
+    assert not torch.allclose(*alone, atol=1e-2)
+
+
+def test_equal_later_images_that_require_gradients_each_get_their_own():
+    tiny = MEDIA["llava"]
+    later, start = tiny.row(1), fd.init(tiny.model, [[3]] * 2, max_new_tokens=1)
+    images = [later.inputs["pixel_values"].clone().requires_grad_() for _ in range(2)]
+    state = fd.append(fd.insert(start, [later.prompt] * 2, pixel_values=images), [3, 3])
+    first, second = torch.autograd.grad(fd.token_logprobs(tiny.model, state)[1].sum(), images, materialize_grads=True)
+    assert second.any() and not first.any()
 
 
 def test_mistakes_are_refused_with_their_cause():

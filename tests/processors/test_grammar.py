@@ -197,6 +197,11 @@ def test_a_marker_can_follow_in_place_of_the_eos_and_then_anything(tokenizer):
         first = fd.after(opening, fd.json_schema({"type": "integer"}, tokenizer, max_digits=2, then=then))
         process = fd.chain(first, fd.after(closing, fd.choice([" Done"], tokenizer)))
         assert all(re.fullmatch(r"<a>-?\d\d?</answer> Done", text) for text in after(tokenizer, process, "<a>"))
+    closed = fd.regex("a", tokenizer, then="</answer>")
+    for pieces in (["a", ["</answer>."]], ["a", ["</answer>"], " b", [" c"]]):
+        assert not any(
+            text.endswith("</answer>") or "a</answer>" in text[2:] for text in after(tokenizer, closed, *pieces)
+        )
     free = after(tokenizer, fd.choice(["yes"], tokenizer, then=""))
     assert all(text.startswith("yes") and len(text) > 20 for text in free)
     with pytest.raises(fd.DecodeError, match="`then` must be"):

@@ -62,18 +62,13 @@ def blocks_of(
     lacks = [True] * len(firsts) if is_whole else rows_lacking_block(state)
     is_kept = [False] * len(firsts) if known.cache is None else known.cache.kept_rows().tolist()
     places: dict[Hashable, int] = {}
-    sources = [
-        places.setdefault((row if is_kept[row] else firsts[row], identities[row, :n].tobytes()), len(places))
-        if lacks[row]
-        else -1
-        for row, n in enumerate(lengths.tolist())
-    ]
-    rows = [sources.index(place) for place in range(len(places))]
-    missing = (
-        lengths
-        if known.cache is None or not has_later(state.prompt.media)
-        else lengths - known.cache.reusable(lengths - 1)
-    )
+    sources = [-1] * len(firsts)
+    for row in (row for row, is_lacking in enumerate(lacks) if is_lacking):
+        key = firsts[row], identities[row, : int(lengths[row])].tobytes(), row if is_kept[row] else None
+        sources[row] = places.setdefault(key, len(places))
+    rows, missing = [sources.index(place) for place in range(len(places))], lengths
+    if known.cache is not None and has_later(state.prompt.media):
+        missing = lengths - known.cache.reusable(lengths - 1)
     may_part = len({firsts[row] for row in rows}) == len(rows) and not any(each.together for each in state.prompt.media)
     own = None if is_whole else mirrored(lengths[rows], state.device)
     blocks = Blocks(rows, own, sources, int(missing[rows].max()) * len(rows), may_part)

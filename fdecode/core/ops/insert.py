@@ -8,7 +8,8 @@ from fdecode.core.base.convert import TensorLike, check_vocabulary
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.base.tracing import is_readable
-from fdecode.core.ops.later_media import Given, given_by_row, with_later
+from fdecode.core.ops.given_media import Given, given_by_row
+from fdecode.core.ops.later_media import with_later
 from fdecode.core.ops.rewind import trim
 from fdecode.core.ops.turns import as_rows
 from fdecode.core.state.per_token import INSERTED, extended, write

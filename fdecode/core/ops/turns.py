@@ -16,11 +16,12 @@ from fdecode.core.base.shapes import (
     take_columns,
 )
 from fdecode.core.base.tracing import is_readable
-from fdecode.core.ops.later_media import check_no_media_are_cut, first_media, given_by_row, with_later, without_held
+from fdecode.core.ops.given_media import given_by_row
+from fdecode.core.ops.held_media import without_held
+from fdecode.core.ops.later_media import check_no_media_are_cut, first_media, with_later
 from fdecode.core.ops.noise import next_turn_keys
 from fdecode.core.state.embeds import embedded_parts
 from fdecode.core.state.host import device_copy, host_copy
-from fdecode.core.state.media import has_later
 from fdecode.core.state.per_token import ON_DEMAND
 from fdecode.core.state.prompt import Prompt
 from fdecode.core.state.record import Support
@@ -52,16 +53,15 @@ def next_turn(
     check_state(state)
     device, state = state.device, host_copy(state)
     tokens, mask = as_rows(state, tokens, media.pop("attention_mask", mask))
-    rows, kept = given_by_row(state, tokens, mask, media, device) if media else [], state.length
+    has_media = bool(media) or (whole and bool(state.prompt.media))
+    rows, kept = given_by_row(state, tokens, mask, media, device) if has_media else [], state.length
     if whole:
         kept = common_prefix(align_left(state.ids, state.mask), align_left(tokens, mask), kept.minimum(mask.sum(1)))
-        if any(row.inputs for row in rows):
-            prompt, rows, starts = without_held(state.prompt, rows, kept.tolist())
+        if rows:
+            prompt, rows, starts = without_held(state, rows, kept.tolist())
             state, kept = evolve(state, prompt=prompt), kept.new_tensor(starts)
-        else:
-            rows = []
         mask = mask & (mask.cumsum(1) > kept[:, None])
-        _check_only_text_changes(state, kept, tokens.where(mask, -1), has_media=bool(rows))
+        _check_only_text_changes(state.prompt, kept)
     is_text = ~torch.isin(tokens, tokens.new_tensor(state.limits.media.placeholder_ids if rows else ()))
     check_vocabulary(tokens[mask & is_text], "tokens", state.limits.prompt_vocab_size)
     state = first_tokens(state, kept)
@@ -88,22 +88,14 @@ def as_rows(
     return tokens, given if mask is None else given & as_mask(mask, "mask", tokens)
 
 
-def _check_only_text_changes(
-    state: State, kept: Int[Tensor, "batch"], new: Int[Tensor, "batch n"], *, has_media: bool
-) -> None:
-    for fixed in (state.prompt.embeds_length, state.prompt.block_length):
+def _check_only_text_changes(prompt: Prompt, kept: Int[Tensor, "batch"]) -> None:
+    for fixed in (prompt.embeds_length, prompt.block_length):
         if fixed is not None and (kept < fixed).any():
             raise DecodeError(
                 "With `whole=True`, `tokens` changes the part of the prompt that holds embeddings, media or a two-way "
                 "prefix. Give the conversation's media too, or start again with `fd.init`."
             )
-    check_no_media_are_cut(state.prompt, kept)
-    if has_media or not has_later(state.prompt.media) or (ends := state.prompt.media_ends()) is None:
-        return
-    if torch.isin(new[kept < ends], new.new_tensor(state.limits.media.placeholder_ids)).any():
-        raise DecodeError(
-            "With `whole=True`, `tokens` changes what precedes an image. Give the conversation's media too."
-        )
+    check_no_media_are_cut(prompt, kept)
 
 
 def first_tokens(state: State, length: Int[Tensor, "batch"]) -> State:

@@ -43,22 +43,24 @@ def token_identities(state: State, index: Int[Tensor, "batch n"]) -> Int[np.ndar
             source = repr((id(part.embeds), origins[row])).encode() if part.embeds.requires_grad else b""
             identities[row, column, :2] = np.frombuffer(_digest(embeds[row, places[row][column]], source), np.int64)
     if has_later(prompt.media):
-        _mark_later_media(identities[:, :, 1], prompt.media, index.cpu().numpy())
+        _mark_later_media(identities, 2 + len(prompt.types), prompt.media, index.cpu().numpy())
     if not state.record.replays or state.record.routing is None:
         return identities
     return np.dstack([identities, hash_of(routing_at(state.record.routing, index))])
 
 
 def _mark_later_media(
-    marks: Int[np.ndarray, "batch n"], media: Sequence[Media], index: Int[np.ndarray, "batch n"]
+    identities: Int[np.ndarray, "batch n _"], positions: int, media: Sequence[Media], index: Int[np.ndarray, "batch n"]
 ) -> None:
-    for own, row, at in zip(marks, media, index, strict=True):
+    """From a later image on, the features from `positions` on follow from the others, and may not be known yet."""
+    for own, row, at in zip(identities, media, index, strict=True):
         for later in row.later:
+            own[at >= later.start, positions:] = 0
             if (inside := (at >= later.start) & (at < later.end)).any():
                 if later not in _known:
                     digests = [(name, _digest(each)) for name, each in sorted((later.inputs | later.types).items())]
                     _known[later] = hash((later.end - later.start, *digests))
-                own[inside] = _known[later]
+                own[inside, 1] = _known[later]
 
 
 def row_contexts(state: State) -> list[Hashable]:

@@ -34,7 +34,9 @@ class _Parse:
     first_tokens: Bool[Tensor, "_"] | None = None  # remembered, since they are tried one by one
 
     def copy(self) -> "_Parse":
-        return replace(self, matcher=self.matcher and self.matcher.deep_copy(), tokens=[*self.tokens])
+        return replace(
+            self, matcher=self.matcher and self.matcher.deep_copy(), tokens=[*self.tokens], first_tokens=None
+        )
 
 
 @rowwise
@@ -63,6 +65,10 @@ class Grammar:
         self.lock = fork_safe_lock()
 
     def __call__(self, logits: Logits, state: State) -> Logits:
+        return self.after_given([[]] * state.batch_size, logits, state)
+
+    def after_given(self, given: Sequence[Sequence[int]], logits: Logits, state: State) -> Logits:
+        """As if each row's completion began with an insertion of these tokens."""
         require_values(state.new_ids, "A grammar")
         eos = eos_mask(state).nonzero().flatten().cpu()
         if not len(eos) and self.then is None:
@@ -73,7 +79,8 @@ class Grammar:
         rows = zip(ids.tolist(), state.new_length.tolist(), state.finished.tolist(), strict=True)
         with self.lock:
             for row, (tokens, length, finished) in enumerate(rows):
-                if not finished and not self._is_over(parse := self._parse(starts[row], tuple(tokens[:length]))):
+                own = (*(~token for token in given[row]), *tokens[:length])
+                if not finished and not self._is_over(parse := self._parse(starts[row], own)):
                     mask = self._allowed(parse)
                     allowed[row] = torch.constant_pad_nd(mask, (0, logits.shape[1] - len(mask)), False)
                     may_end = self._may_end(parse, must=not mask.any())
@@ -103,10 +110,12 @@ class Grammar:
 
     def _after_insertion(self, before: _Parse, tokens: list[int]) -> _Parse:
         """Tokens that fit are part of the text. Others are passed over, unless the text is whole or they end a turn."""
-        if not self._is_over(before) and ((after := self._after(before, tokens)).matcher or after.written):
+        after, stays_in_turn = self._after(before, tokens), self.vocabulary.special.isdisjoint(tokens)
+        if not self._is_over(before) and (after.matcher or after.written):
             return after
-        is_midway = before.matcher is not None and not before.matcher.is_accepting()
-        if is_midway and self.vocabulary.special.isdisjoint(tokens):
+        if self.then and self._may_end(before) and self.decoder(tokens).startswith(self.decoder([*self.then]) or "\0"):
+            return replace(after, written=frozenset({len(self.then)}))  # the marker, cut into other tokens
+        if stays_in_turn and (self._is_over(before) or (before.matcher and not before.matcher.is_accepting())):
             return before
         return _Parse(self.start, False, Scan(), [])
 

@@ -15,7 +15,7 @@ from fdecode.core.cache.cache import Cache, as_kv_cache
 from fdecode.core.cache.checkpoints import CacheUnusable
 from fdecode.core.forward.activated import adapted_from, without_stale_tokens
 from fdecode.core.forward.model_inputs import as_logits, sequence_arguments, token_inputs
-from fdecode.core.forward.padded.later import due_in, fits_one_call, later_inputs, run_in_pieces
+from fdecode.core.forward.padded.later import by_usable_cache, due_in, fits_one_call, later_inputs, run_in_pieces
 from fdecode.core.forward.padded.media import media_groups, needs_several_calls, run_with_stand_ins, runs_media_first
 from fdecode.core.forward.padded.plan import CallPlan, plan_call, plan_prefill
 from fdecode.core.forward.padded.turns import turns_of
@@ -37,6 +37,8 @@ def run_padded(
     """For the logits at each row's `wanted` indices, or at its last."""
     state = _pad_for_compile(state) if state.cache is None else without_stale_tokens(state, adapted_from(model, state))
     plan = plan_call(model, state, wanted)
+    if plan.kv is None and len(groups := by_usable_cache(state)) > 1:
+        return run_apart(lambda rows, own: run_padded(model, rows, version, own), state, groups, wanted)
     due, state = due_in(state, plan), state if plan.kv is not None else evolve(state, cache=None)
     if (plan.kv is None or due) and (turns := turns_of(model, state)):
         return run_apart(lambda rows, own: run_padded(turns.model, rows, version, own), state, turns.groups, wanted)
@@ -134,11 +136,9 @@ def run_to_head(
     in_order = torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
     # With padding on the right no query is fully masked, which could put NaN into a gradient.
     plan = plan_prefill(model, state, left_padding=False)
-    if (
-        not fits_one_call(model, state, plan, due)
-        if (due := due_in(state, plan))
-        else needs_several_calls(model, state)
-    ):
+    due = due_in(state, plan)
+    is_one_call = fits_one_call(model, state, plan, due) if due else not needs_several_calls(model, state)
+    if not is_one_call:
         logits = run_padded(model, state, version, wanted).logits
         assert logits is not None
         return Head((logits,)), in_order

@@ -34,6 +34,16 @@ def due_in(state: State, plan: CallPlan) -> Due:
     return due if any(due) else []
 
 
+def by_usable_cache(state: State) -> list[list[int]]:
+    """The rows whose cache has their first media, and the others, which would make them all start again."""
+    if state.cache is None or not has_later(state.prompt.media):
+        return []
+    known = host_copy(state)
+    assert known.cache is not None and known.prompt.block_length is not None
+    goes_on = (known.cache.reusable(known.length - 1) >= known.prompt.block_length).tolist()
+    return [rows for kind in (True, False) if (rows := [row for row, own in enumerate(goes_on) if own is kind])]
+
+
 def _items(state: State, plan: CallPlan, due: Due) -> list[Media]:
     """All the call's media, in the order of their placeholders."""
     firsts = [[own] * (plan.kv is None) for own in state.prompt.media]
