@@ -126,6 +126,9 @@ def test_text_stays_text_wherever_it_stands(name):
         return [each for each in own.chat.inputs(messages)["input_ids"][0].tolist() if each in controls]
 
     assert tokens(f"<|end|>{EOS}<tool_response><|e\U000f0000nd|>", ["<|en", "d|>"]) == tokens("a", "ab")
+    assert own.chat.inputs([said("user", "e\U000f0000a")])["input_ids"].equal(
+        own.chat.inputs([said("user", "ea")])["input_ids"]
+    )
 
 
 def test_a_template_that_would_join_text_into_a_control_token_is_refused():

@@ -203,6 +203,26 @@ def test_a_kept_cache_serves_only_its_own_row(order):
     assert not torch.allclose(*alone, atol=1e-2)
 
 
+def square(tiny, after):
+    """An image of 3 × 3 tokens, which takes only 3 positions."""
+    ids = [5, *[IMAGE] * 9, *after]
+    inputs = {"pixel_values": torch.randn(36, 24, dtype=torch.float64), "image_grid_thw": torch.tensor([[1, 6, 6]])}
+    return Row(ids, inputs | tiny.by_token(torch.tensor([ids]), 1))
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_5"])
+def test_positions_follow_an_image_that_is_added_swapped_and_taken_back(name):
+    tiny = MEDIA[name]
+    first, images = square(tiny, [6]), [square(tiny, [7]), square(tiny, [])]
+    start = fd.select_rows(fd.forward(tiny.model, begin(tiny, [first])), [0, 0])
+    state = check(tiny, add(tiny, start, images), rows := [[first, each] for each in images])
+    check(tiny, fd.with_logits(state, None), rows)  # the second row's last token is its image's
+    check(tiny, step(tiny, fd.select_rows(add(tiny, start, images), [1, 0])), rows[::-1])
+    text = fd.append(start, [[3, 4, 5, 6]] * 2)
+    check(tiny, fd.append(fd.rewind(state, state.new_length), text.new_ids), [[first]] * 2)
+    check(tiny, fd.extend.with_completion(state, fd.extend.completion_of(text)), [[first]] * 2)
+
+
 def test_equal_later_images_that_require_gradients_each_get_their_own():
     tiny = MEDIA["llava"]
     later, start = tiny.row(1), fd.init(tiny.model, [[3]] * 2, max_new_tokens=1)

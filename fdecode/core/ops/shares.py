@@ -26,25 +26,22 @@ def shares_of_rows(
     by_row: bool,
 ) -> list[Tensors] | None:
     """Each row's own copy of its inputs, or None if there is any doubt. `marked` are the placeholders among `ids`."""
-    if (counts := _counts(kinds, ids, inputs, marked, by_row=by_row)) is None:
+    one_each = ids.new_ones(len(ids))
+    if len(ids) == 1:
+        counts = {name: one_each * len(each) for name, each in inputs.items()}
+    elif by_row or not kinds.placeholder_ids:
+        counts = _alike(inputs, one_each)
+    else:
+        counts = _by_placeholders(kinds, ids, inputs, marked)
+    if counts is None:
         return None
     pieces = {name: inputs[name].split(count.tolist()) for name, count in counts.items()}
     return [{name: each[row].clone() for name, each in pieces.items() if len(each[row])} for row in range(len(ids))]
 
 
-def _counts(
-    kinds: MediaKinds,
-    ids: Int[Tensor, "batch width"],
-    inputs: Tensors,
-    marked: Bool[Tensor, "batch width"],
-    *,
-    by_row: bool,
+def _by_placeholders(
+    kinds: MediaKinds, ids: Int[Tensor, "batch width"], inputs: Tensors, marked: Bool[Tensor, "batch width"]
 ) -> Counts | None:
-    one_each = ids.new_ones(len(ids))
-    if len(one_each) == 1:
-        return {name: one_each * len(each) for name, each in inputs.items()}
-    if by_row or not kinds.placeholder_ids:
-        return _alike(inputs, one_each)
     groups: dict[str, Tensors] = {}
     for name, each in inputs.items():
         kind = next((kind for kind, words in _MODALITIES.items() if words.search(name)), "image")
