@@ -23,6 +23,7 @@ _REASONS = {
         r"test_(architectures|experts).py.*(qwen3_5|qwen3_next|nemotron_h|lfm2|wide|checkpoint)",
         r"test_(steering_starts|each_tokens_experts|a_training_pass_uses|the_fast_step_records).*(qwen3_5|nemotron)",
         r"has_no_fast_step.*recurrent layers",
+        r"test_later_media.py::test_(only_the_new_turn|rows_that_differ|a_whole_conversation|a_placeholder).*qwen3_5",
     ],
     "its GPT-J and its soft cap cannot be packed": [
         r"(test_nothing_twice|test_copies_of_a_long_prompt|test_steps_and_draft_checks).*gptj\]",
