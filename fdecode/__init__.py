@@ -7,6 +7,7 @@ from fdecode import extend, testing
 from fdecode.api.explain import Explanation, explain
 from fdecode.api.generate.generate import generate
 from fdecode.api.generate.hook import custom_generate
+from fdecode.api.heads import draft_head
 from fdecode.api.heal import heal
 from fdecode.api.optimize import optimize, quantize, refresh
 from fdecode.api.saving.state_file import load_state, save_state
@@ -41,10 +42,13 @@ from fdecode.processors.repetition import (
 from fdecode.processors.stops import any_of, stop_sequences, stop_strings
 from fdecode.processors.tracks import entropy, top_logprobs
 from fdecode.processors.truncation import temperature, top_k, top_p, typical_p
+from fdecode.steps.assisted.forced import forced_tokens
 from fdecode.steps.assisted.lookup import prompt_lookup
 from fdecode.steps.assisted.models import draft_model
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
-from fdecode.steps.assisted.step import AssistedState, assisted_init, assisted_step
+from fdecode.steps.assisted.state import AssistedState, assisted_init
+from fdecode.steps.assisted.step import assisted_step
+from fdecode.steps.assisted.suffixes import suffix_lookup
 from fdecode.steps.beams.init import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
 from fdecode.steps.beams.state import BeamState
 from fdecode.steps.beams.step import beam_step
@@ -77,7 +81,8 @@ __all__ = [  # noqa: RUF022
     # Steps and searches
     "greedy_step", "sample_step", "BeamState", "beam_init", "beam_sample_init", "group_beam_init",
     "constrained_beam_init", "beam_step", "ContrastiveState", "contrastive_init", "contrastive_step", "AssistedState",
-    "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup",
+    "assisted_init", "assisted_step", "Drafter", "DraftRequest", "draft_model", "prompt_lookup", "suffix_lookup",
+    "draft_head", "forced_tokens",
     # Chats, and the ends of prompts
     "Chat", "heal",
     # Loops, and the rest

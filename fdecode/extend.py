@@ -9,6 +9,7 @@ from fdecode.core.base.rowwise import is_rowwise
 from fdecode.core.base.tracing import host_array, on_host, require_values
 from fdecode.core.forward.ahead import forward_ahead
 from fdecode.core.forward.checksum import weights_checksum
+from fdecode.core.forward.drafts import Checked, forward_drafts
 from fdecode.core.inputs.init_like import init_like
 from fdecode.core.kernels.sampling import threshold_by_kernel
 from fdecode.core.model.model import check_model
@@ -36,6 +37,8 @@ __all__ = [  # noqa: RUF022
     # Deriving a state
     "with_completion", "completion_from", "with_record", "tokens_only", "trim", "init_like",
     "select_among", "with_last_hidden_states",
+    # Checking drafts
+    "forward_drafts", "Checked",
     # Whether values can be read, and what has run
     "on_host", "host_array", "require_values", "to_host", "to_device", "count_calls",
     # Speed on a GPU

@@ -12,6 +12,7 @@ from fdecode.core.public import DecodeError, State, concat_rows, select_rows
 from fdecode.extend import cached_length, eos_mask, is_rowwise, to_host, trim
 from fdecode.loops.run import Decoding, finished_rows
 from fdecode.loops.scheduler import Need
+from fdecode.steps.assisted.state import AssistedState
 
 Step = Callable[[Any], Decoding]  # it takes the kind of state that it was given with
 
@@ -26,6 +27,8 @@ class Request:
     eos: tuple[int, ...] | None = None  # its state's, once they have been looked up
     runs_whole: bool = False  # its prefills cannot be cut
     runs_ahead: bool = False  # its `forward` is run for it, before its step is called
+    drafts: bool = False  # its step is `assisted_step`, whose call is made for it
+    search: AssistedState | None = None  # set aside while the prompt runs, as any other request's does
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,7 @@ class Batch:
     state: Decoding
     alone: bool = False  # its next `forward` shares no call
     was_cut: bool = False  # its last `forward` did not get to the logits
+    rest: Callable[[], Decoding] | None = None  # of its step, if the engine has run a part of that
 
     @cached_property
     def rows(self) -> int:
@@ -76,7 +80,7 @@ class Batch:
 
     @property
     def lacks_logits(self) -> bool:
-        """A search never does, since it makes its own model calls."""
+        """A search never does, since its step begins with no `forward`."""
         return isinstance(self.state, State) and self.state.logits is None
 
     @property
@@ -84,15 +88,22 @@ class Batch:
         """Whether it is a prefill that must not be cut. A record would have only the last part."""
         return not self.is_decode and (self.requests[0].runs_whole or records_activations(self.state))
 
+    @property
+    def has_drafts(self) -> bool:
+        return self.requests[0].drafts and self.requests[0].search is None
+
     @cached_property
     def need(self) -> Need:
         """It counts padding, which only some models run."""
+        if self.has_drafts:  # which get the tokens that are left
+            is_prefill = Batch(self.requests, self.state.state).is_prefill
+            return Need(self.rows, self.rows, alone=is_prefill or not self.requests[0].shares_calls)
         tokens = self.rows * max(self.missing, default=1) if self.lacks_logits else 0
         shares = isinstance(self.state, State) and self.requests[0].shares_calls
         return Need(self.rows, tokens, alone=self.alone or self.runs_whole or not shares)
 
     def stepped(self) -> Batch:
-        state = cast(Step, self.requests[0].step)(self.state)
+        state = self.rest() if self.rest else cast(Step, self.requests[0].step)(self.state)
         if len(self.requests) > 1:
             check_rows(state, len(self.requests))
         return Batch(self.requests, state)

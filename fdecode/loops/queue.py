@@ -65,9 +65,12 @@ class Queue:
     def clear(self) -> None:
         self.runs, self.forwards, self.running = OrderedDict(), OrderedDict(), []
 
+    def fits(self, state: State) -> bool:
+        return state.batch_size <= min(self.max_rows, self.max_tokens)
+
     def check_size(self, state: object) -> None:
-        most = min(self.max_rows, self.max_tokens)
-        if isinstance(state, State) and state.batch_size > most:
+        if isinstance(state, State) and not self.fits(state):
+            most = min(self.max_rows, self.max_tokens)
             raise DecodeError(
                 f"A state has {state.batch_size} rows, but one call of this engine takes {most}. Raise `max_rows` and "
                 "`max_tokens`, or split the state with `fd.select_rows`."

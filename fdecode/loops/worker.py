@@ -17,6 +17,9 @@ from fdecode.loops.pauses import map_states
 from fdecode.loops.queue import Queue
 from fdecode.loops.run import Decoding, check_no_row_failed, is_finished, model_of
 from fdecode.processors.failures import collecting
+from fdecode.steps.assisted.draft import Round, begin_round, begins_with_forward
+from fdecode.steps.assisted.state import AssistedState
+from fdecode.steps.assisted.step import check_rounds, drafts_for, end_round
 
 T = TypeVar("T")
 Watch: TypeAlias = Callable[[Decoding], bool]
@@ -55,7 +58,11 @@ class Worker:
         self.clients[request] = client
         if self.has_paused and not self.pauses:  # its owner cannot know that it has missed a pause
             state = self._renewed(state, was_held=False)
-        request.runs_ahead = isinstance(state, State) and (request.step is None or model_of(request.step) is self.model)
+        request.drafts = drafts_for(self.model, request.step, state) and self.queue.fits(state.state)
+        if request.drafts and begins_with_forward(search := cast(AssistedState, state)):
+            request.search, state = search, search.state
+        is_plain = request.step is None or request.drafts or model_of(request.step) is self.model
+        request.runs_ahead = isinstance(state, State) and is_plain
         if not request.runs_ahead or records_activations(state):  # a loan would leave some activations out
             client.borrows = client.lends = False
         elif cached_length(cast(State, state)).any():  # nobody knows for certain which weights made that
@@ -63,7 +70,7 @@ class Worker:
         if self.model.differentiable and torch.is_grad_enabled():  # each must have a graph of its own
             request.shares_calls = client.borrows = client.lends = False
         if request.step is not None and is_finished(state):
-            self._finish(request, state)
+            self._finish(request, request.search or state)
         else:
             self.queue.add(Batch((request,), state))
 
@@ -115,8 +122,9 @@ class Worker:
             self._note_weights([self.clients[batch.requests[0]] for batch in self.queue.running if batch.is_prefill])
             self.queue.running = list(map(self._with_loan, self.queue.running))
         batches = self.queue.take()
-        own_calls = [batch for batch in batches if not batch.requests[0].runs_ahead]
-        batches = self._forward([batch for batch in batches if batch.requests[0].runs_ahead]) + own_calls
+        own_calls = [batch for batch in batches if not batch.requests[0].runs_ahead and not batch.has_drafts]
+        checked = self._with_drafts_checked([batch for batch in batches if batch.has_drafts])
+        batches = self._forward([batch for batch in batches if batch.requests[0].runs_ahead]) + checked + own_calls
         self.is_steady = len(batches) == 1 and not self.queue.running and not self.queue.could_admit(batches[0].rows)
         while batches:
             self._go_on(batches.pop(0))
@@ -187,6 +195,23 @@ class Worker:
         self.tokens_reused += max(0, gained - counts.tokens)
         return results
 
+    def _with_drafts_checked(self, batches: list[Batch]) -> list[Batch]:
+        """Each request drafts by itself, and one call checks them all. If that fails, each has a call of its own."""
+        most, rounds = self.queue.max_tokens // max(1, sum(batch.rows for batch in batches)) - 1, dict[Batch, Round]()
+        for batch in batches:
+            (request,) = batch.requests
+            begin = partial(begin_round, self.model, batch.state, **cast(partial, request.step).keywords, most=most)
+            if isinstance(round_ := self._as_step(self.clients[request].reasons, begin), BaseException):
+                self._end(request, round_)
+            else:
+                rounds[batch] = round_
+        checks = _attempt(partial(check_rounds, self.model, [*rounds.values()])) if rounds else []
+        checks = [None] * len(rounds) if isinstance(checks, BaseException) else checks
+        return [
+            replace(batch, rest=partial(end_round, self.model, round_, checked))
+            for (batch, round_), checked in zip(rounds.items(), checks, strict=True)
+        ]
+
     def _go_on(self, batch: Batch) -> None:
         clients = [self.clients[request] for request in batch.requests]
         if not batch.is_ready or all(client.future.cancelled() for client in clients):
@@ -195,13 +220,16 @@ class Worker:
             client.before_loan = None
         if batch.requests[0].step is None:
             return self._end(batch.requests[0], batch.state)
+        if (search := (request := batch.requests[0]).search) is not None:
+            request.search, request.runs_ahead = None, False
+            return self.queue.put_back(Batch(batch.requests, replace(search, state=batch.state)))
         self._step(batch)
 
     def _step(self, batch: Batch) -> None:
         """Step the batch. If that fails or a processor objects, step its requests singly, to find whose fault it is."""
         is_joined = len(batch.requests) > 1
         reasons = [] if is_joined else self.clients[batch.requests[0]].reasons
-        result = _attempt(partial(collecting, reasons, self._stepped, batch))
+        result = self._as_step(reasons, partial(self._stepped, batch))
         if is_joined and (reasons or isinstance(result, BaseException)):
             for part in batch.apart():
                 self._step(part)
@@ -211,13 +239,17 @@ class Worker:
         else:
             self._deliver(*result)
 
-    def _stepped(self, batch: Batch) -> tuple[Batch, list[bool], Batch]:
-        """The batch after its step, which requests have ended, and the batch for the next turn."""
+    def _as_step(self, reasons: list[str], run: Callable[[], T]) -> T | BaseException:
+        """Run what calls a user's code."""
         self.is_stepping = True
         try:
-            batch = batch.stepped()
+            return _attempt(partial(collecting, reasons, run))
         finally:
             self.is_stepping = False
+
+    def _stepped(self, batch: Batch) -> tuple[Batch, list[bool], Batch]:
+        """The batch after its step, which requests have ended, and the batch for the next turn."""
+        batch = batch.stepped()
         self.queue.check_size(batch.state)
         ahead = batch
         if self.is_steady and batch.requests[0].runs_ahead:
@@ -254,7 +286,7 @@ class Worker:
     def _finish(self, request: Request, state: Decoding) -> None:
         error = _attempt(lambda: check_no_row_failed(state.state, self.clients[request].reasons))
         if error is None and request.steps:
-            self._offer(request, state)
+            self._offer(request, state.state if request.drafts else state)
         self._end(request, state if error is None else error)
 
     def _end(self, request: Request, outcome: Decoding | BaseException) -> None:

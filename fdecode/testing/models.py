@@ -9,7 +9,8 @@ from fdecode.core import public as fd
 from fdecode.core.forward.members import members_of
 from fdecode.core.state.state import logits_of
 from fdecode.steps.assisted.protocol import DraftRequest
-from fdecode.steps.assisted.step import assisted_init, assisted_step
+from fdecode.steps.assisted.state import assisted_init
+from fdecode.steps.assisted.step import assisted_step
 from fdecode.steps.simple import greedy_step
 from fdecode.testing.case import Case
 from fdecode.testing.subjects import starting_rows

@@ -12,7 +12,8 @@ from fdecode.core.base.torch_internals import tree_map_only
 from fdecode.core.state.state import logits_of
 from fdecode.processors.compose import Processor
 from fdecode.steps.assisted.protocol import DraftRequest
-from fdecode.steps.assisted.step import assisted_init, assisted_step
+from fdecode.steps.assisted.state import assisted_init
+from fdecode.steps.assisted.step import assisted_step
 from fdecode.testing.case import Case
 from fdecode.testing.subjects import given_or_small, starting_rows
 from fdecode.testing.watch import changing_nothing

@@ -14,6 +14,7 @@ from fdecode.api.generate.processing import build_processor, build_stop
 from fdecode.api.generate.request import first_state, speech_settings, starts_by_row
 from fdecode.api.generate.searches import choose_search
 from fdecode.api.generate.streaming import ending, run_with_streamer
+from fdecode.api.heads import is_head
 from fdecode.api.heal import with_healed_prompts
 from fdecode.api.wrap import LogitsFn, pretrained_in, wrap
 from fdecode.core.base.torch_internals import PyTree, is_sharded
@@ -77,9 +78,10 @@ def _generate(
     model = amend(model, special_tokens=_special_tokens(model, options, drops_pad=given.get("pad_token_id", 0) is None))
     if not _must_sync(model, options):
         return _decode(model, model_inputs, options, speech)
-    drafts = [] if options.assistant_model is None else [wrap(options.assistant_model)]
+    assistant = options.assistant_model
+    drafts = [] if assistant is None or is_head(assistant) else [wrap(assistant)]
     with synced([model, *drafts]) as (shared, *drafts):
-        options.assistant_model = drafts[0] if drafts else None
+        options.assistant_model = drafts[0] if drafts else assistant
         return _decode(shared, model_inputs, options, speech)
 
 

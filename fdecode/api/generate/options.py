@@ -30,7 +30,7 @@ HONOURED: dict[str, object] = {
     **dict.fromkeys(
         ("assistant_model", "assistant_tokenizer", "num_assistant_tokens", "num_assistant_tokens_schedule")
     ),
-    **dict.fromkeys(("prompt_lookup_num_tokens", "max_matching_ngram_size")),
+    **dict.fromkeys(("prompt_lookup_num_tokens", "max_matching_ngram_size", "use_mtp", "speculation_type")),
 }
 
 # These choose how transformers computes a result, not which.
@@ -53,10 +53,9 @@ REFUSED: dict[str, tuple[object, ...]] = {
     "condition_on_prev_tokens": (False,),
     "prompt_condition_type": ("first-segment",),
     "guidance_scale": (1,),
-    **dict.fromkeys(("use_mtp", "is_assistant", "trust_remote_code"), (False,)),
+    **dict.fromkeys(("is_assistant", "trust_remote_code"), (False,)),
     **dict.fromkeys(("top_h", "watermarking_config", "dola_layers", "constraints"), ()),
-    **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight"), ()),
-    **dict.fromkeys(("speculation_type", "custom_generate"), ()),
+    **dict.fromkeys(("assistant_early_exit", "assistant_ensemble_weight", "custom_generate"), ()),
     **dict.fromkeys(("negative_prompt_ids", "negative_prompt_attention_mask", "cache", "past_key_values"), ()),
     "cache_implementation": (  # all but the quantised one, which changes the logits
         *("dynamic", "static", "offloaded", "offloaded_static", "hybrid", "sliding_window", "hybrid_chunked"),
@@ -116,6 +115,12 @@ def by_option(objects: list[object]) -> dict[str, Any]:
 
 def _is_neutral(name: str, value: object) -> bool:
     return isinstance(value, int | float | str) and value in REFUSED.get(name, ())
+
+
+def kinds_of_draft(options: Options) -> list[str]:
+    """The options that ask for one."""
+    given = {name: getattr(options, name) is not None for name in ("assistant_model", "prompt_lookup_num_tokens")}
+    return [name for name, is_on in (given | {"use_mtp": options.use_mtp}).items() if is_on]
 
 
 def is_set(value: object, neutral: float | None = None) -> bool:

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fdecode.api.generate.options import Options
+from fdecode.api.generate.options import Options, kinds_of_draft
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.public import State
 from fdecode.loops.run import Decoding
@@ -35,7 +35,7 @@ class OutputCollector:
 
     def __init__(self, process: Processor | None, options: Options) -> None:
         self.process, self.options = process, options
-        self.drafts = options.assistant_model is not None or options.prompt_lookup_num_tokens is not None
+        self.drafts = bool(kinds_of_draft(options))
         self.steps: dict[str, list[PyTree]] = {}
 
     @property

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fdecode.api.generate.options import Options, is_set, positive_integer
+from fdecode.api.generate.options import Options, is_set, kinds_of_draft, positive_integer
+from fdecode.api.heads import draft_head, is_head, own_head
 from fdecode.api.wrap import wrap
 from fdecode.core.public import DecodeError, Model, State, forward
 from fdecode.loops.run import Decoding
+from fdecode.steps.assisted.forced import reads_target
 from fdecode.steps.assisted.lookup import prompt_lookup
 from fdecode.steps.assisted.models import draft_model
-from fdecode.steps.assisted.step import AssistedState, assisted_init, assisted_step
+from fdecode.steps.assisted.protocol import Drafter
+from fdecode.steps.assisted.state import AssistedState, assisted_init
+from fdecode.steps.assisted.step import assisted_step
 from fdecode.steps.beams.init import beam_init, beam_sample_init, constrained_beam_init, group_beam_init
 from fdecode.steps.beams.state import BeamState
 from fdecode.steps.beams.step import beam_step
@@ -31,8 +35,8 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
     asked = [name for name, on in variants.items() if on]
     if len(asked) > 1 or (beams > 1 and asked == ["penalty_alpha"]):
         raise DecodeError(f"`{asked[0]}` and `{[*asked, 'num_beams'][1]}` ask for different searches. Choose one.")
-    assisted = options.assistant_model is not None or options.prompt_lookup_num_tokens is not None
-    if assisted and (beams > 1 or asked not in ([], ["do_sample"])):
+    drafter = _drafter(model, options)
+    if drafter is not None and (beams > 1 or asked not in ([], ["do_sample"])):
         raise DecodeError("Drafts serve greedy decoding and sampling, not other searches. Leave out one or the other.")
     low_memory = bool(options.low_memory)
     if options.prefill_chunk_size is not None and model.signature.cache_keyword:
@@ -47,24 +51,35 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
         search = contrastive_init(state, penalty_alpha=options.penalty_alpha, top_k=options.top_k)
         return partial(contrastive_step, low_memory=low_memory), search
     check_copies("num_return_sequences", copies, state)
-    state = state if copies == 1 else repeated(forward(model, state), copies)  # a prompt runs once for all its samples
-    if assisted:
-        return partial(assisted_step, do_sample=bool(options.do_sample)), _assisted(state, options)
+    if copies > 1:  # a prompt runs once for all its samples, and a head must see it run
+        state = repeated(state if reads_target(drafter) else forward(model, state), copies)
+    if drafter is not None:
+        return partial(assisted_step, do_sample=bool(options.do_sample)), _assisted(state, drafter, options)
     return sample_step if options.do_sample else greedy_step, state
 
 
-def _assisted(state: State, options: Options) -> AssistedState:
+def _drafter(model: Model, options: Options) -> Drafter | None:
+    kinds, assistant = kinds_of_draft(options), options.assistant_model
+    if len(kinds) > 1:
+        raise DecodeError(f"`{kinds[0]}` and `{kinds[1]}` are two kinds of draft. Choose one.")
+    if options.speculation_type not in (None, "dflash"):
+        raise DecodeError(f'`speculation_type` must be "dflash" or None, got {options.speculation_type!r:.60}.')
+    if is_head(assistant):
+        return draft_head(assistant)
+    if options.speculation_type is not None and assistant is not None:
+        raise DecodeError('With `speculation_type="dflash"`, `assistant_model` must be the module of a DFlash head.')
+    if assistant is not None:
+        both = {"tokenizer": options.tokenizer, "draft_tokenizer": options.assistant_tokenizer}
+        return draft_model(wrap(assistant), **{} if options.assistant_tokenizer is None else both)
+    if options.use_mtp:
+        return own_head(model)
+    return prompt_lookup(positive_integer(options, "max_matching_ngram_size", 6)) if kinds else None
+
+
+def _assisted(state: State, drafter: Drafter, options: Options) -> AssistedState:
     if state.record.keeps_activations:
         raise DecodeError("`output_attentions` and `output_hidden_states` cannot be given by step with drafts.")
-    if options.assistant_model is None:
-        longest = positive_integer(options, "max_matching_ngram_size", 6)
-        name, drafter = "prompt_lookup_num_tokens", prompt_lookup(longest)
-    elif options.prompt_lookup_num_tokens is not None:
-        raise DecodeError("`assistant_model` and `prompt_lookup_num_tokens` are two kinds of draft. Choose one.")
-    else:
-        both = {"tokenizer": options.tokenizer, "draft_tokenizer": options.assistant_tokenizer}
-        tokenizers = {} if options.assistant_tokenizer is None else both
-        name, drafter = "num_assistant_tokens", draft_model(wrap(options.assistant_model), **tokenizers)
+    name = "num_assistant_tokens" if options.prompt_lookup_num_tokens is None else "prompt_lookup_num_tokens"
     adaptive = options.num_assistant_tokens_schedule != "constant"
     if getattr(options, name) is None:
         return assisted_init(state, drafter, adaptive=adaptive)

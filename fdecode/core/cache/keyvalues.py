@@ -19,7 +19,7 @@ from fdecode.core.cache.cache import UNLIMITED, KVCache
 from fdecode.core.cache.checkpoints import Checkpoint, Stack
 from fdecode.core.cache.plain import Plain
 from fdecode.core.cache.pool import Pool
-from fdecode.core.cache.slots import Block, Buffer, Table, Writes, right_aligned
+from fdecode.core.cache.slots import Block, Buffer, Rows, Table, Writes, right_aligned
 from fdecode.core.cache.tape import Tape
 from fdecode.core.model.packing import Recurrence
 
@@ -58,6 +58,14 @@ class KeyValues(KVCache):
             block, last = Block(self.table), self.last_checkpoints()
             tensors = {index: block.gather(buffer) for index, buffer in sorted(self.store.current().items())}
         return Plain.of(tensors, Stack(last).copies() if last else {}, self.recurrence(), block.table.shape)
+
+    def layer(self, index: int) -> tuple[Rows, Rows]:
+        """A copy of one layer's keys and values."""
+        if self.store is None:
+            return self._plain.layers()[2 * index], self._plain.layers()[2 * index + 1]
+        with self.store.lock:
+            block, buffers = Block(self.table), self.store.current()
+            return block.gather(buffers[2 * index]), block.gather(buffers[2 * index + 1])
 
     def slots(self) -> Table:
         """Its table. In the plain form, every position counts as a token of its own."""

@@ -90,7 +90,7 @@ def _run(model: Model, state: State, guess: State, version: WeightsVersion) -> S
         if runners_of(model, capability)[0].refusal(plan) is not None:
             return state
         with reading(state):
-            logits, ran = still_kept(state, *run_plan(plan, capability, lease, version, WHOLE))
+            logits, ran, _ = still_kept(state, *run_plan(plan, capability, lease, version, WHOLE))
         known = host_copy(state)
         if not (known.finished | (live & (known.new_length == guess.new_length))).all():
             return state  # it had not taken one token in each live row

@@ -82,7 +82,7 @@ def run_blocks(model: Model, state: State, version: WeightsVersion, blocks: Bloc
     """The state with those tokens in its cache. It has logits only if they are its whole rows."""
     own = select_rows(state if has_later(state.prompt.media) else evolve(state, cache=None), blocks.rows)
     own = own if blocks.lengths is None else first_tokens(own, blocks.lengths)
-    logits, ran = run_in_chunks(model, own, version, WHOLE) if blocks.may_part else run_padded(model, own, version)
+    logits, ran, _ = run_in_chunks(model, own, version, WHOLE) if blocks.may_part else run_padded(model, own, version)
     cache, routing = ran.cache, ran.record.routing
     if cache is not None and isinstance(kv := cache.selected_kv(), KeyValues):  # under autograd it is no table yet
         cache = evolve(cache, kv=in_one_store([kv])[1][0], rows=None)

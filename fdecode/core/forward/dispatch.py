@@ -33,7 +33,7 @@ from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.padded.call import run_padded
 from fdecode.core.forward.padded.chunks import padded_tokens, run_in_chunks, run_part
 from fdecode.core.forward.rescaled import is_rescaled, run_by_scale
-from fdecode.core.forward.rows import WHOLE, Chunk
+from fdecode.core.forward.rows import WHOLE, Chunk, Wanted
 from fdecode.core.model.model import Batching, Capability, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copy
@@ -50,11 +50,12 @@ def run_model(
     model: Model,
     states: Sequence[State],
     version: WeightsVersion,
-    wanted: Int[Tensor, "batch wanted"] | None = None,
+    wanted: Sequence[Wanted] | None = None,
     chunk: int | None = None,
     limit: int = UNLIMITED,
 ) -> list[Result]:
     """Run the states up to their `wanted` tokens (their last, if None), in order, until `limit` tokens have run."""
+    wanted = wanted or [None] * len(states)
     with clear_if_out_of_memory():
         ran = in_grad_mode(model, lambda: _run(serving(model, states, version), states, version, wanted, chunk, limit))
     return list(map(still_kept, states, ran))
@@ -64,7 +65,7 @@ def still_kept(before: State, result: Result) -> Result:
     """What a call adds to a cache from `keep_cache` depends on that, and so may not be lent either."""
     if before.cache is None or before.cache.is_kept is None or (cache := result.state.cache) is None:
         return result
-    return Result(result.logits, evolve(result.state, cache=evolve(cache, is_kept=before.cache.is_kept)))
+    return result._replace(state=evolve(result.state, cache=evolve(cache, is_kept=before.cache.is_kept)))
 
 
 def in_grad_mode(model: Model, run: Callable[[], T]) -> T:
@@ -83,7 +84,7 @@ def _run(
     model: Model,
     states: Sequence[State],
     version: WeightsVersion,
-    wanted: Int[Tensor, "batch wanted"] | None,
+    wanted: Sequence[Wanted],
     chunk: int | None,
     limit: int,
 ) -> list[Result]:
@@ -98,25 +99,25 @@ def _run(
         groups.setdefault((packs, kinds_of_input(state) if packs else index), []).append(index)
         _check_room(state, limit, packs=packs)
     for (packs, _), group in groups.items():
-        own = [states[index] for index in group]
+        own, asked = [states[index] for index in group], [wanted[index] for index in group]
         _try_new_hooks(model, own, version)
         if packs:
             try:
                 size = _chunk_for(capability, own, chunk, limit, packs)
-                done, ran = run_packed(model, capability, own, version, wanted, size, left)
+                done, ran = run_packed(model, capability, own, version, asked, size, left)
             except CacheUnusable as error:  # nothing has run yet
                 own = [evolve(state, cache=None) if at in error.args else state for at, state in enumerate(own)]
                 if left < limit:  # those states wait until they go first
                     done, ran = [Result(None, state) for state in own], 0
                 else:
-                    done, ran = _run(model, own, version, wanted, chunk, limit), left
-        elif blocks := blocks_of(model, capability, own[0], wanted):
+                    done, ran = _run(model, own, version, asked, chunk, limit), left
+        elif blocks := blocks_of(model, capability, own[0], asked[0]):
             if (ran := blocks.tokens) > left and left < limit:
                 continue
             with quick_operators(model, capability):
                 result = run_blocks(model, own[0], version, blocks)
                 if result.logits is None and (limit == UNLIMITED or lacks_block(result.state)):
-                    result = _run_alone(model, version, capability, chunk, result.state, wanted, False)
+                    result = _run_alone(model, version, capability, chunk, result.state, asked[0], False)
             done = [result]
         elif limit < UNLIMITED and not is_rescaled(model, own[0]):
             with quick_operators(model, capability):
@@ -126,7 +127,7 @@ def _run(
             if ran > left and left < limit:  # a rescaled row cannot be cut, so it waits until it goes first
                 continue
             with quick_operators(model, capability):
-                done = [run_by_scale(partial(_run_alone, model, version, capability, chunk), model, own[0], wanted)]
+                done = [run_by_scale(partial(_run_alone, model, version, capability, chunk), model, own[0], asked[0])]
         for index, state, result in zip(group, own, done, strict=True):
             if state.cache is not None and version.hooks:  # a new one may just have steered
                 state.cache.check_weights(version)
@@ -157,7 +158,7 @@ def _run_alone(
     chunk = WHOLE if is_scaled else _chunk_for(capability, [state], size, UNLIMITED, packs)
     if packs:
         try:
-            return run_packed(model, capability, [state], version, wanted, chunk, UNLIMITED)[0][0]
+            return run_packed(model, capability, [state], version, [wanted], chunk, UNLIMITED)[0][0].by_row()
         except CacheUnusable:
             return run_padded(model, evolve(state, cache=None), version, wanted)
     if not chunk.by_row:
@@ -173,7 +174,7 @@ def _run_members(
     model: Model,
     states: Sequence[State],
     version: WeightsVersion,
-    wanted: Int[Tensor, "batch wanted"] | None,
+    wanted: Sequence[Wanted],
     chunk: int | None,
     limit: int,
 ) -> list[Result]:
@@ -182,7 +183,7 @@ def _run_members(
     ran = [run_model(own[0].model, [each.state for each in own], own[0].version, wanted, chunk, limit) for own in views]
     results = []
     for state, *members in zip(states, *ran, strict=True):
-        logits = [each.logits for each in members if each.logits is not None]
+        logits = [own for each in members if (own := each.by_row().logits) is not None]
         combined = combined_logits(model, logits) if len(logits) == len(members) else None
         results.append(Result(combined, with_members(model, state, version, [each.state for each in members])))
     return results
@@ -204,7 +205,8 @@ def _chunk_for(capability: Capability, states: Sequence[State], size: int | None
         return WHOLE
     if (recurrence := capability.packing.recurrence) is not None and not recurrence.resumes:
         return WHOLE  # a second chunk would have to go token by token
-    is_whole = limit < UNLIMITED or torch.is_grad_enabled() or any(state.record.keeps_activations for state in states)
+    records = any(each.record.keeps_activations and not (packs and each.record.layers) for each in states)
+    is_whole = limit < UNLIMITED or torch.is_grad_enabled() or records
     return WHOLE if is_whole else _GPU_CHUNK if packs and cuda_of(states[0].device) else _DEFAULT_CHUNK
 
 
@@ -223,4 +225,4 @@ def _try_new_hooks(model: Model, states: Sequence[State], version: WeightsVersio
     """A hook that is newer than a cache may act only on a prompt or a vision tower, so it is shown the whole rows."""
     for state in states if version.hooks else ():
         if state.cache is not None and state.cache.version.lacks_hooks_of(version):
-            _run(model, [evolve(state, cache=None)], version, None, None, UNLIMITED)
+            _run(model, [evolve(state, cache=None)], version, [None], None, UNLIMITED)

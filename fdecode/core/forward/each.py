@@ -75,7 +75,7 @@ def _run_trials(
     """For each, its logits, and the state that has the cache and the record of the call which gave them."""
     lengths = torch.stack([each.length for each in trials], dim=1)
     host_copies(trials, lengths)  # one wait for all that is read below
-    if len(trials) > 1 and not _change_earlier_tokens(model, trials[0], trials[-1], lengths):
+    if len(trials) > 1 and not change_earlier_tokens(model, trials[0], trials[-1], lengths):
         logits, ran = _logits_after(model, trials, lengths, version, reruns_first)
         return [(each, ran) for each in logits.unbind(1)]
     results = [ran := forward(model, trials[0])]
@@ -87,12 +87,17 @@ def _run_trials(
     return [(logits_of(each), each) for each in results]
 
 
-def _change_earlier_tokens(model: Model, first: State, last: State, lengths: Int[Tensor, "batch states"]) -> bool:
+def change_earlier_tokens(model: Model, first: State, last: State, lengths: Int[Tensor, "batch states"]) -> bool:
     """Whether the tokens switch an adapter on or rescale a RoPE, so that each needs a call of its own."""
     before, after = adapted_from(model, first), adapted_from(model, last)
     if before is not None and after is not None and not torch.equal(before, after):
         return True
     return (scales := scales_at(model, last, lengths)) is not None and not torch.equal(scales[:, 0], scales[:, -1])
+
+
+def wanted_after(lengths: Int[Tensor, "batch states"], *, has_first: bool) -> Int[Tensor, "batch states"]:
+    """The last token at each of these lengths. If the first one's logits are there already, it does not run again."""
+    return (lengths - 1).maximum(lengths[:, :1]) if has_first else lengths - 1
 
 
 def _logits_after(
@@ -101,8 +106,8 @@ def _logits_after(
     """The logits of each state, from running the last. Those that the first has are kept."""
     first, known = states[0], lengths if is_traced() else fetch(lengths)
     last = evolve(states[-1], finish_reason=first.finish_reason)  # a row that ends on the way needs logits until then
-    wanted = known - 1 if first.logits is None or reruns_first else (known - 1).maximum(known[:, :1])
-    ((logits, ran),) = run_model(model, [last], version, mirrored(wanted, first.device))
+    wanted = wanted_after(known, has_first=first.logits is not None and not reruns_first)
+    logits, ran, _ = run_model(model, [last], version, [mirrored(wanted, first.device)])[0].by_row()
     assert logits is not None
     if first.logits is not None:
         logits = logits.where((lengths > lengths[:, :1])[..., None], first.logits[:, None])

@@ -62,7 +62,7 @@ def _forward(model: Model, states: list[State], version: WeightsVersion, chunk: 
         host_copies([states[index] for index in waiting])  # one wait for all that planning will read
         waiting.sort(key=lambda index: missing_tokens(model, states[index], version))
     results = run_model(model, [states[index] for index in waiting], version, None, chunk, limit) if waiting else []
-    for index, (logits, state) in zip(waiting, results, strict=True):
+    for index, (logits, state, _) in zip(waiting, results, strict=True):
         if logits is not None:
             state = evolve(state, logits=zero_finished(logits, state), logits_version=stamp(state, version))
         states[index] = state

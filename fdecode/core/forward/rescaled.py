@@ -60,7 +60,7 @@ def run_by_scale(
     (scale,) = groups
     if (cache := state.cache) is not None and not (is_good := cache.scales() == scale).all():
         state = evolve(state, cache=cache.forget_after(state.length * is_good) if is_good.any() else None)
-    logits, state = run(state, wanted, scale > 0)
+    logits, state, _ = run(state, wanted, scale > 0)
     return Result(
         logits, evolve(state, cache=state.cache and evolve(state.cache, rope_scale=scales if scale else None))
     )

@@ -13,8 +13,10 @@ from fdecode.core.ops.join import concat_rows
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.state.state import Result, State
 
-Run: TypeAlias = Callable[[State, Int[Tensor, "_ _"] | None], Result]
-"""From a state and its wanted indices."""
+Wanted: TypeAlias = Int[Tensor, "_batch _wanted"] | None
+"""The indices of each row's tokens whose logits count. None stands for the last."""
+
+Run: TypeAlias = Callable[[State, Wanted], Result]
 
 
 class Chunk(NamedTuple):

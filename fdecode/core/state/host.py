@@ -71,11 +71,11 @@ def host_copy(state: State) -> State:
     return state if state.new_length.is_cpu else host_copies([state])[0]
 
 
-def host_copies(states: Sequence[State], also: Shaped[Tensor, "..."] | None = None) -> Sequence[State]:
-    """`host_copy` for all with one wait, in which `also` is fetched too."""
+def host_copies(states: Sequence[State], *also: Shaped[Tensor, "..."]) -> Sequence[State]:
+    """`host_copy` for all with one wait, in which `also` are fetched too."""
     if is_traced() or all(each.new_length.is_cpu for each in states):
         return states
-    return _fetched(states, (), () if also is None else [also])[0]
+    return _fetched(states, (), also)[0]
 
 
 def known_copy(state: State) -> State | None:

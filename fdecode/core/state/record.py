@@ -1,7 +1,8 @@
 """What a state remembers beside its tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import field
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int, Int16, Int32
@@ -14,6 +15,8 @@ from fdecode.core.base.tracing import on_host
 from fdecode.core.model.model import Mixture, Model, leaves_of
 from fdecode.core.state.per_token import BANNED, EMBEDDED, EMBEDS, PROCESSED, RAW, PerToken, masked, write
 from fdecode.core.state.tracks import Tracker
+
+T = TypeVar("T")
 
 ACTIVATIONS = ("hidden_states", "attentions")
 # For each kind, what it keeps of a model call.
@@ -61,6 +64,7 @@ class Record:
     mixture: Mixture = static(())  # of the model whose experts those are
     sampler: str | None = static(None)  # and the origin of its weights
     replays: bool = static(False)  # whether a model is to be given the routing, and not asked for it
+    layers: tuple[int, ...] = static(())  # the only hidden states that a call is to keep, as for a drafter
     hidden_states: tuple[Float[Tensor, "..."], ...] | None = None
     attentions: tuple[Float[Tensor, "..."], ...] | None = None
     cross_attentions: tuple[Float[Tensor, "..."], ...] | None = None
@@ -186,6 +190,17 @@ def for_experts_of(model: Model, record: Record) -> Record:
     if record.routing is None:
         return evolve(record, mixture=(), sampler=None)
     return evolve(record, mixture=mixture_of(model), sampler=origin_of(model))
+
+
+def of_layers(hidden_states: Sequence[T], layers: tuple[int, ...]) -> tuple[T, ...]:
+    """Those of the named layers, or all if none is named."""
+    count = len(hidden_states)
+    if outside := [layer for layer in layers if not -count <= layer < count]:
+        raise DecodeError(
+            f"The drafter's `layers` name hidden state {outside[0]}, but this model has {count}: its embeddings, and "
+            "then each layer's output. Is the head one for another model?"
+        )
+    return tuple(hidden_states[layer] for layer in layers) if layers else tuple(hidden_states)
 
 
 def output_flags(kinds: frozenset[str]) -> dict[str, bool]:

@@ -16,6 +16,7 @@ from fdecode.core.base.pytrees import evolve, mark_dynamic, own_fields, state_da
 from fdecode.core.base.shapes import first_columns, resize_token_type_ids
 from fdecode.core.base.tracing import is_readable, on_host
 from fdecode.core.cache.cache import Cache
+from fdecode.core.cache.slots import Index
 from fdecode.core.model.model import Model
 from fdecode.core.model.serials import process_serial
 from fdecode.core.model.weights import WeightsVersion
@@ -212,6 +213,14 @@ class Result(NamedTuple):
 
     logits: Float[Tensor, "_batch ... _vocab"] | None  # None if a limit on the tokens came first
     state: State
+    places: Int[Tensor, "_batch _wanted"] | None = None  # on the host: of the wanted logits, if those are one table
+
+    def by_row(self) -> Result:
+        """With its logits as `[batch, wanted, vocab]`."""
+        if self.logits is None or self.places is None:
+            return self
+        own = Index(self.places.flatten().tolist()).select(self.logits)
+        return Result(own.unflatten(0, self.places.shape), self.state)
 
 
 def with_results_of(state: State, ran: State) -> State:

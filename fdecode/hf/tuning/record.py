@@ -17,6 +17,7 @@ from fdecode.core.cache.checkpoints import States
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.packed.batch import Tokens
 from fdecode.core.model.layers import Layers
+from fdecode.core.model.model import ModelInputs
 from fdecode.core.model.packing import Packing
 from fdecode.core.model.params import with_params
 from fdecode.hf.cache.layers import filled_layer
@@ -168,7 +169,7 @@ def record_step(
     recorder = run.recorder
     cache = encoded and run.cache(len(call.kinds or ()), counts_positions=counts_positions)
     with recorder.tracer:
-        inputs = {
+        inputs: ModelInputs = {
             "input_ids": recorder.ids,
             "attention_mask": torch.ones(1, _LONGEST if encoded else 1, dtype=torch.bool),
         }
@@ -177,8 +178,10 @@ def record_step(
         if encoded is not None:
             mask = torch.ones(encoded.hidden.shape[:2], dtype=torch.long)
             inputs |= {"encoder_outputs": encoded.hidden, "encoder_attention_mask": mask}
-        logits = call.run(run.module, inputs, cache, use_cache=encoded is not None).logits
-    return recorder.finish(logits), run.masks_encoder
+        elif "output_hidden_states" in call.signature:
+            inputs["output_hidden_states"] = True
+        outputs = call.run(run.module, inputs, cache, use_cache=encoded is not None)
+    return recorder.finish(outputs.logits, outputs.get("hidden_states") or ()), run.masks_encoder
 
 
 def _attention(

@@ -16,6 +16,7 @@ from fdecode.steps.simple import greedy_step
 from fdecode.text.tokenizer import TwoWayTokenizer, check_tokenizer
 
 _UNSURE = 0.5  # below this chance that the draft so far is right, another token is not worth its time
+_LOST = 0.01  # the same for one token, while no draft has been wrong
 _CONTEXT = 8  # how many earlier tokens decide how a draft's text is tokenized
 
 
@@ -58,9 +59,12 @@ class _UsesModel:
     model: fd.Model
 
     def cost(self, target: fd.Model) -> float:
-        """A drafted token's time as a share of the target's step. Small models are slower than their size suggests."""
-        ours, theirs = self.model.weight_bytes, target.weight_bytes
-        return min(0.5, (ours / theirs) ** 0.75) if ours and theirs else 0.2
+        return relative_cost(self.model.weight_bytes, target)
+
+
+def relative_cost(size: float, target: fd.Model) -> float:
+    """The time to read so many bytes of weights, as a share of the target's step. Few are slower than they suggest."""
+    return min(0.5, (size / target.weight_bytes) ** 0.75) if size and target.weight_bytes else 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +75,8 @@ class ModelDrafter(_UsesModel):
         state, (known,), limit = request.state, extend.to_host(request.state), self.model.max_positions
         if memo is None and not self.same_vocabulary:
             _check_same_vocabulary(request.target, self.model)
-        fits = ~known.finished if limit is None else ~known.finished & (known.length < limit)
+        fits = ~known.finished & torch.tensor(request.wanted(), device="cpu")
+        fits = fits if limit is None else fits & (known.length < limit)
         if not fits.any():
             return state.new_ids[:, :0], memo
         count = request.count if limit is None else min(request.count, limit - int(known.length[fits].max()))
@@ -89,14 +94,14 @@ class ModelDrafter(_UsesModel):
         chance = torch.ones(ahead.batch_size, device=ahead.device)
         for _ in range(count):
             draft = fd.forward(self.model, draft)
-            logits, before = _resized(draft.logits, ahead), ahead.new_length
+            logits, before = resized(draft.logits, ahead), ahead.new_length
             ahead = request.choose(logits, ahead)
             drafts.append(fd.last_tokens(ahead, 1)[:, 0].where(ahead.new_length > before, -1))
-            chance = (chance * logits.softmax(-1).amax(-1)).masked_fill(ahead.finished, 0)
+            chance = (logits.softmax(-1).amax(-1) * (1 if trusted else chance)).masked_fill(ahead.finished, 0)
             if len(drafts) == count:
                 break
             draft = fd.append(draft, drafts[-1])
-            if extend.to_host(ahead.finished.all() if trusted else chance.max() < _UNSURE, draft)[0]:
+            if extend.to_host(chance.max() < (_LOST if trusted else _UNSURE), draft)[0]:
                 break
         return torch.stack(drafts, dim=1), ahead
 
@@ -113,7 +118,7 @@ def _check_same_vocabulary(target: fd.Model, draft: fd.Model) -> None:
         )
 
 
-def _resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: fd.State) -> Logits:
+def resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: fd.State) -> Logits:
     """The draft's logits over the target's vocabulary: cropped, or with the tokens that it lacks banned."""
     assert logits is not None
     return torch.constant_pad_nd(logits, (0, state.vocab_size - logits.shape[1]), -torch.inf).to(state.device)

@@ -1,49 +1,84 @@
-"""How many tokens to draft. It counts and never times, so a run makes the same calls on every machine."""
+"""How many tokens to draft for each row. It counts and never times, so a run makes the same calls on every machine."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
-_DECAY = 0.8  # the share of the counts that outlasts a round
-_LONGEST_PAUSE = 32
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+_Counts: TypeAlias = Int[np.ndarray, "batch"]
+
+_DECAY = 0.8  # the share of a row's hits and misses that outlasts a round
+_LONGEST_PAUSE = 32  # steps, for a drafter that costs nothing
+_COSTLY = 0.1  # of a step for a token. Such a drafter's pauses grow faster, and further
 
 
-@dataclass(frozen=True)
+class Costs(NamedTuple):
+    """In model calls of one token."""
+
+    draft: float  # of one more token for all rows
+    check: float  # of one more token for one row
+
+
+@dataclass(frozen=True, eq=False)
 class Schedule:
-    """The draft length that is fastest at the recent acceptance rate. While drafts do not pay, it backs off."""
+    """The draft lengths that are fastest at each row's recent acceptance rate.
 
-    length: int
+    A row whose drafts do not pay has none, but for a probe of one token after pauses that grow. Pauses end at multiples
+    of their length, so that the probes of all rows share their rounds.
+    """
+
+    lengths: _Counts
     longest: int
     adaptive: bool
-    hits: float = 0.0
-    misses: float = 0.0
-    wait: int = 0  # plain steps before the next draft
-    pause: int = 1  # the last such wait
+    hits: Float[np.ndarray, "batch"]
+    misses: Float[np.ndarray, "batch"]
+    pauses: _Counts
+    probes: _Counts  # the step of each row's next one
+    step: int = 0
+    resumes: int = 0  # the step before which nothing is drafted, since the cache had to be recomputed
 
-    @property
-    def count(self) -> int:
-        return 0 if self.wait else self.length
+    @staticmethod
+    def first(rows: int, length: int, longest: int, *, adaptive: bool) -> Schedule:
+        zeros = np.zeros(rows, np.int64)
+        return Schedule(zeros + min(length, longest), longest, adaptive, zeros * 0.0, zeros * 0.0, zeros + 1, zeros)
+
+    def counts(self) -> _Counts:
+        return np.maximum(self.lengths, self.probes <= self.step) * (self.resumes <= self.step)
 
     def after_plain_step(self) -> Schedule:
-        return replace(self, wait=max(0, self.wait - 1))
+        return replace(self, step=self.step + 1)
 
-    def after_round(self, hits: float, misses: float, cost: float, *, recomputes: bool) -> Schedule:
-        """`hits` and `misses` are a row's mean accepted tokens and rejections; `cost` is a token's, in steps."""
-        if not self.adaptive:
-            return self
-        counted = replace(self, hits=_DECAY * self.hits + hits, misses=_DECAY * self.misses + misses)
-        if recomputes:  # a cache that cannot rewind: with pauses that keep doubling, the total stays linear
-            return replace(counted, wait=2 * self.pause, pause=2 * self.pause)
-        rate = counted.hits / (counted.hits + counted.misses)
-        best = max(range(self.longest + 1), key=lambda n: sum(rate**k for k in range(n + 1)) / _time(n, cost))
-        if best == 0:
-            pause = max(self.pause, min(2 * self.pause, _LONGEST_PAUSE))
-            return replace(counted, length=1, wait=0 if hits > misses else pause, pause=pause)
-        return replace(
-            counted, length=min(best, 2 * self.length + 1), pause=1 if self.pause <= _LONGEST_PAUSE else self.pause
-        )
+    def after_round(
+        self, drafted: _Counts, accepted: _Counts, live: Bool[np.ndarray, "batch"], costs: Costs, *, recomputes: bool
+    ) -> Schedule:
+        if not self.adaptive or not (tried := drafted > 0).any():
+            return self.after_plain_step()
+        step, decay, missed = self.step + 1, np.where(tried, _DECAY, 1), accepted < drafted
+        hits, misses = decay * self.hits + accepted, decay * self.misses + missed
+        # A row that has had no draft yet keeps its first length.
+        rates, is_new = hits / np.maximum(hits + misses, 1e-9), hits + misses == 0
+        best = _best_lengths(rates * live, np.minimum(2 * self.lengths + 1, self.longest), int(live.sum()), costs)
+        growth = 8 if costs.draft > _COSTLY else 2
+        longer = np.minimum(growth * self.pauses, _LONGEST_PAUSE * growth // 2)
+        pauses = np.where(tried, np.where((accepted == 0) & (best == 0), longer, 1), self.pauses)
+        probes = np.where(tried, -(-step // pauses) * pauses, self.probes)
+        resumes = 2 * step + 1 if recomputes else self.resumes  # with pauses that keep doubling, the total stays linear
+        lengths = np.where(is_new, self.lengths, best)
+        return Schedule(lengths, self.longest, True, hits, misses, pauses, probes, step, resumes)
 
 
-def _time(count: int, cost: float) -> float:
-    """A round's time in plain steps. Running several tokens has a fixed price too: the model must build a mask."""
-    return 1 + (0.1 + cost * count if count else 0)
+def _best_lengths(rates: Float[np.ndarray, "batch"], most: _Counts, rows: int, costs: Costs) -> _Counts:
+    """Add the likeliest tokens of all rows, for as long as that raises the tokens that a unit of time gives."""
+    depths = np.broadcast_to(np.arange(1, most.max() + 1), (len(rates), most.max()))
+    chances = rates[:, None] ** depths * (depths <= most[:, None])
+    order = np.lexsort((depths.ravel(), -chances.ravel()))
+    plain, sorted_chances = 1 + costs.check * rows, chances.ravel()[order]
+    times = plain + costs.check * np.arange(1, len(order) + 1)
+    times += costs.draft * plain * np.maximum.accumulate(depths.ravel()[order])
+    speeds = (rows + sorted_chances.cumsum()) / times
+    if speeds[best := speeds.argmax()] <= rows / plain:
+        return np.zeros_like(most)
+    return (chances >= sorted_chances[best]).sum(1)

@@ -1,67 +1,25 @@
-"""Draft, verify, rewind."""
+"""Draft, check, and keep what the model agrees with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from typing import cast
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from fdecode import extend
 from fdecode.core import public as fd
-from fdecode.processors.compose import Processor, apply_processor, marked_part
-from fdecode.processors.rule import Logits
-from fdecode.steps.assisted.protocol import Choose, Drafter, DraftRequest, Memo
-from fdecode.steps.assisted.schedule import Schedule
+from fdecode.processors.compose import Processor
+from fdecode.steps.assisted.draft import Round, begin_round
+from fdecode.steps.assisted.protocol import Drafts, cost_of, cut
+from fdecode.steps.assisted.schedule import Costs, Schedule
+from fdecode.steps.assisted.state import AssistedState
 
-# What checking one more token of one row adds to a step, as measured on a CPU; a GPU has more to spare.
-_CPU_CHECK_COST, _GPU_CHECK_COST = 0.02, 0.002
-
-
-@dataclass(frozen=True, eq=False)
-class AssistedState:
-    """Assisted decoding under way.
-
-    Attributes:
-        state: The rows so far, exactly as plain decoding would have them.
-        drafted: How many tokens have been drafted for each row.
-        accepted: How many of those were kept.
-    """
-
-    state: fd.State
-    drafted: Int[Tensor, "batch"]
-    accepted: Int[Tensor, "batch"]
-    drafter: Drafter
-    memo: Memo
-    schedule: Schedule
-
-    @property
-    def finished(self) -> Bool[Tensor, "batch"]:
-        return self.state.finished
-
-
-def assisted_init(
-    state: fd.State, drafter: Drafter, *, draft_tokens: int = 3, max_draft_tokens: int = 24, adaptive: bool = True
-) -> AssistedState:
-    """Begin assisted decoding with `fd.draft_model(...)`, `fd.prompt_lookup()` or a `Drafter` of your own.
-
-    The first draft has `draft_tokens`. If `adaptive`, later ones have as many as pay, up to `max_draft_tokens`.
-
-    >>> start = fd.assisted_init(fd.init(counter, [[0]], max_new_tokens=4), fd.draft_model(counter))
-    >>> done = fd.assisted_step(counter, start)
-    >>> fd.completions(done.state), done.accepted.tolist()
-    ([[1, 2, 3, 4]], [3])
-    """
-    if isinstance(drafter, torch.nn.Module) or not callable(drafter):
-        raise fd.DecodeError(f"`drafter` cannot be a {type(drafter).__name__}. Use `fd.draft_model(fd.wrap(module))`.")
-    extend.check_state(state)
-    extend.check_count("draft_tokens", draft_tokens)
-    extend.check_count("max_draft_tokens", max_draft_tokens)
-    longest = max_draft_tokens if adaptive else draft_tokens
-    none = torch.zeros_like(state.new_length)
-    return AssistedState(state, none, none, drafter, None, Schedule(min(draft_tokens, longest), longest, adaptive))
+# What one more token adds to a call of one, as measured on a CPU; a GPU has more to spare.
+_CPU_CHECK_COST, _GPU_CHECK_COST = 0.08, 0.004
+_VERIFY_COST = 0.01  # of choosing one more token for all rows, as a share of a step
 
 
 def assisted_step(
@@ -76,112 +34,86 @@ def assisted_step(
     >>> fd.completions(fd.assisted_step(counter, start).state)
     [[1, 2, 3, 4]]
     """
-    if not isinstance(assisted, AssistedState):
-        raise fd.DecodeError(f"`assisted` must come from `fd.assisted_init`, got a {type(assisted).__name__}.")
-    state, choose = assisted.state, partial(_choose, process=process, do_sample=do_sample)
-    extend.require_values(state.new_length, "Assisted decoding")
-    in_lockstep = not all(map(extend.is_rowwise, (process, state.stop, *(each.fn for each in state.record.trackers))))
-    # A drafter's guesses have no hidden states yet, and an unmarked processor may remember what it is shown.
-    harmless = None if state.record.keeps_activations else marked_part(process)
-    drafts, memo = _draft(model, assisted, partial(choose, process=harmless), in_lockstep)
-    if not drafts.shape[1]:
-        state = fd.forward(model, state)
-        state = extend.trim(choose(state.logits, state))
-        return replace(assisted, state=state, memo=memo, schedule=assisted.schedule.after_plain_step())
+    return end_round(model, begin_round(model, assisted, process=process, do_sample=do_sample))
 
-    # The stop is asked only about the tokens that are kept.
-    ahead = fd.forward_each(model, fd.with_stop(state, None), drafts, mask=drafts >= 0)
-    verified, accepted = _verify(state, ahead, drafts, choose, in_lockstep)
-    drafted = torch.sub(*extend.to_host(ahead[-1].new_length, state.new_length))
-    # This rewinds the cache of the whole draft to the tokens that were accepted.
-    state = extend.with_completion(fd.with_stop(ahead[-1], state.stop), extend.completion_of(verified))
-    schedule = _rescheduled(model, assisted, state, drafted, accepted)
+
+def drafts_for(model: fd.Model, step: object, state: object) -> bool:
+    """Whether `step(state)` is certain to be `assisted_step` on this model, and nothing else."""
+    is_ours = type(step) is partial and step.func is assisted_step and step.keywords.keys() <= {"process", "do_sample"}
+    return is_ours and cast(partial, step).args == (model,) and isinstance(state, AssistedState)
+
+
+def check_rounds(model: fd.Model, rounds: Sequence[Round]) -> list[extend.Checked]:
+    drafts = [extend.to_device(each.tree.tokens, each.assisted.state.device) for each in rounds]
+    return extend.forward_drafts(model, [each.rows() for each in rounds], drafts, [each.layers for each in rounds])
+
+
+def end_round(model: fd.Model, round_: Round, checked: extend.Checked | None = None) -> AssistedState:
+    """It makes the model call, unless that has been made for several rounds."""
+    assisted, tree, checked = round_.assisted, round_.tree, checked or check_rounds(model, [round_])[0]
+    drafts = cut(tree.drafts, checked.counts[tree.rows])
+    state, accepted, rows = _verify(round_, checked, drafts)
+    state, rows = extend.trim(state), rows if tree.forks else None
+    if round_.layers:
+        (known,) = extend.to_host(state)
+        assisted = replace(assisted, unseen=assisted.unseen.up_to(known.length - 1, checked, rows))
+    if not drafts.shape[2]:
+        return replace(assisted, state=state, schedule=assisted.schedule.after_plain_step())
+    state, drafted = checked.kept_by(state, rows), tree.sizes if tree.forks else checked.counts
+    schedule = _rescheduled(model, round_, state, drafts, accepted)
     drafted, accepted = (extend.to_device(each, state.device) for each in (drafted, accepted))
-    return AssistedState(
-        state, assisted.drafted + drafted, assisted.accepted + accepted, assisted.drafter, memo, schedule
+    return replace(
+        assisted,
+        state=state,
+        drafted=assisted.drafted + drafted,
+        accepted=assisted.accepted + accepted,
+        schedule=schedule,
     )
 
 
-def _choose(
-    logits: Logits | None,
-    state: fd.State,
-    mask: Bool[Tensor, "batch"] | None = None,
-    *,
-    process: Processor | None,
-    do_sample: bool,
-) -> fd.State:
-    state = state if logits is state.logits else fd.with_logits(state, logits)
-    scores = apply_processor(process, state.logits, state)
-    return fd.append(state, fd.sample(scores, state) if do_sample else fd.greedy(scores), mask=mask, logits=scores)
-
-
-def _draft(
-    model: fd.Model, assisted: AssistedState, choose: Choose, in_lockstep: bool
-) -> tuple[Int[Tensor, "batch n"], Memo]:
-    """The drafter's guesses, cut to those that could be kept, and then -1."""
-    state, (known,) = assisted.state, extend.to_host(assisted.state)
-    room = (known.max_new_tokens - known.new_length - 1).masked_fill(known.finished, 0)  # the last token is the model's
-    count = min(assisted.schedule.count, max(room.tolist(), default=0))
-    if count == 0 or not _records_as_plain_steps(known):
-        return state.new_ids[:, :0], assisted.memo
-    result = assisted.drafter(DraftRequest(model, state, count, choose), assisted.memo)
-    is_pair = isinstance(result, tuple) and len(result) == 2
-    drafts = extend.as_integers(result[0], "drafter", room.device) if is_pair else None
-    if drafts is None or drafts.ndim != 2 or len(drafts) != state.batch_size:
-        raise fd.DecodeError(f"`drafter` must return (tokens, memo), with tokens of shape [{state.batch_size}, n].")
-    lengths = ((drafts >= 0) & (drafts < state.vocab_size)).cumprod(1).sum(1).minimum(room).clamp(max=count)
-    width = int(lengths[~known.finished].min() if in_lockstep else lengths.max())
-    drafts = drafts[:, :width].where(torch.arange(width, device=lengths.device) < lengths[:, None], -1)
-    return extend.to_device(drafts, state.device), result[1]
-
-
-def _records_as_plain_steps(state: fd.State) -> bool:
-    """Whether a draft's call can show processors the activations that plain steps would: one token's hidden states."""
-    if not state.record.keeps_activations:
-        return True
-    is_decode_step = state.logits is None and ((extend.cached_length(state) >= state.length - 1) | state.finished).all()
-    return "attentions" not in state.record.kinds and bool(is_decode_step)
-
-
 def _verify(
-    start: fd.State, ahead: tuple[fd.State, ...], drafts: Int[Tensor, "batch n"], choose: Choose, in_lockstep: bool
-) -> tuple[fd.State, Int[Tensor, "batch"]]:
-    """Decode from the logits in `ahead` until each row departs from its draft, or `in_lockstep` until any does.
+    round_: Round, checked: extend.Checked, drafts: Drafts
+) -> tuple[fd.State, Int[Tensor, "batch"], Int[Tensor, "batch"]]:
+    """Decode from the checked logits until each row departs from all its guesses, or in lockstep until any does.
 
-    Also returns how many each accepted, on the host.
+    Also returns, on the host, how many tokens each row accepted, and the row of the call that has them.
     """
-    state, mask = fd.with_stop(fd.with_logits(ahead[0], None), start.stop), None
-    accepted = torch.zeros(state.batch_size, dtype=torch.long, device="cpu")
-    for each, drafted in zip_longest(ahead, drafts.unbind(1)):
-        if state.record.keeps_activations:
-            state = extend.with_last_hidden_states(state, each)
+    tree, device = round_.tree, checked.start.device
+    rows, matches = tree.rows[:, 0], torch.ones(tree.rows.shape, dtype=torch.bool, device="cpu")
+    state = fd.select_rows(checked.start, rows, keep_keys=True) if tree.forks else checked.start
+    logits, mask, accepted = state.logits, None, torch.zeros_like(rows)
+    for depth in range(drafts.shape[2] + 1):
+        if state.record.keeps_activations and drafts.shape[2]:
+            state = extend.with_last_hidden_states(state, fd.select_rows(checked.end, rows))
+        before, state = state.new_length, round_.choose(logits, state, mask)
+        if depth == drafts.shape[2]:
+            break
+        token, finished = extend.to_host(
+            fd.last_tokens(state, 1)[:, 0].where(state.new_length > before, -2), state.finished
+        )
+        matches &= drafts[..., depth] == token[:, None]
+        agreed, branch = matches.max(1)
+        all_agree = bool((agreed | finished).all())
+        if round_.in_lockstep and not all_agree:
+            break
+        accepted, rows = accepted + agreed, tree.rows.gather(1, branch[:, None])[:, 0].where(agreed, rows)
+        if not (goes_on := agreed & ~finished).any():
+            break
         # A row that has departed takes nothing, but its logits must still be numbers.
-        assert each.logits is not None
-        logits = each.logits if mask is None else each.logits.where(mask[:, None], 0)
-        before, state = state.new_length, choose(logits, state, mask)
-        if drafted is None:
-            break
-        agrees = (state.new_length > before) & (fd.last_tokens(state, 1)[:, 0] == drafted)
-        agreed, finished = extend.to_host(agrees, state.finished)
-        mask = None if (agreed | finished).all() else agrees
-        if in_lockstep and mask is not None:
-            break
-        accepted += agreed
-        if not (agreed & ~finished).any():
-            break
-    return state, accepted
+        places = checked.places[rows, depth + 1]
+        logits = checked.logits.index_select(0, extend.to_device(places.where(goes_on, places[goes_on][0]), device))
+        mask = None if all_agree else extend.to_device(agreed, device)
+    return state, accepted, rows
 
 
 def _rescheduled(
-    model: fd.Model,
-    assisted: AssistedState,
-    state: fd.State,
-    drafted: Int[Tensor, "batch"],
-    accepted: Int[Tensor, "batch"],
+    model: fd.Model, round_: Round, state: fd.State, drafts: Drafts, accepted: Int[Tensor, "batch"]
 ) -> Schedule:
-    cost: float | Callable[[fd.Model], float] = getattr(assisted.drafter, "cost", 0.0)
-    cost = cost if isinstance(cost, int | float) else cost(model)
-    cost += state.batch_size * (_CPU_CHECK_COST if state.device.type == "cpu" else _GPU_CHECK_COST)
-    rows, recomputes = int((drafted > 0).sum()), int((drafted - accepted).max()) > extend.rewind_limit(state)
-    hits, misses = int(accepted.sum()) / rows, int((accepted < drafted).sum()) / rows
-    return assisted.schedule.after_round(hits, misses, cost, recomputes=recomputes)
+    """Forced tokens say nothing of how well the drafter guesses."""
+    assisted, depths, (known,) = round_.assisted, (drafts >= 0).any(1).sum(1), extend.to_host(state)
+    breadth = int(round_.tree.sizes.sum()) / int(depths.sum()) if round_.tree.forks else 1
+    check = breadth * (_CPU_CHECK_COST if state.device.type == "cpu" else _GPU_CHECK_COST)
+    costs = Costs(cost_of(assisted.drafter, model) + _VERIFY_COST, check)
+    guessed, hit = ((each - round_.forced).clamp(min=0).numpy() for each in (depths, accepted))
+    recomputes = int((depths - accepted).max()) > extend.rewind_limit(state)
+    return assisted.schedule.after_round(guessed, hit, (~known.finished).numpy(), costs, recomputes=recomputes)

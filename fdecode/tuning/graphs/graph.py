@@ -33,11 +33,21 @@ class Tables(NamedTuple):
     states: FixedStates
 
 
+class Extras(NamedTuple):
+    """What a graph gives beside the logits, as in a `Batch`."""
+
+    routes: bool = False
+    layers: tuple[int, ...] = ()
+
+
+NO_EXTRAS = Extras()
+
+
 @runtime_checkable
 class Forward(Protocol):
     """The model's code, on our attention kernel. It must read no value on the host."""
 
-    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool, routes: bool = False) -> Output: ...
+    def __call__(self, inputs: Inputs, tables: Tables, *, fused: bool, extras: Extras = NO_EXTRAS) -> Output: ...
 
 
 def padded_size(tokens: int) -> int:
@@ -105,13 +115,16 @@ class Graph:
         self.others = {name: each.new_zeros(size, *each.shape[1:]) for name, each in others.items()}
         self.inputs = {"input_ids": ids, "position_ids": positions} | self.others
 
-    def capture(self, forward: Forward, *, fused: bool, routes: bool) -> None:
+    def capture(self, forward: Forward, *, fused: bool, extras: Extras) -> None:
         """A first run lets kernels be compiled and libraries set themselves up."""
-        first = forward(self.inputs, self.tables, fused=fused, routes=routes)
+        first = forward(self.inputs, self.tables, fused=fused, extras=extras)
         self.logits, self.routing = self.workspace.output_like(first.logits), first.routing
+        self.hidden_states = tuple(map(torch.empty_like, first.hidden_states))
         with self.workspace.capture(self.graph):
-            output = forward(self.inputs, self.tables, fused=fused, routes=routes)
+            output = forward(self.inputs, self.tables, fused=fused, extras=extras)
             self.logits.copy_(output.logits)
+            for into, hidden in zip(self.hidden_states, output.hidden_states, strict=True):
+                into.copy_(hidden)
             if self.routing is not None and output.routing is not None:
                 self.routing.copy_(output.routing)
 

@@ -29,7 +29,17 @@ from fdecode.core.forward.packed.runner import ModuleRunner, Output, rescaling_r
 from fdecode.core.forward.packed.triton_attention import TritonAttention, addresses_of, plan_for
 from fdecode.core.kernels.spans import SpanPlan
 from fdecode.core.model.model import Model
-from fdecode.tuning.graphs.graph import MOST_TOKENS, Forward, Graph, Inputs, Workspace, padded_size, room_for
+from fdecode.tuning.graphs.graph import (
+    MOST_TOKENS,
+    NO_EXTRAS,
+    Extras,
+    Forward,
+    Graph,
+    Inputs,
+    Workspace,
+    padded_size,
+    room_for,
+)
 from fdecode.tuning.graphs.host_reads import NoHostReads, NotCapturable
 from fdecode.tuning.graphs.states import FixedStates, is_decode_step
 
@@ -93,20 +103,20 @@ class GraphRunner:
     def __reduce__(self) -> NoReturn:
         raise DecodeError("A snapshot cannot be pickled. Send the module, and make the snapshot in each process.")
 
-    def fault(self, inputs: Inputs | None = None, routes: bool = False) -> str | None:
+    def fault(self, inputs: Inputs | None = None, extras: Extras = NO_EXTRAS) -> str | None:
         """Why no graph runs calls with these inputs, as far as that has been tried."""
-        family = self.families.get(self._kind(inputs or {}, routes))
+        family = self.families.get(self._kind(inputs or {}, extras))
         return family if isinstance(family, str) else None
 
     def refusal(self, plan: Plan) -> str | None:
-        if plan.records:
+        if plan.records and not plan.layers:
             return "The state records hidden states, which a CUDA graph does not keep. Leave them out of `record`."
         if plan.size > MOST_TOKENS:
             return f"The call has {plan.size} tokens, and CUDA graphs take up to {MOST_TOKENS}."
         rows = (row for job in plan.jobs for row in job.rows if row.places)
         if self.recurrence is not None and not all(row.start and len(row.places) == 1 for row in rows):
             return "A row has several tokens to run, or its first. A graph runs recurrent layers only in a decode step."
-        fault = self.fault(plan.inputs, plan.routes)
+        fault = self.fault(plan.inputs, Extras(plan.routes, plan.layers))
         return rescaling_refusal(plan) or (fault and without_graphs(fault))
 
     def run_to_head(self, batch: Batch) -> None:
@@ -119,7 +129,7 @@ class GraphRunner:
             return None
         # Tensors made in inference mode could not be written outside it.
         with self.lock, inference_mode(False), torch.no_grad():
-            if (kind := self._kind(batch.inputs, batch.routes)) not in self.families:
+            if (kind := self._kind(batch.inputs, Extras(batch.routes, batch.layers))) not in self.families:
                 self.families[kind] = self._family(batch.inputs)
             if isinstance(family := self.families[kind], str):
                 return None
@@ -135,9 +145,9 @@ class GraphRunner:
                 family.graphs[shape] = graph
             return self._replay(family, family.graphs[shape], batch, plan)
 
-    def _kind(self, inputs: Inputs, routes: bool) -> Hashable:
+    def _kind(self, inputs: Inputs, extras: Extras) -> Hashable:
         shapes = frozenset((name, each.shape[1:], each.dtype) for name, each in _others(inputs).items())
-        return shapes, routes, autocast_type(self.model.device), torch.backends.cuda.matmul.fp32_precision
+        return shapes, extras, autocast_type(self.model.device), torch.backends.cuda.matmul.fp32_precision
 
     def _family(self, inputs: Inputs) -> _Family | str:
         """Run one token as `wrap` would, to see what the layers cache and whether our kernel reads it."""
@@ -165,7 +175,7 @@ class GraphRunner:
         graph = family.new_graph(self.workspace, *shape, batch.inputs)
         batch = batch._replace(kept=[*range(len(batch.ids))])
         try:
-            graph.capture(self.forward, fused=self.fuses, routes=batch.routes)
+            graph.capture(self.forward, fused=self.fuses, extras=Extras(batch.routes, batch.layers))
         except Exception as error:
             reason = _reason(error)
         else:
@@ -193,7 +203,9 @@ class GraphRunner:
             return None
         logits = as_logits(self.model, Index(batch.kept).select(shared))
         routing = None if graph.routing is None else graph.routing[: len(batch.ids)].clone()
-        return Output(logits.clone() if logits is shared else logits, (), {} if step is None else step.made, routing)
+        hidden = tuple(each[..., : len(batch.ids), :].clone() for each in graph.hidden_states)
+        made = {} if step is None else step.made
+        return Output(logits.clone() if logits is shared else logits, hidden, made, routing)
 
 
 def without_graphs(fault: str) -> str:

@@ -24,6 +24,7 @@ class Note(NamedTuple):
 
     space: Space
     columns: slice
+    end: int  # how many instructions must have run
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,8 @@ def assemble(lines: Sequence[Line], inputs: Value, logits: Value, noted: Sequenc
         instructions[index] = Instruction(op, number, sizes, *operands)
     # With an odd number of cache lines for each token, the rows of a matmul fall into different sets of the cache.
     floats = [constant_floats, *(room.size | _LINE for room in rooms[Space.LOCAL : Space.LOGITS]), logits.size]
-    notes = [Note(spaces[value], slice(spans[value][0], spans[value][0] + value.size)) for value in noted]
+    ends = {line.places[0].value: end for end, line in enumerate(lines, 1)}
+    notes = [Note(spaces[each], slice(spans[each][0], spans[each][0] + each.size), ends[each]) for each in noted]
     return Code(instructions, body, floats, constants, notes)
 
 

@@ -28,11 +28,11 @@ from fdecode.tuning.native import kernels as native
 from fdecode.tuning.native.arena import Arena
 from fdecode.tuning.native.attention import as_bytes, describe, flat_tables, is_readable
 from fdecode.tuning.native.kernels import FORMATS, Kernels, Space, Status
-from fdecode.tuning.step.addresses import Note
+from fdecode.tuning.step.addresses import Code, Note
 from fdecode.tuning.step.blocks import Blocks
 from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight, follow
 from fdecode.tuning.step.forest import Forest
-from fdecode.tuning.step.recorder import AttentionCall, Recording
+from fdecode.tuning.step.recorder import AttentionCall, Recording, Variant
 from fdecode.tuning.step.tracer import Unsupported
 
 T = TypeVar("T", bound=ctypes.Structure | ctypes.c_void_p)
@@ -59,9 +59,9 @@ class Program:
     def __init__(self, recording: Recording, parts: Parts, kernels: Kernels) -> None:
         self.blocks, self.arena = Blocks(recording.states), Arena()
         self.recurrence = Recurrence(resumes=True, state_bytes=self.blocks.size)
-        self.recording, self.kernels, self.code, self.held = recording, kernels, recording.code, list[object]()
-        constants = torch.zeros(self.code.floats[Space.CONSTANT], dtype=torch.float32, device="cpu")
-        for offset, recipe in self.code.constants:
+        self.recording, self.kernels, self.plain, self.held = recording, kernels, recording.keeping(()), list[object]()
+        constants = torch.zeros(self.plain.code.floats[Space.CONSTANT], dtype=torch.float32, device="cpu")
+        for offset, recipe in self.plain.code.constants:
             constant = follow(recipe, parts).flatten()
             constants[offset : offset + len(constant)] = constant
         matrices = _array(ctypes.c_void_p, [addressof(self._matrix(each, parts)) for each in recording.matrices])
@@ -69,10 +69,10 @@ class Program:
         self.longest = min((each.bias_length for each in scorings if each.bias), default=_MOST_IDS)
         layers = [each for each in self.held if isinstance(each, BlockedLinear)]
         self.most_tokens = min((layer.most_rows for layer in layers), default=_MOST_IDS)
-        arrays = self.code.instructions, matrices, scorings, _array(native.StateForm, self.blocks.forms)
-        self.program = native.Program(*map(addressof, arrays), self._address(constants), tuple(self.code.floats))
-        self.held.append(arrays)
-        self.address, self.name = addressof(self.program), object()  # a pool may outlive it, so it is known by this
+        self.held.append(arrays := (matrices, scorings, _array(native.StateForm, self.blocks.forms)))
+        self.addresses = *map(addressof, arrays), self._address(constants)
+        self.programs: dict[Code, native.Program] = {}
+        self.name = object()  # a pool may outlive it, so it is known by this
 
     def __deepcopy__(self, memo: dict[int, object]) -> Program:
         return self  # it never changes
@@ -80,6 +80,12 @@ class Program:
     def _address(self, tensor: Shaped[Tensor, "..."]) -> int:
         self.held.append(tensor := tensor.detach().contiguous())
         return tensor.data_ptr()
+
+    def _address_of(self, code: Code) -> int:
+        if code not in self.programs:
+            program = native.Program(addressof(code.instructions), *self.addresses, tuple(code.floats))
+            self.programs.setdefault(code, program)
+        return addressof(self.programs[code])
 
     def _matrix(self, source: Named | Weight, parts: Parts) -> native.Matrix | ctypes.Array[native.Matrix]:
         if isinstance(source, Named):
@@ -110,7 +116,7 @@ class Program:
         return native.Scoring(*settings, address(call.sinks), address(call.bias), length, call.is_latent)
 
     def refusal(self, plan: Plan) -> str | None:
-        if plan.records:
+        if plan.records and not (plan.layers and self.recording.hidden_states):
             return "The state records hidden states, which the fast step does not keep. Leave them out of `record`."
         inputs = {name: each for name, each in plan.inputs.items() if name != "routing" or plan.keeps_cache}
         if others := [name for name, each in inputs.items() if not _is_as_for_text(name, each)]:
@@ -118,61 +124,58 @@ class Program:
         return rescaling_refusal(plan) or autocast_refusal()
 
     def run(self, batch: Batch, crossing: Crossing | None = None) -> Output | None:
-        is_one_run = len(batch.kept) == len(batch.ids) and not batch.routes
-        result = self._floats(len(batch.ids), Space.LOGITS if is_one_run else Space.BODY)
-        if (made := self._run_on(batch, crossing, result, is_logits=is_one_run)) is None:
+        variant, are_all_kept = self.recording.keeping(batch.layers), len(batch.kept) == len(batch.ids)
+        code, is_one_run = variant.code, are_all_kept and not batch.routes and not batch.layers
+        result = _floats(code, len(batch.ids), Space.LOGITS if is_one_run else Space.BODY)
+        if (made := self._run_on(code, batch, crossing, result, is_logits=is_one_run)) is None:
             return None
         if is_one_run:
             return Output(result, (), made)
-        spaces = self._tail(result[batch.kept])
-        return Output(
-            spaces[Space.LOGITS], (), made, self._routing(result, batch.kept, spaces) if batch.routes else None
-        )
-
-    def _routing(
-        self, body: Float[Tensor, "tokens width"], kept: list[int], of_kept: _Spaces
-    ) -> Int16[Tensor, "tokens layers chosen"]:
-        def choices(note: Note) -> Float[Tensor, "tokens chosen"]:
-            if note.space is Space.BODY:
-                return body[:, note.columns]
-            own = body.new_full((len(body), note.columns.stop - note.columns.start), -1)
-            own[kept] = of_kept[note.space][:, note.columns]
-            return own
-
-        return as_routing([choices(note) for note in self.recording.choices])
+        of_kept = self._tail(code, result[batch.kept])
+        # The last layer's hidden states take most of the tail, but not the output layer.
+        end = max((note.end for note in variant.hidden_states), default=0)
+        of_all = of_kept if are_all_kept else self._tail(code, result.clone(), end) if end > code.body else {}
+        hidden = tuple(_read(note, {Space.BODY: result} | of_all).clone()[None] for note in variant.hidden_states)
+        routing = _routing(variant, result, batch.kept, of_kept) if batch.routes else None
+        return Output(of_kept[Space.LOGITS], hidden, made, routing)
 
     def run_to_head(self, batch: Batch) -> Head | None:
         """Its head is all that follows the last layer that attends or recurs."""
-        body = self._floats(len(batch.ids), Space.BODY)
-        if self._run_on(batch, None, body, is_logits=False) is None:
+        body = _floats(self.plain.code, len(batch.ids), Space.BODY)
+        if self._run_on(self.plain.code, batch, None, body, is_logits=False) is None:
             return None
         replayed = batch.inputs.get("routing")
         return Head((body[None],), self._predict) if replayed is None or self._chooses(replayed, body) else None
 
     def _chooses(self, routing: Int16[Tensor, "tokens layers chosen"], body: Float[Tensor, "tokens width"]) -> bool:
         """Whether it uses those experts by itself, as it does for its own samples. It cannot be made to."""
+        plain, end = self.plain, max(note.end for note in self.plain.choices)
         for own, recorded in zip(body.split(_SLICE), routing.split(_SLICE), strict=True):
             kept = recorded[:, -1, 0].nonzero()[:, 0].tolist()
-            if not follows(self._routing(own, kept, self._tail(own[kept]))[None], recorded[None]):
+            if not follows(_routing(plain, own, kept, self._tail(plain.code, own[kept], end))[None], recorded[None]):
                 return False
         return True
 
     def _predict(self, body: Float[Tensor, "tokens width"]) -> Prediction:
-        spaces, note = self._tail(body.clone()), self.recording.head_input
-        return Prediction(spaces[Space.LOGITS], note and spaces[note.space][:, note.columns])
+        spaces, note = self._tail(self.plain.code, body.clone()), self.plain.head_input
+        return Prediction(spaces[Space.LOGITS], note and _read(note, spaces))
 
-    def _tail(self, body: Float[Tensor, "tokens width"]) -> _Spaces:
-        """Run the rest, on a copy of some tokens' values, which this overwrites."""
-        spaces = {Space.BODY: body} | {space: self._floats(len(body), space) for space in (Space.TAIL, Space.LOGITS)}
-        addresses, end = (each.data_ptr() for each in spaces.values()), len(self.code.instructions)
-        native.check_memory(self.kernels.run(self.address, self.code.body, end, len(body), *addresses, *[None] * 6))
+    def _tail(self, code: Code, body: Float[Tensor, "tokens width"], end: int | None = None) -> _Spaces:
+        """Run the rest, or up to the instruction `end`, on a copy of some tokens' values, which this overwrites."""
+        spaces = {Space.BODY: body} | {space: _floats(code, len(body), space) for space in (Space.TAIL, Space.LOGITS)}
+        span = code.body, len(code.instructions) if end is None else max(end, code.body)
+        addresses = (each.data_ptr() for each in spaces.values())
+        native.check_memory(self.kernels.run(self._address_of(code), *span, len(body), *addresses, *[None] * 6))
         return spaces
 
-    def _floats(self, tokens: int, space: Space) -> Float[Tensor, "tokens width"]:
-        return torch.empty(tokens, self.code.floats[space], dtype=torch.float32, device="cpu")
-
     def _run_on(
-        self, batch: Batch, crossing: Crossing | None, result: Float[Tensor, "tokens width"], *, is_logits: bool
+        self,
+        code: Code,
+        batch: Batch,
+        crossing: Crossing | None,
+        result: Float[Tensor, "tokens width"],
+        *,
+        is_logits: bool,
     ) -> dict[int, Checkpoint] | None:
         """Fill in the logits, or the values that the tail reads. Gives the new checkpoints, or None if it declines."""
         if len(batch.ids) > self.most_tokens or not isinstance(batch.store, Pool):
@@ -186,9 +189,9 @@ class Program:
             columns += crossing.starts + crossing.lengths
             across = crossing.slots.tobytes(), describe(crossing.encoded)
         forest = Forest(batch, self.recurrence, self.blocks) if self.blocks.size else None
-        end = len(self.code.instructions) if is_logits else self.code.body
+        end = len(code.instructions) if is_logits else code.body
         results = (None, None, result.data_ptr()) if is_logits else (result.data_ptr(), None, None)
-        arguments = self.address, 0, end, len(batch.ids), *results, as_bytes(columns), slots
+        arguments = self._address_of(code), 0, end, len(batch.ids), *results, as_bytes(columns), slots
         others = *across, forest and forest.numbers
 
         def kernel(buffers: Buffers) -> bool:
@@ -210,6 +213,27 @@ class Program:
             own = [buffers[index] for index in forms]
             buffers.addresses[self.name] = describe(own) if all(map(is_readable, own)) else None
         return buffers.addresses[self.name]
+
+
+def _floats(code: Code, tokens: int, space: Space) -> Float[Tensor, "tokens width"]:
+    return torch.empty(tokens, code.floats[space], dtype=torch.float32, device="cpu")
+
+
+def _read(note: Note, spaces: _Spaces) -> Float[Tensor, "tokens width"]:
+    return spaces[note.space][:, note.columns]
+
+
+def _routing(
+    variant: Variant, body: Float[Tensor, "tokens width"], kept: list[int], of_kept: _Spaces
+) -> Int16[Tensor, "tokens layers chosen"]:
+    def choices(note: Note) -> Float[Tensor, "tokens chosen"]:
+        if note.space is Space.BODY:
+            return body[:, note.columns]
+        own = body.new_full((len(body), note.columns.stop - note.columns.start), -1)
+        own[kept] = _read(note, of_kept)
+        return own
+
+    return as_routing([choices(note) for note in variant.choices])
 
 
 def _is_as_for_text(name: str, values: Shaped[Tensor, "tokens ..."]) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from fdecode.core.cache.checkpoints import StateName, States
 from fdecode.core.cache.pool import EntryForm
 from fdecode.core.cache.slots import Rows
 from fdecode.core.forward.packed.batch import Scoring, Tokens
+from fdecode.core.state.record import of_layers
 from fdecode.tuning.layers.blocked import BlockedLinear
 from fdecode.tuning.layers.experts import BlockedStack
 from fdecode.tuning.native.kernels import Operator
@@ -22,7 +23,7 @@ from fdecode.tuning.step.constants import Named, Parts, Recipe, Weight
 from fdecode.tuning.step.latent import expansion_of
 from fdecode.tuning.step.lowerings import LOWERINGS
 from fdecode.tuning.step.recurrent import RecurrentRecorder, StateUse
-from fdecode.tuning.step.tracer import Seen, Tracer, Unsupported, Value
+from fdecode.tuning.step.tracer import Line, Seen, Tracer, Unsupported, Value
 
 T = TypeVar("T")
 
@@ -37,17 +38,40 @@ class AttentionCall(NamedTuple):
     bias: Recipe | None  # `[1, heads, 1, keys]`, whose last key is the token itself
 
 
+class Variant(NamedTuple):
+    """A recording with its addresses. All the variants of one have the same constants."""
+
+    code: Code
+    choices: list[Note]  # of each layer's experts
+    head_input: Note | None
+    hidden_states: list[Note]
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     """It holds no weights, so it serves every snapshot of one model."""
 
-    code: Code
+    lines: list[Line]
+    inputs: Value
+    logits: Value
     matrices: list[Named | Weight]
     attention: list[AttentionCall]
     forms: dict[int, EntryForm]  # of what self-attention caches, by the index of the buffer
     states: dict[StateName, StateUse]
-    choices: list[Note]  # of each layer's experts
-    head_input: Note | None
+    choices: list[Value]
+    head_inputs: list[Value]
+    hidden_states: list[Value]  # empty unless each is a plain vector
+    variants: dict[tuple[int, ...], Variant] = field(default_factory=dict)
+
+    def keeping(self, layers: tuple[int, ...]) -> Variant:
+        """The variant that does not overwrite the hidden states of these layers."""
+        if layers not in self.variants:
+            hidden, count = of_layers(self.hidden_states, layers) if layers else (), len(self.choices)
+            code = assemble(self.lines, self.inputs, self.logits, [*self.choices, *hidden, *self.head_inputs])
+            head_input = code.notes[-1] if len(self.head_inputs) == 1 else None
+            variant = Variant(code, code.notes[:count], head_input, code.notes[count:][: len(hidden)])
+            self.variants.setdefault(layers, variant)  # another thread may be running its own
+        return self.variants[layers]
 
 
 class Recorder:
@@ -140,11 +164,17 @@ class Recorder:
         self.attention.append(call)
         return result
 
-    def finish(self, logits: Float[Tensor, "1 1 vocab"]) -> Recording:
+    def finish(self, logits: Float[Tensor, "1 1 vocab"], hidden_states: Sequence[object] = ()) -> Recording:
         tracer, states = self.tracer, self.recurrent.finish()
-        if tracer.place(logits, logits.shape).value.size != logits.numel() or not logits.is_contiguous():
-            logits = tracer.copy_of(logits)
-        inputs, result = (tracer.place(each, each.shape).value for each in (self.inputs, logits))
-        code, count = assemble(tracer.lines, inputs, result, [*self.choices, *self.head_inputs]), len(self.choices)
-        notes = code.notes[:count], code.notes[count] if len(self.head_inputs) == 1 else None
-        return Recording(code, tracer.matrices, self.attention, self.forms, states, *notes)
+        result = self._value_of(logits) or tracer.place(tracer.copy_of(logits), logits.shape).value
+        hidden = [value for each in hidden_states if isinstance(each, Tensor) and (value := self._value_of(each))]
+        noted = self.choices, self.head_inputs, hidden if len(hidden) == len(hidden_states) else []
+        ends = tracer.place(self.inputs, self.inputs.shape).value, result
+        return Recording(tracer.lines, *ends, tracer.matrices, self.attention, self.forms, states, *noted)
+
+    def _value_of(self, tensor: Seen) -> Value | None:
+        """If it is one vector that depends on the token, and no part of anything larger."""
+        if not self.tracer.varies(tensor) or tensor.shape[:-1] != (1, 1) or not tensor.is_contiguous():
+            return None
+        value = self.tracer.place(tensor, tensor.shape).value
+        return value if value.size == tensor.numel() else None

@@ -47,6 +47,7 @@ class Batch(NamedTuple):
     parents: Mapping[int, int] = MappingProxyType({})  # by slot, how many rows go on from it, here or in a later batch
     keeps_cache: bool = True
     routes: bool = False  # whether the experts that its tokens use are wanted
+    layers: tuple[int, ...] = ()  # if it records only some hidden states, which
 
 
 def trial_batch(store: Store, lengths: Sequence[int], ids: list[int], first_position: int) -> Batch:

@@ -16,15 +16,16 @@ from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.checkpoints import CacheUnusable
 from fdecode.core.cache.keyvalues import KeyValues, Store, in_one_store
 from fdecode.core.cache.pool import Lease, Pool, pool_for
-from fdecode.core.cache.slots import Index
+from fdecode.core.cache.slots import Index, Table
 from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.packed.jobs import Job
 from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import Runner, runners_of
-from fdecode.core.forward.rows import WHOLE, Chunk
+from fdecode.core.forward.rows import WHOLE, Chunk, Wanted
 from fdecode.core.model.model import Capability, Head, Model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.state.host import host_copies
+from fdecode.core.state.record import of_layers
 from fdecode.core.state.routing import with_routing
 from fdecode.core.state.state import Result, State
 
@@ -36,7 +37,7 @@ def run_packed(
     capability: Capability,
     states: Sequence[State],
     version: WeightsVersion,
-    wanted: Int[Tensor, "batch wanted"] | None,
+    wanted: Sequence[Wanted],
     chunk: Chunk,
     limit: int,
 ) -> tuple[list[Result], int]:
@@ -53,7 +54,7 @@ def run_plan(
     """The `lease` must have been held since before the plan was made."""
     if stuck := [index for index, job in enumerate(plan.jobs) if job.reruns_block]:
         raise CacheUnusable(*stuck)
-    model, wanted, logits, hidden, routing, row_of, ran = plan.model, plan.wanted, [], [], [], {}, []
+    model, logits, hidden, routing, row_of, ran = plan.model, [], [], [], {}, []
     runners = [runner for runner in runners_of(model, capability) if runner.refusal(plan) is None]
     recurrence = capability.packing.recurrence
     for places, batch in plan.batches(lease, chunk, recurs=recurrence is not None):
@@ -75,17 +76,22 @@ def run_plan(
             job.reserve_checkpoints(lease.store.checkpoints)
         lease.store.tidy(ends_call=True)
     scores = _joined(logits) if row_of else torch.zeros(1, model.vocab_size, device=model.device)
-    by_place = Index(np.argsort(ran).tolist()).select(_joined(routing)) if plan.routes and ran else None
+    layers = [*zip(*hidden, strict=True)]
     results = []
     for index, job in enumerate(plan.jobs):
         state = evolve(job.state, cache=_cache(model, job, version))
         if job.records and any(row.places for row in job.rows):
-            state = _with_hidden_states(state, job, ran, hidden)
-        if by_place is not None and "experts" in state.record.kinds and any(row.places for row in job.rows):
-            state = _with_routing(state, job, by_place)
-        rows = [row_of.get(place, 0) for row in job.rows for place in row.places_of(row.wanted)]
-        own = _take(scores, rows) if index < plan.complete else None
-        results.append(Result(own if own is None or wanted is None else own.unflatten(0, wanted.shape), state))
+            named = tuple(map(plan.layers.index, state.record.layers)) if plan.layers else state.record.layers
+            state = _with_hidden_states(state, job, ran, of_layers(layers, named))
+        if "experts" in state.record.kinds and any(row.places for row in job.rows):
+            state = _with_routing(state, job, ran, routing)
+        rows = [[row_of.get(place, 0) for place in row.places_of(row.wanted)] for row in job.rows]
+        if index >= plan.complete:
+            results.append(Result(None, state))
+        elif job.wanted is None:
+            results.append(Result(_take(scores, [last for (last,) in rows]), state))
+        else:
+            results.append(Result(scores, state, torch.tensor(rows, device="cpu")))
     return results
 
 
@@ -102,7 +108,7 @@ def run_to_head(
 
     def run(runner: Runner) -> tuple[Head, Int[Tensor, "batch wanted"]] | None:
         with (store or (Tape(keeps=False) if runner.differentiable else Pool())).lease() as lease:
-            if runner.refusal(plan := Plan(model, states, wanted, ends=ends)) is not None:
+            if runner.refusal(plan := Plan(model, states, [wanted], ends=ends)) is not None:
                 return None
             ((_, batch),) = plan.batches(lease, WHOLE, recurs=capability.packing.recurrence is not None)
             note_call(plan.size)
@@ -148,24 +154,27 @@ def _cache(model: Model, job: Job, version: WeightsVersion) -> Cache | None:
 
 
 def _with_hidden_states(
-    state: State, job: Job, ran: list[int], calls: Sequence[Sequence[Float[Tensor, "..."]]]
+    state: State, job: Job, ran: list[int], layers: Sequence[Sequence[Float[Tensor, "..."]]]
 ) -> State:
     """They are laid out as a padded call would have them: a prefill's padding is on the left."""
     index = job.index(with_reruns=False)
     if job.state.cache is None:
         index = index + np.array([[len(row.ids)] for row in job.rows]) - index.shape[1]
-    places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
-    tokens = np.argsort(ran)[places].ravel().tolist()
-    hidden = tuple(_laid_out(layer, tokens, places.shape) for layer in zip(*calls, strict=True))
-    positions = send(np.where(places >= 0, index, -1), state.device)
+    tokens, positions = _tokens_at(job, index, ran)
+    hidden = tuple(_laid_out(calls, tokens, positions.shape) for calls in layers)
     return evolve(state, record=evolve(state.record, hidden_states=hidden, positions=positions))
 
 
-def _with_routing(state: State, job: Job, routing: Int16[Tensor, "places layers chosen"]) -> State:
-    index = job.index()
+def _with_routing(state: State, job: Job, ran: list[int], calls: Sequence[Int16[Tensor, "_ _ _"]]) -> State:
+    tokens, positions = _tokens_at(job, job.index(), ran)
+    own = _take(_joined(calls), tokens).unflatten(0, positions.shape)
+    return evolve(state, record=with_routing(state.record, max(job.lengths), positions, own))
+
+
+def _tokens_at(job: Job, index: Table, ran: list[int]) -> tuple[list[int], Int[Tensor, "batch n"]]:
+    """Where among all that `ran` each row's tokens at `index` are, and `index` with -1 for those that did not run."""
     places = np.array([row.places_of(own) for row, own in zip(job.rows, index.tolist(), strict=True)])
-    own, positions = routing[send(places, routing.device)], np.where(places >= 0, index, -1)
-    return evolve(state, record=with_routing(state.record, max(job.lengths), send(positions, state.device), own))
+    return np.argsort(ran)[places].ravel().tolist(), send(np.where(places >= 0, index, -1), job.state.device)
 
 
 def _laid_out(parts: Sequence[Float[Tensor, "..."]], tokens: list[int], shape: Sequence[int]) -> Float[Tensor, "..."]:
@@ -175,7 +184,7 @@ def _laid_out(parts: Sequence[Float[Tensor, "..."]], tokens: list[int], shape: S
     return _take(_joined([part[0] for part in parts]), tokens).unflatten(0, shape)
 
 
-def _take(tensor: Shaped[Tensor, "_ width"], rows: list[int]) -> Shaped[Tensor, "_ width"]:
+def _take(tensor: Shaped[Tensor, "_ *rest"], rows: list[int]) -> Shaped[Tensor, "_ *rest"]:
     if len(rows) < tensor.shape[0] and (values := host_array(tensor)) is not None:
         return torch.from_numpy(values[rows])  # torch would wake its threads for each state
     return Index(rows).select(tensor)

@@ -40,14 +40,15 @@ class Row:
 class Job:
     """One state's rows. Each runs from its first `wanted` token, or the first that is not cached, up to its `ends`.
 
-    By default those are the last token and the row's length. A finished row runs nothing, unless hidden states are
-    recorded. `known` is the state's copy on the host.
+    By default those are the last token and the row's length. A finished row runs nothing, unless all hidden
+    states are recorded. `known` is the state's copy on the host.
     """
 
     def __init__(
         self, state: State, known: State, wanted: Int[Tensor, "batch wanted"] | None, ends: list[int] | None
     ) -> None:
         self.state, self.known, self.records = state, known, "hidden_states" in state.record.kinds
+        self.wanted, runs_finished = wanted, self.records and not state.record.layers
         cache, prompt_lengths = known.cache, known.prompt.length.tolist()
         self.lengths: list[int] = list(map(operator.add, prompt_lengths, known.new_length.tolist()))
         self.kv = kv if cache is not None and isinstance(kv := cache.selected_kv(), KeyValues) else None
@@ -64,7 +65,7 @@ class Job:
         kept = [False] * len(cached) if cache is None or cache.is_kept is None else cache.is_kept.tolist()
         for row, is_finished in enumerate(known.finish_reason.tolist()):
             first, given, padding = min(cached[row], needed[row][0]), prompt_lengths[row], self.paddings[row]
-            end = ends[row] if ends else first if is_finished and not self.records else self.lengths[row]
+            end = ends[row] if ends else first if is_finished and not runs_finished else self.lengths[row]
             slots = _NOTHING if table is None else table[row, padding : padding + cached[row]]
             start, checkpoint = (first, None) if held is None or end <= first else held.latest(slots, first)
             self.reruns_block |= start < min(end, blocks[row])

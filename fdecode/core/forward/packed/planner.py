@@ -8,10 +8,11 @@ w x      y
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
-from jaxtyping import Int, Shaped
+from jaxtyping import Shaped
 from torch import Tensor
 
 from fdecode.core.base.prefixes import Prefixes
@@ -24,7 +25,7 @@ from fdecode.core.cache.tape import Tape
 from fdecode.core.forward.model_inputs import token_inputs
 from fdecode.core.forward.packed.batch import Batch, Segment
 from fdecode.core.forward.packed.jobs import Job, Row
-from fdecode.core.forward.rows import Chunk
+from fdecode.core.forward.rows import Chunk, Wanted
 from fdecode.core.model.model import Model
 from fdecode.core.state.host import host_copies
 from fdecode.core.state.state import State
@@ -40,19 +41,19 @@ class Plan:
         self,
         model: Model,
         states: Sequence[State],
-        wanted: Int[Tensor, "batch wanted"] | None = None,
+        wanted: Sequence[Wanted] | None = None,
         *,
         ends: list[int] | None = None,
         limit: int = UNLIMITED,
         known: Sequence[State] | None = None,  # the states' copies on the host
     ) -> None:
-        self.model, self.wanted, self.keeps_cache = model, wanted, ends is None
+        self.model, self.keeps_cache, wanted = model, ends is None, wanted or [None] * len(states)
         self.checkpoints: dict[int, Checkpoint] = {}  # by slot, those that the batches to come go on from
         self.parents = Counter[int]()  # by slot, how many rows of those go on from there
-        self.jobs = [
-            Job(*pair, wanted, ends) for pair in zip(states, known or host_copies(states, wanted), strict=True)
-        ]
-        self.records = any(job.records for job in self.jobs)
+        known = known or host_copies(states, *(each for each in wanted if each is not None))
+        self.jobs = [Job(*each, ends) for each in zip(states, known, wanted, strict=True)]
+        named = [job.state.record.layers for job in self.jobs if job.records]
+        self.records, self.layers = bool(named), tuple(sorted({*chain(*named)})) if all(named) else ()
         self.routes = any("experts" in state.record.kinds for state in states)
         self.only_ids = not any(map(has_more_than_ids, states))
         totals = self._place(UNLIMITED)
@@ -132,7 +133,7 @@ class Plan:
                 positions += range(offset + row.start + first, offset + row.start + end)
             written, kept = [slots[place] for place in places], [at for at, each in enumerate(places) if each in wanted]
             inputs = {name: Index(places).select(each) for name, each in self.inputs.items()}
-            others = self.records, self.checkpoints, self.parents, self.keeps_cache, self.routes
+            others = self.records, self.checkpoints, self.parents, self.keeps_cache, self.routes, self.layers
             yield places, Batch(ids, positions, written, segments, kept, lease.store, inputs, *others)
 
     def hand_on(self, batch: Batch, made: Mapping[int, Checkpoint]) -> None:

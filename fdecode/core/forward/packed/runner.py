@@ -19,6 +19,7 @@ from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.model.model import Capability, Head, Model, as_head
+from fdecode.core.state.record import of_layers
 
 
 class Output(NamedTuple):
@@ -81,7 +82,7 @@ class ModuleRunner:
             logits, _, recorded = self.call(batch, cache := self.cache_for(batch), **flags)
         logits = as_logits(self.model, Index(kept).select(logits[0]))
         routing = recorded["routing"][0][0] if batch.routes else None
-        return Output(logits, recorded.get("hidden_states", ()), cache.checkpoints(), routing)
+        return Output(logits, of_layers(recorded.get("hidden_states", ()), batch.layers), cache.checkpoints(), routing)
 
     def run_to_head(self, batch: Batch) -> Head:
         result, _, recorded = self.call(batch, self.cache_for(batch), defer_head=True, output_head_input=True)

@@ -26,7 +26,7 @@ from fdecode.core.ops.turns import first_tokens
 from fdecode.core.state.embeds import has_appended_embeds
 from fdecode.core.state.host import host_copy
 from fdecode.core.state.media import fit_one_call, joined_inputs, masks_at
-from fdecode.core.state.record import Record, output_flags
+from fdecode.core.state.record import Record, of_layers, output_flags
 from fdecode.core.state.routing import with_routing
 from fdecode.core.state.state import Result, State, with_results_of
 
@@ -114,6 +114,8 @@ def _with_recorded(state: State, recorded: Recorded, positions: Int[Tensor, "bat
     record = state.record
     if (routing := recorded.pop("routing", None)) and "experts" in record.kinds:
         record = with_routing(record, state.prompt.ids.shape[1] + state.new_ids.shape[1], positions, *routing)
+    if record.layers:
+        recorded["hidden_states"] = of_layers(recorded["hidden_states"], record.layers)
     return evolve(record, **recorded, positions=positions) if recorded else record
 
 

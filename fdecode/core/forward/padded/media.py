@@ -66,6 +66,6 @@ def run_with_stand_ins(run: Run, state: State, wanted: Int[Tensor, "batch wanted
     filled = concat_rows([evolve(blank, prompt=evolve(prompts, media=media)), evolve(state, cache=None)])
     if wanted is not None:
         wanted = torch.cat([(prompts.length[:, None] - 1).expand(-1, wanted.shape[1]), wanted])[order]
-    logits, ran = run(select_rows(filled, order), wanted)
+    logits, ran, _ = run(select_rows(filled, order), wanted)
     ran = select_rows(ran, places)
     return Result(None if logits is None else logits[places], evolve(state, cache=ran.cache, record=ran.record))

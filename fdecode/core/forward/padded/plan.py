@@ -43,7 +43,7 @@ def plan_call(model: Model, state: State, wanted: Int[Tensor, "batch wanted"] | 
         return _plan(model, state, wanted)
     if cache is not None and cache.pending and wanted is None and cache.rows is None and not cache.kv.stores():
         return _plan(model, state, None)  # it reads nothing
-    (state,) = host_copies([state], wanted)
+    (state,) = host_copies([state], *() if wanted is None else [wanted])
     plan = _plan(model, state, None if wanted is None else fetch(wanted))
     ids = None if plan.ids is None else send(plan.ids, device)
     return replace(plan, mask=mirrored(plan.mask, device), index=mirrored(plan.index, device), ids=ids)

@@ -1,0 +1,138 @@
+"""What all heads share: they borrow the target's embeddings and output layer, and choose tokens as it would."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from fdecode.core.model.model import Model, leaves_of
+from fdecode.core.model.params import with_params
+from fdecode.core.public import DecodeError, State, last_tokens, with_stop, without_cache
+from fdecode.hf.packed import with_settings
+from fdecode.hf.structure import reads_attention_setting
+from fdecode.hf.wrappers import inner_model
+from fdecode.steps.assisted.models import relative_cost, resized
+from fdecode.steps.assisted.protocol import DraftRequest, Memo
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A head beside one target."""
+
+    module: Any  # a copy in eval mode, on the same weights
+    target: Any  # its transformers model
+    embeddings: nn.Module
+    like_target: Float[Tensor, "..."]  # these two give a type and a device
+    like_head: Float[Tensor, "..."]
+
+    def embed(self, ids: Int[Tensor, "batch n"]) -> Float[Tensor, "batch n _"]:
+        return self.embeddings(ids.clamp(min=0).to(self.like_target.device)).to(self.like_head)
+
+    def logits(self, hidden: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows _"]:
+        return self.target.get_output_embeddings()(hidden.to(self.like_target))
+
+
+class Guesses:
+    """A draft under way."""
+
+    def __init__(self, request: DraftRequest) -> None:
+        self.choose, self.state, self.tokens = request.choose, with_stop(without_cache(request.state), None), []
+
+    def add(self, logits: Float[Tensor, "batch _"]) -> Int[Tensor, "batch 1"]:
+        """Each row's next token, or -1 once it has ended."""
+        before, self.state = self.state.new_length, self.choose(resized(logits, self.state), self.state)
+        self.tokens.append(last_tokens(self.state, 1).where((self.state.new_length > before)[:, None], -1))
+        return self.tokens[-1]
+
+
+class Head(ABC):
+    """A `Drafter`. One that we have loaded `follows` the target: it takes that one's type and device."""
+
+    def __init__(self, module: Any, *, follows: bool) -> None:
+        self.module, self.follows = module, follows
+        self.bound: WeakKeyDictionary[Model, Bound] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restored, (type(self), self.module, self.follows)
+
+    @abstractmethod
+    def layers_among(self, count: int) -> Iterable[int]:
+        """The hidden states that it reads of a target with so many layers."""
+
+    @abstractmethod
+    def sizes(self) -> tuple[int, int | None]:
+        """The width of the hidden states that it was made for, and the size of that vocabulary if it knows."""
+
+    @abstractmethod
+    def guess(self, bound: Bound, request: DraftRequest, guesses: Guesses, memo: Memo) -> Memo: ...
+
+    def bytes_per_token(self, bound: Bound) -> float:
+        """Of the weights that it reads for each token of a draft."""
+        return size_of(bound.module) + bound.like_target.nbytes * bound.target.config.get_text_config().vocab_size
+
+    def layers(self, target: Model) -> tuple[int, ...]:
+        return tuple(self.layers_among(self.beside(target).target.config.get_text_config().num_hidden_layers))
+
+    def cost(self, target: Model) -> float:
+        return relative_cost(self.bytes_per_token(self.beside(target)), target)
+
+    @torch.no_grad()
+    def __call__(self, request: DraftRequest, memo: Memo) -> tuple[Int[Tensor, "batch n"], Memo]:
+        if request.positions is None:
+            raise DecodeError("A head needs the target's hidden states. Give a drafter that calls it its `layers`.")
+        memo = self.guess(self.beside(request.target), request, guesses := Guesses(request), memo)
+        return torch.cat([request.state.new_ids[:, :0], *guesses.tokens], dim=1), memo
+
+    def beside(self, target: Model) -> Bound:
+        if target not in self.bound:
+            self.bound[target] = self._bind(leaves_of(target)[0])
+        return self.bound[target]
+
+    def _bind(self, target: Model) -> Bound:
+        if (inner := inner_model(target.parts.module)) is None or target.is_encoder_decoder:
+            raise DecodeError("A head drafts only for a decoder-only model of transformers. Use `fd.draft_model`.")
+        embeddings = with_params(inner.get_input_embeddings(), {})
+        if hasattr(embeddings, "embed_norm"):  # heads are trained on the embeddings before it
+            embeddings.embed_norm = nn.Identity()
+        with torch.no_grad():
+            like_target = embeddings(torch.zeros(1, 1, dtype=torch.long, device=target.device))
+        (width, vocab_size), found = self.sizes(), (like_target.shape[-1], target.vocab_size)
+        if width != found[0] or not 0.75 < (vocab_size or found[1]) / found[1] < 1.25:  # tables are often padded
+            made_for = f"width {width}" + (f" with {vocab_size} tokens" if vocab_size else "")
+            raise DecodeError(
+                f"This head is for a model of {made_for}, and the target has width {found[0]} and {found[1]} tokens. "
+                "Use the head that was trained for it."
+            )
+        if self.follows:
+            self.module = _placed(self.module, like_target)
+        module = with_params(self.module, {}).eval()
+        for layer in filter(reads_attention_setting, module.modules()):
+            if (config := vars(layer)["config"])._attn_implementation != "eager":  # which alone take any mask
+                vars(layer)["config"] = with_settings(config, {"_attn_implementation_internal": "sdpa"})
+        return Bound(module, inner, embeddings, like_target, next(module.parameters()).new_zeros(()))
+
+
+def _restored(kind: type[Head], module: nn.Module, follows: bool) -> Head:
+    return kind(module, follows=follows)
+
+
+def _placed(module: nn.Module, like: Float[Tensor, "..."]) -> nn.Module:
+    """Buffers keep their type, since RoPE's frequencies need it."""
+    parameters = {name: each.detach().to(like) for name, each in module.named_parameters()}
+    return with_params(module, parameters | {name: each.to(like.device) for name, each in module.named_buffers()})
+
+
+def size_of(module: nn.Module) -> int:
+    """Its bytes, but for embeddings, of which a token reads only one row."""
+    layers = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
+    return sum(each.nbytes for layer in layers for each in layer.parameters(recurse=False))
+
+
+def longest(state: State) -> int:
+    """No row has more tokens."""
+    return state.prompt.ids.shape[1] + state.new_ids.shape[1]
