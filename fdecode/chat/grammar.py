@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
@@ -18,6 +18,7 @@ from fdecode.chat.replies import Reader
 from fdecode.core.base.pytrees import evolve
 from fdecode.core.public import DecodeError, Finish, State, rowwise
 from fdecode.extend import completion_from, require_values, to_device
+from fdecode.processors.compose import longest_forced
 from fdecode.processors.grammars.builders import LENIENCY, asks_for_leniency, json_schema, regex, schema_text
 from fdecode.processors.grammars.grammar import Grammar
 from fdecode.processors.grammars.schemas import Digits, Scan, SchemaCheck
@@ -96,6 +97,15 @@ class TurnGrammar:
             raise DecodeError(f"{error}{advice}") from None
 
     def __call__(self, logits: Logits, state: State) -> Logits:
+        for grammar, given, own in self._by_stage(state):
+            logits = grammar.after_given(given, logits, own)
+        return logits
+
+    def forces(self, state: State) -> list[list[int]]:
+        return longest_forced([grammar.forces(own, given) for grammar, given, own in self._by_stage(state)])
+
+    def _by_stage(self, state: State) -> Iterator[tuple[Grammar, list[list[int]], State]]:
+        """Each grammar that some rows need, what their prompts have begun, and the state with all others ended."""
         require_values(state.new_ids, "A grammar")
         turns = list(self.reader.turns.of(state))
         starts = [self._start(turn.given) for turn in turns]
@@ -103,8 +113,7 @@ class TurnGrammar:
         for stage in set[Stage](stage for stage, _ in starts):
             own = to_device([each == stage for each, _ in starts], state.device)
             others_ended = evolve(state, finish_reason=state.finish_reason.where(own, int(Finish.STOP)))
-            logits = self._grammar(stage).after_given([tokens for _, tokens in starts], logits, others_ended)
-        return logits
+            yield self._grammar(stage), [tokens for _, tokens in starts], others_ended
 
     def _start_after(self, prompt: str) -> Stage:
         anchors = list(self.reader.spec.start_anchor_re.finditer(prompt))

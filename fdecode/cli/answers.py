@@ -39,6 +39,7 @@ class Rules:
     process: fd.Processor
     stop: fd.Stop | None
     chat: fd.Chat | None
+    has_grammar: bool
     shapes_answer: bool  # whether a schema or a pattern is for only a part of the turn, which is then all its text
 
 
@@ -78,11 +79,12 @@ class Answerer:
 
     def search(self, state: fd.State, rules: Rules) -> tuple[Callable[[Decoding], Decoding], Decoding]:
         """The step, and the state that it starts from."""
-        if self.drafter is None:
+        forces = rules.has_grammar and (rules.options.num_beams or 1) == 1
+        if (drafter := fd.forced_tokens(self.drafter) if forces else self.drafter) is None:
             step, search = choose_search(self.model, state, rules.options)
         else:
             step = functools.partial(fd.assisted_step, do_sample=rules.options.do_sample)
-            search = fd.assisted_init(state, self.drafter)
+            search = fd.assisted_init(state, drafter)
         return functools.partial(step, self.model, process=rules.process), search
 
     def stream(self, state: fd.State, rules: Rules) -> Iterator[tuple[fd.State, str]]:
@@ -127,7 +129,9 @@ class Answerer:
         is_shaped = (settings["json_schema"], settings["regex"]) != (None, None)
         is_shaped = is_shaped and isinstance(grammar, TurnGrammar) and grammar.has_parts
         stop = fd.stop_strings(strings, self.tokenizer) if strings else None
-        return Rules(options, process, stop, chat, is_shaped and not self.arguments.keep_special_tokens)
+        return Rules(
+            options, process, stop, chat, grammar is not None, is_shaped and not self.arguments.keep_special_tokens
+        )
 
     def _options(self, settings: Json, *, has_grammar: bool) -> Options:
         stored = {name: value for name, value in self.loaded.stored.items() if not (has_grammar and name in _BANS)}
@@ -165,5 +169,9 @@ class Answerer:
     def _drafter(self) -> fd.Drafter | None:
         if self.arguments.draft is None:
             return fd.prompt_lookup() if self.arguments.lookup else None
+        from fdecode.hf.heads.load import is_head_checkpoint
+
+        if is_head_checkpoint(self.arguments.draft, self.arguments.model):
+            return fd.draft_head(self.arguments.draft)
         draft = load_model(self.arguments.draft, self.arguments)
         return fd.draft_model(draft.model, tokenizer=self.tokenizer, draft_tokenizer=draft.tokenizer)

@@ -1,7 +1,7 @@
 """Decode the requests of a prompts file in shared batches, each under its own settings."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 
@@ -15,8 +15,10 @@ from fdecode.cli.fields import Json
 from fdecode.cli.prompts import Request, short_hash
 from fdecode.cli.results import Outcome
 from fdecode.loops.donors import Donors
+from fdecode.processors.compose import forced_by
 from fdecode.processors.failures import collecting
 from fdecode.processors.rule import Logits
+from fdecode.steps.assisted.forced import reads_target
 
 _KEEP_TOKENS = 4096  # of earlier prompts, besides those of the latest prefill
 
@@ -29,6 +31,18 @@ class _Job:
     reason: str = "every token was banned, or the scores held NaN."  # if it fails
 
 
+@fd.rowwise
+@dataclass(frozen=True, eq=False)
+class _Processor:
+    """One that can tell what it forces, as a grammar can."""
+
+    process: fd.Processor
+    forces: Callable[[fd.State], list[list[int]]]
+
+    def __call__(self, logits: Logits, state: fd.State) -> Logits:
+        return self.process(logits, state)
+
+
 class Jobs:
     """Each row carries its request's index in `extras`, by which one processor and one stop find its rules."""
 
@@ -38,6 +52,7 @@ class Jobs:
         self.running: dict[int, tuple[_Job, Rules]] = {}
         self.ended: deque[tuple[Request, Outcome]] = deque()
         self.donors = Donors(answerer.model, _KEEP_TOKENS)
+        self.process = _Processor(self._process, self._forces)
 
     def outcomes(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Outcome]]:
         """Each request with its outcome, in the order in which they end."""
@@ -80,7 +95,11 @@ class Jobs:
     @fd.rowwise
     def _step(self, state: fd.State) -> fd.State:
         state = state if state.new_length.any() else self._prefilled(state)
-        return fd.sample_step(self.answerer.model, state, process=fd.chain(self._process, self._greedy))
+        model, process = self.answerer.model, fd.chain(self.process, self._greedy)
+        if not any(rules.has_grammar for rules in self._rules_of(state)):
+            return fd.sample_step(model, state, process=process)
+        assisted = fd.assisted_init(state, fd.forced_tokens())  # which remembers nothing
+        return fd.assisted_step(model, assisted, process=process, do_sample=True).state
 
     def _prefilled(self, state: fd.State) -> fd.State:
         """New prompts run only what earlier ones have not."""
@@ -93,9 +112,11 @@ class Jobs:
         """A search has a state of its own, which takes no newcomers, so it runs in fixed batches."""
         for _, alike in groupby(states, lambda state: self._rules_of(state)[0].options.do_sample):
             while batch := list(islice(alike, self.arguments.batch_size)):
-                rules = replace(self._rules_of(batch[0])[0], process=self._process)
+                own = self._rules_of(state := fd.concat_rows(batch))
+                rules = replace(own[0], process=self.process, has_grammar=any(each.has_grammar for each in own))
                 try:
-                    state = fd.run(*self.answerer.search(self._prefilled(fd.concat_rows(batch)), rules)).state
+                    state = state if reads_target(self.answerer.drafter) else self._prefilled(state)
+                    state = fd.run(*self.answerer.search(state, rules)).state
                 except fd.DecodeError as error:
                     if (state := error.state) is None:
                         raise
@@ -111,13 +132,18 @@ class Jobs:
         for rules, rows in groups.items():
             yield rules, rows, state if len(groups) == 1 else fd.select_rows(state, rows)
 
-    @fd.rowwise
     def _process(self, logits: Logits, state: fd.State) -> Logits:
         for rules, rows, part in self._by_rules(state):
             logits[rows] = collecting(reasons := [], rules.process, logits[rows], part)
             for index in part.extras["request"][logits[rows].isneginf().all(1)].tolist() if reasons else ():
                 self.running[index][0].reason = reasons[-1]
         return logits
+
+    def _forces(self, state: fd.State) -> list[list[int]]:
+        forced: dict[int, list[int]] = {}
+        for rules, rows, part in self._by_rules(state):
+            forced |= zip(rows, forced_by(rules.process, part) or (), strict=False)
+        return [forced.get(row, []) for row in range(state.batch_size)]
 
     @fd.rowwise
     def _greedy(self, logits: Logits, state: fd.State) -> Logits:

@@ -57,7 +57,9 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
     add("--ignore-stored", action="append", metavar="NAME", help="leave out this stored setting; may be repeated")
     add("--ignore-stored-settings", action="store_true", help="take nothing but the eos from its generation config")
     search = choosing.add_mutually_exclusive_group()
-    search.add_argument("--draft", metavar="MODEL", help="go faster with a smaller model's guesses; same output")
+    search.add_argument(
+        "--draft", metavar="MODEL", help="go faster with the guesses of a smaller model or a head; same output"
+    )
     search.add_argument("--lookup", action="store_true", help="go faster by guessing from the prompt; same output")
     search.add_argument("--num-beams", type=positive, metavar="N", help="search with this many beams")
 

@@ -61,6 +61,19 @@ def marked_part(process: Processor | None) -> Processor | None:
     return chain(*map(marked_part, process.processors)) if isinstance(process, Chain) else None
 
 
+def forced_by(process: Processor | None, state: State) -> list[list[int]] | None:
+    """The tokens that must come next in each row, if the processor or a part of it can tell, as grammars can."""
+    if isinstance(process, Chain):
+        found = [own for part in process.processors if (own := forced_by(part, state)) is not None]
+        return longest_forced(found) if found else None
+    forces = getattr(process, "forces", None)
+    return None if forces is None else forces(state)
+
+
+def longest_forced(answers: list[list[list[int]]]) -> list[list[int]]:
+    return [max(row, key=len) for row in zip(*answers, strict=True)]
+
+
 def apply_processor(process: Processor | None, logits: Logits | None, state: State) -> Logits:
     """Apply a step's `process` argument, leaving `logits` as they are."""
     assert logits is not None, "steps call `forward` first"

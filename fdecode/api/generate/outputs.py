@@ -79,7 +79,7 @@ class OutputCollector:
 
 
 def _write_by_position(steps: list[Logits], scores: Logits, state: State) -> None:
-    """Store each live row's scores under its own step. Drafts try a step several times, and the last try counts."""
+    """Store each live row's scores under its own step. A drafter may try a step too, and the last try counts."""
     for row, (step, finished) in enumerate(zip(state.new_length.tolist(), state.finished.tolist(), strict=True)):
         if not finished:
             steps += [torch.zeros_like(scores) for _ in range(step + 1 - len(steps))]

@@ -18,8 +18,8 @@ class BlockHead(Head):
     def sizes(self) -> tuple[int, None]:
         return self.module.config.hidden_size, None
 
-    def bytes_per_token(self, bound: Bound) -> float:
-        return super().bytes_per_token(bound) / _USUAL_LENGTH
+    def numbers_per_token(self, vocab_size: int) -> float:
+        return (self.size + vocab_size * self.sizes()[0]) / _USUAL_LENGTH
 
     def guess(self, bound: Bound, request: DraftRequest, guesses: Guesses, memo: Entries | None) -> Entries:
         assert request.positions is not None

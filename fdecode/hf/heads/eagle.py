@@ -20,7 +20,7 @@ from fdecode.core.public import DecodeError
 from fdecode.hf.checkpoints import some_of
 from fdecode.hf.heads.cache import HeadCache
 from fdecode.hf.heads.chained import ChainedHead, Step
-from fdecode.hf.heads.head import Bound, size_of
+from fdecode.hf.heads.head import Bound
 from fdecode.hf.packed import with_settings
 from fdecode.hf.structure import cache_keyword_of
 from fdecode.hf.weight_files import file_of
@@ -125,9 +125,6 @@ class EagleHead(ChainedHead):
 
     def sizes(self) -> tuple[int, int]:
         return self.module.target_width, self.module.config.vocab_size
-
-    def bytes_per_token(self, bound: Bound) -> float:
-        return size_of(bound.module)
 
     def projected(self, bound: Bound, hidden: Float[Tensor, "batch n _"]) -> Float[Tensor, "batch n _"]:
         return bound.module.fc(hidden)

@@ -1,8 +1,9 @@
 """What all heads share: they borrow the target's embeddings and output layer, and choose tokens as it would."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,12 @@ from fdecode.hf.structure import reads_attention_setting
 from fdecode.hf.wrappers import inner_model
 from fdecode.steps.assisted.models import relative_cost, resized
 from fdecode.steps.assisted.protocol import DraftRequest, Memo
+from fdecode.tuning.layers.blocked import Blocking
+from fdecode.tuning.native.kernels import Kernels
+from fdecode.tuning.snapshot import snapshot
+
+# The Python of one token takes as long as reading so many bytes: as measured on a CPU, and as guessed for a GPU.
+_CPU_OVERHEAD, _GPU_OVERHEAD = 1e8, 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +33,7 @@ class Bound:
 
     module: Any  # a copy in eval mode, on the same weights
     target: Any  # its transformers model
+    layers: tuple[int, ...]
     embeddings: nn.Module
     like_target: Float[Tensor, "..."]  # these two give a type and a device
     like_head: Float[Tensor, "..."]
@@ -55,10 +63,13 @@ class Head(ABC):
 
     def __init__(self, module: Any, *, follows: bool) -> None:
         self.module, self.follows = module, follows
+        own = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
+        self.size = sum(each.numel() for layer in own for each in layer.parameters(recurse=False))
         self.bound: WeakKeyDictionary[Model, Bound] = WeakKeyDictionary()
+        self.placed: dict[Hashable, nn.Module] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restored, (type(self), self.module, self.follows)
+        return partial(type(self), follows=self.follows), (self.module,)
 
     @abstractmethod
     def layers_among(self, count: int) -> Iterable[int]:
@@ -71,15 +82,16 @@ class Head(ABC):
     @abstractmethod
     def guess(self, bound: Bound, request: DraftRequest, guesses: Guesses, memo: Memo) -> Memo: ...
 
-    def bytes_per_token(self, bound: Bound) -> float:
-        """Of the weights that it reads for each token of a draft."""
-        return size_of(bound.module) + bound.like_target.nbytes * bound.target.config.get_text_config().vocab_size
+    def numbers_per_token(self, vocab_size: int) -> float:
+        """How many weights it reads for each token of a draft."""
+        return self.size
 
     def layers(self, target: Model) -> tuple[int, ...]:
-        return tuple(self.layers_among(self.beside(target).target.config.get_text_config().num_hidden_layers))
+        return self.beside(target).layers
 
     def cost(self, target: Model) -> float:
-        return relative_cost(self.bytes_per_token(self.beside(target)), target)
+        size = self.numbers_per_token(target.vocab_size) * self.beside(target).like_head.element_size()
+        return relative_cost(size + (_CPU_OVERHEAD if target.device.type == "cpu" else _GPU_OVERHEAD), target)
 
     @torch.no_grad()
     def __call__(self, request: DraftRequest, memo: Memo) -> tuple[Int[Tensor, "batch n"], Memo]:
@@ -108,29 +120,23 @@ class Head(ABC):
                 f"This head is for a model of {made_for}, and the target has width {found[0]} and {found[1]} tokens. "
                 "Use the head that was trained for it."
             )
-        if self.follows:
-            self.module = _placed(self.module, like_target)
-        module = with_params(self.module, {}).eval()
+        module = with_params(self._placed(target, like_target) if self.follows else self.module, {}).eval()
         for layer in filter(reads_attention_setting, module.modules()):
             if (config := vars(layer)["config"])._attn_implementation != "eager":  # which alone take any mask
                 vars(layer)["config"] = with_settings(config, {"_attn_implementation_internal": "sdpa"})
-        return Bound(module, inner, embeddings, like_target, next(module.parameters()).new_zeros(()))
+        like_head = like_target if self.follows else next(module.parameters()).new_zeros(())
+        layers = tuple(self.layers_among(inner.config.get_text_config().num_hidden_layers))
+        return Bound(module, inner, layers, embeddings, like_target, like_head)
 
-
-def _restored(kind: type[Head], module: nn.Module, follows: bool) -> Head:
-    return kind(module, follows=follows)
-
-
-def _placed(module: nn.Module, like: Float[Tensor, "..."]) -> nn.Module:
-    """Buffers keep their type, since RoPE's frequencies need it."""
-    parameters = {name: each.detach().to(like) for name, each in module.named_parameters()}
-    return with_params(module, parameters | {name: each.to(like.device) for name, each in module.named_buffers()})
-
-
-def size_of(module: nn.Module) -> int:
-    """Its bytes, but for embeddings, of which a token reads only one row."""
-    layers = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
-    return sum(each.nbytes for layer in layers for each in layer.parameters(recurse=False))
+    def _placed(self, target: Model, like: Float[Tensor, "..."]) -> nn.Module:
+        """On our matmuls if the target is. Buffers keep their type, since RoPE's frequencies need it."""
+        kernels = own if isinstance(own := getattr(target.parts.method, "kernels", None), Kernels) else None
+        if (key := (like.device, like.dtype, kernels)) not in self.placed:
+            parameters = {name: nn.Parameter(each.to(like), False) for name, each in self.module.named_parameters()}
+            buffers = {name: each.to(like.device) for name, each in self.module.named_buffers()}
+            module = with_params(self.module, parameters | buffers)
+            self.placed = {key: module if kernels is None else snapshot(module, Blocking(kernels))}
+        return self.placed[key]
 
 
 def longest(state: State) -> int:

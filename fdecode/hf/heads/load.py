@@ -12,7 +12,7 @@ from fdecode.hf.checkpoints import check_complete
 from fdecode.hf.heads.block import BlockHead
 from fdecode.hf.heads.eagle import Eagle3, EagleHead, is_eagle, load_eagle
 from fdecode.hf.heads.head import Head
-from fdecode.hf.heads.multi_token import MultiTokenHead, load_multi_token_layers
+from fdecode.hf.heads.multi_token import MultiTokenHead, has_multi_token_layers, load_multi_token_layers
 from fdecode.hf.heads.sharing import SharingHead
 from fdecode.hf.wrappers import inner_model
 
@@ -31,13 +31,18 @@ def kind_of(module: object) -> type[Head] | None:
     return next((kind for setting, (kind, _) in _ASSISTANTS.items() if hasattr(config, setting)), None)
 
 
-def is_head_checkpoint(name: str) -> bool:
-    """False if its config cannot be read: loading it as a model then says why."""
+def is_head_checkpoint(name: str, target: str) -> bool:
+    """The target's own is, if it has multi-token layers. One whose config cannot be read is not."""
     try:
         stored = PreTrainedConfig.get_config_dict(name)[0]
+        is_own = name == target and has_multi_token_layers(_config_of(name))
     except (OSError, ValueError):
         return False
-    return is_eagle(stored) or not _ASSISTANTS.keys().isdisjoint(stored)
+    return is_own or is_eagle(stored) or not _ASSISTANTS.keys().isdisjoint(stored)
+
+
+def _config_of(name: str) -> PreTrainedConfig:
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def head_of(source: str | nn.Module | None) -> Head:
@@ -72,4 +77,4 @@ def _loaded(name: str) -> nn.Module:
             module, report = loader.from_pretrained(name, trust_remote_code=False, **lenient)
             check_complete(module, report)
             return module
-    return load_multi_token_layers(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+    return load_multi_token_layers(_config_of(name))

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, modeling_layers
 from fdecode.core.base.torch_internals import registries
 from fdecode.core.public import DecodeError
 from fdecode.hf.heads.chained import ChainedHead, Step
-from fdecode.hf.heads.head import Bound, size_of
+from fdecode.hf.heads.head import Bound
 from fdecode.hf.twin import shallow
 
 _PLAIN = ("full_attention", "sliding_attention")
@@ -66,10 +66,8 @@ class MultiTokenHead(ChainedHead):
     def sizes(self) -> tuple[int, int]:
         return self.module.config.hidden_size, self.module.config.vocab_size
 
-    def bytes_per_token(self, bound: Bound) -> float:
-        """Of a layer's experts a token reads few, as in the target."""
-        share = size_of(bound.module.layers) / len(bound.module.layers)
-        return super().bytes_per_token(bound) - size_of(bound.module) + share
+    def numbers_per_token(self, vocab_size: int) -> float:
+        return self.size / len(self.module.layers) + vocab_size * self.sizes()[0]
 
     def run(self, bound: Bound, layer: int, step: Step) -> Float[Tensor, "batch n _"]:
         twin = shallow(bound.module, {"create_masks_for_mtp_layer": lambda *_: {"attention_mask": step.mask}})

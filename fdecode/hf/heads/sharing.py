@@ -5,7 +5,7 @@ import torch
 from fdecode.core.base.transfers import fetch_all, send
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.public import DecodeError, last_tokens
-from fdecode.hf.heads.head import Bound, Guesses, Head, size_of
+from fdecode.hf.heads.head import Bound, Guesses, Head
 from fdecode.steps.assisted.protocol import DraftRequest
 
 
@@ -15,9 +15,6 @@ class SharingHead(Head):
 
     def sizes(self) -> tuple[int, int]:
         return self.module.config.backbone_hidden_size, self.module.config.get_text_config().vocab_size
-
-    def bytes_per_token(self, bound: Bound) -> float:
-        return size_of(bound.module)
 
     def guess(self, bound: Bound, request: DraftRequest, guesses: Guesses, memo: None) -> None:
         state, device, window = (

@@ -67,29 +67,47 @@ class Grammar:
     def __call__(self, logits: Logits, state: State) -> Logits:
         return self.after_given([[]] * state.batch_size, logits, state)
 
+    def forces(self, state: State, given: Sequence[Sequence[int]] | None = None) -> list[list[int]]:
+        """The tokens that must come next in each row."""
+        forced, names = [list[int]() for _ in range(state.batch_size)], self.vocabulary.by_alias
+        with self.lock:
+            for row, parse in self._parses(given or [[]] * state.batch_size, state, self._eos_of(state)).items():
+                if parse.matcher is not None and not (parse.at_start and self.vocabulary.respelled_at_start):
+                    forced[row] = [names.get(token, token) for token in parse.matcher.compute_ff_tokens()]
+        return forced
+
     def after_given(self, given: Sequence[Sequence[int]], logits: Logits, state: State) -> Logits:
         """As if each row's completion began with an insertion of these tokens."""
+        eos, banned = self._eos_of(state), torch.zeros(logits.shape, dtype=torch.bool)
+        with self.lock:
+            for row, parse in self._parses(given, state, eos).items():
+                mask = self._allowed(parse)
+                allowed = torch.constant_pad_nd(mask, (0, logits.shape[1] - len(mask)), False)
+                may_end = self._may_end(parse, must=not mask.numpy().any())
+                allowed[eos] = may_end and self.then is None
+                if self.then:
+                    allowed[[self.then[at] for at in parse.written | ({0} if may_end else set())]] = True
+                banned[row] = ~allowed
+        return logits.masked_fill(to_device(banned, logits.device), -torch.inf)
+
+    def _eos_of(self, state: State) -> Int[Tensor, "_"]:
         require_values(state.new_ids, "A grammar")
         eos = eos_mask(state).nonzero().flatten().cpu()
         if not len(eos) and self.then is None:
             raise DecodeError("A grammar ends its text with an eos, and this state has none. Set `eos_token_id`.")
-        state = completion_from(state, _last_reopening(state, to_device(eos, state.device)))
-        allowed, starts = torch.ones(logits.shape, dtype=torch.bool), self._starts_the_text(state)
-        ids = state.new_ids.where(~state.inserted_mask, ~state.new_ids)
+        return eos
+
+    def _parses(self, given: Sequence[Sequence[int]], state: State, eos: Int[Tensor, "_"]) -> dict[int, _Parse]:
+        """Those of the rows that it still has a say in."""
+        state, parses = completion_from(state, _last_reopening(state, to_device(eos, state.device))), {}
+        ids, starts = state.new_ids.where(~state.inserted_mask, ~state.new_ids), self._starts_the_text(state)
         rows = zip(ids.tolist(), state.new_length.tolist(), state.finished.tolist(), strict=True)
-        with self.lock:
-            for row, (tokens, length, finished) in enumerate(rows):
-                own = (*(~token for token in given[row]), *tokens[:length])
-                if not finished and not self._is_over(parse := self._parse(starts[row], own)):
-                    mask = self._allowed(parse)
-                    allowed[row] = torch.constant_pad_nd(mask, (0, logits.shape[1] - len(mask)), False)
-                    may_end = self._may_end(parse, must=not mask.any())
-                    allowed[row, eos] = may_end and self.then is None
-                    if self.then:
-                        allowed[row, [self.then[at] for at in parse.written | ({0} if may_end else set())]] = True
-            while len(self.parses) > 32 + 24 * state.batch_size:  # enough for a draft's tokens in every row
-                self.parses.popitem(last=False)
-        return logits.masked_fill(~to_device(allowed, logits.device), -torch.inf)
+        for row, (tokens, length, finished) in enumerate(rows):
+            if not finished:
+                parses[row] = self._parse(starts[row], (*(~token for token in given[row]), *tokens[:length]))
+        while len(self.parses) > 32 + 24 * state.batch_size:  # enough for a draft's tokens in every row
+            self.parses.popitem(last=False)
+        return {row: parse for row, parse in parses.items() if not self._is_over(parse)}
 
     def _starts_the_text(self, state: State) -> list[bool]:
         if not self.vocabulary.respelled_at_start:

@@ -14,6 +14,7 @@ from fdecode.processors.compose import Processor, apply_processor, marked_part
 from fdecode.processors.rule import Logits
 from fdecode.steps.assisted.forced import ForcedTokens, reads_target
 from fdecode.steps.assisted.protocol import Choose, DraftRequest, Drafts, ask, cut, layers_of
+from fdecode.steps.assisted.schedule import has_room
 from fdecode.steps.assisted.state import AssistedState
 from fdecode.steps.assisted.tree import Tree, tree_of
 from fdecode.steps.assisted.unseen import Unseen
@@ -24,16 +25,19 @@ class Round:
     """Drafts that are yet to be checked."""
 
     assisted: AssistedState  # with the drafter's new memo
-    tree: Tree
-    forced: Int[Tensor, "batch"]  # how many of each row's tokens were no guesses
     layers: tuple[int, ...]
     choose: Choose
-    in_lockstep: bool
+    tree: Tree | None = None  # None if it is a plain step
+    forced: Int[Tensor, "batch"] | int = 0  # how many of each row's tokens were no guesses
+    in_lockstep: bool = False
 
-    def rows(self) -> fd.State:
-        """The state with a row for each of the tree's."""
-        state = self.assisted.state
-        return fd.select_rows(state, self.tree.owners, keep_keys=True) if self.tree.forks else state
+    def call(self) -> tuple[fd.State, Int[Tensor, "_rows _n"], tuple[int, ...]]:
+        """Its part in `forward_drafts`."""
+        state, tree = self.assisted.state, self.tree
+        if tree is None:
+            return state, state.new_ids[:, :0], self.layers
+        rows = fd.select_rows(state, tree.owners, keep_keys=True) if tree.forks else state
+        return rows, extend.to_device(tree.tokens, state.device), self.layers
 
 
 def begin_round(
@@ -50,24 +54,26 @@ def begin_round(
     extend.check_model(model)
     state, choose = assisted.state, partial(_choose, process=process, do_sample=do_sample)
     extend.require_values(state.new_length, "Assisted decoding")
-    in_lockstep = not all(map(extend.is_rowwise, (process, state.stop, *(each.fn for each in state.record.trackers))))
-    (known,), layers = extend.to_host(state), layers_of(assisted.drafter, model)
-    assisted = _caught_up(model, assisted, known, layers) if layers else assisted
+    layers, counts = layers_of(assisted.drafter, model), assisted.schedule.counts()
+    assisted = _caught_up(model, assisted, layers) if layers else assisted
+    if not counts.any() and not isinstance(assisted.drafter, ForcedTokens):
+        return Round(assisted, layers, choose)
 
+    (known,) = extend.to_host(state)
     room = (known.max_new_tokens - known.new_length - 1).masked_fill(known.finished, 0)  # the last token is the model's
     room = room.clamp(max=min(most, assisted.schedule.longest) if _records_as_plain_steps(known) else 0)
-    counts = room.minimum(torch.from_numpy(assisted.schedule.counts()))
-    if layers and not _has_hidden_states(assisted.unseen, known):
-        counts = torch.zeros_like(counts)
+    counts = room.minimum(torch.from_numpy(counts * (not layers or _has_hidden_states(assisted.unseen, known))))
     # A drafter's guesses have no hidden states yet, and an unmarked processor may remember what it is shown.
-    harmless = partial(choose, process=None if state.record.keeps_activations else marked_part(process))
-    unseen = assisted.unseen.hidden_states, assisted.unseen.positions
-    request = DraftRequest(model, state, max(counts.tolist(), default=0), harmless, *unseen, counts)
+    harmless, count = None if state.record.keeps_activations else marked_part(process), max(counts.tolist(), default=0)
+    unseen = assisted.unseen.joined() if count and layers else ((), None)
+    request = DraftRequest(model, state, count, partial(choose, process=harmless), *unseen, counts, harmless)
     drafts, forced, assisted = _drafts(assisted, request, room)
 
+    in_lockstep = not all(map(extend.is_rowwise, (process, state.stop, *(each.fn for each in state.record.trackers))))
     if in_lockstep and drafts.numel():
         drafts = drafts[..., : int((drafts >= 0).any(1).sum(1)[~known.finished].min())]
-    return Round(assisted, tree_of(drafts[..., : most // drafts.shape[1]]), forced, layers, choose, in_lockstep)
+    drafts = drafts[..., : most // drafts.shape[1]]
+    return Round(assisted, layers, choose, tree_of(drafts) if drafts.numel() else None, forced, in_lockstep)
 
 
 def begins_with_forward(assisted: AssistedState) -> bool:
@@ -85,7 +91,11 @@ def _choose(
     do_sample: bool,
 ) -> fd.State:
     state = state if logits is state.logits else fd.with_logits(state, logits)
-    scores = apply_processor(process, state.logits, state)
+    # Rows that take nothing are shown as ended, so that a grammar does no work for them.
+    shown = (
+        state if mask is None else replace(state, finish_reason=state.finish_reason.where(mask, int(fd.Finish.STOP)))
+    )
+    scores = apply_processor(process, state.logits, shown)
     if not do_sample:
         return fd.append(state, fd.greedy(scores), mask=mask, logits=scores)
     allowed = scores if mask is None else scores.where(mask[:, None], -torch.inf)  # which need no noise
@@ -97,7 +107,10 @@ def _drafts(
 ) -> tuple[Drafts, Int[Tensor, "batch"], AssistedState]:
     drafter, memo, forced = assisted.drafter, assisted.memo, torch.zeros_like(room)
     if isinstance(drafter, ForcedTokens):
-        drafts, forced, memo = drafter.up_to(room, request, memo)
+        # They save calls but no tokens, and some caches cannot take several tokens.
+        pays = has_room(int((room > 0).sum()), assisted.state.device) and extend.rewind_limit(assisted.state) > 0
+        most = room if pays or not assisted.schedule.adaptive else torch.zeros_like(room)
+        drafts, forced, memo = drafter.up_to(most, request, memo)
     elif request.count:
         drafts, memo = ask(drafter, request, memo)
     else:
@@ -116,11 +129,12 @@ def _records_as_plain_steps(state: fd.State) -> bool:
 
 def _has_hidden_states(unseen: Unseen, known: fd.State) -> bool:
     """Whether they go up to the last token of each live row."""
-    return unseen.positions is not None and bool(((unseen.end == known.length - 1) | known.finished).all())
+    return bool(unseen.pieces) and bool(((unseen.end == known.length - 1) | known.finished).all())
 
 
-def _caught_up(model: fd.Model, assisted: AssistedState, known: fd.State, layers: tuple[int, ...]) -> AssistedState:
+def _caught_up(model: fd.Model, assisted: AssistedState, layers: tuple[int, ...]) -> AssistedState:
     """A cache has no hidden states, so tokens that the state came with in one run again, beside it."""
+    (known,) = extend.to_host(assisted.state)
     if not ((extend.cached_length(known) > assisted.unseen.end) & ~known.finished).any():
         return assisted
     state = fd.with_logits(fd.without_cache(assisted.state), None)

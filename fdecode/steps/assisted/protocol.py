@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fdecode import extend
 from fdecode.core import public as fd
+from fdecode.processors.compose import Processor
 
 Memo: TypeAlias = Any
 """Whatever a drafter keeps from one call to the next."""
@@ -35,7 +36,8 @@ class DraftRequest:
         hidden_states: For each of the drafter's `layers`, the target's `[batch, n, width]` for the tokens that it has
             run since the drafter was last asked. Rows are padded on the left, and end just before their last token.
         positions: `[batch, n]`, the index of each of those tokens within its row, or -1 for padding.
-        counts: On the host, how many tokens will be checked for each row. It is `count` unless it is given.
+        counts: On the host, how many tokens will be checked for each row. None stands for `count`.
+        process: The processors that `choose` applies.
     """
 
     target: fd.Model
@@ -45,6 +47,7 @@ class DraftRequest:
     hidden_states: tuple[Float[Tensor, "batch n _"], ...] = ()
     positions: Int[Tensor, "batch n"] | None = None
     counts: Int[Tensor, "batch"] | None = None
+    process: Processor | None = None
 
     def wanted(self) -> list[bool]:
         """Which rows are to have a draft."""
@@ -110,5 +113,7 @@ def ask(drafter: Drafter, request: DraftRequest, memo: Memo) -> tuple[Drafts, Me
 
 def cut(drafts: Drafts, lengths: Int[Tensor, "_batch _"]) -> Drafts:
     """With at most so many tokens in each branch, and no column that is all padding."""
+    if not drafts.shape[2]:
+        return drafts
     drafts = drafts.where(torch.arange(drafts.shape[2], device="cpu") < lengths[..., None], -1)
     return drafts[..., : int((drafts >= 0).flatten(0, 1).any(0).sum())]

@@ -6,20 +6,35 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Float, Int
 
 _Counts: TypeAlias = Int[np.ndarray, "batch"]
 
 _DECAY = 0.8  # the share of a row's hits and misses that outlasts a round
+_FIRST_HITS = 0.5  # so that one miss does not end a row's drafts, if those are cheap
 _LONGEST_PAUSE = 32  # steps, for a drafter that costs nothing
-_COSTLY = 0.1  # of a step for a token. Such a drafter's pauses grow faster, and further
+_COSTLY = 0.15  # of a step for a token. Such a drafter's pauses grow faster, and further
 
 
 class Costs(NamedTuple):
-    """In model calls of one token."""
+    draft: float  # of one more token for all rows, as a share of a step
+    breadth: float  # how many tokens a draft has at each depth
+    device: torch.device
 
-    draft: float  # of one more token for all rows
-    check: float  # of one more token for one row
+    def of_call(self, tokens: Float[np.ndarray, "_"]) -> Float[np.ndarray, "_"]:
+        """A call of few tokens takes as long as reading the weights does, and one of many as long as their matmuls."""
+        return np.hypot(1, tokens / _balance(self.device))
+
+
+def _balance(device: torch.device) -> int:
+    """The tokens whose matmuls take as long as reading the weights: as measured on a CPU, and a GPU's usual figure."""
+    return 10 if device.type == "cpu" else 200
+
+
+def has_room(rows: int, device: torch.device) -> bool:
+    """Whether a call of so many tokens is still mostly the time to read the weights."""
+    return rows <= _balance(device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +58,9 @@ class Schedule:
     @staticmethod
     def first(rows: int, length: int, longest: int, *, adaptive: bool) -> Schedule:
         zeros = np.zeros(rows, np.int64)
-        return Schedule(zeros + min(length, longest), longest, adaptive, zeros * 0.0, zeros * 0.0, zeros + 1, zeros)
+        return Schedule(
+            zeros + min(length, longest), longest, adaptive, zeros + _FIRST_HITS, zeros * 0.0, zeros + 1, zeros
+        )
 
     def counts(self) -> _Counts:
         return np.maximum(self.lengths, self.probes <= self.step) * (self.resumes <= self.step)
@@ -59,7 +76,7 @@ class Schedule:
         step, decay, missed = self.step + 1, np.where(tried, _DECAY, 1), accepted < drafted
         hits, misses = decay * self.hits + accepted, decay * self.misses + missed
         # A row that has had no draft yet keeps its first length.
-        rates, is_new = hits / np.maximum(hits + misses, 1e-9), hits + misses == 0
+        rates, is_new = hits / (hits + misses), (hits == _FIRST_HITS) & (misses == 0)
         best = _best_lengths(rates * live, np.minimum(2 * self.lengths + 1, self.longest), int(live.sum()), costs)
         growth = 8 if costs.draft > _COSTLY else 2
         longer = np.minimum(growth * self.pauses, _LONGEST_PAUSE * growth // 2)
@@ -75,10 +92,11 @@ def _best_lengths(rates: Float[np.ndarray, "batch"], most: _Counts, rows: int, c
     depths = np.broadcast_to(np.arange(1, most.max() + 1), (len(rates), most.max()))
     chances = rates[:, None] ** depths * (depths <= most[:, None])
     order = np.lexsort((depths.ravel(), -chances.ravel()))
-    plain, sorted_chances = 1 + costs.check * rows, chances.ravel()[order]
-    times = plain + costs.check * np.arange(1, len(order) + 1)
-    times += costs.draft * plain * np.maximum.accumulate(depths.ravel()[order])
-    speeds = (rows + sorted_chances.cumsum()) / times
+    sorted_chances, calls = chances.ravel()[order], costs.of_call(rows + costs.breadth * np.arange(len(order) + 1.0))
+    plain = calls[0]
+    speeds = (rows + sorted_chances.cumsum()) / (
+        calls[1:] + costs.draft * plain * np.maximum.accumulate(depths.ravel()[order])
+    )
     if speeds[best := speeds.argmax()] <= rows / plain:
         return np.zeros_like(most)
     return (chances >= sorted_chances[best]).sum(1)

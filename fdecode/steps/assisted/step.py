@@ -13,13 +13,12 @@ from fdecode import extend
 from fdecode.core import public as fd
 from fdecode.processors.compose import Processor
 from fdecode.steps.assisted.draft import Round, begin_round
-from fdecode.steps.assisted.protocol import Drafts, cost_of, cut
+from fdecode.steps.assisted.protocol import cost_of, cut
 from fdecode.steps.assisted.schedule import Costs, Schedule
 from fdecode.steps.assisted.state import AssistedState
+from fdecode.steps.assisted.tree import Tree
 
-# What one more token adds to a call of one, as measured on a CPU; a GPU has more to spare.
-_CPU_CHECK_COST, _GPU_CHECK_COST = 0.08, 0.004
-_VERIFY_COST = 0.01  # of choosing one more token for all rows, as a share of a step
+_VERIFY_COST = 0.02  # of choosing one more token for all rows, as a share of a step
 
 
 def assisted_step(
@@ -44,41 +43,53 @@ def drafts_for(model: fd.Model, step: object, state: object) -> bool:
 
 
 def check_rounds(model: fd.Model, rounds: Sequence[Round]) -> list[extend.Checked]:
-    drafts = [extend.to_device(each.tree.tokens, each.assisted.state.device) for each in rounds]
-    return extend.forward_drafts(model, [each.rows() for each in rounds], drafts, [each.layers for each in rounds])
+    return extend.forward_drafts(model, *zip(*(each.call() for each in rounds), strict=True))
 
 
 def end_round(model: fd.Model, round_: Round, checked: extend.Checked | None = None) -> AssistedState:
     """It makes the model call, unless that has been made for several rounds."""
-    assisted, tree, checked = round_.assisted, round_.tree, checked or check_rounds(model, [round_])[0]
-    drafts = cut(tree.drafts, checked.counts[tree.rows])
-    state, accepted, rows = _verify(round_, checked, drafts)
-    state, rows = extend.trim(state), rows if tree.forks else None
-    if round_.layers:
-        (known,) = extend.to_host(state)
-        assisted = replace(assisted, unseen=assisted.unseen.up_to(known.length - 1, checked, rows))
-    if not drafts.shape[2]:
-        return replace(assisted, state=state, schedule=assisted.schedule.after_plain_step())
-    state, drafted = checked.kept_by(state, rows), tree.sizes if tree.forks else checked.counts
-    schedule = _rescheduled(model, round_, state, drafts, accepted)
-    drafted, accepted = (extend.to_device(each, state.device) for each in (drafted, accepted))
+    if checked is None and (round_.tree is not None or round_.layers):
+        (checked,) = check_rounds(model, [round_])
+    if checked is not None and round_.tree is not None:
+        return _after_drafts(model, round_, round_.tree, checked)
+    assisted = round_.assisted
+    state = fd.forward(model, assisted.state) if checked is None else checked.start
+    state = extend.trim(round_.choose(state.logits, state))
+    unseen = assisted.unseen if checked is None else assisted.unseen.up_to(_last_of(state), checked)
+    return replace(assisted, state=state, schedule=assisted.schedule.after_plain_step(), unseen=unseen)
+
+
+def _after_drafts(model: fd.Model, round_: Round, tree: Tree, checked: extend.Checked) -> AssistedState:
+    assisted, drafts = round_.assisted, cut(tree.drafts, checked.counts[tree.rows])
+    state, accepted, rows = _verify(round_, tree._replace(drafts=drafts), checked)
+    rows, drafted = (
+        rows if tree.forks else None,
+        tree.sizes.where(checked.counts.any(), 0) if tree.forks else checked.counts,
+    )
+    state = checked.kept_by(extend.trim(state), rows)
     return replace(
         assisted,
         state=state,
-        drafted=assisted.drafted + drafted,
-        accepted=assisted.accepted + accepted,
-        schedule=schedule,
+        drafted=assisted.drafted + extend.to_device(drafted, state.device),
+        accepted=assisted.accepted + extend.to_device(accepted, state.device),
+        schedule=_rescheduled(model, round_, state, (drafts >= 0).any(1).sum(1), drafted, accepted),
+        unseen=assisted.unseen.up_to(_last_of(state), checked, rows),
     )
 
 
+def _last_of(state: fd.State) -> Int[Tensor, "batch"]:
+    """The index of each row's last token, which has not run."""
+    return extend.to_host(state)[0].length - 1
+
+
 def _verify(
-    round_: Round, checked: extend.Checked, drafts: Drafts
+    round_: Round, tree: Tree, checked: extend.Checked
 ) -> tuple[fd.State, Int[Tensor, "batch"], Int[Tensor, "batch"]]:
     """Decode from the checked logits until each row departs from all its guesses, or in lockstep until any does.
 
     Also returns, on the host, how many tokens each row accepted, and the row of the call that has them.
     """
-    tree, device = round_.tree, checked.start.device
+    drafts, device = tree.drafts, checked.start.device
     rows, matches = tree.rows[:, 0], torch.ones(tree.rows.shape, dtype=torch.bool, device="cpu")
     state = fd.select_rows(checked.start, rows, keep_keys=True) if tree.forks else checked.start
     logits, mask, accepted = state.logits, None, torch.zeros_like(rows)
@@ -107,13 +118,16 @@ def _verify(
 
 
 def _rescheduled(
-    model: fd.Model, round_: Round, state: fd.State, drafts: Drafts, accepted: Int[Tensor, "batch"]
+    model: fd.Model,
+    round_: Round,
+    state: fd.State,
+    depths: Int[Tensor, "batch"],
+    drafted: Int[Tensor, "batch"],
+    accepted: Int[Tensor, "batch"],
 ) -> Schedule:
     """Forced tokens say nothing of how well the drafter guesses."""
-    assisted, depths, (known,) = round_.assisted, (drafts >= 0).any(1).sum(1), extend.to_host(state)
-    breadth = int(round_.tree.sizes.sum()) / int(depths.sum()) if round_.tree.forks else 1
-    check = breadth * (_CPU_CHECK_COST if state.device.type == "cpu" else _GPU_CHECK_COST)
-    costs = Costs(cost_of(assisted.drafter, model) + _VERIFY_COST, check)
+    assisted, (known,), breadth = round_.assisted, extend.to_host(state), int(drafted.sum()) / max(1, int(depths.sum()))
+    costs = Costs(cost_of(assisted.drafter, model) + _VERIFY_COST, breadth, state.device)
     guessed, hit = ((each - round_.forced).clamp(min=0).numpy() for each in (depths, accepted))
     recomputes = int((depths - accepted).max()) > extend.rewind_limit(state)
     return assisted.schedule.after_round(guessed, hit, (~known.finished).numpy(), costs, recomputes=recomputes)

@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from fdecode import extend
 from fdecode.core import public as fd
 
 
+class _Piece(NamedTuple):
+    """What one call has recorded, of which only the tokens from `start` up to `end` count."""
+
+    hidden_states: tuple[Float[Tensor, "_batch _n _"], ...]
+    positions: Int[Tensor, "_batch _n"]
+    start: Int[Tensor, "_batch"]
+    end: Int[Tensor, "_batch"]
+
+    def counted(self) -> Int[Tensor, "batch n"]:
+        start, end = extend.to_device(torch.stack([self.start, self.end])[..., None], self.positions.device)
+        return self.positions.where((self.positions >= start) & (self.positions < end), -1)
+
+
 @dataclass(frozen=True, eq=False)
 class Unseen:
-    """Those of each row's tokens from `start` up to `end`, as in a `DraftRequest`. The bounds are on the host."""
+    """Those of each row's tokens from `start` up to `end`, which are on the host."""
 
     start: Int[Tensor, "batch"]
     end: Int[Tensor, "batch"]
-    hidden_states: tuple[Float[Tensor, "batch n _"], ...] = ()
-    positions: Int[Tensor, "batch n"] | None = None
+    pieces: tuple[_Piece, ...] = ()
 
     @staticmethod
     def none(rows: int) -> Unseen:
@@ -36,18 +49,23 @@ class Unseen:
             return self
         if any(each.ndim != 3 for each in checked.hidden_states):
             raise fd.DecodeError("A drafter cannot read this model's hidden states: it has several for each token.")
-        layers = [each[:, -positions.shape[1] :].detach().to(positions.device) for each in checked.hidden_states]
+        end, width = end.maximum(self.end), positions.shape[1]
+        layers = tuple(each.detach()[:, -width:] for each in checked.hidden_states)  # an adapter may put tokens first
         if rows is not None:
-            rows = extend.to_device(rows, positions.device)
-            positions, layers = positions[rows], [each[rows] for each in layers]
-        low, high = extend.to_device(torch.stack([self.end, end := end.maximum(self.end)])[..., None], positions.device)
-        positions = positions.where((positions >= low) & (positions < high), -1)
-        if self.positions is not None:
-            positions = torch.cat([self.positions, positions], dim=1)
-            layers = [torch.cat(pair, dim=1) for pair in zip(self.hidden_states, layers, strict=True)]
-        width = min(positions.shape[1], int((end - self.start).max()))
-        positions, columns = (each[:, each.shape[1] - width :] for each in positions.sort(1))
+            positions, layers = _taken(positions, rows), tuple(_taken(each, rows) for each in layers)
+        unseen = Unseen(self.start, end, (*self.pieces, _Piece(layers, positions, self.end, end)))
+        # A plain step, as in a pause, is only noted. A longer call may have run whole rows again.
+        return unseen if width == 1 else Unseen(self.start, end, (_Piece(*unseen.joined(), self.start, end),))
+
+    def joined(self) -> tuple[tuple[Float[Tensor, "batch n _"], ...], Int[Tensor, "batch n"]]:
+        """The hidden states and their positions, as in a `DraftRequest`."""
+        positions, width = torch.cat([each.counted() for each in self.pieces], 1), int((self.end - self.start).max())
+        positions, columns = (each[:, max(0, each.shape[1] - width) :] for each in positions.sort(1))
         taken = torch.arange(len(columns), device=columns.device)[:, None], columns
-        return Unseen(
-            self.start, end, tuple(each[taken].where(positions[..., None] >= 0, 0) for each in layers), positions
-        )
+        layers = zip(*(each.hidden_states for each in self.pieces), strict=True)
+        hidden = (torch.cat(layer, dim=1).to(columns.device)[taken] for layer in layers)
+        return tuple(each.where(positions[..., None] >= 0, 0) for each in hidden), positions
+
+
+def _taken(values: Shaped[Tensor, "_ *rest"], rows: Int[Tensor, "rows"]) -> Shaped[Tensor, "rows *rest"]:
+    return values[extend.to_device(rows, values.device)]
