@@ -1,6 +1,7 @@
 """Assisted decoding, beside our plain decoding and transformers' assisted decoding."""
 
 import copy
+import tempfile
 import wave
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -94,11 +95,10 @@ def reruns(repeats: int) -> Iterator[Row]:
     def earlier(inputs: dict[str, Any], step: Callable[..., fd.State]) -> fd.Drafter:
         return fd.suffix_lookup(fd.run(partial(step, large.optimized), fd.init(large.optimized, **inputs, seed=1)))
 
-    for rate in (1e-5, 1e-6):
-        compare = partial(_compare, repeats, _updated(large, rate))
-        yield compare(
-            f"Suffixes, greedy again after an update at {rate:.0e}, 4 rows", four, earlier(four, fd.greedy_step)
-        )
+    greedy = earlier(four, fd.greedy_step)
+    yield _compare(repeats, _updated(large, 1e-4, torch.bfloat16), "Suffixes, greedy again, bfloat16", four, greedy)
+    compare = partial(_compare, repeats, _updated(large, 1e-5, torch.float32))
+    yield compare("Suffixes, greedy again, float32", four, greedy)
     for inputs in (four, groups):
         case = f"Suffixes, sampled with fresh seeds, {len(inputs['input_ids'])} rows"
         yield compare(case, inputs, earlier(inputs, fd.sample_step), do_sample=True)
@@ -112,7 +112,7 @@ def misses(repeats: int) -> Iterator[Row]:
         yield compare(f"Lookup that never hits, {name}", inputs, fd.prompt_lookup(), process=fd.no_repeat_ngram_size(2))
     yield compare("Useless draft (135M, random)", story, fd.draft_model(_untrained(small)))
     yield compare("Useless draft (135M, sure and wrong)", story, fd.draft_model(_misled(small)))
-    yield compare("Useless head (EAGLE-3, random)", story, fd.draft_head(draft_head.new_head(large.module.config)))
+    yield compare("Useless head (EAGLE-3, random)", story, _saved(draft_head.new_head(large.module.config)))
     yield compare(
         "Forced tokens, where nothing is forced", story, fd.forced_tokens(), process=fd.regex(".+", large.tokenizer)
     )
@@ -120,7 +120,7 @@ def misses(repeats: int) -> Iterator[Row]:
 
 def heads(repeats: int) -> Iterator[Row]:
     small = load("SmolLM2-135M")
-    head = fd.draft_head(draft_head.train(small.module, small.tokenizer))
+    head = _saved(draft_head.train(small.module, small.tokenizer))
     for name, inputs in {"batch 1": _chat(small, QUESTIONS[1:2]), "batch 4": _chat(small, QUESTIONS)}.items():
         yield _compare(repeats, small.optimized, f"The recipe's head for the 135M, {name}", inputs, head)
 
@@ -188,6 +188,13 @@ def _chat(loaded: Loaded, prompts: list[str]) -> dict[str, Any]:
     return {**inputs, "max_new_tokens": 64}
 
 
+def _saved(head: fd.hf.Eagle3) -> fd.Drafter:
+    """As a published one is: in bfloat16, and loaded from its checkpoint."""
+    with tempfile.TemporaryDirectory() as folder:
+        head.bfloat16().save_pretrained(folder)
+        return fd.draft_head(folder)
+
+
 def _untrained(loaded: Loaded) -> fd.Model:
     torch.manual_seed(0)
     return fd.optimize(fd.wrap(type(loaded.module)(loaded.module.config).eval()))
@@ -200,12 +207,13 @@ def _misled(loaded: Loaded) -> fd.Model:
     return fd.optimize(fd.wrap(module))
 
 
-def _updated(loaded: Loaded, rate: float) -> fd.Model:
-    """After one step of Adam on other text."""
+def _updated(loaded: Loaded, rate: float, stored: torch.dtype) -> fd.Model:
+    """After one step of Adam on other text. Under 1e-4 it would leave most weights of bfloat16 as they are."""
     module, ids = copy.deepcopy(loaded.module), loaded.prompts(4, 64)
     module(ids, labels=ids).loss.backward()
     torch.optim.Adam(module.parameters(), lr=rate).step()
-    module.zero_grad()
+    for parameter in module.parameters():
+        parameter.data, parameter.grad = parameter.data.to(stored).float(), None
     return fd.optimize(fd.wrap(module))
 
 

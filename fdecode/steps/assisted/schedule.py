@@ -13,8 +13,9 @@ _Counts: TypeAlias = Int[np.ndarray, "batch"]
 
 _DECAY = 0.8  # the share of a row's hits and misses that outlasts a round
 _FIRST_HITS = 0.5  # so that one miss does not end a row's drafts, if those are cheap
-_LONGEST_PAUSE = 32  # steps, for a drafter that costs nothing
-_COSTLY = 0.15  # of a step for a token. Such a drafter's pauses grow faster, and further
+_DOUBT = 0.2  # misses that are always counted, so that a few hits are no certainty
+_LONGEST_PAUSE = 32  # steps, if probes are cheap
+_COSTLY = 0.15  # of a step for a probe. The pauses between such probes grow faster, and further
 
 
 class Costs(NamedTuple):
@@ -75,15 +76,17 @@ class Schedule:
             return self.after_plain_step()
         step, decay, missed = self.step + 1, np.where(tried, _DECAY, 1), accepted < drafted
         hits, misses = decay * self.hits + accepted, decay * self.misses + missed
-        # A row that has had no draft yet keeps its first length.
-        rates, is_new = hits / (hits + misses), (hits == _FIRST_HITS) & (misses == 0)
-        best = _best_lengths(rates * live, np.minimum(2 * self.lengths + 1, self.longest), int(live.sum()), costs)
-        growth = 8 if costs.draft > _COSTLY else 2
+        rates, is_new = hits / (hits + misses + _DOUBT), (hits == _FIRST_HITS) & (misses == 0)
+        best = _best_lengths(
+            rates * live, np.minimum(2 * self.lengths + 1, self.longest), rows := int(live.sum()), costs
+        )
+        plain, probing = costs.of_call(np.array([rows, rows + (live & (best == 0)).sum()], float))
+        growth = 8 if costs.draft + probing / plain - 1 > _COSTLY else 2
         longer = np.minimum(growth * self.pauses, _LONGEST_PAUSE * growth // 2)
         pauses = np.where(tried, np.where((accepted == 0) & (best == 0), longer, 1), self.pauses)
         probes = np.where(tried, -(-step // pauses) * pauses, self.probes)
         resumes = 2 * step + 1 if recomputes else self.resumes  # with pauses that keep doubling, the total stays linear
-        lengths = np.where(is_new, self.lengths, best)
+        lengths = np.where(is_new, self.lengths, best)  # a row that has had no draft yet keeps its first length
         return Schedule(lengths, self.longest, True, hits, misses, pauses, probes, step, resumes)
 
 

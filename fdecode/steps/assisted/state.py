@@ -9,7 +9,7 @@ from torch import Tensor
 from fdecode import extend
 from fdecode.core import public as fd
 from fdecode.steps.assisted.protocol import Drafter, Memo, check_drafter
-from fdecode.steps.assisted.schedule import Schedule
+from fdecode.steps.assisted.schedule import Schedule, has_room
 from fdecode.steps.assisted.unseen import Unseen
 
 
@@ -41,8 +41,8 @@ def assisted_init(
 ) -> AssistedState:
     """Begin assisted decoding with one of the [drafters](assisted.md#drafters), or a `Drafter` of your own.
 
-    The first draft has `draft_tokens`. If `adaptive`, each row's later ones have as many as pay, up to
-    `max_draft_tokens`.
+    Drafts have `draft_tokens`. If `adaptive`, only the first does, unless the batch keeps the device busy without. Each
+    row's later ones have as many as pay, up to `max_draft_tokens`.
 
     >>> start = fd.assisted_init(fd.init(counter, [[0]], max_new_tokens=4), fd.draft_model(counter))
     >>> done = fd.assisted_step(counter, start)
@@ -54,5 +54,6 @@ def assisted_init(
     extend.check_count("draft_tokens", draft_tokens)
     extend.check_count("max_draft_tokens", max_draft_tokens)
     longest, none = max_draft_tokens if adaptive else draft_tokens, torch.zeros_like(state.new_length)
-    schedule = Schedule.first(state.batch_size, draft_tokens, longest, adaptive=adaptive)
+    first = draft_tokens if not adaptive or has_room(state.batch_size, state.device) else 1
+    schedule = Schedule.first(state.batch_size, first, longest, adaptive=adaptive)
     return AssistedState(state, none, none, drafter, None, schedule, Unseen.none(state.batch_size))

@@ -131,7 +131,7 @@ class Program:
             return None
         if is_one_run:
             return Output(result, (), made)
-        of_kept = self._tail(code, result[batch.kept])
+        of_kept = self._tail(code, result if are_all_kept else result[batch.kept])
         # The last layer's hidden states take most of the tail, but not the output layer.
         end = max((note.end for note in variant.hidden_states), default=0)
         of_all = of_kept if are_all_kept else self._tail(code, result.clone(), end) if end > code.body else {}
