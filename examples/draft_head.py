@@ -1,6 +1,5 @@
 """Train a small EAGLE-3 head on a model's own answers, and draft with it. It takes about four minutes on two cores."""
 
-import sys
 from functools import partial
 
 import torch
@@ -9,45 +8,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTr
 
 import fdecode as fd
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-head"
 ASKS = ["Explain {} in simple words.", "Write a short story about {}.", "Give me some facts about {}."]
 ASKS += ["Why do people care about {}?", "Write a Python function about {}.", "Make up and solve a sum about {}."]
-TOPICS = [
-    "the_moon",
-    "bees",
-    "rain",
-    "bread",
-    "chess",
-    "lava",
-    "sleep",
-    "trains",
-    "salt",
-    "whales",
-    "maps",
-    "glass",
-    "music",
-    "money",
-    "light",
-    "Paris",
-]
-TOPICS += [
-    "lists",
-    "strings",
-    "sorting",
-    "football",
-    "cats",
-    "history",
-    "plants",
-    "the_sea",
-    "cars",
-    "school",
-    "health",
-    "art",
-    "time",
-    "fire",
-    "ice",
-    "gold",
-]
+TOPICS = (
+    "the moon, bees, rain, bread, chess, lava, sleep, trains, salt, whales, maps, glass, music, money, light, Paris"
+)
+TOPICS += ", lists, strings, sorting, football, cats, history, plants, the sea, cars, school, health, art, time, fire"
 
 
 def new_head(target: LlamaConfig, words: int = 4096) -> fd.hf.Eagle3:
@@ -57,17 +24,16 @@ def new_head(target: LlamaConfig, words: int = 4096) -> fd.hf.Eagle3:
     return fd.hf.Eagle3(LlamaConfig(**sizes, eagle_aux_hidden_state_layer_ids=[target.num_hidden_layers]))
 
 
-def answers(model: fd.Model, tokenizer: PreTrainedTokenizerBase, prompts: list[str], seed: int) -> fd.State:
-    inputs = fd.Chat(tokenizer).inputs([[{"role": "user", "content": text.replace("_", " ")}] for text in prompts])
-    return fd.init(model, **inputs, max_new_tokens=96, seed=seed)
+def questions(model: fd.Model, tokenizer: PreTrainedTokenizerBase, topics: str, seed: int) -> fd.State:
+    chats = [[{"role": "user", "content": ask.format(topic)}] for ask in ASKS for topic in topics.split(", ")]
+    return fd.init(model, **fd.Chat(tokenizer).inputs(chats), max_new_tokens=96, seed=seed)
 
 
-def train(
-    module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rounds: int = 4, epochs: int = 4
-) -> fd.hf.Eagle3:
-    model, prompts = fd.optimize(fd.wrap(module)), [ask.format(topic) for ask in ASKS for topic in TOPICS]
-    sample = partial(fd.run, partial(fd.sample_step, model, process=fd.temperature(0.8)))
-    state = fd.concat_rows(fd.without_cache(sample(answers(model, tokenizer, prompts, seed))) for seed in range(rounds))
+def train(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rounds: int = 4) -> fd.hf.Eagle3:
+    model = fd.optimize(fd.wrap(module))
+    step = partial(fd.sample_step, model, process=fd.temperature(0.8))
+    starts = (questions(model, tokenizer, TOPICS, seed) for seed in range(rounds))
+    state = fd.concat_rows(fd.without_cache(fd.run(step, start)) for start in starts)
     hidden = fd.map_tokens(lambda tokens: tokens.hidden, state, model)  # from which each new token was chosen
 
     torch.manual_seed(0)
@@ -75,7 +41,7 @@ def train(
     common = state.new_ids[state.new_mask].bincount(minlength=len(embeddings)).topk(len(head.d2t)).indices
     outputs = module.get_output_embeddings().weight.detach()[common]
     head.d2t, head.lm_head.weight = common - torch.arange(len(common)), torch.nn.Parameter(outputs, False)
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(state.batch_size).split(4)]
+    batches = [rows for _ in range(4) for rows in torch.randperm(state.batch_size).split(4)]
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=len(batches), pct_start=0.05)
     for rows in batches:
@@ -89,10 +55,14 @@ def train(
     return head
 
 
+def acceptance(model: fd.Model, tokenizer: PreTrainedTokenizerBase, head: fd.Drafter) -> float:
+    start = fd.assisted_init(questions(model, tokenizer, "tea, bridges", 0), head, draft_tokens=1, adaptive=False)
+    done = fd.run(partial(fd.assisted_step, model), start)
+    return float(done.accepted.sum() / done.drafted.sum())
+
+
 if __name__ == "__main__":
     module, tokenizer = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32"), AutoTokenizer.from_pretrained(NAME)
-    train(module, tokenizer).bfloat16().save_pretrained(folder := sys.argv[1] if sys.argv[1:] else "smollm2-head")
-    head, model = fd.draft_head(folder), fd.optimize(fd.wrap(module))  # or `fdecode generate --draft smollm2-head`
-    start = answers(model, tokenizer, [ask.format(topic) for ask in ASKS for topic in ("tea", "bridges")], seed=0)
-    done = fd.run(partial(fd.assisted_step, model), fd.assisted_init(start, head, draft_tokens=1, adaptive=False))
-    print(f"On other topics, {done.accepted.sum()} of {done.drafted.sum()} first guesses were right.")
+    train(module, tokenizer).bfloat16().save_pretrained(FOLDER)  # which `fdecode generate --draft` takes too
+    share = acceptance(fd.optimize(fd.wrap(module)), tokenizer, fd.draft_head(FOLDER))
+    print(f"On other topics, {share:.0%} of its first guesses are right.")

@@ -52,4 +52,4 @@ def test_every_page_and_recipe_is_listed():
 
 def test_the_recipes_that_are_shown_include_their_source():
     shown = re.findall(r"^\$ python (\S+)", PAGES["recipes.md"], re.M)
-    assert len(shown) == 9 and re.findall(r'^--8<-- "(.+)"$', PAGES["recipes.md"], re.M) == shown
+    assert len(shown) == 10 and re.findall(r'^--8<-- "(.+)"$', PAGES["recipes.md"], re.M) == shown

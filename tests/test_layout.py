@@ -23,7 +23,7 @@ FUNCTIONS = {name: value for name, value in EXPORTED.items() if inspect.isfuncti
 
 def test_what_our_searches_take_from_core_is_exported():
     assert {name for name in vars(public) if not name.startswith("_")} <= set(fd.__all__)
-    assert len(fd.extend.__all__) <= 40
+    assert len(fd.extend.__all__) <= 42
 
 
 def test_our_searches_touch_no_undocumented_field_of_a_state_or_a_model():

@@ -198,3 +198,20 @@ def test_stop_regex_and_schema_shape_the_output(generate, tmp_path):
 def test_markup_stays_text_and_control_codes_are_spelled_out(capsys):
     write("[bold]é[/bold]\t\x1b[2J\x07\r\x9b\n")
     assert capsys.readouterr().out == "[bold]é[/bold]\t\\x1b[2J\\x07\\r\\x9b\n"
+
+
+def test_a_head_drafts_and_a_grammars_forced_tokens_save_calls(generate, batch, output, tmp_path):
+    config = hf.LlamaConfig(**tiny_llama().config.to_dict() | {"eagle_aux_hidden_state_layer_ids": [-1]})
+    fd.hf.Eagle3(config).save_pretrained(tmp_path / "head")
+    with fd.extend.count_calls() as plain:
+        expected = generate("hi")
+    with fd.extend.count_calls() as drafted:
+        assert generate("hi", "--draft", tmp_path / "head") == expected
+    assert drafted.tokens > plain.tokens
+    forced = ["--regex", "[ab]xqzjxqzjxqzj[ab]", "--max-new-tokens", 30]
+    for more in ([], ["--draft", tmp_path / "head"]):
+        with fd.extend.count_calls() as counts:
+            text = generate("hi", *forced, *more)
+            output.unlink(missing_ok=True)
+            assert batch([{"prompt": "hi"}], *forced, *more)[0] == 0
+        assert len(text) == 14 and json.loads(output.read_text().splitlines()[-1])["text"] == text and counts.calls <= 8

@@ -12,6 +12,7 @@ import fdecode as fd
 from bench.gpu import stand_in, waits
 from fdecode.hf.cache.recurrent import KEEPS_HISTORY
 from tests.support import families
+from tests.support.drafters import Reader, branching
 from tests.support.families import LLAMA, causal
 from tests.support.loops import LOOPS, run_together
 
@@ -464,6 +465,18 @@ def test_sampling_by_kernels_keeps_a_seeds_tokens_and_sorts_nothing(kind, monkey
     for name in ("sort", "topk", "log_"):
         monkeypatch.setattr(torch.Tensor, name, None)
     assert tokens(DEVICE) == expected
+
+
+def test_graphs_give_a_drafter_hidden_states_and_check_its_trees():
+    expected, module = pair(num_hidden_layers=2)
+    fast, plain = fd.optimize(fd.wrap(module)), decoded(fd.wrap(expected), tokens=5)
+    on_device = fd.append(start(fast, tokens=5), plain.new_ids.to(DEVICE))
+    reader = Reader(branching(on_device, [[], []]), (1, -1))
+    with cuda.counting() as counts:
+        done = fd.run(partial(fd.assisted_step, fast), fd.assisted_init(start(fast, tokens=5), reader))
+    assert fd.completions(done.state) == fd.completions(plain) and done.accepted.tolist() == [3, 3]
+    assert counts["replay"] == 4  # each of two graphs is tried first
+    reader.check(expected, done, least=2)
 
 
 def test_graphs_record_experts_and_the_records_add_no_wait():

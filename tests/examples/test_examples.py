@@ -19,6 +19,7 @@ from examples import (
     custom_loop,
     distillation,
     dola,
+    draft_head,
     guidance,
     mcts,
     own_model,
@@ -172,6 +173,15 @@ def test_distillation_lowers_the_divergence_on_other_topics():
     (student, tokenizer), teacher = real.load(real.SMOLLM), real.load(distillation.TEACHER)[0]
     before, after = distillation.main(copy.deepcopy(student), fd.optimize(fd.wrap(teacher)), tokenizer, steps=4)
     assert after < 0.9 * before
+
+
+@pytest.mark.slow
+def test_a_trained_head_guesses_some_tokens_on_other_topics(tmp_path, monkeypatch):
+    module, tokenizer = real.load(real.SMOLLM)
+    monkeypatch.setattr(draft_head, "TOPICS", "bees, rain, bread, chess, lava, sleep, trains, salt, maps, art")
+    with torch.random.fork_rng():
+        draft_head.train(module, tokenizer, rounds=1).save_pretrained(tmp_path)
+    assert draft_head.acceptance(real.optimized(real.SMOLLM), tokenizer, fd.draft_head(tmp_path)) > 0.15
 
 
 @pytest.mark.slow

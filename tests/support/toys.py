@@ -79,7 +79,7 @@ def oracle_drafter(done, wrong):
         script[row, places] = (script[row, places] + 1) % done.vocab_size
 
     def drafter(request, memo):
-        columns = request.state.new_length[:, None] + torch.arange(request.count)
+        columns = request.state.new_length[:, None] + torch.arange(request.count, device=script.device)
         return script.gather(1, columns.clamp(max=script.shape[1] - 1)), memo
 
     return drafter

@@ -127,7 +127,7 @@ class Program:
         variant, are_all_kept = self.recording.keeping(batch.layers), len(batch.kept) == len(batch.ids)
         code, is_one_run = variant.code, are_all_kept and not batch.routes and not batch.layers
         result = _floats(code, len(batch.ids), Space.LOGITS if is_one_run else Space.BODY)
-        if (made := self._run_on(code, batch, crossing, result, is_logits=is_one_run)) is None:
+        if (made := self._run_on(batch, code, crossing, result, is_logits=is_one_run)) is None:
             return None
         if is_one_run:
             return Output(result, (), made)
@@ -142,7 +142,7 @@ class Program:
     def run_to_head(self, batch: Batch) -> Head | None:
         """Its head is all that follows the last layer that attends or recurs."""
         body = _floats(self.plain.code, len(batch.ids), Space.BODY)
-        if self._run_on(self.plain.code, batch, None, body, is_logits=False) is None:
+        if self._run_on(batch, self.plain.code, None, body, is_logits=False) is None:
             return None
         replayed = batch.inputs.get("routing")
         return Head((body[None],), self._predict) if replayed is None or self._chooses(replayed, body) else None
@@ -170,8 +170,8 @@ class Program:
 
     def _run_on(
         self,
-        code: Code,
         batch: Batch,
+        code: Code,
         crossing: Crossing | None,
         result: Float[Tensor, "tokens width"],
         *,

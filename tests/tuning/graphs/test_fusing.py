@@ -12,7 +12,7 @@ from fdecode.core.forward.packed.runner import ModuleRunner
 from fdecode.core.forward.packed.triton_attention import addresses_of, plan_for
 from fdecode.core.kernels.spans import SPAN
 from fdecode.hf.tuning import graphs
-from fdecode.tuning.graphs.graph import Tables
+from fdecode.tuning.graphs.graph import Extras, Tables
 from fdecode.tuning.graphs.states import FixedStates
 from tests.support.adapters import adapted
 from tests.support.kernels import interpreted
@@ -38,7 +38,7 @@ def test_blocks_of_one_kind_share_two_programs_which_give_the_modules_logits(nam
     forward, before = graphs.GraphForward(model.fn, {}), counters["stats"]["unique_graphs"]
     for tokens, room in ((1, 2), (2, 4), (3, 8), (1, 4)):
         batch = trial_batch(pool := Pool(), [tokens], [5, 6, 7][:tokens], model.signature.position_offset)
-        expected = ModuleRunner(model, capability_of(model)).run(batch).logits
+        expected = ModuleRunner(model, capability_of(model)).run(batch._replace(records=True, layers=(1, -1)))
         stored, numbers = [each.clone() for each in pool.buffers.values()], plan_for(batch.segments, 8, batch.slots)[0]
         plan = torch.nn.functional.pad(torch.from_numpy(numbers), (0, room * SPAN - len(numbers)))
         addresses = torch.from_numpy(addresses_of([*pool.buffers.values()])).view(-1, 4)
@@ -46,7 +46,9 @@ def test_blocks_of_one_kind_share_two_programs_which_give_the_modules_logits(nam
         inputs = {"input_ids": torch.tensor(batch.ids), "position_ids": torch.tensor(batch.positions)}
         for fused in (False, True):
             [each.zero_() for each in pool.buffers.values()]
-            torch.testing.assert_close(forward(inputs, tables, fused=fused).logits, expected, atol=1e-4, rtol=0)
+            ours = forward(inputs, tables, fused=fused, extras=Extras(layers=(1, -1) if tokens > 1 else ()))
+            torch.testing.assert_close(ours.logits, expected.logits, atol=1e-4, rtol=0)
+            torch.testing.assert_close(ours.hidden_states, expected.hidden_states * (tokens > 1), atol=1e-3, rtol=0)
             torch.testing.assert_close(
                 [each[:, batch.slots] for each in pool.buffers.values()], [each[:, batch.slots] for each in stored]
             )
