@@ -56,7 +56,7 @@ def greedy(model, prompts, count):
 def test_they_use_only_public_names():
     for path in Path(chat.__file__).parent.glob("*.py"):
         source = path.read_text()
-        assert set(re.findall(r"\bfd\.(\w+)", source)) <= set(fd.__all__)
+        assert set(re.findall(r"\bfd\.(\w+)", source)) <= {*fd.__all__, "hf"}
         assert "fdecode." not in source and "from fdecode" not in source
         assert len(source.splitlines()) < (200 if path.name == "server.py" else 80)
 

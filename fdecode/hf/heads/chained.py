@@ -27,7 +27,7 @@ class _Memo(NamedTuple):
     entries: Entries
     # The last tokens, whose entries in the later layers rest on guesses.
     hidden: Float[Tensor, "batch _ width"]
-    index: Int[Tensor, "batch _"]
+    positions: Int[Tensor, "batch _"]
 
 
 class Step(NamedTuple):
@@ -60,7 +60,7 @@ class ChainedHead(Head):
         hidden = self.projected(bound, torch.cat(request.hidden_states, dim=2).to(bound.like_head))
         index, depth = request.positions.to(hidden.device), len(self.windows())
         if memo is not None and depth > 1:
-            index, columns = torch.cat([memo.index, index], dim=1).sort(1)
+            index, columns = torch.cat([memo.positions, index], dim=1).sort(1)
             hidden = take_columns(torch.cat([memo.hidden, hidden], dim=1), columns)
         cache = HeadCache({} if memo is None else memo.entries, longest(request.state) + request.count)
         last = slice(max(0, index.shape[1] - depth + 1), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float, Int
@@ -53,13 +53,15 @@ class Eagle3(nn.Module):
         self.target_layers: list[int] | None = getattr(config, _LAYERS, None)
         self.target_width: int = getattr(config, "target_hidden_size", None) or width
         self.fc = nn.Linear(len(self.target_layers or range(3)) * self.target_width, width, bias=False)
-        self.midlayer: Any = LlamaDecoderLayer(with_settings(config, {"_attn_implementation_internal": "sdpa"}), 0)
+        with_sdpa = cast(LlamaConfig, with_settings(config, {"_attn_implementation_internal": "sdpa"}))
+        self.midlayer: Any = LlamaDecoderLayer(with_sdpa, 0)
         for name in ("q_proj", "k_proj", "v_proj"):  # they read an embedding beside the hidden state
             outputs = getattr(self.midlayer.self_attn, name).out_features
             setattr(self.midlayer.self_attn, name, nn.Linear(2 * width, outputs, bias=config.attention_bias))
         self.midlayer.hidden_norm, self.norm = (LlamaRMSNorm(width, config.rms_norm_eps) for _ in range(2))
         self.lm_head = nn.Linear(width, getattr(config, "draft_vocab_size", None) or config.vocab_size, bias=False)
-        self.rotary, self.embed_tokens = LlamaRotaryEmbedding(config), None  # some checkpoints bring embeddings
+        self.rotary = LlamaRotaryEmbedding(config)
+        self.embed_tokens: nn.Embedding | None = None  # some checkpoints bring their own
         self.register_buffer("d2t", torch.zeros(self.lm_head.out_features, dtype=torch.long))
 
     def forward(
@@ -106,7 +108,7 @@ def load_eagle(name: str, stored: Mapping[str, Any]) -> Eagle3:
         key.replace("layers.0.", "midlayer."): each for key, each in load_state_dict(file).items() if key != "t2d"
     }
     with torch.random.fork_rng([]):
-        head = Eagle3(LlamaConfig(**settings | {"model_type": "llama"}))
+        head = Eagle3(LlamaConfig.from_dict(settings | {"model_type": "llama"}))
     if (embeddings := weights.get("embed_tokens.weight")) is not None:
         head.embed_tokens = nn.Embedding.from_pretrained(embeddings)
     weights = weights if len(head.d2t) < head.config.vocab_size else {"d2t": head.d2t} | weights

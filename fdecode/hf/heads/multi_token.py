@@ -33,7 +33,7 @@ def load_multi_token_layers(config: PreTrainedConfig) -> nn.Module:
     loader: Any = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         empty = loader.from_config(copy.deepcopy(config), trust_remote_code=False, attn_implementation="eager")
-    layers = modeling_layers.MtpModel.from_pretrained(empty, device_map={"": "cpu"})
+    layers: Any = modeling_layers.MtpModel.from_pretrained(empty, device_map={"": "cpu"})
     layers.embed_tokens = layers.shared_head = None  # those are the target's
     layers.rotary_emb = layers.rotary_emb and type(layers.rotary_emb)(layers.rotary_emb.config)
     return layers

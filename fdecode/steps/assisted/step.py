@@ -14,7 +14,7 @@ from fdecode.core import public as fd
 from fdecode.processors.compose import Processor
 from fdecode.steps.assisted.draft import Round, begin_round
 from fdecode.steps.assisted.protocol import cost_of, cut
-from fdecode.steps.assisted.schedule import Costs, Schedule
+from fdecode.steps.assisted.schedule import Costs
 from fdecode.steps.assisted.state import AssistedState
 from fdecode.steps.assisted.tree import Tree
 
@@ -54,32 +54,33 @@ def end_round(model: fd.Model, round_: Round, checked: extend.Checked | None = N
         return _after_drafts(model, round_, round_.tree, checked)
     assisted = round_.assisted
     state = fd.forward(model, assisted.state) if checked is None else checked.start
-    state = extend.trim(round_.choose(state.logits, state))
-    unseen = assisted.unseen if checked is None else assisted.unseen.up_to(_last_of(state), checked)
+    state, unseen = extend.trim(round_.choose(state.logits, state)), assisted.unseen
+    if checked is not None:
+        unseen = unseen.up_to(extend.to_host(state)[0].length - 1, checked)
     return replace(assisted, state=state, schedule=assisted.schedule.after_plain_step(), unseen=unseen)
 
 
 def _after_drafts(model: fd.Model, round_: Round, tree: Tree, checked: extend.Checked) -> AssistedState:
     assisted, drafts = round_.assisted, cut(tree.drafts, checked.counts[tree.rows])
     state, accepted, rows = _verify(round_, tree._replace(drafts=drafts), checked)
-    rows, drafted = (
-        rows if tree.forks else None,
-        tree.sizes.where(checked.counts.any(), 0) if tree.forks else checked.counts,
-    )
+    (known,), rows = extend.to_host(state), rows if tree.forks else None
     state = checked.kept_by(extend.trim(state), rows)
+
+    depths = (drafts >= 0).any(1).sum(1)
+    drafted = tree.sizes * (depths > 0) if tree.forks else depths
+    breadth = int(drafted.sum()) / max(1, int(depths.sum()))
+    costs = Costs(cost_of(assisted.drafter, model) + _VERIFY_COST, breadth, state.device)
+    # Forced tokens say nothing of how well the drafter guesses.
+    guessed, hit = ((each - round_.forced).clamp(min=0).numpy() for each in (depths, accepted))
+    recomputes = int((depths - accepted).max()) > extend.rewind_limit(state)
     return replace(
         assisted,
         state=state,
         drafted=assisted.drafted + extend.to_device(drafted, state.device),
         accepted=assisted.accepted + extend.to_device(accepted, state.device),
-        schedule=_rescheduled(model, round_, state, (drafts >= 0).any(1).sum(1), drafted, accepted),
-        unseen=assisted.unseen.up_to(_last_of(state), checked, rows),
+        schedule=assisted.schedule.after_round(guessed, hit, (~known.finished).numpy(), costs, recomputes=recomputes),
+        unseen=assisted.unseen.up_to(known.length - 1, checked, rows),
     )
-
-
-def _last_of(state: fd.State) -> Int[Tensor, "batch"]:
-    """The index of each row's last token, which has not run."""
-    return extend.to_host(state)[0].length - 1
 
 
 def _verify(
@@ -99,9 +100,8 @@ def _verify(
         before, state = state.new_length, round_.choose(logits, state, mask)
         if depth == drafts.shape[2]:
             break
-        token, finished = extend.to_host(
-            fd.last_tokens(state, 1)[:, 0].where(state.new_length > before, -2), state.finished
-        )
+        taken = fd.last_tokens(state, 1)[:, 0].where(state.new_length > before, -2)  # which no draft has
+        token, finished = extend.to_host(taken, state.finished)
         matches &= drafts[..., depth] == token[:, None]
         agreed, branch = matches.max(1)
         all_agree = bool((agreed | finished).all())
@@ -115,19 +115,3 @@ def _verify(
         logits = checked.logits.index_select(0, extend.to_device(places.where(goes_on, places[goes_on][0]), device))
         mask = None if all_agree else extend.to_device(agreed, device)
     return state, accepted, rows
-
-
-def _rescheduled(
-    model: fd.Model,
-    round_: Round,
-    state: fd.State,
-    depths: Int[Tensor, "batch"],
-    drafted: Int[Tensor, "batch"],
-    accepted: Int[Tensor, "batch"],
-) -> Schedule:
-    """Forced tokens say nothing of how well the drafter guesses."""
-    assisted, (known,), breadth = round_.assisted, extend.to_host(state), int(drafted.sum()) / max(1, int(depths.sum()))
-    costs = Costs(cost_of(assisted.drafter, model) + _VERIFY_COST, breadth, state.device)
-    guessed, hit = ((each - round_.forced).clamp(min=0).numpy() for each in (depths, accepted))
-    recomputes = int((depths - accepted).max()) > extend.rewind_limit(state)
-    return assisted.schedule.after_round(guessed, hit, (~known.finished).numpy(), costs, recomputes=recomputes)

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fdecode import extend
 from fdecode.core import public as fd
-from fdecode.processors.matching import history
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
 
 _Numbers: TypeAlias = Int[np.ndarray, "_"]
@@ -41,8 +40,7 @@ def suffix_lookup(*states: fd.State) -> Drafter:
         if isinstance(state, list | tuple):
             raise fd.DecodeError("`suffix_lookup` takes states as separate arguments: `fd.suffix_lookup(*states)`.")
         extend.check_state(state)
-    text = _joined([history(known).numpy() for known in extend.to_host(*states)])
-    return SuffixLookup(_Index.of(text))
+    return SuffixLookup(_Index.of(_joined(extend.to_host(*states))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +48,11 @@ class SuffixLookup:
     earlier: _Index
 
     def __call__(self, request: DraftRequest, memo: object) -> tuple[Int[Tensor, "batch n"], None]:
-        rows = history(*extend.to_host(request.state)).numpy()
-        tails = np.pad(rows, ((0, 0), (max(0, _LONGEST - rows.shape[1]), 0)), constant_values=-1)[:, -_LONGEST:]
+        (known,) = extend.to_host(request.state)
+        tails = fd.last_tokens(known, _LONGEST).numpy()
         # The batch grows in every round, so only the pairs that are asked for are indexed.
-        indexes = self.earlier, _Index.of(_joined([rows]), only=_pairs(tails[:, -2], tails[:, -1]))
-        drafts = np.full((len(rows), request.count), -1)
+        indexes = self.earlier, _Index.of(_joined([known]), only=_pairs(tails[:, -2], tails[:, -1]))
+        drafts = np.full((len(tails), request.count), -1)
         for row in np.flatnonzero(request.wanted()):
             found = [index.longest_matches(tails[row]) for index in indexes]
             longest = max(length for length, _ in found)
@@ -102,10 +100,11 @@ class _Index:
         return length if len(places) else 0, places
 
 
-def _joined(batches: Sequence[Int[np.ndarray, "_ _"]]) -> _Numbers:
+def _joined(states: Sequence[fd.State]) -> _Numbers:
     """All the rows as one text, with -1 before each, and no other padding."""
-    text = np.concatenate([[-1], *(np.pad(rows, ((0, 0), (0, 1)), constant_values=-1).ravel() for rows in batches)])
-    return text[np.append(True, (text[1:] >= 0) | (text[:-1] >= 0))]
+    rows = (fd.last_tokens(each, each.ids.shape[1] + 1).numpy().ravel() for each in states)
+    text = np.concatenate([*rows, [-1]])
+    return text[np.append(text[1:] >= 0, True) | (text >= 0)]
 
 
 def _pairs(first: _Numbers, second: _Numbers) -> _Numbers:

@@ -101,7 +101,7 @@ def run_in_pieces(
                 "This row's media differ in shape, or its text holds a placeholder id, so they must run one after "
                 "another on a KV cache. The model keeps none, as under gradient checkpointing."
             )
-        new, ran = run(piece, own, going_on)
+        new, ran, _ = run(piece, own, going_on)
         is_later = logits is None or wanted is None or new is None
         logits = new if is_later else new.where((wanted >= done)[..., None], logits)  # pyright: ignore
         state, done = ran if end == length else with_results_of(state, ran), end
