@@ -31,6 +31,12 @@ def draft_head(source: Model | nn.Module | str | os.PathLike[str]) -> Drafter:
     """
     if not isinstance(source, Model | nn.Module | str | os.PathLike):
         raise DecodeError(f"`source` must be the target, a head's module or its name; got a {type(source).__name__}.")
+    if (
+        isinstance(source, str | os.PathLike)
+        and (path := os.fspath(source)).startswith((".", os.sep))
+        and not os.path.isdir(path)
+    ):
+        raise DecodeError(f"Cannot load a head from {path!r}: there is no such folder.")
     if importlib.util.find_spec("transformers") is None:
         raise DecodeError("Heads need transformers. Install fdecode with its `hf` extra.")
     from fdecode.hf.heads.load import head_of

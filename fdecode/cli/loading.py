@@ -21,6 +21,7 @@ _FOLLOWED = {
 } - {*REFUSED, "max_time"}
 # Each with the values at which it changes nothing.
 _NOT_FOLLOWED = REFUSED | {"num_beam_groups": (1,), "penalty_alpha": (0,), "force_words_ids": (), "max_time": ()}
+_OF_DRAFTS = {"use_mtp", "speculation_type"}  # these change no token, and only `--draft` turns a head on
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,7 @@ def _tuned(module: nn.Module, device: torch.device, arguments: argparse.Namespac
 
 
 def _followed(stored: dict[str, object], ignored: list[str]) -> dict[str, object]:
-    if unknown := sorted({*ignored} - _FOLLOWED - _NOT_FOLLOWED.keys()):
+    if unknown := sorted({*ignored} - _FOLLOWED - _NOT_FOLLOWED.keys() - _OF_DRAFTS):
         raise fd.DecodeError(f"--ignore-stored takes the name of a setting, such as top_k; got {unknown[0]!r:.60}.")
     stored = {name: value for name, value in stored.items() if name not in ignored}
     for name in sorted(stored.keys() & _NOT_FOLLOWED.keys()):

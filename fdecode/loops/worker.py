@@ -60,7 +60,7 @@ class Worker:
             state = self._renewed(state, was_held=False)
         request.drafts = drafts_for(self.model, request.step, state) and self.queue.fits(state.state)
         if request.drafts and begins_with_forward(search := cast(AssistedState, state)):
-            request.search, state = search, search.state
+            request.search, request.joins, state = search, False, search.state
         is_plain = request.step is None or request.drafts or model_of(request.step) is self.model
         request.runs_ahead = isinstance(state, State) and is_plain
         if not request.runs_ahead or records_activations(state):  # a loan would leave some activations out

@@ -1,5 +1,6 @@
 """Heads guess what transformers' own do at batch 1, from any batch, any runner and any checkpoint."""
 
+import copy
 import json
 import pickle
 from dataclasses import replace
@@ -69,7 +70,7 @@ def test_the_guesses_are_those_of_a_row_alone_with_no_cache(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-# ROT @pytest.mark.rotates(1)
+@pytest.mark.rotates(1)
 def test_a_head_from_a_checkpoint_beside_the_fast_step(kind, tmp_path):
     own = pair(kind, optimized=True)
     assert fd.explain(own.model).fast
@@ -77,7 +78,7 @@ def test_a_head_from_a_checkpoint_beside_the_fast_step(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-# ROT @pytest.mark.rotates(2)
+@pytest.mark.rotates(2)
 def test_an_old_state_gives_the_same_again_and_can_be_pickled(kind):
     own = pair(kind)
     step, head = partial(fd.assisted_step, own.model), fd.draft_head(own.head)
@@ -103,6 +104,14 @@ def test_generate_takes_transformers_options(kind, tmp_path):
     with fd.extend.count_calls() as drafted:
         assert fd.generate(module, PROMPTS, **options, **draft).equal(expected)
     assert drafted.tokens > plain.tokens and drafted.calls <= plain.calls
+
+
+def test_a_module_is_followed_when_it_is_trained_or_cast():
+    own = replace(pair("eagle"), module=copy.deepcopy(pair("eagle").module), head=copy.deepcopy(pair("eagle").head))
+    model, head = fd.wrap(own.module), fd.draft_head(own.head)
+    check_guesses(own, head, model)
+    own.module.float(), own.head.float().fc.weight.data.neg_()
+    check_guesses(own, head, model)
 
 
 def test_eagle_in_the_other_published_layouts(tmp_path):
@@ -150,6 +159,11 @@ def test_what_is_no_head_is_refused(source, cause):
         ("llama", lambda: fd.hf.Eagle3(hf.LlamaConfig(**LLAMA | {"vocab_size": 480})), "with 480 tokens"),
         ("llama", lambda: pair("dflash").head, "name hidden state 3, but this model has 3"),
         ("llama", lambda: pair("gemma").head, "layers share"),
+        (
+            "llama",
+            lambda: hf.MuseGlimmerAssistantModel(hf.MuseGlimmerAssistantConfig(**LLAMA, target_layer_ids=[0])),
+            "masks",
+        ),
         ("t5", lambda: pair("eagle").head, "decoder-only"),
     ],
 )

@@ -7,6 +7,7 @@ import torch
 
 import fdecode as fd
 from tests.census import tiny
+from tests.support import families
 from tests.support.families import IMAGE, assert_close
 from tests.support.media import MEDIA, VIDEO, Row
 from tests.support.spies import calls_to, token_counts
@@ -141,3 +142,13 @@ def test_an_encoder_takes_one_image_in_every_row_or_its_outputs():
     encoded = module.get_encoder()(input_ids=uneven, pixel_values=pixels)
     expected = module.generate(uneven, pixel_values=pixels, **options)
     assert torch.equal(fd.generate(module, encoder_outputs=encoded, **options), expected)
+
+
+@pytest.mark.parametrize("name", ["llava", "paligemma"])
+def test_a_draft_in_the_first_call_may_hold_the_placeholder(name):
+    tiny = families.family(name)
+    rows, drafts = tiny.rows([2, 4]), [[families.IMAGE, 3], [3, families.IMAGE]]
+    states = fd.forward_each(tiny.model, fd.init(tiny.model, **tiny.batch(rows), max_new_tokens=9), drafts)
+    for count, state in enumerate(states):
+        expected = [tiny.oracle(row, draft[:count]) for row, draft in zip(rows, drafts, strict=True)]
+        families.assert_close(state.logits, torch.stack(expected))

@@ -65,3 +65,17 @@ def test_a_drafter_or_a_check_that_fails_ends_only_its_own_request():
     done, broken, stale = asyncio.run(main())
     assert fd.completions(done.state) == expected[0] and isinstance(broken, ZeroDivisionError)
     assert "other weights" in str(stale)
+
+
+def test_a_marked_step_and_a_tree_that_is_too_wide_for_the_call():
+    model = family("llama").model
+    states = [fd.init(model, [3 + index], max_new_tokens=12, eos_token_id=[]) for index in range(3)]
+    plain = [greedy(model, state) for state in states]
+
+    def wide(done):
+        return lambda *given: (oracle_drafter(done, [[]])(*given)[0][:, None].expand(-1, 9, -1), None)
+
+    searches = [fd.assisted_init(state, wide(done)) for state, done in zip(states, plain, strict=True)]
+    results, _ = run_together(model, searches, [fd.rowwise(partial(fd.assisted_step, model))] * 3, max_tokens=12)
+    assert [fd.completions(each.state) for each in results] == [*map(fd.completions, plain)]
+    assert all(each.accepted >= 6 for each in results)

@@ -1,8 +1,11 @@
 """Translate the options of `generate` into a step and the state that it starts from."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from torch import nn
 
 from fdecode.api.generate.options import Options, is_set, kinds_of_draft, positive_integer
 from fdecode.api.heads import draft_head, is_head, own_head
@@ -40,6 +43,10 @@ def choose_search(model: Model, state: State, options: Options) -> tuple[Callabl
         raise DecodeError("Drafts serve greedy decoding and sampling, not other searches. Leave out one or the other.")
     low_memory = bool(options.low_memory)
     if options.prefill_chunk_size is not None and model.signature.cache_keyword:
+        if reads_target(drafter):
+            raise DecodeError(
+                "A head must see the prompt run, in chunks of the usual size. Leave out `prefill_chunk_size`."
+            )
         state = forward(model, state, chunk=positive_integer(options, "prefill_chunk_size"))
     if beams > 1:
         return partial(beam_step, low_memory=low_memory), _beams(state, options, beams, copies)
@@ -64,6 +71,13 @@ def _drafter(model: Model, options: Options) -> Drafter | None:
         raise DecodeError(f"`{kinds[0]}` and `{kinds[1]}` are two kinds of draft. Choose one.")
     if options.speculation_type not in (None, "dflash"):
         raise DecodeError(f'`speculation_type` must be "dflash" or None, got {options.speculation_type!r:.60}.')
+    if isinstance(assistant, str | os.PathLike) or (
+        hasattr(assistant, "cost") and not isinstance(assistant, nn.Module)
+    ):
+        raise DecodeError(
+            f"`assistant_model` must be a module or an `fd.Model`, got a {type(assistant).__name__}. Give a drafter, "
+            "such as `fd.draft_head(folder)`, to `fd.assisted_init`."
+        )
     if is_head(assistant):
         return draft_head(assistant)
     if options.speculation_type is not None and assistant is not None:

@@ -20,7 +20,7 @@ from fdecode.core.model.model import Model, check_model
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.append import append_untrimmed, as_block
 from fdecode.core.ops.rows import select_rows
-from fdecode.core.state.host import host_copies
+from fdecode.core.state.host import host_copies, host_copy
 from fdecode.core.state.record import RECORD_FIELDS, of_layers, only_inputs
 from fdecode.core.state.routing import forget_routing
 from fdecode.core.state.state import Result, State, zero_finished
@@ -57,7 +57,12 @@ class Checked:
         """`state`, which has gone on from these `rows` of `start`, with the cache of what it took of their drafts."""
         end = self.end if rows is None else select_rows(self.end, rows, keep_keys=True)
         same = common_prefix(end.new_ids, state.new_ids, end.new_length.minimum(state.new_length))
-        return _with_cache_of(state, end, state.prompt.length + same)
+        # A drafted token that has ended its row has run, which in plain decoding it never does.
+        state = _with_cache_of(state, end, (state.prompt.length + same).minimum(state.length - 1))
+        if (routing := state.record.routing) is None:
+            return state
+        width = int(host_copy(state).length.max()) - 1
+        return evolve(state, record=evolve(state.record, routing=routing[:, :width]))
 
 
 def forward_drafts(

@@ -2,7 +2,7 @@
 
 import torch
 
-from fdecode.core.public import last_tokens
+from fdecode.core.public import DecodeError, last_tokens
 from fdecode.hf.heads.cache import Entries, HeadCache, additive
 from fdecode.hf.heads.head import Bound, Guesses, Head, longest
 from fdecode.hf.structure import cache_keyword_of
@@ -24,6 +24,10 @@ class BlockHead(Head):
     def guess(self, bound: Bound, request: DraftRequest, guesses: Guesses, memo: Entries | None) -> Entries:
         assert request.positions is not None
         state, config, device = request.state, bound.module.config, bound.like_head.device
+        if config.mask_token_id >= state.limits.prompt_vocab_size:
+            raise DecodeError(
+                f"This head masks with the id {config.mask_token_id}, which the target lacks. Use its own head."
+            )
         ids = torch.constant_pad_nd(last_tokens(state, 1), (0, config.block_size - 1), config.mask_token_id)
         block = state.length.to(device)[:, None] - 1 + torch.arange(config.block_size, device=device)
         index = torch.cat([request.positions.to(device), block], dim=1)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -65,7 +66,7 @@ class Head(ABC):
         self.module, self.follows = module, follows
         own = (layer for layer in module.modules() if not isinstance(layer, nn.Embedding))
         self.size = sum(each.numel() for layer in own for each in layer.parameters(recurse=False))
-        self.bound: WeakKeyDictionary[Model, Bound] = WeakKeyDictionary()
+        self.bound: WeakKeyDictionary[Model, tuple[object, Bound]] = WeakKeyDictionary()
         self.placed: dict[Hashable, nn.Module] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -101,9 +102,13 @@ class Head(ABC):
         return torch.cat([request.state.new_ids[:, :0], *guesses.tokens], dim=1), memo
 
     def beside(self, target: Model) -> Bound:
-        if target not in self.bound:
-            self.bound[target] = self._bind(leaves_of(target)[0])
-        return self.bound[target]
+        """It is bound again if either has changed its type or its device."""
+        first = leaves_of(target)[0]
+        modules = (each for each in (self.module, first.parts.module) if each is not None)
+        placement = [(own.dtype, own.device) for each in modules for own in islice(each.parameters(), 1)]
+        if (known := self.bound.get(target)) is None or known[0] != placement:
+            known = self.bound[target] = placement, self._bind(first)
+        return known[1]
 
     def _bind(self, target: Model) -> Bound:
         if (inner := inner_model(target.parts.module)) is None or target.is_encoder_decoder:

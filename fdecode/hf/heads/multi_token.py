@@ -26,7 +26,10 @@ def load_multi_token_layers(config: PreTrainedConfig) -> nn.Module:
     """From the checkpoint that the config came from. They are built beside an empty model, since a snapshot has other
     classes of layers."""
     if not has_multi_token_layers(config):
-        raise DecodeError("Its config has no `num_mtp_layers`, so transformers knows of no multi-token layers in it.")
+        raise DecodeError(
+            "It is no head, and its config has no `num_mtp_layers`, so it has none that transformers knows of. To "
+            "draft with a whole model, use `fd.draft_model`."
+        )
     if not config.name_or_path:
         raise DecodeError("Multi-token layers are read from the model's checkpoint, and it was not loaded from one.")
     has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -30,6 +30,7 @@ class Round:
     tree: Tree | None = None  # None if it is a plain step
     forced: Int[Tensor, "batch"] | int = 0  # how many of each row's tokens were no guesses
     in_lockstep: bool = False
+    asked: Int[Tensor, "batch"] | None = None  # the counts of the request, if the drafter was asked
 
     def call(self) -> tuple[fd.State, Int[Tensor, "_rows _n"], tuple[int, ...]]:
         """Its part in `forward_drafts`."""
@@ -54,6 +55,10 @@ def begin_round(
     extend.check_model(model)
     state, choose = assisted.state, partial(_choose, process=process, do_sample=do_sample)
     extend.require_values(state.new_length, "Assisted decoding")
+    if state.batch_size != len(assisted.drafted):
+        raise fd.DecodeError(
+            "`assisted` was begun with other rows than its `state` has. Call `fd.assisted_init` again."
+        )
     layers, counts = layers_of(assisted.drafter, model), assisted.schedule.counts()
     assisted = _caught_up(model, assisted, layers) if layers else assisted
     if not counts.any() and not isinstance(assisted.drafter, ForcedTokens):
@@ -72,8 +77,9 @@ def begin_round(
     in_lockstep = not all(map(extend.is_rowwise, (process, state.stop, *(each.fn for each in state.record.trackers))))
     if in_lockstep and drafts.numel():
         drafts = drafts[..., : int((drafts >= 0).any(1).sum(1)[~known.finished].min())]
-    drafts = drafts[..., : most // drafts.shape[1]]
-    return Round(assisted, layers, choose, tree_of(drafts) if drafts.numel() else None, forced, in_lockstep)
+    drafts = cut(drafts[:, : most // drafts.shape[2]], room[:, None]) if drafts.numel() > most else drafts
+    tree = tree_of(drafts) if drafts.numel() else None
+    return Round(assisted, layers, choose, tree, forced, in_lockstep, counts if count else None)
 
 
 def begins_with_forward(assisted: AssistedState) -> bool:
@@ -135,6 +141,8 @@ def _has_hidden_states(unseen: Unseen, known: fd.State) -> bool:
 def _caught_up(model: fd.Model, assisted: AssistedState, layers: tuple[int, ...]) -> AssistedState:
     """A cache has no hidden states, so tokens that the state came with in one run again, beside it."""
     (known,) = extend.to_host(assisted.state)
+    if ((assisted.unseen.end >= known.length) & ~known.finished).any():  # the drafter has seen tokens that were rewound
+        assisted = replace(assisted, memo=None, unseen=Unseen.none(known.batch_size))
     if not ((extend.cached_length(known) > assisted.unseen.end) & ~known.finished).any():
         return assisted
     state = fd.with_logits(fd.without_cache(assisted.state), None)

@@ -27,7 +27,7 @@ _STEEP = 100.0  # between the logits of neighbouring ids in a probe: more than n
 def forced_tokens(drafter: Drafter | None = None) -> Drafter:
     """Draft what the processors force, such as a JSON schema's keys, and after that what `drafter` guesses.
 
-    Forced tokens are always right, so they are drafted even while `drafter` pauses, up to `max_draft_tokens`. A
+    Forced tokens are always right, so they are drafted even while `drafter` pauses, up to the longest draft. A
     grammar is asked for them. Without one, the processors are tried twice for each token, on logits made for that.
 
     >>> process = fd.prefix_allowed_tokens_fn(lambda row, ids: [7] if len(ids) < 4 else [1, 8])

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
+from types import FunctionType
+from typing import Any, Protocol, SupportsFloat, TypeAlias, cast, runtime_checkable
 
 import torch
 from jaxtyping import Float, Int
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from fdecode import extend
 from fdecode.core import public as fd
-from fdecode.processors.compose import Processor
+from fdecode.processors.compose import Chain, Processor
+from fdecode.processors.rule import Rule
 
 Memo: TypeAlias = Any
 """Whatever a drafter keeps from one call to the next."""
@@ -74,13 +76,19 @@ def check_drafter(drafter: object) -> None:
             f"`drafter` cannot be a {type(drafter).__name__}. Use `fd.draft_model(fd.wrap(module))` for a model, or "
             "`fd.draft_head(module)` for a head."
         )
+    if isinstance(drafter, Rule | Chain) or hasattr(drafter, "forces"):
+        raise fd.DecodeError("`drafter` cannot be a processor. Give that to `fd.assisted_step`, as `process`.")
+    if isinstance(drafter, FunctionType) and drafter.__module__.startswith("fdecode."):
+        raise fd.DecodeError(
+            f"`drafter` cannot be `fd.{drafter.__name__}` itself. Call that, and pass what it returns."
+        )
 
 
 def cost_of(drafter: Drafter | None, target: fd.Model) -> float:
     cost = _attribute(drafter, "cost", target) or 0.0
-    if not isinstance(cost, int | float) or not 0 <= cost < torch.inf:
+    if not isinstance(cost, SupportsFloat) or not 0 <= float(cost) < torch.inf:
         raise fd.DecodeError(f"A drafter's `cost` must be a number, at least 0; got {cost!r:.60}.")
-    return cost
+    return float(cost)
 
 
 def layers_of(drafter: Drafter | None, target: fd.Model) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ _DECAY = 0.8  # the share of a row's hits and misses that outlasts a round
 _FIRST_HITS = 0.5  # so that one miss does not end a row's drafts, if those are cheap
 _DOUBT = 0.2  # misses that are always counted, so that a few hits are no certainty
 _LONGEST_PAUSE = 32  # steps, if probes are cheap
+_ROUND = 0.08  # what any round with drafts adds to a step
 _COSTLY = 0.15  # of a step for a probe. The pauses between such probes grow faster, and further
 
 
@@ -85,7 +86,7 @@ class Schedule:
         longer = np.minimum(growth * self.pauses, _LONGEST_PAUSE * growth // 2)
         pauses = np.where(tried, np.where((accepted == 0) & (best == 0), longer, 1), self.pauses)
         probes = np.where(tried, -(-step // pauses) * pauses, self.probes)
-        resumes = 2 * step + 1 if recomputes else self.resumes  # with pauses that keep doubling, the total stays linear
+        resumes = 3 * step if recomputes else self.resumes  # with pauses that keep tripling, the total stays linear
         lengths = np.where(is_new, self.lengths, best)  # a row that has had no draft yet keeps its first length
         return Schedule(lengths, self.longest, True, hits, misses, pauses, probes, step, resumes)
 
@@ -97,9 +98,8 @@ def _best_lengths(rates: Float[np.ndarray, "batch"], most: _Counts, rows: int, c
     order = np.lexsort((depths.ravel(), -chances.ravel()))
     sorted_chances, calls = chances.ravel()[order], costs.of_call(rows + costs.breadth * np.arange(len(order) + 1.0))
     plain = calls[0]
-    speeds = (rows + sorted_chances.cumsum()) / (
-        calls[1:] + costs.draft * plain * np.maximum.accumulate(depths.ravel()[order])
-    )
+    others = _ROUND + costs.draft * np.maximum.accumulate(depths.ravel()[order])
+    speeds = (rows + sorted_chances.cumsum()) / (calls[1:] + others * plain)
     if speeds[best := speeds.argmax()] <= rows / plain:
         return np.zeros_like(most)
     return (chances >= sorted_chances[best]).sum(1)

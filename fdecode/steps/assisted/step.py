@@ -14,7 +14,7 @@ from fdecode.core import public as fd
 from fdecode.processors.compose import Processor
 from fdecode.steps.assisted.draft import Round, begin_round
 from fdecode.steps.assisted.protocol import cost_of, cut
-from fdecode.steps.assisted.schedule import Costs
+from fdecode.steps.assisted.schedule import Costs, Schedule
 from fdecode.steps.assisted.state import AssistedState
 from fdecode.steps.assisted.tree import Tree
 
@@ -57,7 +57,11 @@ def end_round(model: fd.Model, round_: Round, checked: extend.Checked | None = N
     state, unseen = extend.trim(round_.choose(state.logits, state)), assisted.unseen
     if checked is not None:
         unseen = unseen.up_to(extend.to_host(state)[0].length - 1, checked)
-    return replace(assisted, state=state, schedule=assisted.schedule.after_plain_step(), unseen=unseen)
+    if round_.asked is None:
+        return replace(assisted, state=state, schedule=assisted.schedule.after_plain_step(), unseen=unseen)
+    none = torch.zeros_like(round_.asked)
+    schedule = _rescheduled(model, round_, state, *extend.to_host(state), none, none, none)
+    return replace(assisted, state=state, schedule=schedule, unseen=unseen)
 
 
 def _after_drafts(model: fd.Model, round_: Round, tree: Tree, checked: extend.Checked) -> AssistedState:
@@ -68,17 +72,12 @@ def _after_drafts(model: fd.Model, round_: Round, tree: Tree, checked: extend.Ch
 
     depths = (drafts >= 0).any(1).sum(1)
     drafted = tree.sizes * (depths > 0) if tree.forks else depths
-    breadth = int(drafted.sum()) / max(1, int(depths.sum()))
-    costs = Costs(cost_of(assisted.drafter, model) + _VERIFY_COST, breadth, state.device)
-    # Forced tokens say nothing of how well the drafter guesses.
-    guessed, hit = ((each - round_.forced).clamp(min=0).numpy() for each in (depths, accepted))
-    recomputes = int((depths - accepted).max()) > extend.rewind_limit(state)
     return replace(
         assisted,
         state=state,
         drafted=assisted.drafted + extend.to_device(drafted, state.device),
         accepted=assisted.accepted + extend.to_device(accepted, state.device),
-        schedule=assisted.schedule.after_round(guessed, hit, (~known.finished).numpy(), costs, recomputes=recomputes),
+        schedule=_rescheduled(model, round_, state, known, depths, drafted, accepted),
         unseen=assisted.unseen.up_to(known.length - 1, checked, rows),
     )
 
@@ -115,3 +114,26 @@ def _verify(
         logits = checked.logits.index_select(0, extend.to_device(places.where(goes_on, places[goes_on][0]), device))
         mask = None if all_agree else extend.to_device(agreed, device)
     return state, accepted, rows
+
+
+def _rescheduled(
+    model: fd.Model,
+    round_: Round,
+    state: fd.State,
+    known: fd.State,
+    depths: Int[Tensor, "batch"],
+    drafted: Int[Tensor, "batch"],
+    accepted: Int[Tensor, "batch"],
+) -> Schedule:
+    """`known` is the state on the host."""
+    cost, breadth = cost_of(round_.assisted.drafter, model), max(1, int(drafted.sum())) / max(1, int(depths.sum()))
+    # Forced tokens say nothing of how well the drafter guesses. If that takes time, no guess is as bad as a wrong one.
+    guessed, hit = ((each - round_.forced).clamp(min=0) for each in (depths, accepted))
+    guessed = guessed if not cost or round_.asked is None else guessed.where(depths > 0, round_.asked)
+    return round_.assisted.schedule.after_round(
+        guessed.numpy(),
+        hit.numpy(),
+        (~known.finished).numpy(),
+        Costs(cost + _VERIFY_COST, breadth, state.device),
+        recomputes=int((depths - accepted).max()) > extend.rewind_limit(state),
+    )

@@ -37,7 +37,7 @@ def suffix_lookup(*states: fd.State) -> Drafter:
     [3]
     """
     for state in states:
-        if isinstance(state, list | tuple):
+        if isinstance(state, list | tuple) and all(isinstance(each, fd.State) for each in state):
             raise fd.DecodeError("`suffix_lookup` takes states as separate arguments: `fd.suffix_lookup(*states)`.")
         extend.check_state(state)
     return SuffixLookup(_Index.of(_joined(extend.to_host(*states))))

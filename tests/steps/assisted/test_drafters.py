@@ -1,5 +1,6 @@
 """Trees, suffixes, forced tokens, and a length for each row."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -70,12 +71,22 @@ def test_a_row_whose_guesses_are_poor_costs_the_others_nothing():
     assert sum(not each.finished[0] for each in rounds) < 12 and rounds[-1].drafted[1:].max() < 14
 
 
-def test_a_costly_drafter_that_never_hits_is_soon_left_alone():
+@pytest.mark.parametrize("width", [1, 0])
+def test_a_costly_drafter_that_never_hits_or_never_guesses_is_soon_left_alone(width):
     def drafter(request, memo):
-        return fd.last_tokens(request.state, 1), (memo or 0) + 1
+        return fd.last_tokens(request.state, width), (memo or 0) + 1
 
-    drafter.cost = 0.4
+    drafter.cost = torch.tensor(0.4)
     assert steps(COUNTER, fd.init(COUNTER, [[0], [5]], max_new_tokens=100), drafter)[-1].memo == 3
+
+
+def test_a_drafted_eos_leaves_the_experts_and_the_cache_of_plain_decoding():
+    model = family("mixtral").model
+    eos = fd.completions(greedy(model, fd.init(model, [[3, 4]], max_new_tokens=3, eos_token_id=[])))[0][-1]
+    plain = greedy(model, state := fd.init(model, [[3, 4]], max_new_tokens=9, eos_token_id=eos, record="experts"))
+    (done,) = steps(model, state, oracle_drafter(plain, [[]]))
+    assert done.state.record.experts.equal(plain.record.experts)
+    assert fd.extend.cached_length(done.state) == fd.extend.cached_length(plain)
 
 
 def test_suffixes_are_found_in_the_row_in_its_batch_and_in_other_states():
@@ -138,6 +149,15 @@ def test_a_drafter_goes_on_after_the_forced_tokens_and_a_head_only_if_it_has_gue
     [
         (lambda state: fd.suffix_lookup([state]), "separate arguments"),
         (lambda state: fd.suffix_lookup(fd.assisted_init(state, fd.prompt_lookup())), "Pass its `.state`"),
+        (lambda state: fd.forced_tokens(fd.top_k(2)), "cannot be a processor"),
+        (lambda state: fd.assisted_init(state, fd.suffix_lookup), "`fd.suffix_lookup` itself"),
+        (lambda state: fd.generate(COUNTER, [[0]], assistant_model="head"), "`assistant_model` must be a module"),
+        (
+            lambda state: fd.assisted_step(
+                COUNTER, replace(fd.assisted_init(state, fd.prompt_lookup()), state=fd.select_rows(state, [0, 0]))
+            ),
+            "other rows",
+        ),
         (lambda state: fd.forced_tokens("lookup"), "cannot be a str"),
         (lambda state: steps(COUNTER, state, lambda *_: ([[[[1]]]], None)), r"\[1, branches, n\]"),
     ],

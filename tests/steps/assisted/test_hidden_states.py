@@ -73,6 +73,16 @@ def test_nothing_runs_twice_for_them_also_after_an_insertion():
     reader.check(tiny.module, done)
 
 
+def test_after_a_rewind_the_drafter_begins_again():
+    tiny = family("llama")
+    reader = Reader(oracle_drafter(greedy(tiny.model, start(tiny)), [[]] * 3), (1,))
+    step = partial(fd.assisted_step, tiny.model)
+    assisted = step(step(step(fd.assisted_init(start(tiny), reader, adaptive=False))))
+    again = step(step(replace(assisted, state=fd.rewind(assisted.state, [8, 4, 4]))))
+    assert (again.accepted > assisted.accepted).all() and len(again.memo) == 1
+    reader.check(tiny.module, again, least=3)
+
+
 @pytest.mark.parametrize(
     ("model", "layers", "cause"),
     [

@@ -84,8 +84,16 @@ def _prefill_media(
         return run_with_stand_ins(run, state, wanted)
     # The media and what precedes them run first, so that the later placeholder ids stay tokens.
     assert state.prompt.block_length is not None
-    state = with_results_of(state, run(first_tokens(state, state.prompt.block_length.clamp(min=1)), None).state)
-    return _run_planned(model, state, version, wanted, plan_call(model, state, wanted))
+    block = state.prompt.block_length.clamp(min=1)
+    inside, after = (
+        (None, None) if wanted is None else (wanted.minimum(block[:, None] - 1), wanted.maximum(block[:, None]))
+    )
+    early, ran, _ = run(first_tokens(state, block), inside)
+    state = with_results_of(state, ran)
+    result = _run_planned(model, state, version, after, plan_call(model, state, after))
+    if wanted is None or early is None or result.logits is None:
+        return result
+    return Result(early.where((wanted < block[:, None])[..., None], result.logits), result.state)
 
 
 def _run_planned(
