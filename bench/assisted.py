@@ -63,6 +63,7 @@ def lookups(repeats: int) -> Iterator[Row]:
     one, compare = _chat(large, EDITS[:1]), partial(_compare, repeats, large.optimized)
     yield compare("Lookup, editing, batch 1", one, lookup, theirs=partial(large.module.generate, **one, **LOOKUP))
     yield compare("Lookup, editing, batch 4", _chat(large, EDITS), lookup)
+    yield compare("The same, after the prompts have run", _chat(large, EDITS), lookup, prefilled=True)
     yield _in_engine(repeats, "Lookup, editing, 4 requests to an engine", large, lookup)
 
 
@@ -134,9 +135,11 @@ def _compare(
     *,
     process: fd.Processor | None = None,
     do_sample: bool = False,
+    prefilled: bool = False,
     theirs: Callable[[], Any] | None = None,
 ) -> Row:
     start = partial(fd.init, target, **inputs, seed=0)
+    start = partial(copy.copy, fd.forward(target, start())) if prefilled else start
     plain = partial(fd.sample_step if do_sample else fd.greedy_step, target, process=process)
     assisted = partial(fd.assisted_step, target, process=process, do_sample=do_sample)
     contenders = {

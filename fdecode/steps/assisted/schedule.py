@@ -84,6 +84,8 @@ class Schedule:
         plain, probing = costs.of_call(np.array([rows, rows + (live & (best == 0)).sum()], float))
         growth = 8 if costs.draft + probing / plain - 1 > _COSTLY else 2
         longer = np.minimum(growth * self.pauses, _LONGEST_PAUSE * growth // 2)
+        # The first tokens of an answer are seldom like the rest, so a cheap drafter soon has another chance.
+        longer = longer if costs.draft > _COSTLY else np.where(self.pauses == 1, 2, longer)
         pauses = np.where(tried, np.where((accepted == 0) & (best == 0), longer, 1), self.pauses)
         probes = np.where(tried, -(-step // pauses) * pauses, self.probes)
         resumes = 3 * step if recomputes else self.resumes  # with pauses that keep tripling, the total stays linear
