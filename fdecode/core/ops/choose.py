@@ -74,14 +74,16 @@ def add_gumbel_noise(logits: Float[Tensor, "batch vocab"], state: State) -> Floa
     if scores is None or words is None:
         return logits - first_uniforms(keys, logits.shape[1]).to(logits.device).log().neg_().log_()
     # torch would wake its threads for each operator, which takes longer than a row's arithmetic.
-    # Noise is keyed by token id, so none is needed for banned tokens.
-    live, noisy = np.flatnonzero((allowed := scores != -np.inf).any(1)), scores.copy()
-    if np.count_nonzero(allowed) * 4 >= len(live) * scores.shape[1]:
-        for row, own in zip(live, _gumbel(first_uniforms(keys[live], logits.shape[1]).numpy()), strict=True):
-            noisy[row] += own
-    else:
-        rows, ids = np.divmod(np.flatnonzero(allowed), scores.shape[1])
+    # Noise is keyed by token id, so none is needed for banned tokens, or for rows that have no others.
+    live = np.flatnonzero((allowed := scores != -np.inf).any(1))
+    if np.count_nonzero(allowed) * 4 < len(live) * scores.shape[1]:
+        (rows, ids), noisy = np.divmod(np.flatnonzero(allowed), scores.shape[1]), scores.copy()
         noisy[rows, ids] += _gumbel(uniforms(words[rows], ids))
+        return torch.from_numpy(noisy)
+    noise = _gumbel(first_uniforms(keys[live], logits.shape[1]).numpy())
+    if len(live) == len(scores):
+        return torch.from_numpy(scores + noise)
+    (noisy := scores.copy())[live] += noise
     return torch.from_numpy(noisy)
 
 

@@ -78,19 +78,24 @@ class Schedule:
         step, decay, missed = self.step + 1, np.where(tried, _DECAY, 1), accepted < drafted
         hits, misses = decay * self.hits + accepted, decay * self.misses + missed
         rates, is_new = hits / (hits + misses + _DOUBT), (hits == _FIRST_HITS) & (misses == 0)
-        best = _best_lengths(
-            rates * live, np.minimum(2 * self.lengths + 1, self.longest), rows := int(live.sum()), costs
-        )
-        plain, probing = costs.of_call(np.array([rows, rows + (live & (best == 0)).sum()], float))
-        growth = 8 if costs.draft + probing / plain - 1 > _COSTLY else 2
-        longer = np.minimum(growth * self.pauses, _LONGEST_PAUSE * growth // 2)
-        # The first tokens of an answer are seldom like the rest, so a cheap drafter soon has another chance.
-        longer = longer if costs.draft > _COSTLY else np.where(self.pauses == 1, 2, longer)
-        pauses = np.where(tried, np.where((accepted == 0) & (best == 0), longer, 1), self.pauses)
+        best = _best_lengths(rates * live, np.minimum(2 * self.lengths + 1, self.longest), int(live.sum()), costs)
+        pauses = np.where(tried, np.where(best > 0, 1, self._next_pauses(accepted, live, best, costs)), self.pauses)
         probes = np.where(tried, -(-step // pauses) * pauses, self.probes)
         resumes = 3 * step if recomputes else self.resumes  # with pauses that keep tripling, the total stays linear
         lengths = np.where(is_new, self.lengths, best)  # a row that has had no draft yet keeps its first length
         return Schedule(lengths, self.longest, True, hits, misses, pauses, probes, step, resumes)
+
+    def _next_pauses(self, accepted: _Counts, live: Bool[np.ndarray, "batch"], best: _Counts, costs: Costs) -> _Counts:
+        """For rows whose drafts do not pay. A hit ends the pause, unless the batch leaves no room for drafts."""
+        rows = int(live.sum())
+        plain, probing = costs.of_call(np.array([rows, rows + (live & (best == 0)).sum()], float))
+        growth = 8 if costs.draft + probing / plain - 1 > _COSTLY else 2
+        longer = np.minimum(growth * self.pauses, _LONGEST_PAUSE * growth // 2)
+        if not has_room(rows, costs.device):
+            return longer
+        # The first tokens of an answer are seldom like the rest, so a cheap drafter soon has another chance.
+        longer = longer if costs.draft > _COSTLY else np.where(self.pauses == 1, 2, longer)
+        return np.where(accepted > 0, 1, longer)
 
 
 def _best_lengths(rates: Float[np.ndarray, "batch"], most: _Counts, rows: int, costs: Costs) -> _Counts:
