@@ -21,12 +21,13 @@ def run_page(page, folder, monkeypatch):
 
 @pytest.mark.real
 @pytest.mark.parametrize("page", PROGRAMS)
-@pytest.mark.rotates(0, page=PROGRAMS.keys() - {"optimize.md"})
+@pytest.mark.rotates(9, page=["README.md", "tutorial.md"])
 def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
 
 
 @pytest.mark.real
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_compiler")
 def test_the_page_that_compiles_a_model_runs_without_a_compiler_too(tmp_path, monkeypatch, capsys):
     run_page("optimize.md", tmp_path, monkeypatch)

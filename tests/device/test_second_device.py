@@ -17,6 +17,7 @@ def run(*arguments):
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("file", ["cases.py", "graph_cases.py"])
+@pytest.mark.rotates(1)
 def test_the_cases_on_the_stand_in(file, marks):
     assert " passed" in run("pytest", "-q", "-p", "no:cacheprovider", "-m", marks, f"tests/device/{file}")
 

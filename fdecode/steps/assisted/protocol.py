@@ -78,7 +78,7 @@ def check_drafter(drafter: object) -> None:
         )
     if isinstance(drafter, Rule | Chain) or hasattr(drafter, "forces"):
         raise fd.DecodeError("`drafter` cannot be a processor. Give that to `fd.assisted_step`, as `process`.")
-    if isinstance(drafter, FunctionType) and drafter.__module__.startswith("fdecode."):
+    if isinstance(drafter, FunctionType) and drafter.__module__.startswith(("fdecode.steps.", "fdecode.api.")):
         raise fd.DecodeError(
             f"`drafter` cannot be `fd.{drafter.__name__}` itself. Call that, and pass what it returns."
         )
