@@ -17,11 +17,7 @@ class SharingHead(Head):
         return self.module.config.backbone_hidden_size, self.module.config.get_text_config().vocab_size
 
     def guess(self, bound: Bound, request: DraftRequest, guesses: Guesses, memo: None) -> None:
-        state, device, window = (
-            request.state,
-            bound.like_head.device,
-            bound.module.config.get_text_config().sliding_window,
-        )
+        state, device, config = request.state, bound.like_head.device, bound.module.config.get_text_config()
         if state.cache is None:  # as just after the engine has dropped it
             return
         kv, layers = state.cache.selected_kv(), _shared_layers(bound)
@@ -32,7 +28,7 @@ class SharingHead(Head):
         mask, cached, length = fetch_all([state.cache.mask, state.cache.cached_length, state.length])
         kept = cached.minimum(length - 1)
         back, width = (mask.sum(1) - kept).tolist(), max(1, int(kept.max()))
-        widths = {"full_attention": width, "sliding_attention": min(width, window + 1)}
+        widths = {"full_attention": width, "sliding_attention": min(width, config.sliding_window + 1)}
         shared = {
             kind: tuple(each.to(bound.like_head) for each in kv.crop(back, mask.shape[1], widths[kind]).layer(index))
             for kind, index in layers.items()

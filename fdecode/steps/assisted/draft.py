@@ -77,7 +77,8 @@ def begin_round(
     in_lockstep = not all(map(extend.is_rowwise, (process, state.stop, *(each.fn for each in state.record.trackers))))
     if in_lockstep and drafts.numel():
         drafts = drafts[..., : int((drafts >= 0).any(1).sum(1)[~known.finished].min())]
-    drafts = cut(drafts[:, : most // drafts.shape[2]], room[:, None]) if drafts.numel() > most else drafts
+    if drafts.shape[1] * drafts.shape[2] > most:  # the first branches are kept
+        drafts = cut(drafts[:, : most // drafts.shape[2]], room[:, None])
     tree = tree_of(drafts) if drafts.numel() else None
     return Round(assisted, layers, choose, tree, forced, in_lockstep, counts if count else None)
 
@@ -98,10 +99,8 @@ def _choose(
 ) -> fd.State:
     state = state if logits is state.logits else fd.with_logits(state, logits)
     # Rows that take nothing are shown as ended, so that a grammar does no work for them.
-    shown = (
-        state if mask is None else replace(state, finish_reason=state.finish_reason.where(mask, int(fd.Finish.STOP)))
-    )
-    scores = apply_processor(process, state.logits, shown)
+    reasons = None if mask is None else state.finish_reason.where(mask, int(fd.Finish.STOP))
+    scores = apply_processor(process, state.logits, state if reasons is None else replace(state, finish_reason=reasons))
     if not do_sample:
         return fd.append(state, fd.greedy(scores), mask=mask, logits=scores)
     allowed = scores if mask is None else scores.where(mask[:, None], -torch.inf)  # which need no noise
