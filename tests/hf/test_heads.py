@@ -82,11 +82,10 @@ def test_a_head_from_a_checkpoint_beside_the_fast_step(kind, tmp_path):
 def test_an_old_state_gives_the_same_again_and_can_be_pickled(kind):
     own = pair(kind)
     step, head = partial(fd.assisted_step, own.model), fd.draft_head(own.head)
-    states = list(fd.iterate(step, fd.assisted_init(start(own.model), head, adaptive=False)))
-    before = pickle.loads(pickle.dumps(states[2].memo))
+    rounds = fd.iterate(step, fd.assisted_init(start(own.model), head, adaptive=False))
+    states, memos = zip(*((each, pickle.loads(pickle.dumps(each.memo))) for each in rounds), strict=True)
     again = step(states[2])
-    for first, second in ((states[2].memo, before), (again.memo, states[3].memo)):
-        torch.testing.assert_close(first, second, atol=0, rtol=0)
+    torch.testing.assert_close([again.memo, *(each.memo for each in states)], [memos[3], *memos], atol=0, rtol=0)
     assert fd.completions(again.state) == fd.completions(states[3].state)
     assert pickle.loads(pickle.dumps(fd.draft_head(pair("eagle").head))).layers(pair("eagle").model) == (2, 4, 5)
 

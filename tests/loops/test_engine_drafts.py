@@ -76,6 +76,8 @@ def test_a_marked_step_and_a_tree_that_is_too_wide_for_the_call():
         return lambda *given: (oracle_drafter(done, [[]])(*given)[0][:, None].expand(-1, 9, -1), None)
 
     searches = [fd.assisted_init(state, wide(done)) for state, done in zip(states, plain, strict=True)]
-    results, _ = run_together(model, searches, [fd.rowwise(partial(fd.assisted_step, model))] * 3, max_tokens=12)
+    with spies.tokens_run(family("llama").module) as counts:
+        results, _ = run_together(model, searches, [fd.rowwise(partial(fd.assisted_step, model))] * 3, max_tokens=12)
+    assert max(counts) == 12
     assert [fd.completions(each.state) for each in results] == [*map(fd.completions, plain)]
     assert all(each.accepted >= 6 for each in results)

@@ -130,6 +130,16 @@ def test_a_schemas_keys_are_drafted_even_while_a_useless_drafter_pauses(wrapped,
     assert inner or rounds[-1].accepted.equal(rounds[-1].drafted)
 
 
+def test_forced_tokens_are_no_credit_to_the_drafter():
+    def wrong(request, memo):
+        return [[0]], (memo or 0) + 1
+
+    wrong.cost = 0.4
+    process = fd.rowwise(fd.prefix_allowed_tokens_fn(lambda row, ids: [7] if len(ids) % 5 else [1, 8]))
+    rounds = steps(COUNTER, fd.init(COUNTER, [[0]], max_new_tokens=100), fd.forced_tokens(wrong), process)
+    assert (len(rounds), rounds[-1].memo) == (20, 2)
+
+
 def test_a_drafter_goes_on_after_the_forced_tokens_and_a_head_only_if_it_has_guessed_them():
     process = fd.prefix_allowed_tokens_fn(lambda row, ids: [7] if len(ids) in (2, 3) else list(range(9)))
     state = fd.append(fd.init(COUNTER, [[0]], max_new_tokens=9), [1])
