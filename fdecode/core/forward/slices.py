@@ -29,7 +29,7 @@ from fdecode.core.state.support import banned_at
 T = TypeVar("T")
 
 # Tokens whose logits are held at a time. Each slice writes a whole gradient of the output layer, and runs some Python.
-_CPU_SLICE, _GPU_SLICE = 128, 512
+CPU_SLICE, _GPU_SLICE = 128, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def mapped(
         _check_fit(model, state, ids)
     # A transform hides the mask's values, and cannot compute a slice again.
     places = torch.arange(mask.numel(), device=mask.device) if is_traced() else mask.flatten().nonzero()[:, 0]
-    slices = [places] if is_traced() else places.split(_CPU_SLICE if places.is_cpu else _GPU_SLICE)
+    slices = [places] if is_traced() else places.split(CPU_SLICE if places.is_cpu else _GPU_SLICE)
     predictors = [run_pass(*each, targets)(slices) for each in zip(models, _for_each(models, state), strict=True)]
 
     def on_slice(places: Places, *predictors: Predictor) -> T:

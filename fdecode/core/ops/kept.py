@@ -68,7 +68,7 @@ class CacheKeeper:
 
     def __init__(self, model: Model) -> None:
         check_model(model)
-        self._model, self._keeps = model, False
+        self._model = model
         self._before = self._after = cast(WeightsVersion | None, None)
         self._keepable = deque[WeightsVersion](maxlen=_MOST_CHANGES)  # every change since each was one that keeps
 
@@ -80,7 +80,7 @@ class CacheKeeper:
 
     def after_change(self, *, keep: bool) -> None:
         """Say whether the caches from before it are to be kept."""
-        self._after, self._keeps = self._model.weights.version(), keep
+        self._after = self._model.weights.version()
         if keep and self._before is not None:
             self._keepable.append(self._before)
         else:
@@ -101,7 +101,7 @@ class CacheKeeper:
         is_keepable = old is not None and old.has_shape_of(now) and any(map(old.still_holds, self._keepable))
         if is_keepable and self._after.still_holds(now) and not state.prompt.stripped:
             fit = keep_cache(self._model, state)
-        elif old is None or old.identity in (self._before.identity, now.identity) or (was_held and not self._keeps):
+        elif old is None or old.identity in (self._before.identity, now.identity) or (was_held and not self._keepable):
             fit = with_logits(without_cache(state), None)
         else:
             return state

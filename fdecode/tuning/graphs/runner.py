@@ -6,14 +6,14 @@ import warnings
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NoReturn, cast
+from typing import cast
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
-from fdecode.core.base.errors import DecodeError, summary
+from fdecode.core.base.errors import summary
 from fdecode.core.base.locks import fork_safe_lock
 from fdecode.core.base.memory import is_out_of_memory
 from fdecode.core.base.torch_internals import inference_mode
@@ -42,6 +42,7 @@ from fdecode.tuning.graphs.graph import (
 )
 from fdecode.tuning.graphs.host_reads import NoHostReads, NotCapturable
 from fdecode.tuning.graphs.states import FixedStates, is_decode_step
+from fdecode.tuning.layers.linear import refuse_pickling
 
 _TRIES = 3  # batches for a graph, since rounding may send a token to another expert
 
@@ -100,8 +101,7 @@ class GraphRunner:
     def __deepcopy__(self, memo: dict[int, object]) -> GraphRunner:
         return self  # it keeps alive the weights that it reads
 
-    def __reduce__(self) -> NoReturn:
-        raise DecodeError("A snapshot cannot be pickled. Send the module, and make the snapshot in each process.")
+    __reduce__ = refuse_pickling
 
     def fault(self, inputs: Inputs | None = None, extras: Extras = NO_EXTRAS) -> str | None:
         """Why no graph runs calls with these inputs, as far as that has been tried."""

@@ -19,6 +19,10 @@ Restore: TypeAlias = Callable[[], Float[Tensor, "outputs inputs"]]
 SMALLEST = 2**16  # under this many weights, the call costs more than a kernel saves
 
 
+def refuse_pickling(self: object) -> NoReturn:
+    raise DecodeError("A snapshot cannot be pickled. Send the module, and make the snapshot in each process.")
+
+
 class LaidOutLinear(nn.Module):
     """`nn.Linear` for inference, with its weight in the order in which one kernel reads it."""
 
@@ -33,8 +37,7 @@ class LaidOutLinear(nn.Module):
     def __deepcopy__(self, memo: dict[int, object]) -> LaidOutLinear:
         return self  # it never changes, and oneDNN's tensors cannot be copied
 
-    def __reduce__(self) -> NoReturn:
-        raise DecodeError("A snapshot cannot be pickled. Send the module, and make the snapshot in each process.")
+    __reduce__ = refuse_pickling
 
 
 Layout: TypeAlias = Callable[[Float[Tensor, "outputs inputs"], Float[Tensor, "outputs"] | None], nn.Module | None]

@@ -18,6 +18,7 @@ from fdecode.core.cache.slots import Numbers, Rows
 from fdecode.core.forward.packed.batch import Batch
 from fdecode.core.forward.packed.planner import Plan
 from fdecode.core.forward.packed.runner import Output, rescaling_refusal
+from fdecode.core.forward.slices import CPU_SLICE
 from fdecode.core.model.model import Head, Prediction
 from fdecode.core.model.packing import Recurrence
 from fdecode.core.state.routing import as_routing, follows
@@ -38,7 +39,6 @@ from fdecode.tuning.step.tracer import Unsupported
 T = TypeVar("T", bound=ctypes.Structure | ctypes.c_void_p)
 _Spaces: TypeAlias = dict[Space, Float[Tensor, "_tokens _"]]
 
-_SLICE = 128  # tokens whose logits are held at a time
 _MOST_IDS = 2**24  # past this, a float32 no longer tells integers apart
 
 
@@ -150,7 +150,7 @@ class Program:
     def _chooses(self, routing: Int16[Tensor, "tokens layers chosen"], body: Float[Tensor, "tokens width"]) -> bool:
         """Whether it uses those experts by itself, as it does for its own samples. It cannot be made to."""
         plain, end = self.plain, max(note.end for note in self.plain.choices)
-        for own, recorded in zip(body.split(_SLICE), routing.split(_SLICE), strict=True):
+        for own, recorded in zip(body.split(CPU_SLICE), routing.split(CPU_SLICE), strict=True):
             kept = recorded[:, -1, 0].nonzero()[:, 0].tolist()
             if not follows(_routing(plain, own, kept, self._tail(plain.code, own[kept], end))[None], recorded[None]):
                 return False
