@@ -14,6 +14,7 @@ from fdecode.api.saving.state_file import load_state, save_state
 from fdecode.api.wrap import wrap
 from fdecode.chat.chat import Chat
 from fdecode.core.public import *
+from fdecode.display.show import Tree, show
 from fdecode.loops.continuous import run_continuous
 from fdecode.loops.engine import Engine
 from fdecode.loops.run import iterate, run
@@ -85,6 +86,8 @@ __all__ = [  # noqa: RUF022
     "draft_head", "forced_tokens",
     # Chats, and the ends of prompts
     "Chat", "heal",
+    # Looking at states
+    "show", "Tree",
     # Loops, and the rest
     "run", "iterate", "stream", "texts", "run_continuous", "Engine", "rowwise", "generate", "custom_generate",
     "DecodeError", "extend", "testing",

@@ -19,7 +19,7 @@ from fdecode.cli.fields import SETTINGS, Json
 from fdecode.cli.loading import Loaded, load_model
 from fdecode.cli.options import DEFAULT_BUDGET, SAMPLING
 from fdecode.cli.terminal import printable
-from fdecode.loops.run import Decoding
+from fdecode.loops.decoding import Decoding
 from fdecode.processors.grammars.builders import MAX_DIGITS
 
 _OF_GENERATE = (*SAMPLING, "repetition_penalty", "num_beams")

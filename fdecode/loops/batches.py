@@ -10,7 +10,8 @@ from typing import Any, cast
 
 from fdecode.core.public import DecodeError, State, concat_rows, select_rows
 from fdecode.extend import cached_length, eos_mask, is_rowwise, to_host, trim
-from fdecode.loops.run import Decoding, finished_rows
+from fdecode.loops.decoding import Decoding
+from fdecode.loops.run import finished_rows
 from fdecode.loops.scheduler import Need
 from fdecode.steps.assisted.state import AssistedState
 

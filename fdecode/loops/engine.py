@@ -12,10 +12,11 @@ from typing import NamedTuple, cast
 from fdecode.core.public import DecodeError, Model, State
 from fdecode.extend import check_count, check_model, check_state
 from fdecode.loops.batches import Request, Step, request_for
+from fdecode.loops.decoding import Decoding, S
 from fdecode.loops.donors import Donors
 from fdecode.loops.pauses import Pause
 from fdecode.loops.queue import Queue
-from fdecode.loops.run import Decoding, S, is_finished
+from fdecode.loops.run import is_finished
 from fdecode.loops.stream import NewText
 from fdecode.loops.thread import GRACE, EngineThread
 from fdecode.loops.worker import Watch, Worker

@@ -2,29 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Protocol, TypeVar, cast, runtime_checkable
-
-from jaxtyping import Bool
-from torch import Tensor
+from typing import cast
 
 from fdecode.core.public import DecodeError, Finish, Model, State, completions
 from fdecode.extend import forward_ahead, require_values, to_host
+from fdecode.loops.decoding import S
+from fdecode.loops.progress import with_progress
 from fdecode.processors.failures import collecting
 from fdecode.steps.simple import greedy_step, sample_step
-
-
-@runtime_checkable
-class Decoding(Protocol):
-    """What a loop needs of a state: a `State` itself, or a search's own state around one."""
-
-    @property
-    def finished(self) -> Bool[Tensor, "batch"]: ...
-
-    @property
-    def state(self) -> State: ...
-
-
-S = TypeVar("S", bound=Decoding)
 
 
 def iterate(step: Callable[[S], S], state: S) -> Iterator[S]:
@@ -44,13 +29,16 @@ def iterate(step: Callable[[S], S], state: S) -> Iterator[S]:
     check_no_row_failed(state.state, reasons)
 
 
-def run(step: Callable[[S], S], state: S) -> S:
-    """The last state of `iterate`.
+def run(step: Callable[[S], S], state: S, *, progress: bool = False) -> S:
+    """The last state of `iterate`. With `progress`, a bar shows the rows that have finished, and the tokens a second.
 
     >>> fd.completions(fd.run(partial(fd.greedy_step, counter), fd.init(counter, [[0]], max_new_tokens=3)))
     [[1, 2, 3]]
     """
-    for state in iterate(step, state):  # noqa: B020, B007 (rebinding lets go of the first state's cache)
+    states = iterate(step, state)
+    if progress and not is_finished(state):
+        states = with_progress(states, state)
+    for state in states:  # noqa: B007 (rebinding lets go of the first state's cache)
         pass
     return state
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 from fdecode.core.public import DecodeError, State, completions
 from fdecode.extend import check_state, last_insertion_end, require_values
-from fdecode.loops.run import S, iterate
+from fdecode.loops.decoding import S
+from fdecode.loops.run import iterate
 from fdecode.processors.stops import strings_of
 from fdecode.steps.candidates import completions_agree
 from fdecode.text.completion import CompletionText, Reader

@@ -18,8 +18,8 @@ import torch
 from fdecode.core.public import DecodeError
 from fdecode.extend import count_calls
 from fdecode.loops.batches import Request
+from fdecode.loops.decoding import Decoding
 from fdecode.loops.pauses import Pause
-from fdecode.loops.run import Decoding
 from fdecode.loops.worker import Client, Watch, Worker
 
 GRACE = 0.5  # seconds that an interrupted program waits for the call that is running

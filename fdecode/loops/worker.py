@@ -12,10 +12,11 @@ import torch
 from fdecode.core.public import DecodeError, Model, State, forward, forward_all
 from fdecode.extend import CacheKeeper, cached_length, count_calls, forward_ahead, trim
 from fdecode.loops.batches import Batch, Request, records_activations
+from fdecode.loops.decoding import Decoding
 from fdecode.loops.donors import Donors
 from fdecode.loops.pauses import map_states
 from fdecode.loops.queue import Queue
-from fdecode.loops.run import Decoding, check_no_row_failed, is_finished, model_of
+from fdecode.loops.run import check_no_row_failed, is_finished, model_of
 from fdecode.processors.failures import collecting
 from fdecode.steps.assisted.draft import Round, begin_round, begins_with_forward
 from fdecode.steps.assisted.state import AssistedState

@@ -27,6 +27,9 @@ class ContrastiveState:
     def finished(self) -> Bool[Tensor, "batch"]:
         return self.state.finished
 
+    def __repr__(self) -> str:
+        return f"ContrastiveState(top_k={self.top_k}) of {self.state}"
+
 
 def contrastive_init(state: fd.State, *, penalty_alpha: extend.Setting = 0.6, top_k: int = 4) -> ContrastiveState:
     """Begin a contrastive search. Its first step runs the whole of `state` again, for the hidden states.

@@ -9,7 +9,7 @@ from torch import Tensor
 from fdecode.api.generate.options import Options, kinds_of_draft
 from fdecode.core.base.torch_internals import PyTree
 from fdecode.core.public import State
-from fdecode.loops.run import Decoding
+from fdecode.loops.decoding import Decoding
 from fdecode.processors.compose import Processor, apply_processor
 from fdecode.processors.rule import Logits
 from fdecode.steps.beams.state import BeamState

@@ -11,7 +11,7 @@ from fdecode.api.generate.options import Options, is_set, kinds_of_draft, positi
 from fdecode.api.heads import draft_head, is_head, own_head
 from fdecode.api.wrap import wrap
 from fdecode.core.public import DecodeError, Model, State, forward
-from fdecode.loops.run import Decoding
+from fdecode.loops.decoding import Decoding
 from fdecode.steps.assisted.forced import reads_target
 from fdecode.steps.assisted.lookup import prompt_lookup
 from fdecode.steps.assisted.models import draft_model

@@ -8,7 +8,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fdecode.core.base.errors import DecodeError, describe
-from fdecode.loops.run import S, iterate
+from fdecode.loops.decoding import S
+from fdecode.loops.run import iterate
 
 
 @runtime_checkable

@@ -14,6 +14,7 @@ from torch import Tensor
 from fdecode.core.base.errors import DecodeError
 from fdecode.core.base.pytrees import evolve, mark_dynamic, own_fields, state_dataclass, static
 from fdecode.core.base.shapes import first_columns, resize_token_type_ids
+from fdecode.core.base.tables import text_table
 from fdecode.core.base.tracing import is_readable, on_host
 from fdecode.core.cache.cache import Cache
 from fdecode.core.cache.slots import Index
@@ -82,6 +83,10 @@ class State:
     >>> state = fd.append(fd.init(counter, [[7, 8]], max_new_tokens=2), [9])
     >>> state.ids.tolist(), state.new_ids.tolist(), state.finished.tolist()
     ([[7, 8, 9]], [[9]], [False])
+    >>> state
+    State(batch_size=1, finished=0, logits=False, cache=False)
+      row  prompt  new  left  end  new ids
+        0       2    1     1    -  9
 
     Attributes:
         new_ids: The completions, left-aligned and filled with the pad id.
@@ -198,14 +203,7 @@ class State:
     def __repr__(self) -> str:
         if not isinstance(self.new_length, Tensor) or self.new_length.ndim != 1 or not is_readable(self.new_length):
             return "State(<under a transform>)"
-        return (
-            f"State(batch={self.batch_size}, prompt_length={_brief(self.prompt.length.tolist())}, "
-            f"new_length={_brief(self.new_length.tolist())},\n"
-            f"      finish_reason={_brief([Finish(reason).name for reason in self.finish_reason.tolist()])}, "
-            f"logits={self.logits is not None}, cache={self.cache is not None}, "
-            f"record={sorted(self.record.kinds)}, extras={sorted(self.extras)}"
-            f"{f', tracks={list(self.tracks)}' if self.record.trackers else ''})"
-        )
+        return _summary(self)
 
 
 class Result(NamedTuple):
@@ -229,8 +227,30 @@ def with_results_of(state: State, ran: State) -> State:
     return evolve(state, cache=ran.cache and evolve(ran.cache, pending=None), record=record)
 
 
-def _brief(values: Sequence[object]) -> str:
-    return f"[{', '.join(map(str, values[:8]))}{', ...' if len(values) > 8 else ''}]"
+def _summary(state: State) -> str:
+    """A line on the whole state, and a table of its first rows."""
+    rows, logprobs = slice(16 if state.batch_size <= 16 else 4), state.record.raw_logprobs
+    names = {"record": sorted(state.record.kinds), "tracks": list(state.tracks), "extras": sorted(state.extras)}
+    facts = [f"batch_size={state.batch_size}", f"finished={int(state.finished.sum())}"]
+    facts += [f"logits={state.logits is not None}", f"cache={state.cache is not None}"]
+    facts += [f"{field}={values}" for field, values in names.items() if values]
+    lengths = state.new_length[rows].tolist()
+    columns: dict[str, Sequence[object]] = {
+        "row": range(len(lengths)),
+        "prompt": state.prompt.length[rows].tolist(),
+        "new": lengths,
+        "left": ["any" if n > ENDLESS // 2 else n for n in (state.max_new_tokens - state.new_length)[rows].tolist()],
+        "end": [Finish(reason).name.lower() if reason else "-" for reason in state.finish_reason[rows].tolist()],
+    }
+    if logprobs is not None:
+        columns["logprob"] = [f"{total:.2f}" for total in logprobs[rows].sum(1).tolist()]
+    columns["new ids"] = [_brief(ids[:n]) for ids, n in zip(state.new_ids[rows].tolist(), lengths, strict=True)]
+    more = [f"and {state.batch_size - len(lengths)} more rows"] if state.batch_size > len(lengths) else []
+    return "\n  ".join([f"State({', '.join(facts)})", *text_table(columns), *more])
+
+
+def _brief(ids: Sequence[int]) -> str:
+    return " ".join(map(str, ids if len(ids) <= 8 else [*ids[:4], "...", *ids[-3:]]))
 
 
 def logits_of(state: State) -> Float[Tensor, "batch vocab"]:

@@ -35,6 +35,9 @@ class AssistedState:
     def finished(self) -> Bool[Tensor, "batch"]:
         return self.state.finished
 
+    def __repr__(self) -> str:
+        return f"AssistedState(drafted={int(self.drafted.sum())}, accepted={int(self.accepted.sum())}) of {self.state}"
+
 
 def assisted_init(
     state: fd.State, drafter: Drafter, *, draft_tokens: int = 3, max_draft_tokens: int = 24, adaptive: bool = True

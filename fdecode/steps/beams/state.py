@@ -125,7 +125,8 @@ class BeamState:
         return replace(best, rank=best.rank.where((self.finished & ~self.failed)[:, None], -torch.inf))
 
     def __repr__(self) -> str:
-        return f"BeamState(num_beams={self.ranks.shape[-1]}, steps={self.paths.shape[-1]}, start={self.start!r})"
+        head = f"BeamState(num_beams={self.ranks.shape[-1]}, steps={self.paths.shape[-1]})"
+        return f"{head} of {self.state!r}" if extend.on_host(self.done) and self.done.ndim == 2 else head
 
 
 def mark_beam_sizes(beams: BeamState) -> None:

@@ -18,3 +18,18 @@ def test_a_state_is_frozen_a_pytree_and_brief():
     assert all(isinstance(leaf, torch.Tensor) for leaf in leaves)
     assert torch.equal(_pytree.tree_unflatten(leaves, structure).logits, state.logits)
     assert len(repr(state)) < 400
+
+
+def test_a_state_and_a_search_print_a_table_of_their_rows():
+    model = counter()
+    state = fd.init(model, [[0, 1], [7]], max_new_tokens=[12, 3], eos_token_id=[], record="logprobs")
+    for _ in range(10):
+        state = fd.greedy_step(model, state)
+    assert repr(state).splitlines() == [
+        "State(batch_size=2, finished=1, logits=False, cache=True, record=['logprobs'])",
+        "  row  prompt  new  left     end  logprob  new ids",
+        "    0       2   10     2       -    -0.59  2 3 4 5 ... 9 0 1",
+        "    1       1    3     0  length    -0.18  8 9 0",
+    ]
+    assert repr(fd.assisted_init(state, fd.prompt_lookup())) == f"AssistedState(drafted=0, accepted=0) of {state}"
+    assert repr(fd.beam_init(state, 2)).startswith("BeamState(num_beams=2, steps=0) of State(batch_size=2")

@@ -1,0 +1,42 @@
+"""Sort tokens into a few shades by one of their figures."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+from fdecode.display.rows import LOGPROB, number
+from fdecode.display.trie import Node
+
+SHADES = 4
+
+
+@dataclass(frozen=True)
+class Scale:
+    figure: str
+    title: str
+    labels: tuple[str, ...]  # for each shade, from the palest
+    bounds: tuple[float, ...]  # the greatest value of each shade but the last
+    sign: int = 1  # -1 if lower values stand out more
+
+    def shade(self, node: Node) -> int:
+        """0 for a token without the figure. NaN stands out most."""
+        if not (values := node.figures(self.figure)):
+            return 0
+        value = self.sign * median_low(values)
+        return len(self.bounds) if math.isnan(value) else bisect_left(self.bounds, value)
+
+
+def scale_of(figure: str, nodes: Sequence[Node]) -> Scale:
+    """Probabilities have fixed bounds, so that pictures can be compared. A track's range is cut into equal parts."""
+    if figure == LOGPROB:
+        bounds = tuple(-math.log(probability) for probability in (0.5, 0.1, 0.01))
+        return Scale(figure, "probability", ("over 50%", "10–50%", "1–10%", "under 1%"), bounds, sign=-1)
+    values = [float(value) for node in nodes for value in node.figures(figure) if math.isfinite(value)]
+    low, high = min(values, default=0.0), max(values, default=0.0)
+    if low == high:
+        return Scale(figure, figure, (number(low),), ())
+    edges = [low + (high - low) * shade / SHADES for shade in range(SHADES + 1)]
+    labels = tuple(f"{number(edges[shade])} to {number(edges[shade + 1])}" for shade in range(SHADES))
+    return Scale(figure, figure, labels, tuple(edges[1:-1]))

@@ -1,0 +1,115 @@
+"""`show`, and the `Tree` that it returns."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from fdecode.api.saving.files import write_atomically
+from fdecode.core.public import DecodeError, State
+from fdecode.display import page
+from fdecode.display.layout import Layout
+from fdecode.display.picture import Picture
+from fdecode.display.rows import LOGPROB, Row, rows_of
+from fdecode.display.scale import scale_of
+from fdecode.display.trie import trie_of
+from fdecode.extend import check_count, require_values
+from fdecode.loops.decoding import Decoding
+from fdecode.text.tokenizer import Tokenizer
+
+
+class Tree:
+    """What `show` returns. A notebook draws it, and `print` writes it for a terminal. It holds no state."""
+
+    def __init__(self, picture: Picture) -> None:
+        self._picture = picture
+
+    def __repr__(self) -> str:
+        from fdecode.display import terminal  # so that decoding alone does not import rich
+
+        return terminal.text(self._picture)
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._picture)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as one HTML file, which has no script and loads nothing."""
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise DecodeError(
+                f"`save` writes a web page, so `path` must end in .html; got {path}. For text, use `str`."
+            )
+        try:
+            write_atomically(Path(path), [page.document(self._picture).encode()])
+        except OSError as error:
+            raise DecodeError(f"Cannot write the tree to {path}: {error.strerror}.") from error
+
+
+def show(
+    states: Decoding | Iterable[Decoding] | Mapping[object, Decoding],
+    tokenizer: Tokenizer,
+    *,
+    color: str | None = "logprobs",
+    fold: int | None = 32,
+) -> Tree:
+    """Draw the rows of one state or several as a tree of their common prefixes.
+
+    >>> from transformers import ByT5Tokenizer
+    >>> tokenizer, model = ByT5Tokenizer(), fd.wrap(torch.nn.Embedding(384, 384))
+    >>> ids = tokenizer(["a ", "cat", "cow"], add_special_tokens=False).input_ids
+    >>> print(fd.show(fd.append(fd.init(model, ids[:1] * 2, max_new_tokens=9), ids[1:]), tokenizer, color=None))
+    2 rows, 7 distinct tokens
+    ⟪prompt⟫   ⟨a row ends⟩
+    ⟪a␣⟫c
+    ├── at ⟨0⟩
+    └── ow ⟨1⟩
+
+    Args:
+        states: A state or a search's state, a list of those, or a dict whose keys name them.
+        color: "logprobs", the name of a track that has one number for each token, or None.
+        fold: A longer run of tokens is folded, if it is a prompt, an insertion, or common to several rows. None folds
+            nothing.
+    """
+    if fold is not None:
+        check_count("fold", fold)
+    rows = [row for name, state in _named(states) for row in rows_of(state, name)]
+    figure = _figure(color, rows)
+    roots, nodes = trie_of(rows)
+    scale = None if figure is None else scale_of(figure, nodes)
+    summary = f"{_count(len(rows), 'row')}, {_count(len(nodes), 'distinct token')}"
+    if rows and color is not None and figure is None:
+        summary += '. For colours, give `init` record="logprobs".'
+    trees = list(Layout(tokenizer, scale, fold).trees(roots))
+    return Tree(Picture(trees, summary, scale, frozenset(node.kind for node in nodes)))
+
+
+def _named(states: object) -> list[tuple[str, State]]:
+    if isinstance(states, Mapping):
+        pairs = list(states.items())
+    else:
+        pairs = list(enumerate(states)) if isinstance(states, Iterable) else [("", states)]
+    named: list[tuple[str, State]] = []
+    for name, each in pairs:
+        if not isinstance(state := getattr(each, "state", None), State):
+            raise DecodeError(f"`states` must be a state, or a list or dict of states; got a {type(each).__name__}.")
+        require_values(state.new_ids, "`show`")
+        named.append((str(name), state))
+    return named
+
+
+def _figure(color: object, rows: list[Row]) -> str | None:
+    """The name of the figure to colour by, or None if there is none."""
+    known = list(dict.fromkeys(name for row in rows for name in row.figures))
+    if color is None or not rows or (color == "logprobs" and LOGPROB not in known):
+        return None
+    if color == "logprobs":
+        return LOGPROB
+    if color not in known:
+        tracks = [name for name in known if not name.startswith(LOGPROB)]
+        raise DecodeError(
+            f'`color` must be "logprobs", None, or a track with one number for each token; got {color!r:.80}. '
+            + (f"These states have {tracks}." if tracks else "These states have none: give `init` a `track`.")
+        )
+    return str(color)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
