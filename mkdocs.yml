@@ -7,32 +7,39 @@ exclude_docs: |
 
 nav:
   - index.md
-  - tutorial.md
-  - laws.md
-  - generate.md
-  - models.md
-  - optimize.md
-  - state.md
-  - sharing.md
-  - processors.md
-  - chat.md
-  - research.md
-  - training.md
-  - searches.md
-  - assisted.md
-  - extending.md
-  - text.md
-  - loops.md
-  - engine.md
-  - saving.md
-  - transforms.md
-  - gpu.md
-  - cli.md
-  - batch.md
-  - recipes.md
-  - api.md
-  - performance.md
-  - architecture.md
+  - Guides:
+      - guides/sampler.md
+      - guides/tree.md
+      - guides/rl.md
+      - guides/agent.md
+      - guides/fast.md
+      - guides/slow.md
+      - recipes.md
+  - Reference:
+      - state.md
+      - show.md
+      - text.md
+      - saving.md
+      - laws.md
+      - processors.md
+      - grammars.md
+      - searches.md
+      - chat.md
+      - models.md
+      - census.md
+      - training.md
+      - transforms.md
+      - optimize.md
+      - assisted.md
+      - engine.md
+      - gpu.md
+      - parallel.md
+      - performance.md
+      - generate.md
+      - cli.md
+      - batch.md
+      - api.md
+      - architecture.md
 
 validation:
   omitted_files: warn

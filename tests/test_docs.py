@@ -9,9 +9,10 @@ from fdecode.api.generate import options
 from fdecode.cli.main import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-BLOCKS = {name: re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) for name, text in PAGES.items()}
-PROGRAMS = {name: "".join(blocks) for name, blocks in BLOCKS.items() if blocks}
+PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = {path.name: path.read_text() for path in PATHS}
+CODE = {name: "".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)) for name, text in PAGES.items()}
+PROGRAMS = {name: CODE["index.md"] * ("index.md#setup" in PAGES[name]) + code for name, code in CODE.items() if code}
 
 
 def run_page(page, folder, monkeypatch):
@@ -21,7 +22,7 @@ def run_page(page, folder, monkeypatch):
 
 @pytest.mark.real
 @pytest.mark.parametrize("page", PROGRAMS)
-@pytest.mark.rotates(9, page=["README.md", "tutorial.md"])
+@pytest.mark.rotates(9, page=["README.md", "sampler.md"])
 def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
 
@@ -30,7 +31,7 @@ def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_compiler")
 def test_the_page_that_compiles_a_model_runs_without_a_compiler_too(tmp_path, monkeypatch, capsys):
-    run_page("optimize.md", tmp_path, monkeypatch)
+    run_page("fast.md", tmp_path, monkeypatch)
     assert "not compiled" in capsys.readouterr().out
 
 
@@ -47,8 +48,20 @@ def test_every_option_of_the_command_line_is_listed(capsys, command):
 
 
 def test_every_page_and_recipe_is_listed():
-    assert [name for name in PAGES.keys() - {"README.md", "index.md"} if f"docs/{name}" not in PAGES["README.md"]] == []
+    assert [name for name in PAGES.keys() - {"README.md", "index.md"} if f"{name})" not in PAGES["index.md"]] == []
     assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in PAGES["recipes.md"]] == []
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
+def test_links_lead_somewhere_in_the_pages_that_mkdocs_does_not_check(name):
+    links = re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", (ROOT / name).read_text())
+    assert links and [path for path, _ in links if not (ROOT / path).exists()] == []
+    assert [link for link in links if link[1] and link[1] not in anchors(ROOT / link[0])] == []
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", path.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_the_recipes_that_are_shown_include_their_source():

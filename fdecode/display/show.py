@@ -50,7 +50,7 @@ def show(
     color: str | None = "logprobs",
     fold: int | None = 32,
 ) -> Tree:
-    """Draw the rows of one state or several as a tree of their common prefixes.
+    """Draw the rows of one state or several as [a tree](show.md) of their common prefixes.
 
     >>> from transformers import ByT5Tokenizer
     >>> tokenizer, model = ByT5Tokenizer(), fd.wrap(torch.nn.Embedding(384, 384))

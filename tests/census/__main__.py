@@ -1,4 +1,4 @@
-"""`python -m tests.census [Class ...]`. With no class it takes them all, and rewrites the table in docs/models.md."""
+"""`python -m tests.census [Class ...]`. With no class it takes them all, and rewrites the table in docs/census.md."""
 
 import multiprocessing
 import re
@@ -11,19 +11,19 @@ import transformers as hf
 from tests.census import check
 from tests.census.tiny import CLASSES
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "census.md"
 
 
 def table(verdicts):
     lines = ["| result | classes | which |", "| --- | --- | --- |"]
     for kind in (check.SHARED, check.RIGHT, check.REFUSED, check.UNBUILT, check.WRONG, check.CRASHED):
-        names = [short(name) + "†" * verdict.with_media for name, verdict in verdicts.items() if verdict.kind == kind]
+        names = [marked(name, verdict) for name, verdict in verdicts.items() if verdict.kind == kind]
         lines.append(f"| {kind.capitalize()} | {len(names)} | {', '.join(names)} |")
-    fast = [short(name) for name, verdict in verdicts.items() if verdict.is_fast]
-    lines.append(
-        f"| Of the right ones, with [the fast step](optimize.md#the-fast-step) | {len(fast)} | {', '.join(fast)} |"
-    )
     return "\n".join([*lines, "", f"`make census`, with transformers {hf.__version__} and torch {torch.__version__}."])
+
+
+def marked(name, verdict):
+    return (f"**{short(name)}**" if verdict.is_fast else short(name)) + "†" * verdict.with_media
 
 
 def short(name):

@@ -19,7 +19,7 @@ _REASONS = {
         r"test_checkpoints.py::test_(a_(donor|far|loop|rejected|scan|tree)|a_row_that_ends.*False|one_row|tokens_that)",
         r"test_(they_run_as_few_tokens|a_copy_of_a_state_goes).*(qwen3_5|qwen3_next|nemotron_h|lfm2|mamba)",
         r"test_(a_cache_is_lent_only|a_group_runs_its|a_new_question|a_training_pass_encodes).*qwen3_5",
-        r"test_a_late_image|test_a_model_in_16_bits_whose|test_searches_run_a_common.*qwen3_5|\[models.md\]",
+        r"test_a_late_image|test_a_model_in_16_bits_whose|test_searches_run_a_common.*qwen3_5",
         r"test_(architectures|experts).py.*(qwen3_5|qwen3_next|nemotron_h|lfm2|wide|checkpoint)",
         r"test_(steering_starts|each_tokens_experts|a_training_pass_uses|the_fast_step_records).*(qwen3_5|nemotron)",
         r"has_no_fast_step.*recurrent layers",
