@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -55,13 +54,11 @@ def load_model(name: str, arguments: argparse.Namespace) -> Loaded:
 
 
 def _tuned(module: nn.Module, device: torch.device, arguments: argparse.Namespace) -> fd.Model:
-    """Off the CPU, a snapshot that is not quantized would only be a copy."""
+    """Off the CPU, a live model reads the module's own weights, where a snapshot would copy them."""
     if device.type == "cpu" or arguments.quantize:
         model = into_snapshot(module, Method(arguments.compile, bits=arguments.quantize))
         return fd.optimize(model, compile=arguments.compile)  # only to say what it lacks
-    if arguments.compile:
-        warnings.warn(f"The fast step is for CPUs, and the model is on {device}.", stacklevel=1)
-    return fd.wrap(module)
+    return fd.optimize(fd.wrap(module), live=True, compile=arguments.compile)
 
 
 def _followed(stored: dict[str, object], ignored: list[str]) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import threading
 from functools import partial
 
@@ -11,6 +12,7 @@ import torch
 import fdecode as fd
 from bench.gpu import stand_in, waits
 from fdecode.hf.cache.recurrent import KEEPS_HISTORY
+from tests.cli.support import save_model, status_of
 from tests.support import families
 from tests.support.drafters import Reader, branching
 from tests.support.families import LLAMA, causal
@@ -508,3 +510,13 @@ def test_the_laws_of_a_model_with_graphs(models):
 def test_a_loop_with_graphs_gives_what_it_gives_on_the_cpu(models, loop):
     expected, ours = (LOOPS[loop](model, start(model, record="logprobs")) for model in models)
     assert_same(ours, expected)
+
+
+def test_the_command_line_has_graphs_and_answers_as_on_the_cpu(tmp_path, capsys):
+    def printed(device, *arguments):
+        assert not status_of(*arguments, "--model", folder, "--device", device, "--dtype", "float32")
+        return capsys.readouterr().out
+
+    folder, ask = save_model(tmp_path), ["generate", "the sky", "--max-new-tokens", "3", "--no-compile"]
+    assert re.search(r"CUDA graphs +yes", printed(DEVICE, "explain"))
+    assert printed(DEVICE, *ask) == printed("cpu", *ask)
