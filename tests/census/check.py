@@ -18,7 +18,7 @@ from tests.support.families import BOS, WORDS
 from tests.support.media import MediaFamily, Row
 from tests.support.spies import hooked_on, tokens_run
 
-SHARED, RIGHT, REFUSED, UNBUILT = "right, with law 6 in full", "right", "refused", "not buildable"
+SHARED, RIGHT, REFUSED, UNBUILT = "right, and shared in full", "right", "refused", "not buildable"
 WRONG, CRASHED = "silently wrong", "crashed"
 _LENGTHS = (3, 9, 6)  # on both sides of the window
 _ITEMS = ([(1, 2), (2,), ()], [(1,), (1,), (1,)])  # the sizes of each row's media. Some families take just one.

@@ -99,7 +99,7 @@ def why_different(name, case, route, is_padded):
     if case == "max_length":
         return "Counts a row's own tokens, not its padding"
     counts_history = case == "min_length" or case.endswith(("repetition_penalty", "ngram_size"))
-    return "Padding is not history" if counts_history else None
+    return "They ignore padding" if counts_history else None
 
 
 def new_tokens_alone(name, arguments):
