@@ -35,6 +35,13 @@ def test_the_page_that_compiles_a_model_runs_without_a_compiler_too(tmp_path, mo
     assert "not compiled" in capsys.readouterr().out
 
 
+@pytest.mark.real
+def test_the_tree_in_the_manual_is_what_its_example_prints(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("NO_COLOR", "1")
+    run_page("show.md", tmp_path, monkeypatch)
+    assert f"```text\n{capsys.readouterr().out}```" in PAGES["show.md"]
+
+
 def test_every_option_of_generate_is_listed():
     assert [name for name in options.KNOWN if f"`{name}`" not in PAGES["generate.md"]] == []
 
@@ -48,6 +55,7 @@ def test_every_option_of_the_command_line_is_listed(capsys, command):
 
 
 def test_every_page_and_recipe_is_listed():
+    assert len(PAGES) == len(PATHS)  # no two have one name
     assert [name for name in PAGES.keys() - {"README.md", "index.md"} if f"{name})" not in PAGES["index.md"]] == []
     assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in PAGES["recipes.md"]] == []
 

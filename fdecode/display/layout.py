@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -9,16 +10,17 @@ from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from fdecode.display.rows import EMBEDDING, LOGPROB, Kind, Row, number
-from fdecode.display.scale import Scale
+from fdecode.display.scale import SHADES, UNKNOWN, Scale
 from fdecode.display.trie import Node
-from fdecode.text.decoder import CONTEXT, Decoder
+from fdecode.text.decoder import CONTEXT, INVALID, Decoder
 from fdecode.text.detokenizer import Detokenizer
 from fdecode.text.tokenizer import Tokenizer
 
 MAX_DEPTH = 12  # a deeper branch goes on in a tree of its own, below
 BRACKETS = {Kind.PROMPT: ("⟪", "⟫"), Kind.NEW: ("", ""), Kind.INSERTED: ("⟦", "⟧")}
-STRONGEST = "†"  # after a token of the last shade, where there are no colours
-_OURS = re.compile(f"[⟪⟫⟦⟧⟨⟩↵␣⋯{STRONGEST}]")  # a model's text must not pass for the marks of the picture
+SIGNS = {SHADES - 1: "†", UNKNOWN: "‡"}  # after a token of these shades, where there are no colours
+_OURS = re.compile("[⟪⟫⟦⟧⟨⟩↵␣⋯†‡]")  # a model's text must not pass for the marks of the picture
+_JOINERS = "\u200c\u200d"  # which shape the letters of Persian, and emoji
 
 
 class Span(NamedTuple):
@@ -67,8 +69,12 @@ def visible(text: str) -> str:
     """The text on one line, with all that would not show as itself spelled out, as in `\\x1b`."""
     if text.isprintable() and not _OURS.search(text):
         return text
-    spelled = (each if each.isprintable() and not _OURS.match(each) else ascii(each)[1:-1] for each in text)
-    return "".join("↵" if each == "\\n" else each for each in spelled)
+    return "".join(each if _shows(each) else "↵" if each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def _shows(character: str) -> bool:
+    is_text = character.isprintable() or character in _JOINERS or unicodedata.category(character) == "Zs"
+    return is_text and not _OURS.match(character)
 
 
 class Layout:
@@ -114,7 +120,7 @@ class Layout:
             else:  # what comes just before a fork matters most
                 start, end = self.fold // 4, len(spans) - self.fold // 2
                 yield Run(kind, spans[:start], spans[start:end], spans[end:])
-            yield from _tags([row for _, row in sorted(run[-1].ends, key=lambda end: end[0])])
+            yield from _tags(run[-1].ends)
 
     def _spans(self, run: Sequence[Node], text: Detokenizer) -> Iterator[Span]:
         """A token that adds no text yet joins the next. At the end of a run, it is shown by its id."""
@@ -125,12 +131,14 @@ class Layout:
                 yield self._span(waiting, "⟨embedding⟩", is_special=True)
             elif piece := text.feed([node.token]):
                 shown = visible(piece)
-                if node is run[-1]:  # where a branch may end, and a space would not be seen
+                if node is run[-1] and self.spelled(text.tokens).endswith(INVALID):  # it ends inside a character
+                    shown += _ids([node])
+                elif node is run[-1]:  # where a branch may end, and a space would not be seen
                     shown = shown.rstrip(" ").ljust(len(shown), "␣")
                 is_special = self.spelled.has_text(node.token) and not self.plain.has_text(node.token)
                 yield self._span(waiting, shown, is_special=is_special)
             elif node is run[-1] or len(waiting) == CONTEXT or node.token >= self.known:
-                yield self._span(waiting, "".join(f"⟨id {each.token}⟩" for each in waiting), is_special=True)
+                yield self._span(waiting, _ids(waiting), is_special=True)
             else:
                 continue
             waiting = []
@@ -152,14 +160,25 @@ class Layout:
             yield from (f"  {_percent(logprob)}  '{visible(self.spelled([token]))}'" for token, logprob in likeliest)
 
 
-def _tags(rows: Sequence[Row]) -> Iterator[Tag]:
+def _ids(nodes: Sequence[Node]) -> str:
+    return "".join(f"⟨id {node.token}⟩" for node in nodes)
+
+
+def _tags(ends: Sequence[tuple[int, Row]]) -> Iterator[Tag]:
     """One for the rows that have the same notes."""
-    alike: dict[str, list[Row]] = {}
-    for row in rows:
-        alike.setdefault(row.notes, []).append(row)
-    for notes, same in alike.items():
-        names = ", ".join(row.name for row in same)
-        yield Tag(f"⟨{visible(f'{names}: {notes}' if notes else names)}⟩", "\n".join(map(_totals, same)))
+    alike: dict[str, dict[int, Row]] = {}
+    for place, row in sorted(ends, key=lambda end: end[0]):
+        alike.setdefault(row.notes, {})[place] = row
+    for notes, rows in alike.items():
+        names = ", ".join(_names(rows))
+        yield Tag(f"⟨{visible(f'{names}: {notes}' if notes else names)}⟩", "\n".join(map(_totals, rows.values())))
+
+
+def _names(rows: dict[int, Row]) -> Iterator[str]:
+    """More than three rows in a row are named by the first and the last."""
+    for _, group in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
+        names = [rows[place].name for _, place in group]
+        yield from names if len(names) <= 3 else [f"{names[0]} to {names[-1]}"]
 
 
 def _totals(row: Row) -> str:

@@ -31,7 +31,7 @@ def fragment(picture: Picture) -> str:
 def _legend(picture: Picture) -> str:
     parts = [_span(picture.summary, "fd-summary")]
     if scale := picture.scale:
-        shades = " ".join(_span(label, f"fd-{shade}") for shade, label in enumerate(scale.labels))
+        shades = " ".join(_span(label, f"fd-{shade}") for shade, label in picture.shades.items())
         parts.append(f"<span>{escape(visible(scale.title))}: {shades}</span>")
     parts += [*(_span(sample, f"fd-{kind}") for kind, sample in picture.marks), _span(TAG_SAMPLE, "fd-tag")]
     return f'<div class="fd-legend">{" ".join(parts)}</div>'

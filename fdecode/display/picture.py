@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fdecode.display.layout import BRACKETS, Branch
 from fdecode.display.rows import Kind
-from fdecode.display.scale import Scale
+from fdecode.display.scale import UNKNOWN, UNKNOWN_LABEL, Scale
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,13 @@ class Picture:
     summary: str
     scale: Scale | None
     kinds: frozenset[Kind]  # those that occur
+    has_unknowns: bool  # whether a token lacks the figure of the scale
+
+    @property
+    def shades(self) -> dict[int, str]:
+        """The legend's label for each shade."""
+        labels = dict(enumerate(self.scale.labels if self.scale else ()))
+        return labels | {UNKNOWN: UNKNOWN_LABEL} if self.has_unknowns else labels
 
     @property
     def marks(self) -> list[tuple[Kind, str]]:
@@ -21,4 +28,4 @@ class Picture:
         return [(kind, kind.join(BRACKETS[kind])) for kind in Kind if kind in self.kinds and kind is not Kind.NEW]
 
 
-TAG_SAMPLE = "⟨a row ends⟩"
+TAG_SAMPLE = "⟨row: why it ended⟩"

@@ -46,8 +46,7 @@ class Row:
 
 
 def rows_of(state: State, name: str) -> Iterator[Row]:
-    """A row is named by its state's `name`, by its index if that is empty, or by both if the state has several."""
-    figures = {key: values.tolist() for key, values in figures_of(state).items()}
+    figures = {key: values.tolist() for key, values in _figures_of(state).items()}
     extras = {key: values.flatten().tolist() for key, values in state.extras.items() if values.numel() == len(values)}
     top = next((track for track in state.tracks.values() if isinstance(track, TopLogprobs)), None)
     sources, lengths, new_lengths = encoder_tokens(state), state.length.tolist(), state.new_length.tolist()
@@ -56,9 +55,10 @@ def rows_of(state: State, name: str) -> Iterator[Row]:
     for row, context in enumerate(row_contexts(state) if lengths else ()):
         own, start = tokens[row, tokens.shape[1] - lengths[row] :].tolist(), lengths[row] - new_lengths[row]
         source = [] if sources is None else [token for token in sources[row].tolist() if token >= 0]
-        notes = [Finish(reasons[row]).name.lower()] if reasons[row] and new_lengths[row] else []
+        is_root = reasons[row] == Finish.LENGTH and not new_lengths[row]  # it was given no budget
+        notes = [Finish(reasons[row]).name.lower()] if reasons[row] and not is_root else []
         yield Row(
-            name=name if name and len(lengths) == 1 else f"{name}.{row}" if name else str(row),
+            name=_row_name(name, row, state.batch_size),
             notes=", ".join(notes + [f"{key} {number(values[row])}" for key, values in extras.items()]),
             context=context,
             prompt=source + own[:start],
@@ -70,7 +70,13 @@ def rows_of(state: State, name: str) -> Iterator[Row]:
         )
 
 
-def figures_of(state: State) -> dict[str, Shaped[Tensor, "batch new"]]:
+def _row_name(state_name: str, row: int, rows: int) -> str:
+    if not state_name:
+        return str(row)
+    return state_name if rows == 1 else f"{state_name}/{row}"
+
+
+def _figures_of(state: State) -> dict[str, Shaped[Tensor, "batch new"]]:
     """All that the state has one number of for each new token. A named tuple's field is "track.field"."""
     found: dict[str, Tensor] = {}
     for name, track in state.tracks.items():

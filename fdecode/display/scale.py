@@ -4,12 +4,14 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median_low
 
-from fdecode.display.rows import LOGPROB, number
+from fdecode.display.rows import LOGPROB, Kind, number
 from fdecode.display.trie import Node
 
 SHADES = 4
+UNKNOWN, UNKNOWN_LABEL = SHADES, "no finite value"  # one more shade
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,11 @@ class Scale:
     sign: int = 1  # -1 if lower values stand out more
 
     def shade(self, node: Node) -> int:
-        """0 for a token without the figure. NaN stands out most."""
-        if not (values := node.figures(self.figure)):
+        """Only a token that the model chose has one above 0."""
+        if node.kind is not Kind.NEW:
             return 0
-        value = self.sign * median_low(values)
-        return len(self.bounds) if math.isnan(value) else bisect_left(self.bounds, value)
+        values = [value for value in node.figures(self.figure) if math.isfinite(value)]
+        return bisect_left(self.bounds, self.sign * median_low(values)) if values else UNKNOWN
 
 
 def scale_of(figure: str, nodes: Sequence[Node]) -> Scale:
@@ -38,5 +40,8 @@ def scale_of(figure: str, nodes: Sequence[Node]) -> Scale:
     if low == high:
         return Scale(figure, figure, (number(low),), ())
     edges = [low + (high - low) * shade / SHADES for shade in range(SHADES + 1)]
-    labels = tuple(f"{number(edges[shade])} to {number(edges[shade + 1])}" for shade in range(SHADES))
-    return Scale(figure, figure, labels, tuple(edges[1:-1]))
+    names = [number(edge) for edge in edges]
+    for digits in range(4, 18):
+        if len(set(names)) < len(names):
+            names = [f"{edge:z.{digits}g}" for edge in edges]
+    return Scale(figure, figure, tuple(f"{start} to {end}" for start, end in pairwise(names)), tuple(edges[1:-1]))

@@ -4,16 +4,20 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from torch import Tensor
+
 from fdecode.api.saving.files import write_atomically
+from fdecode.core.base.errors import describe
 from fdecode.core.public import DecodeError, State
 from fdecode.display import page
 from fdecode.display.layout import Layout
 from fdecode.display.picture import Picture
-from fdecode.display.rows import LOGPROB, Row, rows_of
-from fdecode.display.scale import scale_of
+from fdecode.display.rows import LOGPROB, SAMPLED, Row, rows_of
+from fdecode.display.scale import UNKNOWN, scale_of
 from fdecode.display.trie import trie_of
 from fdecode.extend import check_count, require_values
 from fdecode.loops.decoding import Decoding
+from fdecode.steps.beams.state import BeamState
 from fdecode.text.tokenizer import Tokenizer
 
 
@@ -57,7 +61,7 @@ def show(
     >>> ids = tokenizer(["a ", "cat", "cow"], add_special_tokens=False).input_ids
     >>> print(fd.show(fd.append(fd.init(model, ids[:1] * 2, max_new_tokens=9), ids[1:]), tokenizer, color=None))
     2 rows, 7 distinct tokens
-    ⟪prompt⟫   ⟨a row ends⟩
+    ⟪prompt⟫   ⟨row: why it ended⟩
     ⟪a␣⟫c
     ├── at ⟨0⟩
     └── ow ⟨1⟩
@@ -78,18 +82,21 @@ def show(
     if rows and color is not None and figure is None:
         summary += '. For colours, give `init` record="logprobs".'
     trees = list(Layout(tokenizer, scale, fold).trees(roots))
-    return Tree(Picture(trees, summary, scale, frozenset(node.kind for node in nodes)))
+    has_unknowns = scale is not None and UNKNOWN in map(scale.shade, nodes)
+    return Tree(Picture(trees, summary, scale, frozenset(node.kind for node in nodes), has_unknowns))
 
 
 def _named(states: object) -> list[tuple[str, State]]:
-    if isinstance(states, Mapping):
-        pairs = list(states.items())
+    if hasattr(states, "state") or isinstance(states, str | Tensor) or not isinstance(states, Iterable):
+        pairs = [("", states)]
     else:
-        pairs = list(enumerate(states)) if isinstance(states, Iterable) else [("", states)]
+        pairs = list(states.items() if isinstance(states, Mapping) else enumerate(states))
     named: list[tuple[str, State]] = []
     for name, each in pairs:
-        if not isinstance(state := getattr(each, "state", None), State):
-            raise DecodeError(f"`states` must be a state, or a list or dict of states; got a {type(each).__name__}.")
+        is_under_way = isinstance(each, BeamState) and not each.finished.all()
+        if not isinstance(state := getattr(each, "live" if is_under_way else "state", None), State):
+            what = "it" if each is states else f"its item {name!r:.40}"
+            raise DecodeError(f"`states` must be a state, or a list or dict of states; {what} is {describe(each)}.")
         require_values(state.new_ids, "`show`")
         named.append((str(name), state))
     return named
@@ -103,7 +110,7 @@ def _figure(color: object, rows: list[Row]) -> str | None:
     if color == "logprobs":
         return LOGPROB
     if color not in known:
-        tracks = [name for name in known if not name.startswith(LOGPROB)]
+        tracks = [name for name in known if name not in (LOGPROB, SAMPLED)]
         raise DecodeError(
             f'`color` must be "logprobs", None, or a track with one number for each token; got {color!r:.80}. '
             + (f"These states have {tracks}." if tracks else "These states have none: give `init` a `track`.")

@@ -1,18 +1,18 @@
-"""Draw a picture for a terminal. rich decides from stdout how wide it is, and whether it takes colours."""
+"""Draw a picture for a terminal. rich decides from stdout how wide it is, and if it takes colours and Unicode."""
 
 from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
-from fdecode.display.layout import BRACKETS, STRONGEST, Branch, Piece, Tag, visible
+from fdecode.display.layout import BRACKETS, SIGNS, Branch, Piece, Tag, visible
 from fdecode.display.picture import TAG_SAMPLE, Picture
 from fdecode.display.rows import Kind
-from fdecode.display.scale import SHADES
 
 # A shade sets both of its colours, so it reads the same on a light terminal and a dark one.
-_SHADES = ("", "grey0 on cornsilk1", "grey0 on light_goldenrod2", "grey0 on salmon1")
+_SHADES = ("", "grey0 on cornsilk1", "grey0 on light_goldenrod2", "grey0 on salmon1", "grey0 on plum2")
 _KINDS = {Kind.PROMPT: "dim", Kind.NEW: "", Kind.INSERTED: "italic dodger_blue1"}
 _NARROWEST = 72  # the deepest branch must have room for its text
+_AS_ASCII = str.maketrans("⟪⟫⟦⟧⟨⟩↵␣⋯†‡–", "{}[]<>$_~!?-")
 
 
 def text(picture: Picture) -> str:
@@ -24,22 +24,25 @@ def text(picture: Picture) -> str:
         console.print(pen.legend(picture))
         for branch in picture.trees:
             console.print(pen.tree(branch))
-    return "\n".join(line.rstrip(" ") for line in capture.get().splitlines())
+    drawn = "\n".join(line.rstrip(" ") for line in capture.get().splitlines())
+    drawn = drawn.translate(_AS_ASCII) if console.options.ascii_only else drawn
+    return drawn.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 class _Pen:
-    """Without colours, it marks the tokens of the last shade."""
+    """Without colours, it marks the tokens that stand out most."""
 
     def __init__(self, has_colour: bool) -> None:
         self.has_colour = has_colour
 
     def legend(self, picture: Picture) -> Text:
         parts = [Text(sample, _KINDS[kind]) for kind, sample in picture.marks] + [Text(TAG_SAMPLE, "bold")]
-        if (scale := picture.scale) and self.has_colour:
-            shades = Text(" ").join(Text(label, _SHADES[shade]) for shade, label in enumerate(scale.labels))
-            parts.insert(0, Text(f"{visible(scale.title)}: ") + shades)
-        elif scale and len(scale.labels) == SHADES:
-            parts.insert(0, Text(f"{STRONGEST} {visible(scale.title)} {scale.labels[-1]}"))
+        if self.has_colour:
+            shades = [Text(label, _SHADES[shade]) for shade, label in picture.shades.items()]
+        else:
+            shades = [Text(f"{SIGNS[shade]} {label}") for shade, label in picture.shades.items() if shade in SIGNS]
+        if picture.scale and shades:
+            parts.insert(0, Text(f"{visible(picture.scale.title)}: ") + Text(" ").join(shades))
         return Text(f"{picture.summary}\n") + Text("   ").join(parts)
 
     def tree(self, branch: Branch) -> Tree:
@@ -55,4 +58,4 @@ class _Pen:
         return Text.assemble(opening, *head, gap, *tail, closing, style=_KINDS[piece.kind])
 
     def token(self, text: str, shade: int) -> tuple[str, str]:
-        return (text, _SHADES[shade]) if self.has_colour else (text + STRONGEST * (shade == SHADES - 1), "")
+        return (text, _SHADES[shade]) if self.has_colour else (text + SIGNS.get(shade, ""), "")

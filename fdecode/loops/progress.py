@@ -23,12 +23,14 @@ def with_progress(states: Iterator[S], state: S) -> Iterator[S]:
         bar.set_postfix_str(f"step {steps}{rate}")
 
     with tqdm(total=state.finished.numel(), initial=int(state.finished.sum()), bar_format=_FORMAT) as bar:
-        for steps, state in enumerate(states, 1):  # noqa: B007 (`show` reads it)
-            if time.perf_counter() - shown > _INTERVAL:
-                show()
-                shown = time.perf_counter()
-            yield state
-        show()
+        try:
+            for steps, state in enumerate(states, 1):  # noqa: B007 (`show` reads it)
+                if time.perf_counter() - shown > _INTERVAL:
+                    show()
+                    shown = time.perf_counter()
+                yield state
+        finally:
+            show()
 
 
 def _chosen(search: Decoding) -> int:

@@ -1,5 +1,6 @@
 """`fd.show`, on a tokenizer of bytes, so that each character is a token."""
 
+import io
 import math
 import re
 from functools import partial
@@ -7,7 +8,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
-from transformers import ByT5Tokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 import fdecode as fd
 from tests.support import families, toys
@@ -86,9 +87,15 @@ def test_rows_have_their_keys_as_names_and_their_ends_and_extras_as_notes():
     pair = fd.concat_rows([row("a", "c"), row("a", "d")])
     assert drawn({"best": ended, "rest": pair})[1:] == [
         "├── b ⟨best: eos, reward 0.5⟩",
-        "├── c ⟨rest.0⟩",
-        "└── d ⟨rest.1⟩",
+        "├── c ⟨rest/0⟩",
+        "└── d ⟨rest/1⟩",
     ]
+
+
+def test_a_failure_is_noted_a_root_has_not_ended_and_neighbours_are_a_range():
+    failed = fd.greedy_step(FLAT, row("a"), process=lambda logits, state: logits * torch.nan)
+    assert drawn([failed, fd.with_budget(row("b"), 0)]) == ["⟪a⟫ ⟨0: failed⟩", "⟪b⟫ ⟨1⟩"]
+    assert drawn([row(text) for text in "aaaaba"])[0] == "⟪a⟫ ⟨0 to 3, 5⟩"
 
 
 def test_a_later_turn_hangs_below_the_state_that_it_came_from_in_any_order():
@@ -141,7 +148,7 @@ def test_tokens_are_shaded_by_probability_and_hovering_gives_it():
     tokens = page(state).spans[1:5]
     assert [shade for _, shade, _ in tokens] == ["fd-0", "fd-1", "fd-2", "fd-3"]
     assert tokens[1][2] == f"id {ids('x')[0]}, new\nlog-probability: -1.2 (30%)"
-    assert drawn(state) == ["⟪p⟫wxyz† ⟨0⟩"] and "† probability under 1%" in str(fd.show(state, TOKENIZER))
+    assert drawn(state) == ["⟪p⟫wxyz† ⟨0⟩"] and "probability: † under 1%" in str(fd.show(state, TOKENIZER))
     assert {shade for _, shade, _ in page(state, color=None).spans[1:5]} == {"fd-0"}
 
 
@@ -150,6 +157,32 @@ def test_tokens_are_shaded_by_a_track_and_hovering_gives_the_likeliest():
     tokens = page(with_chances("wxyz", [0.9] * 4, track=track), color="place").spans[1:5]
     assert [shade for _, shade, _ in tokens] == ["fd-3", "fd-2", "fd-1", "fd-0"]
     assert tokens[0][2].endswith("place: 3\n  90%  'w'")
+
+
+def test_a_token_without_a_number_is_marked_and_close_bounds_are_told_apart():
+    values = torch.tensor([1000.0, torch.nan, 1000.4])
+    state = with_chances("xyz", [0.9] * 3, track={"v": lambda logits, state: values[state.new_length]})
+    assert drawn(state, color="v") == ["⟪p⟫xy‡z† ⟨0⟩"]
+    assert "v: † 1000.3 to 1000.4 ‡ no finite value" in str(fd.show(state, TOKENIZER, color="v"))
+    assert drawn(fd.append(state, [ids("!")])) == ["⟪p⟫xyz!‡ ⟨0⟩"]
+
+
+def test_ordinary_text_is_left_as_it_is():
+    text = "a\xa0! می\u200cخور 👨\u200d👩\u3000好"
+    assert drawn(row("p", text)) == [f"⟪p⟫{text} ⟨0⟩"]
+
+
+def test_a_stdout_without_unicode_can_print_it(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert drawn([row("a", "é"), row("a", "b好 ")]) == ["{a}", "+-- é <0>", "`-- b\\u597d_ <1>"]
+
+
+@pytest.mark.real
+def test_a_space_and_a_part_of_a_character_are_both_shown():
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    first = tokenizer.encode(" 😀")[0]
+    state = fd.init(fd.Model(lambda *_: None, vocab_size=len(tokenizer)), [[first]], max_new_tokens=1)
+    assert f"⟪ ⟨id {first}⟩⟫" in str(fd.show(state, tokenizer))
 
 
 def test_a_terminal_has_colours_if_it_takes_them(monkeypatch):
@@ -168,7 +201,8 @@ def test_text_stays_text(tmp_path):
     state = fd.with_extras(fd.insert(row(text, text, track=track), [ids(text)]), **{text: [1]})
     tree = fd.show({text: state}, TOKENIZER, color=text, fold=None)
     spelled = '"><script>x</script>\\x1b[2J\\u202e[red]:smile:\\u27e81\\u27e9\\r↵'
-    assert str(tree).replace("\n", "").isprintable() and f"⟪{spelled}⟫{spelled}⟦{spelled}⟧" in str(tree)
+    assert str(tree).replace("\n", "").isprintable()
+    assert f"⟪{spelled}⟫{spelled}⟦{spelled}⟧" in str(tree).replace("‡", "")
 
     tree.save(tmp_path / "tree.html")
     saved = Page((tmp_path / "tree.html").read_text(encoding="utf-8"))
@@ -180,6 +214,10 @@ def test_text_stays_text(tmp_path):
 def test_a_search_is_drawn_by_its_state():
     beams = fd.run(partial(fd.beam_step, FLAT), fd.beam_init(fd.with_budget(row("a"), 2), 2, num_return_sequences=2))
     assert drawn(beams) == drawn(beams.state) and len(drawn(beams)) == 3
+    under_way = fd.beam_step(FLAT, fd.beam_init(row("a"), 2))
+    assert drawn(under_way) == drawn(under_way.live) and len(drawn(under_way)) == 3
+    output = fd.generate(families.family("llama").model, [ids("!")], max_new_tokens=1, return_dict_in_generate=True)
+    assert drawn(output) == drawn(output.state)
 
 
 def test_embeddings_and_an_encoders_tokens_are_part_of_the_prompt():
@@ -198,7 +236,8 @@ def test_no_rows_are_drawn_as_none():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fd.show([[1, 2]], TOKENIZER), "`states` must be a state"),
+        (lambda: fd.show([[1, 2]], TOKENIZER), "`states` must be a state.* its item 0 is"),
+        (lambda: fd.show("", TOKENIZER), "`states` must be a state"),
         (lambda: fd.show(row("a"), None), "tokenizer"),
         (lambda: fd.show(row("a"), TOKENIZER, fold=0), "fold"),
         (lambda: fd.show(row("a", track={"e": fd.entropy}), TOKENIZER, color="f"), r"have \['e'\]"),

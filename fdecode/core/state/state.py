@@ -229,7 +229,7 @@ def with_results_of(state: State, ran: State) -> State:
 
 def _summary(state: State) -> str:
     """A line on the whole state, and a table of its first rows."""
-    rows, logprobs = slice(16 if state.batch_size <= 16 else 4), state.record.raw_logprobs
+    rows, logprobs = slice(16), state.record.raw_logprobs
     names = {"record": sorted(state.record.kinds), "tracks": list(state.tracks), "extras": sorted(state.extras)}
     facts = [f"batch_size={state.batch_size}", f"finished={int(state.finished.sum())}"]
     facts += [f"logits={state.logits is not None}", f"cache={state.cache is not None}"]

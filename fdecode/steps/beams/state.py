@@ -125,8 +125,13 @@ class BeamState:
         return replace(best, rank=best.rank.where((self.finished & ~self.failed)[:, None], -torch.inf))
 
     def __repr__(self) -> str:
-        head = f"BeamState(num_beams={self.ranks.shape[-1]}, steps={self.paths.shape[-1]})"
-        return f"{head} of {self.state!r}" if extend.on_host(self.done) and self.done.ndim == 2 else head
+        head = f"BeamState(num_beams={self.ranks.shape[-1]}, steps={self.paths.shape[-1]}"
+        if self.done.ndim != 2 or not extend.on_host(self.done.cpu()):  # under a transform
+            return f"{head})"
+        if not self.finished.all():
+            return f"{head}) with the live beams of {self.live}"
+        scores = ", ".join(f"{score:.2f}" for score in self.scores[:16].tolist())
+        return f"{head}, scores=[{scores}{', ...' * (len(self.scores) > 16)}]) of {self.state}"
 
 
 def mark_beam_sizes(beams: BeamState) -> None:

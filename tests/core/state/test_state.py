@@ -17,7 +17,7 @@ def test_a_state_is_frozen_a_pytree_and_brief():
     leaves, structure = _pytree.tree_flatten(state)
     assert all(isinstance(leaf, torch.Tensor) for leaf in leaves)
     assert torch.equal(_pytree.tree_unflatten(leaves, structure).logits, state.logits)
-    assert len(repr(state)) < 400
+    assert len(repr(state)) < 1000 and repr(state).endswith("and 84 more rows")
 
 
 def test_a_state_and_a_search_print_a_table_of_their_rows():
@@ -32,4 +32,7 @@ def test_a_state_and_a_search_print_a_table_of_their_rows():
         "    1       1    3     0  length    -0.18  8 9 0",
     ]
     assert repr(fd.assisted_init(state, fd.prompt_lookup())) == f"AssistedState(drafted=0, accepted=0) of {state}"
-    assert repr(fd.beam_init(state, 2)).startswith("BeamState(num_beams=2, steps=0) of State(batch_size=2")
+    beams = fd.beam_step(model, fd.beam_init(state, 2))
+    assert repr(beams) == f"BeamState(num_beams=2, steps=1) with the live beams of {beams.live}"
+    beams = fd.beam_step(model, beams)
+    assert repr(beams).startswith(f"BeamState(num_beams=2, steps=2, scores=[{beams.scores[0]:.2f}, ")
