@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.census import check
-from tests.census.__main__ import PAGE, short
+from tests.census.__main__ import PAGE, marked
 from tests.census.check import REFUSED, RIGHT, SHARED
 
 SAMPLE = {
@@ -41,6 +41,4 @@ def test_a_family_is_as_the_manual_says(name):
     assert kind != REFUSED or name in verdict.reason
     assert kind != RIGHT or verdict.reason or name.startswith("FSMT")
     listed = re.search(rf"^\| {kind.capitalize()} \| \d+ \| (.*) \|$", PAGE.read_text(), re.M)
-    assert short(name) + "†" * verdict.with_media in listed[1].split(", ")
-    fast = re.search(r"^\| Of the right ones.* \| (.*) \|$", PAGE.read_text(), re.M)
-    assert (short(name) in fast[1].split(", ")) == verdict.is_fast
+    assert marked(name, verdict) in listed[1].split(", ")

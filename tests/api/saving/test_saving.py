@@ -5,9 +5,10 @@ import json
 import math
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import mpmath
 import pytest
 import safetensors.torch
 import torch
@@ -155,11 +156,20 @@ def patterned(*shape):
     return ((torch.arange(math.prod(shape)) * 7 % 11 - 5) / 8).double().view(shape)
 
 
+@cache
+def sines():
+    """The sines of the squares, bit for bit as the samples' models had them. torch's differ between processors."""
+    with mpmath.workprec(120):
+        values = [float(mpmath.sin(number**2)) for number in range(2304)]
+    values[311] = float.fromhex("-0x1.6a9bd47d32911p-1")  # the one that was not correctly rounded
+    return torch.tensor(values, dtype=torch.float64)
+
+
 def with_both_records():
     """A mixture of experts, and rows of it that are the same on every machine."""
     module = families.build("mixtral").module
     for parameter in module.parameters():
-        parameter.data = torch.arange(parameter.numel()).double().square().sin().view_as(parameter) / 2
+        parameter.data = sines()[: parameter.numel()].view_as(parameter) / 2
     state = fd.init(model := fd.wrap(module), [[3, 4, 5], [6]], max_new_tokens=5, seed=0, record=["support", "experts"])
     for count in (1, 3, 47):
         state = fd.sample_step(model, state, process=fd.top_k(count))
@@ -181,7 +191,7 @@ def with_a_later_image():
     """A model with several axes of positions, and two rows, of which one is given an image after a token."""
     family = dataclasses.replace(media.MEDIA["qwen2_vl"])
     for parameter in family.module.parameters():
-        parameter.data = torch.arange(parameter.numel()).double().square().sin().view_as(parameter) / 2
+        parameter.data = sines()[: parameter.numel()].view_as(parameter) / 2
     state = fd.append(fd.init(family.model, [[3, 4], [5]], max_new_tokens=4, seed=0, eos_token_id=[]), [6, 7])
     image = {"pixel_values": patterned(12, 24), "image_grid_thw": torch.tensor([[1, 2, 6]])}
     tokens, types = [[8, *[families.IMAGE] * 3, 9], []], [[0, 1, 1, 1, 0], []]
