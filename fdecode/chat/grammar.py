@@ -29,6 +29,8 @@ from fdecode.text.vocabulary import Matcher, Vocabulary, llguidance, vocabulary_
 Stage = Literal["start", "thinking", "answering"]  # in which the template leaves a turn to the model
 _REMEMBERED = 256
 _GAP = r"/[ \n]{1,3}/?"
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 @dataclass(frozen=True)
@@ -60,25 +62,22 @@ def callable_tools(parameters: dict[str, Json], choice: object) -> dict[str, Jso
     own = {name: json.loads(schema_text(parameters[name])) for name in names}
     closed = {"additionalProperties": False}
     return {
-        name: {"type": "object"} | (closed if "properties" in each else {}) | _with_nulls(each)
+        name: {"type": "object"} | (closed if "properties" in each else {}) | _with_nulls(each | {"nullable": False})
         for name, each in own.items()
     }
 
 
 def _with_nulls(schema: Json) -> Json:
-    """transformers marks an optional parameter as `nullable`, which is no keyword of JSON Schema."""
+    """transformers marks what may be None as `nullable`, which is no keyword of JSON Schema."""
 
-    def plain(own: object) -> object:
-        if not isinstance(own, dict) or own.get("nullable") is not True:
-            return own
-        return {"anyOf": [{name: value for name, value in own.items() if name != "nullable"}, {"type": "null"}]}
+    def within(each: object) -> object:
+        return [*map(within, each)] if isinstance(each, list) else _with_nulls(each) if isinstance(each, dict) else each
 
-    properties = schema.get("properties")
-    return (
-        schema | {"properties": {name: plain(own) for name, own in properties.items()}}
-        if isinstance(properties, dict)
-        else schema
-    )
+    own = schema | {key: within(schema[key]) for key in _SUBSCHEMAS if key in schema}
+    for key in _NAMED_SUBSCHEMAS:
+        if isinstance(named := own.get(key), dict):
+            own[key] = {name: within(each) for name, each in named.items()}
+    return {"anyOf": [own, {"type": "null"}]} if own.pop("nullable", False) is True else own
 
 
 @rowwise

@@ -69,6 +69,24 @@ def test_what_a_turn_may_be(name, tags, options, allowed, banned):
     assert verdicts == [True] * len(allowed) + [False] * len(banned)
 
 
+def test_none_is_allowed_wherever_a_functions_types_allow_it():
+    def plot(points: list[int | None], names: list[str]):
+        """Plot.
+
+        Args:
+            points: With gaps.
+            names: Without.
+        """
+
+    own = Setup(tools=[plot])
+
+    def is_allowed(**arguments):
+        text = f"<tool_call>\n{json.dumps({'name': 'plot', 'arguments': arguments})}\n</tool_call>"
+        return allows(own.chat.grammar(), own.start(), [*own.tokenizer.encode(text), own.eos[-1]])
+
+    assert is_allowed(points=[1, None], names=["a"]) and not is_allowed(points=[1], names=[None])
+
+
 @pytest.mark.parametrize("tools", [None, TOOLS])
 def test_an_answer_that_the_prompt_has_begun_goes_on(tools):
     own = Setup(tools=tools)
