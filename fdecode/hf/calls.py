@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.generic import ModelOutput
 
+from fdecode.core.base.memory import is_out_of_memory
 from fdecode.core.base.torch_internals import PyTree, is_sharded, through_ddp, uncompiled
 from fdecode.core.base.tracing import transforms
 from fdecode.core.base.transfers import fetch
@@ -58,6 +59,10 @@ class DecoderCall:
 
     def remembering(self) -> "DecoderCall":
         return replace(self, encodings=Encodings())
+
+    def on(self, copy: nn.Module) -> "DecoderCall":
+        """For a trial on a copy of the module."""
+        return replace(self, module=copy, surveyor=Surveyor(copy), ddp=None)
 
     def __call__(
         self,
@@ -298,7 +303,7 @@ def _call(module: Callable[..., object], arguments: ModelInputs, suspects: Model
         if transforms() and ("vmap" in str(error) or "functorch" in str(error)):
             raise DecodeError(f"This model cannot run under `vmap` or `torch.func.grad`: {error}") from error
         given = [(name, value) for name, value in suspects.items() if isinstance(value, Tensor)]
-        if not given or isinstance(error, DecodeError | torch.OutOfMemoryError):
+        if not given or isinstance(error, DecodeError) or is_out_of_memory(error):
             raise
         shapes = ", ".join(f"`{name}` of shape {list(value.shape)}" for name, value in given)
         raise DecodeError(f"The model cannot take {shapes}: {error}") from error

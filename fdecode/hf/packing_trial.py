@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -16,6 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from fdecode.core.base.errors import summary
 from fdecode.core.base.memory import is_out_of_memory
 from fdecode.core.base.torch_internals import PyTree, is_sharded
 from fdecode.core.cache.checkpoints import Checkpoint, bytes_of
@@ -31,7 +31,7 @@ from fdecode.hf.closeness import are_close
 from fdecode.hf.packed import CausalMask
 from fdecode.hf.sharded import with_stand_ins
 from fdecode.hf.structure import embeds_ids_for_each_layer
-from fdecode.hf.twin import Surveyor, without_additions
+from fdecode.hf.twin import without_additions
 from fdecode.hf.wrappers import inner_model
 
 _HALF = 4  # the tokens of a row in each call
@@ -66,7 +66,7 @@ def _reason(error: Exception) -> str:
         return (
             "In a packed trial, it read its attention mask itself, and not through transformers' attention interface."
         )
-    return f"A packed trial raised {type(error).__name__}: {error!s:.200}"
+    return f"A packed trial raised {summary(error)}"
 
 
 class _Trial:
@@ -75,7 +75,7 @@ class _Trial:
         embed = cast(PreTrainedModel, inner_model(module)).get_input_embeddings()
         weight, self.table, self.embed = cast(Tensor, embed.weight), embed, embed.forward
         vars(embed)["forward"] = self._embedded
-        self.call = replace(call, module=module, surveyor=Surveyor(module))
+        self.call = call.on(module)
         self.ids = torch.arange(2 * _HALF, device=weight.device)[None] * (len(weight) // (3 * _HALF)) + 1
         self.positions = torch.arange(2 * _HALF, device=weight.device)[None] + call.signature.position_offset
 

@@ -1,6 +1,5 @@
 """Find out what a transformers model caches and what reads it, by running two tokens through a copy with no hooks."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from fdecode.core.forward.packed.batch import trial_batch
 from fdecode.core.forward.packed.cache import PackedCache
 from fdecode.core.model.model import Model
 from fdecode.core.model.params import can_run_apart
-from fdecode.hf.twin import Surveyor, without_additions
+from fdecode.hf.twin import without_additions
 from fdecode.hf.wrap import decoder_call
 from fdecode.hf.wrappers import inner_model
 
@@ -33,11 +32,8 @@ def probe(model: Model, *, is_packed: bool) -> Probe:
         return Probe("none", 0)
     if not can_run_apart(module):
         return Probe(attention, None)
-    copy = without_additions(call.module, keeps_trainers=True)
-    call, ids = (
-        replace(call, module=copy, surveyor=Surveyor(copy), ddp=None),
-        torch.tensor([[1, 2]], device=model.device),
-    )
+    call = call.on(without_additions(call.module, keeps_trainers=True))
+    ids = torch.tensor([[1, 2]], device=model.device)
     positions = ids - 1 + model.signature.position_offset if "position_ids" in model.signature else None
     try:
         with torch.no_grad():

@@ -1,6 +1,6 @@
 """Small trials of what the laws take for granted. They run on a copy in eval mode with no hooks, so none is skipped."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -20,7 +20,6 @@ from fdecode.core.public import DecodeError, Model, append, forward, forward_eac
 from fdecode.core.state.state import logits_of
 from fdecode.hf.calls import DecoderCall
 from fdecode.hf.structure import embeds_ids_for_each_layer
-from fdecode.hf.twin import Surveyor
 
 _MENDED = "5.25"  # the census finds transformers' own layers right from this version on
 _takes_embeds = WeakIdKeyDictionary()  # by config
@@ -101,6 +100,8 @@ class EmbedsTrial:
         try:
             logits = None if torch.compiler.is_compiling() else self._both_ways(model, context)
         except Exception as error:  # this runs the model's own code, which may raise anything
+            if is_out_of_memory(error):
+                raise
             raise DecodeError(f"{refusal} ({error!s:.200}).") from error
         if logits is None or not all(map(is_readable, logits)):
             raise DecodeError(
@@ -118,8 +119,7 @@ class EmbedsTrial:
         assert isinstance(embed, nn.Module)
         context = take_rows(context, torch.zeros(1, dtype=torch.long))
         if can_run_apart(self.call.module):  # sharded weights are gathered by hooks, so those must stay
-            module, embed = unwatched(self.call.module), unwatched(embed)
-            fn = replace(self.call, module=module, surveyor=Surveyor(module), ddp=None)
+            fn, embed = self.call.on(unwatched(self.call.module)), unwatched(embed)
             context.pop("adapter_names", None)
         index, signature = torch.arange(3, device=model.device)[None], model.signature
         ids, positions = (index + 5) % model.vocab_size, index + signature.position_offset

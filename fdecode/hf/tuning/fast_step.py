@@ -12,6 +12,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from fdecode.core.base.errors import summary
+from fdecode.core.base.memory import is_out_of_memory
 from fdecode.core.base.torch_internals import PyTree, tree_leaves
 from fdecode.core.cache.checkpoints import Checkpoint, Stack
 from fdecode.core.cache.keyvalues import KeyValues
@@ -62,7 +64,9 @@ def find_step(model: Model, capability: Capability, parts: Parts, kernels: Kerne
         except Unsupported as reason:
             reasons.append(str(reason))
         except Exception as error:  # this runs the model's own code, which may raise anything
-            reasons.append(f"recording it raised {type(error).__name__}: {error}")
+            if is_out_of_memory(error):
+                raise
+            reasons.append(f"recording it raised {summary(error)}")
         if reasons[-1] != _DISAGREES and not call.is_encoder_decoder:
             break
     return reasons[0]

@@ -8,6 +8,8 @@ from enum import IntEnum
 
 import torch
 
+from fdecode.core.base.errors import OutOfMemory
+
 Format = IntEnum("Format", "FLOAT32 BFLOAT16 FLOAT16 INT8 INT4", start=0)
 Space = IntEnum("Space", "CONSTANT LOCAL BODY TAIL LOGITS", start=0)
 Status = IntEnum("Status", "DONE STOPPED OUT_OF_MEMORY", start=0)
@@ -81,4 +83,4 @@ class Kernels:
 
 def check_memory(status: int) -> None:
     if status == Status.OUT_OF_MEMORY:
-        raise MemoryError("There is no memory left for this model call. Give `fd.forward` a smaller `chunk`.")
+        raise OutOfMemory("There is no memory left for this model call. Give `fd.forward` a smaller `chunk`.")

@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fdecode as fd
 from fdecode.core.cache import pool
+from fdecode.tuning.native.kernels import Status
 from tests.core.cache.test_pool import assert_goes_on, start
-from tests.support.families import build
+from tests.support.families import build, family
 
 
 def test_decode_steps_change_no_slots_number_and_seldom_move_the_pool():
@@ -123,3 +124,37 @@ def test_a_pool_that_cannot_grow_says_so_and_leaves_every_state_good(buffers):
     assert isinstance(caught.value, torch.OutOfMemoryError) and fd.explain(tiny.model).held_bytes == held
     assert_goes_on(tiny, state)
     assert_goes_on(tiny, big)
+
+
+NO_MEMORY = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+
+def test_our_kernels_run_out_of_memory_as_torch_does():
+    tiny = build("optimized llama")
+    state = start(tiny, [9])
+    with (
+        mock.patch.object(tiny.model.parts.method.kernels, "run", return_value=Status.OUT_OF_MEMORY),
+        pytest.raises(fd.DecodeError, match="no memory left") as caught,
+    ):
+        fd.forward(tiny.model, state)
+    assert isinstance(caught.value, torch.OutOfMemoryError)
+    assert_goes_on(tiny, state)
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_lack_of_the_fast_step():
+    model = build("llama").model
+    with (
+        mock.patch("fdecode.hf.tuning.fast_step.record_step", side_effect=NO_MEMORY),
+        pytest.raises(RuntimeError, match="allocate memory"),
+    ):
+        fd.optimize(model)
+
+
+@pytest.mark.parametrize("given", ["an image", "embeddings"])
+def test_a_lack_of_memory_is_not_blamed_on_the_inputs(given):
+    tiny = family("llava") if given == "an image" else build("bloom")
+    state = fd.init(tiny.model, **tiny.batch(tiny.rows([6])), max_new_tokens=3)
+    if given == "embeddings":
+        state = fd.append(fd.forward(tiny.model, state), [5], embeds=torch.zeros(1, tiny.module.config.hidden_size))
+    with mock.patch("torch.nn.functional.linear", side_effect=NO_MEMORY), pytest.raises(torch.OutOfMemoryError):
+        fd.forward(tiny.model, state)
