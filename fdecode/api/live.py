@@ -21,6 +21,7 @@ from fdecode.core.model.params import can_run_apart
 from fdecode.core.model.updates import checksum_of, is_plain
 from fdecode.core.model.weights import CastWeights, Weights, WeightsVersion
 from fdecode.core.public import DecodeError
+from fdecode.tuning.native.kernels import Kernels
 
 
 def follow(model: Model, method: Method) -> Model:
@@ -52,6 +53,10 @@ class Live:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Live, (self.source, Method(self.method.compile, dtype=self.dtype))
+
+    @property
+    def kernels(self) -> Kernels | str | None:
+        return self.method.kernels
 
     def shortfall(self) -> str | None:
         if _why_plain(self.source, version := self.weights.version()) != self.method.why_plain:

@@ -1,6 +1,7 @@
 """Heads guess what transformers' own do at batch 1, from any batch, any runner and any checkpoint."""
 
 import copy
+import dataclasses
 import json
 import pickle
 from dataclasses import replace
@@ -12,6 +13,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import fdecode as fd
+from fdecode.tuning.layers import linear
+from fdecode.tuning.layers.blocked import BlockedLinear
 from tests.support.families import LLAMA, family
 from tests.support.heads import KINDS, pair
 from tests.support.loops import greedy
@@ -75,6 +78,14 @@ def test_a_head_from_a_checkpoint_beside_the_fast_step(kind, tmp_path):
     own = pair(kind, optimized=True)
     assert fd.explain(own.model).fast
     check_guesses(own, fd.draft_head(own.save(tmp_path)))
+
+
+def test_a_head_beside_a_live_model_is_on_our_matmuls(tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST", 0)
+    own = pair("eagle", optimized=True)
+    head, live = fd.draft_head(own.save(tmp_path)), fd.optimize(fd.wrap(own.module), live=True)
+    check_guesses(dataclasses.replace(own, model=live), head)
+    assert any(isinstance(layer, BlockedLinear) for layer in head.beside(live).module.modules())
 
 
 @pytest.mark.parametrize("kind", KINDS)
