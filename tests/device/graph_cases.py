@@ -447,6 +447,14 @@ def test_running_out_of_memory_in_a_capture_is_a_clear_error_and_loses_nothing(m
     assert_same(fd.run(partial(fd.greedy_step, fast), state), decoded(fd.wrap(expected)))
 
 
+def test_a_pass_that_a_graph_hands_on_is_counted_once():
+    fast = fd.optimize(fd.wrap(pair()[1]))
+    state = fd.without_cache(decoded(fast))
+    with fd.extend.count_calls() as counts:
+        fd.token_logprobs(fast, state)
+    assert counts.calls == 1
+
+
 PROCESSORS = {
     "none": None,
     "a temperature": fd.temperature([0.3, 2.0, 1.0]),

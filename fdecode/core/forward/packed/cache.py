@@ -39,7 +39,7 @@ class PackedCache:
         if (recurrence := packing.recurrence) is not None:
             most_rows = max(1, _MOST_ON_CPU * packing.layers // recurrence.state_bytes) if on_cpu else UNLIMITED
             self.recurrence = PackedRecurrence(batch, recurrence, most_rows)
-        self.served: dict[int, Attention] = {}  # by layer
+        self.served: dict[int | None, Attention] = {}  # by layer
         self.refusals: dict[str, str] = {}  # by the name of the attention
         self.mixes = 0
 
@@ -56,13 +56,14 @@ class PackedCache:
         self.mixes += 1
         return self.recurrence.mix(inputs, mixer)
 
-    def attend(self, layer: int, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring) -> Tokens:
+    def attend(self, layer: int | None, queries: Tokens, keys: Rows, values: Rows, scoring: Scoring) -> Tokens:
         """The keys and values are those of the batch's tokens, or if the model `expands`, those made from `update`."""
-        own = (
-            (keys[0].contiguous(), values[0].contiguous())
-            if self.packing.expands
-            else self._stored(layer, keys, values)
-        )
+        if self.packing.expands:
+            own = keys[0].contiguous(), values[0].contiguous()
+        elif layer is not None:
+            own = self._stored(layer, keys, values)
+        else:  # several layers share one attention, which names the layer only to `update`
+            raise NotImplementedError("its attention does not say which layer it is in")
         for attention in self.attentions:
             if (refusal := attention.refusal(queries, *own, scoring)) is None:
                 self.served[layer] = attention

@@ -111,9 +111,10 @@ def run_to_head(
             if runner.refusal(plan := Plan(model, states, [wanted], ends=ends)) is not None:
                 return None
             ((_, batch),) = plan.batches(lease, WHOLE, recurs=capability.packing.recurrence is not None)
+            if (head := runner.run_to_head(batch)) is None:
+                return None
             note_call(plan.size)
-            head, places = runner.run_to_head(batch), [row.places_of(row.wanted) for row in plan.jobs[0].rows]
-        return head and (head, send(np.array(places), wanted.device))
+            return head, send(np.array([row.places_of(row.wanted) for row in plan.jobs[0].rows]), wanted.device)
 
     return _first(runners_of(model, capability), run)
 
