@@ -57,8 +57,8 @@ class Explanation:
     token_bytes: int | None
     used_bytes: int
     held_bytes: int
-    runner: str = "fast step"
-    checkpoint_bytes: int = 0
+    runner: str
+    checkpoint_bytes: int
 
     def __repr__(self) -> str:
         token = "not known" if self.token_bytes is None else _size(self.token_bytes)
@@ -204,7 +204,7 @@ def _joined(model: Model, members: list[Explanation]) -> Explanation:
         "; ".join(each.precision for each in members),
         sum(sizes) if len(sizes) == len(members) else None,
         *_usage(pool for each in leaves_of(model) for pool in pools_of(each.weights.version().identity)),
-        fast_runner_on(model.device),
+        members[0].runner if len({each.runner for each in members}) == 1 else fast_runner_on(model.device),
         max(each.checkpoint_bytes for each in members),
     )
 

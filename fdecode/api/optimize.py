@@ -11,6 +11,7 @@ from fdecode.api.casts import checked_dtype
 from fdecode.api.live import Live, follow
 from fdecode.api.snapshots import Method, build_snapshot, kernels_for, plainly, with_graphs
 from fdecode.api.wrap import pretrained_in
+from fdecode.core.base.errors import check_flag
 from fdecode.core.model.combine import map_members
 from fdecode.core.model.model import amend
 from fdecode.core.public import DecodeError, Model
@@ -42,8 +43,7 @@ def optimize(
     if _is_combined(model):
         return map_members(partial(optimize, compile=compile, live=live, dtype=dtype), model)
     _check_module(model, "optimize")
-    if not isinstance(live, bool):
-        raise DecodeError(f"`live` must be True or False, got {live!r:.60}.")
+    check_flag("live", live)
     if model.parts.live is not None and not live:
         raise DecodeError("`model` is live. Give `live=True` to keep it so, or `fd.wrap(module)` for a snapshot.")
     old, compile, model = _method_of(model), compile if compile is None else bool(compile), _trained(model)

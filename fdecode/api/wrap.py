@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
-from fdecode.core.base.errors import describe
+from fdecode.core.base.errors import check_flag, describe
 from fdecode.core.base.torch_internals import PyTree, uncompiled
 from fdecode.core.model.model import ModelFn, ModelParts, amend, device_of
 from fdecode.core.model.params import with_params
@@ -48,8 +48,7 @@ def wrap(
                 "`params`, `differentiable` and `tokenwise_hooks` apply to a module, and this is a `Model` already."
             )
         return module
-    if not isinstance(tokenwise_hooks, bool):
-        raise DecodeError(f"`tokenwise_hooks` must be True or False, got {tokenwise_hooks!r:.60}.")
+    check_flag("tokenwise_hooks", tokenwise_hooks)
     if params is not None:
         module = with_params(module, params)
     if (inner := pretrained_in(module)) is None:

@@ -104,6 +104,11 @@ class Calls:
     paths: Mapping[str, Path] | None = None  # to the name, the arguments and the id, if the body is one JSON object
     header: str | None = None  # a pattern for all before the arguments, where a model may write that in several ways
 
+    @property
+    def closing(self) -> str:
+        """All that follows the last call's body, or its last value."""
+        return (self.pairs.last if self.pairs else "") + self.close
+
     def read(self, text: str, tools: Mapping[str, Json]) -> list[Json] | None:
         """The calls that are all of this text, or None."""
         opening, at, calls = self.open, 0, []

@@ -163,7 +163,7 @@ def response_template(probes: Probes, format_: Format) -> Json:
         fields["reasoning_content"] = {"open_pattern": rf"{opening}|\A\s*+(?={re.escape(thought.end)})"}
         fields["reasoning_content"] |= _closed_by([thought.end, *format_.ends])
     if calls is not None and (opening := _opening_of_calls(probes, format_, calls)):
-        last = probes.markers((calls.pairs.last if calls.pairs else "") + calls.close)[-1:]
+        last = probes.markers(calls.closing)[-1:]
         fields["tool_calls"] = {"open_pattern": opening} | _closed_by([*last, *format_.ends])
     fields["content"] = _closed_by(ends)
     return {"start_anchor_pattern": "|".join(map(loosely, format_.anchors)) or "(?!)", "fields": fields}

@@ -47,7 +47,7 @@ class Reader:
         if not stops or reason not in (Finish.NONE, Finish.STOP):
             return text
         calls = self.format and self.format.calls
-        closing = "" if calls is None else ((calls.pairs.last if calls.pairs else "") + calls.close).strip()
+        closing = "" if calls is None else calls.closing.strip()
         own = [stop for stop in stops if not closing.endswith(stop.strip() or " ")]  # a call needs its end
         earlier = self.turns.spell(tokens[:-1], turn.earlier, last=False) if reason else None
         return before_stop(text, earlier, own)

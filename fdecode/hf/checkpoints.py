@@ -13,6 +13,7 @@ _RECOMPUTED = re.compile(
     r"(attn|attention)\.(masked_)?bias$|mask$|inv_freq|(cos|sin)_cached|embed_positions|position_ids|_extra_state"
     r"|\.(q|k|v|kv|prob)_scale$"
 )
+LENIENT = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # for `from_pretrained`, to get a report
 
 
 class LoadReport(TypedDict):

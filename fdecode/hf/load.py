@@ -13,7 +13,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from fdecode.core.public import DecodeError
-from fdecode.hf.checkpoints import check_complete, some_of
+from fdecode.hf.checkpoints import LENIENT, check_complete, some_of
 from fdecode.hf.weight_files import deferred_weights, file_of
 from fdecode.text.tokenizer import FastTokenizer
 
@@ -53,16 +53,15 @@ def _whole(
     config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     usual = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     loader = loader or cast(Any, usual)
-    lenient = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that we can name what is wrong
     is_special = any(getattr(config, each, None) for each in ("quantization_config", "transformers_weights"))
     if defers and not is_special and (weights := deferred_weights(name)) is not None:
         with torch.device("meta"):  # only to find the class, and its part of the config
             empty = loader.from_config(config, trust_remote_code=False)
         source = {"config": empty.config, "state_dict": weights, "generation_config": _generation_config(name)}
-        module, report = type(empty).from_pretrained(None, dtype=dtype, **source, **lenient)
+        module, report = type(empty).from_pretrained(None, dtype=dtype, **source, **LENIENT)
     else:
         module, report = loader.from_pretrained(
-            name, revision=revision, dtype=dtype, trust_remote_code=False, **lenient
+            name, revision=revision, dtype=dtype, trust_remote_code=False, **LENIENT
         )
     check_complete(module, report)
     return module, _tokenizer(name, revision)

@@ -125,7 +125,6 @@ def scoring_of(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Float[Tensor, "_heads"] | None = None,
-    is_causal: bool | None = None,
     position_ids: object = None,
     logits_to_keep: object = None,
     **others: object,

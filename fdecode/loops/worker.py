@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar, cast
 
 import torch
 
-from fdecode.core.public import DecodeError, Model, State, forward, forward_all
+from fdecode.core.public import DecodeError, Model, State, forward_all
 from fdecode.extend import CacheKeeper, cached_length, count_calls, forward_ahead, trim
 from fdecode.loops.batches import Batch, Request, records_activations
 from fdecode.loops.decoding import Decoding
@@ -179,10 +179,7 @@ class Worker:
         states = [cast(State, batch.state) for batch in batches]
         limit = None if all(batch.is_decode or batch.runs_whole for batch in batches) else self.queue.max_tokens
         with count_calls() as counts:
-            if len(states) == 1 and limit is None:
-                states = [forward(self.model, states[0])]  # which has a short cut for a decode step
-            else:
-                states = forward_all(self.model, states, max_tokens=limit)
+            states = forward_all(self.model, states, max_tokens=limit)
         results, gained = [], 0
         for before, state in zip(batches, states, strict=True):
             after = Batch(before.requests, state, was_cut=state.logits is None)

@@ -44,6 +44,6 @@ LEAD = "0"
 """Text that goes before another and is then cut off, since many tokenizers add a space at the start of a text."""
 
 
-def tokens_in_mid_text(tokenizer: TwoWayTokenizer, text: str) -> list[int]:
-    lead, both = (tokenizer.encode(each, add_special_tokens=False) for each in (LEAD, LEAD + text))
+def tokens_in_mid_text(tokenizer: TwoWayTokenizer, text: str, before: str = LEAD) -> list[int]:
+    lead, both = (tokenizer.encode(each, add_special_tokens=False) for each in (before, before + text))
     return both[len(lead) :] if both[: len(lead)] == lead else tokenizer.encode(text, add_special_tokens=False)

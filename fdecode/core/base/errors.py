@@ -42,6 +42,11 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise DecodeError(f"`{name}` must be an integer of at least {least}, got {value!r}.")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise DecodeError(f"`{name}` must be True or False, got {value!r:.80}.")
+
+
 def check_result(
     source: str, result: object, shape: Sequence[int], kind: Literal["bool", "float"] | None = None
 ) -> Shaped[Tensor, "..."]:

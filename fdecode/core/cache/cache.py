@@ -74,7 +74,7 @@ class KVCache(ABC):
 
     def only(self, kept: Bool[Tensor, "batch width"]) -> KVCache:
         """Its last `width` positions, of which only the `kept` ones will be read. This is asked only of a table."""
-        return self
+        raise NotImplementedError
 
     def blank(self, rows: int, width: int) -> KVCache | None:
         """Rows of nothing but padding, which can join it."""

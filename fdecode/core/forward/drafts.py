@@ -21,7 +21,7 @@ from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.append import append_untrimmed, as_block
 from fdecode.core.ops.rows import select_rows
 from fdecode.core.state.host import host_copies, host_copy
-from fdecode.core.state.record import RECORD_FIELDS, of_layers, only_inputs
+from fdecode.core.state.record import of_layers, only_inputs, with_recorded
 from fdecode.core.state.routing import forget_routing
 from fdecode.core.state.state import Result, State, zero_finished
 
@@ -136,9 +136,7 @@ def _checked(
     assert result.logits is not None
     end, logits, places = result.state, result.logits.flatten(0, -2), result.places
     places, has_drafts = in_order if places is None else places, lengths.shape[1] > 1
-    fields = (name for kind in state.record.kinds for name in RECORD_FIELDS[kind])
-    recorded = {name: value for name in fields if (value := getattr(end.record, name)) is not None}
-    start = evolve(state, prompt=end.prompt, cache=end.cache, record=evolve(state.record, **recorded))
+    start = evolve(state, prompt=end.prompt, cache=end.cache, record=with_recorded(state.record, end.record))
     start = _with_cache_of(start, end, state.length) if has_drafts else start
     if state.logits is None:
         first = logits.index_select(0, send(places[:, 0], logits.device)) if has_drafts else logits

@@ -17,7 +17,7 @@ from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.append import append, append_untrimmed, as_block
 from fdecode.core.ops.rewind import trim
 from fdecode.core.state.host import host_copies
-from fdecode.core.state.record import RECORD_FIELDS, only_inputs
+from fdecode.core.state.record import only_inputs, with_recorded
 from fdecode.core.state.routing import forget_routing
 from fdecode.core.state.state import State, logits_of, with_results_of, zero_finished
 
@@ -57,9 +57,7 @@ def forward_each(
                 state = evolve(trials[index] if mask is None else trim(trials[index]), record=state.record)
             else:  # the stop and the record may read the logits, so the token is appended again now that they exist
                 state = append(state, column, mask=column_mask)
-        fields = (name for kind in ran.record.kinds for name in RECORD_FIELDS[kind])
-        recorded = {name: value for name in fields if (value := getattr(ran.record, name)) is not None}
-        record = forget_routing(evolve(state.record, **recorded), state.length)
+        record = forget_routing(with_recorded(state.record, ran.record), state.length)
         cache = None if ran.cache is None else ran.cache.forget_after(state.length)
         state = evolve(state, prompt=ran.prompt, record=record, cache=cache)
         state = evolve(state, logits=zero_finished(logits, state), logits_version=stamp(state, version))

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from fdecode.core.base.errors import DecodeError, check_arguments
+from fdecode.core.base.errors import DecodeError, check_arguments, check_flag
 from fdecode.core.base.pytrees import evolve, tensors_in
 from fdecode.core.base.tracing import is_traced
 from fdecode.core.forward.capability import check_traceable
@@ -45,8 +45,7 @@ def map_tokens(fn: Callable[..., T], state: State, *models: Model, replay: bool 
     _check(models, state)
     if not torch.compiler.is_compiling():
         check_arguments("`fn`", fn, "one argument for each model", len(models))
-    if not isinstance(replay, bool):
-        raise DecodeError(f"`replay` must be True or False, got {replay!r:.80}.")
+    check_flag("replay", replay)
     index = state.prompt.length[:, None] + torch.arange(state.new_ids.shape[1], device=state.device)
     state = evolve(state, record=replaying(state.record) if replay else only_inputs(state.record))
     return mapped(fn, state, models, state.new_ids, Targets(index, state.new_mask, index))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from fdecode.core.model.code import library_of
+
 SWITCHES = ("_disable_adapters", "_adapters_disabled", "_active_adapter", "merged_adapters", "scaling")
 
 
@@ -30,7 +32,7 @@ class AdaptedLayer(NamedTuple):
 
 def adapter_dicts(layer: nn.Module) -> list[Any]:
     """The children in which one of PEFT's layers keeps its adapters by name."""
-    is_pefts = any(kind.__module__.startswith("peft.") for kind in type(layer).__mro__)
+    is_pefts = any(library_of(kind) == "peft" for kind in type(layer).__mro__)
     return [child for child in layer.children() if hasattr(type(child), "keys")] if is_pefts else []
 
 

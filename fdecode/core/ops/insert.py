@@ -76,7 +76,6 @@ def _check_room(state: State, count: Int[Tensor, "batch"], budget: Int[Tensor, "
             f"the model's {limit} positions must also hold the {int(state.length[row])} tokens so far and the rest of "
             "the budget. Cut `tokens`, or start with a smaller `max_new_tokens`."
         )
-    state.limits.check_length(state.prompt.length, budget)
 
 
 def last_insertion_end(state: State) -> Int[Tensor, "batch"]:

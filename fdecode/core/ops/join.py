@@ -159,9 +159,8 @@ def _with_optional_parts(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
         if prompt.block_length is None and has_blocks:
             prompt = evolve(prompt, block_length=nothing)
         if prompt.positions is not None:
-            steps = torch.arange(1, located - prompt.positions.shape[1] + 1, device=nothing.device)
-            positions = torch.cat([prompt.positions, prompt.positions[:, -1:] + steps[:, None]], dim=1)
-            prompt = evolve(prompt, positions=positions)
+            index = torch.arange(located, device=nothing.device).expand(len(nothing), -1)
+            prompt = evolve(prompt, positions=prompt.positions_of(index))
         yield prompt
 
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 ACTIVATIONS = ("hidden_states", "attentions")
 # For each kind, what it keeps of a model call.
-RECORD_FIELDS = {
+_FIELDS = {
     "logprobs": (),
     "support": (),
     "experts": ("routing",),
@@ -124,9 +124,15 @@ def without_replay(record: Record) -> Record:
     return evolve(record, routing=None, replays=False) if record.replays else record
 
 
+def with_recorded(record: Record, ran: Record) -> Record:
+    """The record, with what the other has kept of a model call."""
+    names = (name for kind in ran.kinds for name in _FIELDS[kind])
+    return evolve(record, **{name: value for name in names if (value := getattr(ran, name)) is not None})
+
+
 def without_activations(record: Record, kept: Iterable[str] = ()) -> Record:
-    own = {name for kind in kept for name in RECORD_FIELDS[kind]}
-    return evolve(record, **{name: None for kind in ACTIVATIONS for name in RECORD_FIELDS[kind] if name not in own})
+    own = {name for kind in kept for name in _FIELDS[kind]}
+    return evolve(record, **{name: None for kind in ACTIVATIONS for name in _FIELDS[kind] if name not in own})
 
 
 def spread_out(record: Record) -> PerToken:
@@ -161,8 +167,8 @@ def record_kinds(model: Model, record: str | Iterable[str]) -> frozenset[str]:
     if not isinstance(record, Iterable):
         raise DecodeError(f"`record` must be a name or a list of names, got {record!r}. For none, give `()`.")
     kinds = frozenset([record] if isinstance(record, str) else record)
-    if unknown := kinds.difference(RECORD_FIELDS):
-        raise DecodeError(f"`record` has no {sorted(unknown)}. Choose from {list(RECORD_FIELDS)}.")
+    if unknown := kinds.difference(_FIELDS):
+        raise DecodeError(f"`record` has no {sorted(unknown)}. Choose from {list(_FIELDS)}.")
     if "experts" in kinds and not mixture_of(model):
         raise DecodeError(
             "Cannot record experts: this model has none, or none that run through transformers' interface for experts."

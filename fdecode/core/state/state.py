@@ -61,13 +61,15 @@ class Limits:
     media: MediaKinds
 
     def check_length(self, length: Int[Tensor, "batch"], budget: Int[Tensor, "batch"]) -> None:
-        if not is_readable(budget) or not is_readable(length):
+        if self.max_positions is None or not is_readable(budget) or not is_readable(length):
             return
         row = int((length + budget.clamp(max=2**60)).argmax())
         prompt, new = int(length[row]), int(budget[row])
-        asked = f"A prompt of {prompt} tokens plus `max_new_tokens` of {new} makes {prompt + new}"
-        if self.max_positions is not None and prompt + new > self.max_positions:
-            raise DecodeError(f"{asked}, but the model has {self.max_positions} positions. Shorten one of them.")
+        if prompt + new > self.max_positions:
+            raise DecodeError(
+                f"A prompt of {prompt} tokens plus `max_new_tokens` of {new} makes {prompt + new}, but the model has "
+                f"{self.max_positions} positions. Shorten one of them."
+            )
 
 
 def limits_of(model: Model) -> Limits:

@@ -4,8 +4,9 @@ import torch
 
 from fdecode.core.public import DecodeError, last_tokens
 from fdecode.hf.heads.cache import Entries, HeadCache, additive
-from fdecode.hf.heads.head import Bound, Guesses, Head, longest
+from fdecode.hf.heads.head import Bound, Head, longest
 from fdecode.hf.structure import cache_keyword_of
+from fdecode.steps.assisted.models import Guesses
 from fdecode.steps.assisted.protocol import DraftRequest
 
 _USUAL_LENGTH = 4  # of a draft, among whose tokens the call's cost is shared

@@ -17,7 +17,8 @@ from torch import Tensor
 from fdecode.core.base.shapes import take_columns
 from fdecode.core.public import last_tokens
 from fdecode.hf.heads.cache import Entries, HeadCache, additive
-from fdecode.hf.heads.head import Bound, Guesses, Head, longest
+from fdecode.hf.heads.head import Bound, Head, longest
+from fdecode.steps.assisted.models import Guesses
 from fdecode.steps.assisted.protocol import DraftRequest
 
 _CHUNK = 512  # tokens of a prompt at a time, since each has a mask of all the entries

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from fdecode.core.model.model import Model, leaves_of
 from fdecode.core.model.params import with_params
-from fdecode.core.public import DecodeError, State, last_tokens, with_stop, without_cache
+from fdecode.core.public import DecodeError, State
 from fdecode.hf.packed import with_settings
 from fdecode.hf.structure import reads_attention_setting
 from fdecode.hf.wrappers import inner_model
-from fdecode.steps.assisted.models import relative_cost, resized
+from fdecode.steps.assisted.models import Guesses, relative_cost
 from fdecode.steps.assisted.protocol import DraftRequest, Memo
 from fdecode.tuning.layers.blocked import Blocking
 from fdecode.tuning.native.kernels import Kernels
@@ -44,19 +44,6 @@ class Bound:
 
     def logits(self, hidden: Float[Tensor, "*rows width"]) -> Float[Tensor, "*rows _"]:
         return self.target.get_output_embeddings()(hidden.to(self.like_target))
-
-
-class Guesses:
-    """A draft under way."""
-
-    def __init__(self, request: DraftRequest) -> None:
-        self.choose, self.state, self.tokens = request.choose, with_stop(without_cache(request.state), None), []
-
-    def add(self, logits: Float[Tensor, "batch _"]) -> Int[Tensor, "batch 1"]:
-        """Each row's next token, or -1 once it has ended."""
-        before, self.state = self.state.new_length, self.choose(resized(logits, self.state), self.state)
-        self.tokens.append(last_tokens(self.state, 1).where((self.state.new_length > before)[:, None], -1))
-        return self.tokens[-1]
 
 
 class Head(ABC):

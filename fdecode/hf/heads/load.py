@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, modeling_layers
 
 from fdecode.core.base.errors import summary
 from fdecode.core.public import DecodeError
-from fdecode.hf.checkpoints import check_complete
+from fdecode.hf.checkpoints import LENIENT, check_complete
 from fdecode.hf.heads.block import BlockHead
 from fdecode.hf.heads.eagle import Eagle3, EagleHead, is_eagle, load_eagle
 from fdecode.hf.heads.head import Head
@@ -70,11 +70,7 @@ def _loaded(name: str) -> nn.Module:
         return load_eagle(name, stored)
     for setting, (_, loader) in _ASSISTANTS.items():
         if setting in stored:
-            lenient = {
-                "output_loading_info": True,
-                "ignore_mismatched_sizes": True,
-            }  # so that we can name what is wrong
-            module, report = loader.from_pretrained(name, trust_remote_code=False, **lenient)
+            module, report = loader.from_pretrained(name, trust_remote_code=False, **LENIENT)
             check_complete(module, report)
             return module
     return load_multi_token_layers(_config_of(name))

@@ -5,7 +5,8 @@ import torch
 from fdecode.core.base.transfers import fetch_all, send
 from fdecode.core.cache.keyvalues import KeyValues
 from fdecode.core.public import DecodeError, last_tokens
-from fdecode.hf.heads.head import Bound, Guesses, Head
+from fdecode.hf.heads.head import Bound, Head
+from fdecode.steps.assisted.models import Guesses
 from fdecode.steps.assisted.protocol import DraftRequest
 
 

@@ -13,7 +13,7 @@ from fdecode.processors.rule import Logits
 from fdecode.steps.assisted.protocol import Drafter, DraftRequest
 from fdecode.steps.candidates import completions_agree
 from fdecode.steps.simple import greedy_step
-from fdecode.text.tokenizer import TwoWayTokenizer, check_tokenizer
+from fdecode.text.tokenizer import TwoWayTokenizer, check_tokenizer, tokens_in_mid_text
 
 _UNSURE = 0.5  # below this chance that the draft so far is right, another token is not worth its time
 _LOST = 0.01  # the same for one token, while no draft has been wrong
@@ -90,20 +90,31 @@ class ModelDrafter(_UsesModel):
         self, request: DraftRequest, draft: fd.State, count: int, trusted: bool
     ) -> tuple[Int[Tensor, "batch n"], fd.State]:
         """Choose as the target would, from the draft's logits. A draft that has been wrong stops when it is unsure."""
-        ahead, drafts = fd.with_stop(fd.without_cache(request.state), None), []
-        chance = torch.ones(ahead.batch_size, device=ahead.device)
+        guesses, chance = Guesses(request), torch.ones(request.state.batch_size, device=request.state.device)
         for _ in range(count):
             draft = fd.forward(self.model, draft)
-            logits, before = resized(draft.logits, ahead), ahead.new_length
-            ahead = request.choose(logits, ahead)
-            drafts.append(fd.last_tokens(ahead, 1)[:, 0].where(ahead.new_length > before, -1))
-            chance = (logits.softmax(-1).amax(-1) * (1 if trusted else chance)).masked_fill(ahead.finished, 0)
-            if len(drafts) == count:
+            tokens = guesses.add(logits := _resized(draft.logits, request.state))
+            if len(guesses.tokens) == count:
                 break
-            draft = fd.append(draft, drafts[-1])
+            chance = (logits.softmax(-1).amax(-1) * (1 if trusted else chance)).masked_fill(guesses.state.finished, 0)
+            draft = fd.append(draft, tokens[:, 0])
             if extend.to_host(chance.max() < (_LOST if trusted else _UNSURE), draft)[0]:
                 break
-        return torch.stack(drafts, dim=1), ahead
+        return torch.cat(guesses.tokens, dim=1), guesses.state
+
+
+class Guesses:
+    """A draft under way."""
+
+    def __init__(self, request: DraftRequest) -> None:
+        self.choose, self.state = request.choose, fd.with_stop(fd.without_cache(request.state), None)
+        self.tokens: list[Int[Tensor, "_batch 1"]] = []
+
+    def add(self, logits: Float[Tensor, "batch _"]) -> Int[Tensor, "batch 1"]:
+        """Each row's next token, or -1 once it has ended."""
+        before, self.state = self.state.new_length, self.choose(_resized(logits, self.state), self.state)
+        self.tokens.append(fd.last_tokens(self.state, 1).where((self.state.new_length > before)[:, None], -1))
+        return self.tokens[-1]
 
 
 def _check_same_vocabulary(target: fd.Model, draft: fd.Model) -> None:
@@ -118,7 +129,7 @@ def _check_same_vocabulary(target: fd.Model, draft: fd.Model) -> None:
         )
 
 
-def resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: fd.State) -> Logits:
+def _resized(logits: Float[Tensor, "batch draft_vocab"] | None, state: fd.State) -> Logits:
     """The draft's logits over the target's vocabulary: cropped, or with the tokens that it lacks banned."""
     assert logits is not None
     return torch.constant_pad_nd(logits, (0, state.vocab_size - logits.shape[1]), -torch.inf).to(state.device)
@@ -157,7 +168,4 @@ class TranslatingDrafter(_UsesModel):
         seen = self.draft_tokenizer.decode(prompt[-_CONTEXT:], skip_special_tokens=True)
         text = self.draft_tokenizer.decode(prompt[-_CONTEXT:] + guess, skip_special_tokens=True)[len(seen) :]
         context = self.tokenizer.decode(row[-_CONTEXT:], skip_special_tokens=True)
-        before, after, alone = (
-            self.tokenizer.encode(each, add_special_tokens=False) for each in (context, context + text, text)
-        )
-        return after[len(before) :] if after[: len(before)] == before else alone
+        return tokens_in_mid_text(self.tokenizer, text, context)

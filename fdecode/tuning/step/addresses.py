@@ -52,7 +52,7 @@ class _Room:
         return span
 
 
-def assemble(lines: Sequence[Line], inputs: Value, logits: Value, noted: Sequence[Value] = ()) -> Code:
+def assemble(lines: Sequence[Line], inputs: Value, logits: Value, noted: Sequence[Value]) -> Code:
     """Nothing overwrites the `noted` values."""
     lines, uses = _needed(lines, {logits, *noted}), {inputs: [0]}
     for index, line in enumerate(lines):

@@ -19,7 +19,7 @@ from fdecode.core.forward.padded.later import by_usable_cache, due_in, fits_one_
 from fdecode.core.forward.padded.media import media_groups, needs_several_calls, run_with_stand_ins, runs_media_first
 from fdecode.core.forward.padded.plan import CallPlan, plan_call, plan_prefill
 from fdecode.core.forward.padded.turns import turns_of
-from fdecode.core.forward.rows import run_apart
+from fdecode.core.forward.rows import Run, run_apart
 from fdecode.core.model.model import Head, Model, ModelInputs, NeedsMedia, Recorded, as_head
 from fdecode.core.model.weights import WeightsVersion
 from fdecode.core.ops.turns import first_tokens
@@ -38,10 +38,10 @@ def run_padded(
     state = _pad_for_compile(state) if state.cache is None else without_stale_tokens(state, adapted_from(model, state))
     plan = plan_call(model, state, wanted)
     if plan.kv is None and len(groups := by_usable_cache(state)) > 1:
-        return run_apart(lambda rows, own: run_padded(model, rows, version, own), state, groups, wanted)
+        return run_apart(_running(model, version), state, groups, wanted)
     due, state = due_in(state, plan), state if plan.kv is not None else evolve(state, cache=None)
     if (plan.kv is None or due) and (turns := turns_of(model, state)):
-        return run_apart(lambda rows, own: run_padded(turns.model, rows, version, own), state, turns.groups, wanted)
+        return run_apart(_running(turns.model, version), state, turns.groups, wanted)
     if due and not fits_one_call(model, state, plan, due):
         return _run_later_media(model, state, version, wanted, plan)
     if plan.kv is None and not due and needs_several_calls(model, state):
@@ -54,6 +54,10 @@ def run_padded(
         if plan.kv is None or not state.prompt.media or any(runs_media_first(model, state)):
             raise
     return run_padded(model, evolve(state, cache=None), version, wanted)
+
+
+def _running(model: Model, version: WeightsVersion) -> Run:
+    return lambda rows, wanted: run_padded(model, rows, version, wanted)
 
 
 def _run_later_media(
@@ -74,9 +78,7 @@ def _run_later_media(
 def _prefill_media(
     model: Model, state: State, version: WeightsVersion, wanted: Int[Tensor, "batch wanted"] | None
 ) -> Result:
-    def run(rows: State, wanted: Int[Tensor, "_ _"] | None) -> Result:
-        return run_padded(model, rows, version, wanted)
-
+    run = _running(model, version)
     require_values(state.new_length, "A prefill of rows with unlike media", "Call `fd.forward` before the transform.")
     if len(groups := media_groups(model, state)) > 1:
         return run_apart(run, state, groups, wanted)
