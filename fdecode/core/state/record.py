@@ -125,8 +125,8 @@ def without_replay(record: Record) -> Record:
 
 
 def with_recorded(record: Record, ran: Record) -> Record:
-    """The record, with what the other has kept of a model call."""
-    names = (name for kind in ran.kinds for name in _FIELDS[kind])
+    """The record, with what it keeps of the model call that filled the other."""
+    names = (name for kind in record.kinds for name in _FIELDS[kind])
     return evolve(record, **{name: value for name in names if (value := getattr(ran, name)) is not None})
 
 

@@ -166,7 +166,7 @@ def run_to_head(
     return head, ends - plan.mask.shape[1] + wanted  # from the end, since an adapter may put tokens first
 
 
-def _call_fn(model: Model, plan: CallPlan, arguments: tuple[PyTree, ...], inputs: ModelInputs) -> tuple[PyTree, ...]:
+def _call_fn(model: Model, plan: CallPlan, arguments: tuple[PyTree, ...], inputs: ModelInputs) -> PyTree:
     note_call(plan.index.numel())
     with model.weights.watching():
         return model.fn(*arguments, **inputs)
