@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -16,9 +17,16 @@ from fdecode.display.rows import LOGPROB, SAMPLED, Row, rows_of
 from fdecode.display.scale import UNKNOWN, scale_of
 from fdecode.display.trie import trie_of
 from fdecode.extend import check_count, require_values
-from fdecode.loops.decoding import Decoding
 from fdecode.steps.beams.state import BeamState
 from fdecode.text.tokenizer import Tokenizer
+
+
+@runtime_checkable
+class HasState(Protocol):
+    """A `State` itself, a search's state, or the output of `generate`."""
+
+    @property
+    def state(self) -> State: ...
 
 
 class Tree:
@@ -48,7 +56,7 @@ class Tree:
 
 
 def show(
-    states: Decoding | Iterable[Decoding] | Mapping[object, Decoding],
+    states: HasState | Iterable[HasState] | Mapping[object, HasState],
     tokenizer: Tokenizer,
     *,
     color: str | None = "logprobs",
@@ -87,7 +95,7 @@ def show(
 
 
 def _named(states: object) -> list[tuple[str, State]]:
-    if hasattr(states, "state") or isinstance(states, str | Tensor) or not isinstance(states, Iterable):
+    if isinstance(states, HasState | str | Tensor) or not isinstance(states, Iterable):
         pairs = [("", states)]
     else:
         pairs = list(states.items() if isinstance(states, Mapping) else enumerate(states))

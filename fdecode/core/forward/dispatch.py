@@ -183,7 +183,7 @@ def _run_members(
     ran = [run_model(own[0].model, [each.state for each in own], own[0].version, wanted, chunk, limit) for own in views]
     results = []
     for state, *members in zip(states, *ran, strict=True):
-        logits = [own for each in members if (own := each.by_row().logits) is not None]
+        logits = [own for own, _, _ in map(Result.by_row, members) if own is not None]
         combined = combined_logits(model, logits) if len(logits) == len(members) else None
         results.append(Result(combined, with_members(model, state, version, [each.state for each in members])))
     return results

@@ -126,8 +126,8 @@ def without_replay(record: Record) -> Record:
 
 def with_recorded(record: Record, ran: Record) -> Record:
     """The record, with what it keeps of the model call that filled the other."""
-    names = (name for kind in record.kinds for name in _FIELDS[kind])
-    return evolve(record, **{name: value for name in names if (value := getattr(ran, name)) is not None})
+    values = {name: getattr(ran, name) for kind in record.kinds for name in _FIELDS[kind]}
+    return evolve(record, **{name: value for name, value in values.items() if value is not None})
 
 
 def without_activations(record: Record, kept: Iterable[str] = ()) -> Record:
