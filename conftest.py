@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from functools import partial
 
 os.environ.setdefault("FDECODE_CHECK_SHAPES", "1")  # before fdecode is imported
@@ -12,7 +13,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import fdecode as fd
-from fdecode.core.base import shape_checks
+from fdecode.core.base import memory, shape_checks
 from fdecode.tuning.layers import packed
 from tests.support import rotation
 from tests.support.older import skip_if_too_old
@@ -77,6 +78,15 @@ def _shapes_checked_or_not(request, monkeypatch):
     is_wanted = "CHECK_ALL_SHAPES" in os.environ or request.path.name == "test_shape_checks.py"
     if not is_wanted and not request.node.stash.get(_IS_CHECKED, False):
         monkeypatch.setattr(shape_checks, "ENABLED", False)
+
+
+@pytest.fixture(autouse=True)
+def _memory_returned_after_training(request):
+    """A slow test on a real model leaves gigabytes in cycles and in the heap, and a few such would fill the machine."""
+    yield
+    if {"slow", "real"} <= {mark.name for mark in request.node.iter_markers()}:
+        gc.collect()
+        memory.return_to_system(sys.maxsize)
 
 
 @pytest.fixture(autouse=True, scope="session")
