@@ -42,13 +42,15 @@ class Pair:
         if self.kind == "eagle":
             return _eagle(self.head, self.module.get_input_embeddings(), ids[0], outputs.hidden_states)
         given = {"position_ids": torch.arange(ids.shape[1])[None], "attention_mask": torch.ones_like(ids)}
-        return self._generator().get_candidates(ids, given, outputs, False, 0)[1][0, :3]
+        return self._generator(ids).get_candidates(ids, given, outputs, False, 0)[1][0, :3]
 
-    def _generator(self):
+    def _generator(self, ids):
         config, embeddings = hf.GenerationConfig(max_length=999), self.module.get_input_embeddings()
         if self.kind == "gemma":
             self.head.generation_config.num_assistant_tokens = 3
-            return generators.SinglePositionMultiTokenCandidateGenerator(self.head, embeddings, config)
+            given = {"assistant_model": self.head, "target_model_input_embeddings": embeddings}
+            given |= {"generation_config": config, "input_ids": ids, "model_kwargs": {}}
+            return generators.SinglePositionMultiTokenCandidateGenerator(**given)
         if self.kind == "dflash":
             return generators.DFlashTokenCandidateGenerator(self.head, embeddings, self.module.lm_head, config)
         with torch.random.fork_rng(), mock.patch.object(MtpModel, "from_pretrained", lambda *_, **__: self.head):

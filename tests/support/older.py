@@ -22,6 +22,7 @@ _REASONS = {
         r"test_a_late_image|test_a_model_in_16_bits_whose|test_searches_run_a_common.*qwen3_5",
         r"test_(architectures|experts).py.*(qwen3_5|qwen3_next|nemotron_h|lfm2|wide|checkpoint)",
         r"test_(steering_starts|each_tokens_experts|a_training_pass_uses|the_fast_step_records).*(qwen3_5|nemotron)",
+        r"test_they_are_those_of_an_uncached_pass.*(qwen3_5|jamba)",
         r"has_no_fast_step.*recurrent layers",
         r"test_later_media.py::test_(only_the_new_turn|rows_that_differ|a_whole_conversation|a_placeholder).*qwen3_5",
     ],
@@ -30,6 +31,7 @@ _REASONS = {
         r"\[a soft cap\]",
     ],
     "its Doge and its FSMT are refused": [r"\[a mask of its own\]", r"\[FSMTForConditionalGeneration\]"],
+    "it cannot run multi-token layers one by one": [r"test_heads.py.*multi-token( layers)?\]"],
     "its pipeline cannot batch scores": [r"test_the_text_pipeline\[options1\]"],
     "its `generate` and its processors differ from today's, which ours follow": [
         r"test_all_constraints_together|test_users_objects_are_called|test_what_the_hook_cannot_carry",

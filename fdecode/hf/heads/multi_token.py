@@ -32,6 +32,7 @@ def load_multi_token_layers(config: PreTrainedConfig) -> nn.Module:
         )
     if not config.name_or_path:
         raise DecodeError("Multi-token layers are read from the model's checkpoint, and it was not loaded from one.")
+    _check_version()
     has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     loader: Any = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     with torch.device("meta"):
@@ -42,11 +43,15 @@ def load_multi_token_layers(config: PreTrainedConfig) -> nn.Module:
     return layers
 
 
+def _check_version() -> None:
+    if not hasattr(modeling_layers.MtpModel, "forward_layer"):
+        raise DecodeError("This version of transformers cannot run multi-token layers one by one. Upgrade it.")
+
+
 class MultiTokenHead(ChainedHead):
     def __init__(self, module: Any, *, follows: bool) -> None:
         super().__init__(module, follows=follows)
-        if not hasattr(module, "forward_layer"):
-            raise DecodeError("This version of transformers cannot run multi-token layers one by one. Upgrade it.")
+        _check_version()
         if others := set(self._kinds()).difference(_PLAIN):
             raise DecodeError(
                 f"These multi-token layers have `{min(others)}`, which keeps more than keys and values, and a head's "
