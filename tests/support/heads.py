@@ -42,7 +42,8 @@ class Pair:
         if self.kind == "eagle":
             return _eagle(self.head, self.module.get_input_embeddings(), ids[0], outputs.hidden_states)
         given = {"position_ids": torch.arange(ids.shape[1])[None], "attention_mask": torch.ones_like(ids)}
-        return self._generator(ids).get_candidates(ids, given, outputs, False, 0)[1][0, :3]
+        at = ids.shape[1] - 2 if self.kind == "gemma" else 0  # older versions read the hidden state there
+        return self._generator(ids).get_candidates(ids, given, outputs, False, at)[1][0, :3]
 
     def _generator(self, ids):
         config, embeddings = hf.GenerationConfig(max_length=999), self.module.get_input_embeddings()
