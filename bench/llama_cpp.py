@@ -46,7 +46,7 @@ def seconds(model: Path, prompt: int, steps: int, rows: int, shared: bool, setti
 
 
 def reference(name: str, text: str, length: int, rows: int) -> Reference:
-    (source := _HOME / "text.txt").write_text(text, encoding="utf-8")
+    (source := _binaries().parent / "text.txt").write_text(text, encoding="utf-8")
     file = _HOME / f"{name}.logits"
     options = ["-f", source, "-c", length, "--chunks", rows, "--save-all-logits", file]
     output = _tool("llama-perplexity", model_file(name, "F32"), *options)
