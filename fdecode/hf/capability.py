@@ -102,7 +102,7 @@ class LiveCapability:
             return "It takes no cache that can be followed, so each call runs whole rows."
         if not self.call.kinds:
             return "It has a cache class, or cached layers, of its own kind, as sparse attention with an index does."
-        if caches_graph and self.inner.training and self.inner.is_gradient_checkpointing:
+        if caches_graph and self.inner.training and _is_checkpointed(self.inner):
             return (
                 "Its layers run again in the backward pass, and so can keep no cache. Call `.eval()` on it to decode."
             )
@@ -144,3 +144,8 @@ def _structure_refusal(call: DecoderCall) -> str | None:
     if any("get_seq_length" in names_in_forward(type(each)) for each in filter(reads_attention_setting, attention)):
         return "Its attention counts the columns of the cache, and would take all packed tokens for one row."
     return None
+
+
+def _is_checkpointed(module: PreTrainedModel) -> bool:
+    """Ask the layers, since the model's property for this has another name from one transformers to the next."""
+    return any(getattr(each, "gradient_checkpointing", False) for each in module.modules())

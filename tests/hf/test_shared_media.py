@@ -70,6 +70,7 @@ def test_rows_that_differ_before_an_image_still_encode_it_once(name):
 
 @towers
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.filterwarnings("error:`is_gradient_checkpointing` is deprecated")
 def test_a_training_pass_encodes_it_once_and_has_the_gradients_of_rows_alone(name, checkpointing):
     tiny = MEDIA[name]
     module, (first, second) = tiny.build(), tiny.rows((1,), (3,))
