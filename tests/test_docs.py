@@ -22,7 +22,7 @@ def run_page(page, folder, monkeypatch):
 
 @pytest.mark.real
 @pytest.mark.parametrize("page", PROGRAMS)
-@pytest.mark.rotates(9, page=["README.md", "sampler.md"])
+@pytest.mark.rotates(6, page=["README.md", "sampler.md"])
 def test_a_pages_blocks_run_as_one_program(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
 

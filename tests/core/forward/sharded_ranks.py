@@ -258,8 +258,11 @@ def after_mistakes(rank):
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo", timeout=timedelta(seconds=60))
-    checks = through_generate, in_own_loops, forks_under_fully_shard, gathered_once, trained, without_a_block
-    for check in (*checks, in_mixed_precision, under_tensor_parallelism, after_mistakes):
+    checks = {
+        "decoding": (through_generate, in_own_loops, forks_under_fully_shard, under_tensor_parallelism, after_mistakes),
+        "training": (gathered_once, trained, without_a_block, in_mixed_precision),
+    }
+    for check in checks[sys.argv[2]]:
         for case in check(distributed.get_rank()):
             print(f"<{distributed.get_rank()} {case}>", flush=True)
     distributed.barrier()

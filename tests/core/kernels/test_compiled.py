@@ -21,13 +21,15 @@ def python(*arguments, **variables):
 
 
 @pytest.mark.parametrize("shapes", [(), pytest.param(("--all",), marks=pytest.mark.slow)])
-def test_they_compile_for_capabilities_8_and_9_and_fit(shapes, tmp_path):
+@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.rotates(1)
+def test_they_compile_for_capabilities_8_and_9_and_fit(capability, shapes, tmp_path):
     interpreted()
-    lines = python("-m", "bench.gpu.compiled", "80", "90", *shapes, TRITON_CACHE_DIR=str(tmp_path)).splitlines()
+    lines = python("-m", "bench.gpu.compiled", capability, *shapes, TRITON_CACHE_DIR=str(tmp_path)).splitlines()
     names, _, *cells = (line.strip("| ").split(" | ") for line in lines)
     rows = [dict(zip(names, each, strict=True)) for each in cells]
     kernels = "_store", "_read", "_merge", "_draw", "_threshold", "_grouped_matmul"
-    assert {(row["capability"], row["kernel"]) for row in rows} == {(a, b) for a in ("80", "90") for b in kernels}
+    assert {(row["capability"], row["kernel"]) for row in rows} == {(capability, each) for each in kernels}
     assert max(int(row["shared memory"]) for row in rows) <= SHARED_MEMORY
     # Without the hint that a buffer is aligned, attention would load two bytes at a time.
     assert all(row["loads ahead"] == "yes" for row in rows if row["kernel"] == "_read" and "16" in row["case"][-2:])

@@ -112,6 +112,7 @@ def test_one_serves_layers_of_several_kinds_though_the_pool_grows_between_them(k
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.rotates(1, call=[*CALLS][:-1])  # the long prompt is slow in Triton's interpreter
 def test_where_the_tokens_lie_changes_no_bit(kind, call):
     make, dtype, _ = kind
     queries, keys, values, scoring = inputs_for(segments_of(call), dtype)
