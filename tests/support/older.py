@@ -24,12 +24,15 @@ _REASONS = {
         r"test_(steering_starts|each_tokens_experts|a_training_pass_uses|the_fast_step_records).*(qwen3_5|nemotron)",
         r"test_they_are_those_of_an_uncached_pass.*(qwen3_5|jamba)",
         r"has_no_fast_step.*recurrent layers",
+        r"\[(Lfm2|Zamba|Zaya)ForCausalLM\]",
         r"test_later_media.py::test_(only_the_new_turn|rows_that_differ|a_whole_conversation|a_placeholder).*qwen3_5",
     ],
     "its GPT-J and its soft cap cannot be packed": [
         r"(test_nothing_twice|test_copies_of_a_long_prompt|test_steps_and_draft_checks).*gptj\]",
+        r"test_fast_step.py::test_the_laws_hold\[gptj\]",
         r"\[a soft cap\]",
     ],
+    "its Aria has no fast step": [r"\[AriaForConditionalGeneration\]"],
     "its Doge and its FSMT are refused": [r"\[a mask of its own\]", r"\[FSMTForConditionalGeneration\]"],
     "it cannot run multi-token layers one by one": [r"test_heads.py.*multi-token( layers)?\]"],
     "its pipeline cannot batch scores": [r"test_the_text_pipeline\[options1\]"],
@@ -41,7 +44,7 @@ _REASONS = {
         r"test_(every_search_runs_from_embeddings|the_outputs_are_transformers|hidden_states_and_attentions).*t5\]"
     ],
     "it lacks the class or the method": [
-        r"\[(Dory|Inkling2Loop|LlavaOnevision15)For",
+        r"\[(Dory|Inkling2Loop|LlavaOnevision15|MossTranscribeDiarize)For",
         "test_lora_with_gradient_checkpointing",
         "test_a_router_that_can_skip",
     ],
